@@ -1,0 +1,235 @@
+"""The `tokenbus` command."""
+
+import os
+import sys
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import App, CycloptsError, Parameter
+from cyclopts.config import Env
+from pydantic import ValidationError
+
+from tokenbus import Client, TokenbusError
+from tokenbus_cli.chat import converse
+from tokenbus_cli.serve import announce, own_bus, worker_processes
+from tokenbus_cli.service import Service, run_service
+from tokenbus_cli.supervisor import Supervisor
+from tokenbus_common.address import BusAddress
+from tokenbus_common.errors import FatalError
+from tokenbus_common.keys import generate_keys
+from tokenbus_common.logs import configure_logging
+from tokenbus_common.messages import Welcome
+from tokenbus_common.model_files import ModelFiles
+from tokenbus_common.settings import (
+    BusSettings,
+    GatewaySettings,
+    ModelSettings,
+    ModelSource,
+    ProcessSettings,
+    RankSettings,
+    Replicas,
+    SharedSettings,
+    WorkerSettings,
+)
+
+PREFIX = "TOKENBUS_"
+
+app = App(
+    name="tokenbus",
+    help="An LLM inference server made of small processes on a ZeroMQ bus.",
+    version=partial(version, "tokenbus"),
+    config=Env(PREFIX, command=False),
+    default_parameter=Parameter(negative=()),
+    result_action="return_value",
+)
+
+Bus = Annotated[BusSettings, Parameter(name="*", group="Bus")]
+Gateway = Annotated[GatewaySettings, Parameter(name="*", group="Gateway")]
+Model = Annotated[ModelSettings, Parameter(name="*", group="Model")]
+Process = Annotated[ProcessSettings, Parameter(name="*", group="Process")]
+Ranks = Annotated[RankSettings, Parameter(name="*", group="Ranks on several hosts")]
+Counts = Annotated[Replicas, Parameter(name="*", group="Replicas")]
+Shared = Annotated[SharedSettings, Parameter(name="*", group="Scheduling")]
+Source = Annotated[ModelSource, Parameter(name="*", group="Model")]
+Worker = Annotated[WorkerSettings, Parameter(name="*", group="Worker")]
+
+
+@app.command(sort_key=0)
+def serve(
+    model: str,
+    *,
+    loading: Model = ModelSettings(),
+    gateway: Gateway = GatewaySettings(),
+    replicas: Counts = Replicas(),
+    worker: Worker = WorkerSettings(),
+    shared: Shared = SharedSettings(),
+    bus: Bus = BusSettings(),
+    process: Process = ProcessSettings(),
+) -> None:
+    """Run all five services on this host, and restart any that fails.
+
+    Args:
+        model: A Hugging Face Hub id, or a folder.
+    """
+    configure_logging("supervisor", process)
+    if not replicas.workers and not bus.bus:
+        raise FatalError("--workers 0 needs a --bus that other hosts' workers can join")
+    with own_bus(bus) as bus:
+        files = ModelFiles(model, loading.revision)
+        welcome = Welcome(model=files.card(model, loading), settings=shared)
+        if replicas.workers and not welcome.model.random_weights:
+            files.weight_files()  # here, where the progress bar has the terminal
+        service = partial(Service, process=process, bus=bus)
+        services = [
+            *worker_processes(service(role="worker", worker=worker), replicas.workers, replicas.tensor_parallel),
+            service(role="scheduler", welcome=welcome),
+            service(role="gateway", gateway=gateway),
+            *[service(role="tokenizer")] * replicas.tokenizers,
+            *[service(role="detokenizer")] * replicas.detokenizers,
+        ]
+        Supervisor(services).run(partial(announce, model, gateway, process.json_output))
+
+
+@app.command(sort_key=1)
+def chat(
+    *,
+    address: str = "tcp://127.0.0.1:5555",
+    server_key: Path | None = None,
+    system: str | None = None,
+    temperature: float = 0.7,
+    max_tokens: int | None = None,
+) -> None:
+    """Talk to a running server.
+
+    Args:
+        address: The gateway's SDK port.
+        server_key: The sdk.pub file, where that port is encrypted.
+        system: A system prompt.
+        temperature: 0 takes the likeliest token each time.
+        max_tokens: The longest reply. Default: up to the end of the context.
+    """
+    try:
+        client = Client(address, server_key=server_key.read_text() if server_key else None)
+    except (OSError, ValueError) as error:
+        raise FatalError(str(error)) from None
+    with client:
+        converse(client, system, {"temperature": temperature, "max_tokens": max_tokens})
+
+
+@app.command(sort_key=2)
+def status(*, url: str = "http://127.0.0.1:8000") -> None:
+    """Show a running server's members and their load. The exit status is 1 unless it is serving.
+
+    Args:
+        url: The gateway's HTTP address.
+    """
+    from tokenbus_cli.status import show_status  # no service needs its imports
+
+    if not show_status(url):
+        sys.exit(1)
+
+
+@app.command(sort_key=3)
+def keygen(folder: Path = Path("keys")) -> None:
+    """Make the keys: bus.key for every service, sdk.key for gateways, and sdk.pub for their clients.
+
+    Args:
+        folder: Where to write them. Keys that are there already are kept.
+    """
+    written = generate_keys(folder)
+    print("\n".join(f"wrote {file}" for file in written) or f"{folder} has its keys already")
+
+
+@app.command(group="Single services")
+def scheduler(
+    model: str,
+    *,
+    loading: Model = ModelSettings(),
+    shared: Shared = SharedSettings(),
+    bus: Bus = BusSettings(),
+    process: Process = ProcessSettings(),
+) -> None:
+    """Open the bus and schedule its requests. A bus has one scheduler.
+
+    Args:
+        model: A Hugging Face Hub id, or a folder.
+    """
+    BusAddress.parse(bus)
+    welcome = Welcome(model=ModelFiles(model, loading.revision).card(model, loading), settings=shared)
+    run_service(Service(role="scheduler", process=process, bus=bus, welcome=welcome))
+
+
+@app.command(group="Single services")
+def gateway(
+    *, gateway: Gateway = GatewaySettings(), bus: Bus = BusSettings(), process: Process = ProcessSettings()
+) -> None:
+    """Join a bus, and take requests over HTTP and from the SDK."""
+    run_service(Service(role="gateway", process=process, bus=bus, gateway=gateway))
+
+
+@app.command(group="Single services")
+def tokenizer(
+    *, source: Source = ModelSource(), bus: Bus = BusSettings(), process: Process = ProcessSettings()
+) -> None:
+    """Join a bus, and turn prompts into tokens."""
+    run_service(Service(role="tokenizer", process=process, bus=bus, source=source))
+
+
+@app.command(group="Single services")
+def detokenizer(
+    *, source: Source = ModelSource(), bus: Bus = BusSettings(), process: Process = ProcessSettings()
+) -> None:
+    """Join a bus, and turn tokens into text."""
+    run_service(Service(role="detokenizer", process=process, bus=bus, source=source))
+
+
+@app.command(group="Single services")
+def worker(
+    *,
+    tensor_parallel: int = 1,
+    source: Source = ModelSource(),
+    worker: Worker = WorkerSettings(),
+    ranks: Ranks = RankSettings(),
+    bus: Bus = BusSettings(),
+    process: Process = ProcessSettings(),
+) -> None:
+    """Join a bus, and run the model.
+
+    Args:
+        tensor_parallel: Start a whole group of that many ranks on this host, and supervise them.
+    """
+    service = Service(role="worker", process=process, bus=bus, source=source, worker=worker, ranks=ranks)
+    if Replicas(tensor_parallel=tensor_parallel).tensor_parallel == 1:
+        return run_service(service)
+    if ranks != RankSettings():
+        raise FatalError(
+            "--tensor-parallel starts all ranks itself; --rank and its kin are for starting them one by one"
+        )
+    configure_logging("supervisor", process)
+    BusAddress.parse(bus)
+    return Supervisor(worker_processes(service, 1, tensor_parallel)).run(lambda: None)
+
+
+def main() -> None:
+    # Compose passes an unset variable as an empty one, and Kubernetes sets NAME_PORT=tcp://... for each Service.
+    for name, value in list(os.environ.items()):
+        if name.startswith(PREFIX) and (not value or (name.endswith("_PORT") and "://" in value)):
+            del os.environ[name]
+    try:
+        app(exit_on_error=False, print_error=False)
+    except (CycloptsError, ValidationError) as error:
+        print(f"tokenbus: {_explain_flags(error)}", file=sys.stderr)
+        sys.exit(2)
+    except (FatalError, TokenbusError) as error:
+        sys.exit(f"tokenbus: {error}")
+
+
+def _explain_flags(error: Exception) -> str:
+    invalid = error if isinstance(error, ValidationError) else error.__cause__
+    if not isinstance(invalid, ValidationError):
+        return str(error)
+    problem = invalid.errors()[0]
+    message = problem["msg"].removeprefix("Value error, ")
+    return f"--{str(problem['loc'][0]).replace('_', '-')} {problem['input']}: {message}" if problem["loc"] else message

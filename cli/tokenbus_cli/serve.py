@@ -1,0 +1,54 @@
+"""Which processes `tokenbus serve` and `tokenbus worker` start, and what they say when those are ready."""
+
+import json
+import shlex
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from tokenbus_cli.service import Service
+from tokenbus_common.address import BusAddress
+from tokenbus_common.errors import FatalError
+from tokenbus_common.logs import log
+from tokenbus_common.machine import cores
+from tokenbus_common.settings import BusSettings, GatewaySettings, RankSettings
+
+
+@contextmanager
+def own_bus(settings: BusSettings) -> Iterator[BusSettings]:
+    """The given bus or else a private one, in /tmp since a Unix socket's path must be short."""
+    with ExitStack() as stack:
+        folder = settings.bus or "ipc://" + stack.enter_context(tempfile.TemporaryDirectory(None, "tokenbus-", "/tmp"))
+        settings = settings.model_copy(update={"bus": folder})
+        BusAddress.parse(settings)
+        yield settings
+
+
+def worker_processes(worker: Service, groups: int, ranks: int) -> list[Service]:
+    """They share the cores evenly, and each claims a GPU of its own."""
+    processes, settings = groups * ranks, worker.worker
+    if processes > 1 and ":" in (settings.device or ""):
+        raise FatalError(f"{processes} worker processes cannot share {settings.device}; leave the index out")
+    settings = settings.model_copy(update={"threads": settings.threads or max(1, cores() // max(1, processes))})
+    with ExitStack() as probes:
+        ports = [probes.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(groups)]
+    places = [RankSettings(rank=rank, world_size=ranks, master_port=port) for port in ports for rank in range(ranks)]
+    return [worker.model_copy(update={"worker": settings, "ranks": place}) for place in places]
+
+
+def announce(model: str, gateway: GatewaySettings, json_output: bool) -> None:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(gateway.host, gateway.host)
+    host = f"[{host}]" if ":" in host else host
+    http, sdk = f"http://{host}:{gateway.port}", f"tcp://{host}:{gateway.zmq_port}"
+    if json_output:
+        log.info("ready", model=model, http=http, sdk=sdk)
+        return
+    body = json.dumps({"prompt": "The capital of France is", "max_tokens": 16})
+    print(
+        f"\ntokenbus is serving {model}\n  HTTP  {http}\n  SDK   {sdk}\n\nTry it:\n"
+        f"  curl {http}/v1/completions -H 'Content-Type: application/json' -d {shlex.quote(body)}\n"
+        f"  {sys.argv[0]} chat --address {sdk}\n",
+        flush=True,
+    )

@@ -1,0 +1,71 @@
+"""Running one service in this process. Each is imported only when it is the one, so the light ones stay light."""
+
+import os
+import socket
+import sys
+
+from tokenbus_common.address import BusAddress
+from tokenbus_common.logs import configure_logging, log
+from tokenbus_common.messages import HUB, Member, Role, Welcome
+from tokenbus_common.model_files import ModelFiles
+from tokenbus_common.pulse import Pulse
+from tokenbus_common.settings import (
+    BusSettings,
+    GatewaySettings,
+    ModelSource,
+    ProcessSettings,
+    RankSettings,
+    Settings,
+    WorkerSettings,
+)
+from tokenbus_common.shell import Core, MemberShell, run_hub
+
+
+class Service(Settings):
+    """All that one process is told. Each role reads its own groups."""
+
+    role: Role
+    process: ProcessSettings
+    bus: BusSettings
+    welcome: Welcome | None = None
+    source: ModelSource = ModelSource()
+    gateway: GatewaySettings = GatewaySettings()
+    worker: WorkerSettings = WorkerSettings()
+    ranks: RankSettings = RankSettings()
+
+
+def run_service(service: Service, lifeline: socket.socket | None = None) -> None:
+    configure_logging(service.role, service.process)
+    address, pulse = BusAddress.parse(service.bus), Pulse(service.process, lifeline)
+    if service.welcome:
+        from tokenbus_scheduler.core import Scheduler
+
+        pulse.shared = service.welcome.settings
+        own = Member(role="scheduler", id=HUB, host=socket.gethostname(), pid=os.getpid())
+        log.info("opening the bus", bus=address.name, model=service.welcome.model.name, encrypted=bool(address.key))
+        run_hub(Scheduler(service.welcome, own), address, pulse)
+    elif service.role == "gateway":
+        from tokenbus_gateway.server import run_gateway
+
+        run_gateway(service.gateway, address, pulse)
+    else:
+        MemberShell(service.role, _core(service), address, pulse).run()
+
+
+def _core(service: Service) -> Core:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if service.role == "worker":
+        from tokenbus_worker.core import Worker
+
+        return Worker(service.source, service.worker, service.ranks)
+    if service.role == "tokenizer":
+        sys.modules["torch"] = None  # type: ignore[assignment]  # else transformers imports it: 2 s and 200 MB
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        from tokenbus_tokenizer.core import Tokenizer
+
+        return Tokenizer(service.source)
+    from tokenbus_common.vocabulary import read_tokenizer
+    from tokenbus_detokenizer.core import Detokenizer
+    from tokenbus_detokenizer.spelling import Spelling
+
+    return Detokenizer(lambda model: Spelling(read_tokenizer(ModelFiles.matching(model, service.source))))

@@ -1,0 +1,32 @@
+"""The ways in which a call can fail."""
+
+
+class TokenbusError(Exception):
+    """The base of every error of this package."""
+
+
+class InvalidRequestError(TokenbusError, ValueError):
+    """The request is wrong, and would fail again."""
+
+
+class OverloadedError(TokenbusError):
+    """The server has as many open requests as it takes. Try again later."""
+
+
+class UnavailableError(TokenbusError, ConnectionError):
+    """No gateway answers, or the server has lacked one of its services for too long."""
+
+
+class RequestTimeoutError(TokenbusError, TimeoutError):
+    """The call's `timeout` has passed, and its request is cancelled."""
+
+
+class ServerError(TokenbusError):
+    """The server failed on this request."""
+
+
+BY_CODE: dict[str, type[TokenbusError]] = {
+    "invalid_request": InvalidRequestError,
+    "overloaded": OverloadedError,
+    "unavailable": UnavailableError,
+}

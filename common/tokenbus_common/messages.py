@@ -1,0 +1,276 @@
+"""Every message on the bus, grouped by its receiver, and their form on the wire.
+
+Messages that go out at every step are columns: lists of equal length with one entry for each sequence or token.
+"""
+
+from typing import Annotated, Any, Literal
+
+import msgpack
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+
+from tokenbus_common.errors import ErrorCode
+from tokenbus_common.model_files import ModelCard
+from tokenbus_common.request import Ask, FinishReason, Sampling
+from tokenbus_common.settings import SharedSettings
+
+PROTOCOL = 1
+BLOCK_TOKENS = 16
+MAX_MESSAGE_BYTES = 256 << 20
+HUB = "the-scheduler---"  # an address of a member id's length, since topics match by prefix
+
+Role = Literal["gateway", "tokenizer", "scheduler", "worker", "detokenizer"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Route(Record):
+    """One attempt at a request, and who takes part in it."""
+
+    request: str
+    attempt: int  # unique among all gateways; messages after the first name only this
+    gateway: str
+    detokenizer: str
+
+
+class Capacity(Record):
+    blocks: int
+    batch_size: int
+    batch_tokens: int
+
+
+# Between the hub and any member. Hello and Dismiss keep their shape in every version of the protocol.
+
+
+class Hello(Record):
+    type: Literal["hello"] = "hello"
+    protocol: int
+    role: Role
+    host: str
+    pid: int
+
+
+class Welcome(Record):
+    type: Literal["welcome"] = "welcome"
+    model: ModelCard
+    settings: SharedSettings
+    member: str = ""  # the receiver's id
+
+
+class Heartbeat(Record):
+    type: Literal["heartbeat"] = "heartbeat"
+
+
+class Dismiss(Record):
+    """The member is off the bus. Unless that is final, it joins again."""
+
+    type: Literal["dismiss"] = "dismiss"
+    reason: str
+    final: bool = False
+
+
+# To the scheduler
+
+
+class Ready(Record):
+    type: Literal["ready"] = "ready"
+    capacity: Capacity | None = None  # from a worker
+
+
+class Gone(Record):
+    """A member's last word, or the hub's word on a member that it has lost."""
+
+    type: Literal["gone"] = "gone"
+    reason: str
+    orderly: bool = False  # no request is to blame
+
+
+class Offer(Record):
+    """A worker has loaded its slice of the weights and waits for the rest of its group."""
+
+    type: Literal["offer"] = "offer"
+    group: str
+    rank: int
+    ranks: int
+    weights: str  # a digest
+    arithmetic: str  # groups that agree in this compute the same bits
+
+
+class Submit(Record):
+    type: Literal["submit"] = "submit"
+    route: Route
+    prompt: list[int]
+    output: list[int]
+    sampling: Sampling
+    stop_tokens: list[int]  # the request's and, unless it ignores them, the model's
+    patience: float  # seconds to wait for a group that can hold it
+
+
+class Cancel(Record):
+    type: Literal["cancel"] = "cancel"
+    attempt: int
+
+
+class StepResult(Record):
+    type: Literal["step_result"] = "step_result"
+    number: int
+    sequences: list[int]
+    tokens: list[int]
+    stopped: list[int]  # the sequences whose token here is a stop token
+
+
+# To a tokenizer
+
+
+class Encode(Record):
+    type: Literal["encode"] = "encode"
+    route: Route
+    ask: Ask
+    patience: float
+
+
+# To a worker
+
+
+class Meet(Record):
+    """All ranks of the group are there."""
+
+    type: Literal["meet"] = "meet"
+    meeting: str  # new each time, so that nothing of an earlier meeting is taken for this one's
+
+
+class Join(Record):
+    sequence: int
+    tokens: list[int]
+    prompt_length: int
+    computed: int  # tokens whose KV the blocks already hold
+    blocks: list[int]
+    sampling: Sampling
+    stop_tokens: list[int]
+
+
+class Step(Record):
+    """What has changed since the last step, in the order in which it applies, and what to compute."""
+
+    type: Literal["step"] = "step"
+    number: int
+    leaves: list[int]
+    joins: list[Join]
+    grown: list[int]  # sequences, each of which gets the block beside it
+    new_blocks: list[int]
+    sequences: list[int]
+    counts: list[int]  # tokens to compute
+
+
+# To a detokenizer
+
+
+class Open(Record):
+    """Sent just ahead of an attempt's first token."""
+
+    type: Literal["open"] = "open"
+    route: Route
+    output: list[int]
+    sampling: Sampling
+    cached_tokens: int
+
+
+class Tokens(Record):
+    type: Literal["tokens"] = "tokens"
+    attempts: list[int]
+    tokens: list[int]
+    ends: dict[int, FinishReason]  # attempts whose last token is here
+
+
+class Close(Record):
+    """The attempt has ended with no last token."""
+
+    type: Literal["close"] = "close"
+    attempt: int
+
+
+# To a gateway
+
+
+class Accepted(Record):
+    type: Literal["accepted"] = "accepted"
+    attempt: int
+    prompt_tokens: int
+
+
+class End(Record):
+    reason: FinishReason
+    cached_tokens: int
+
+
+class Output(Record):
+    type: Literal["output"] = "output"
+    attempts: list[int]
+    tokens: list[int]
+    texts: list[str]
+    ends: dict[int, End]
+
+
+class Failed(Record):
+    type: Literal["failed"] = "failed"
+    attempt: int
+    code: ErrorCode
+    message: str
+
+
+class Blocks(Record):
+    used: int = 0
+    cached: int = 0
+    total: int = 0
+
+
+class Member(Record):
+    role: Role
+    id: str
+    host: str
+    pid: int
+    running: int = 0  # requests that it is working on
+    group: str | None = None
+    rank: int | None = None
+    blocks: Blocks | None = None
+
+
+class Roster(Record):
+    """The members that are ready, and the load."""
+
+    type: Literal["roster"] = "roster"
+    members: list[Member]
+    running: int = 0
+    waiting: int = 0
+    blocks: Blocks = Blocks()
+
+
+Message = (
+    Hello | Welcome | Heartbeat | Dismiss
+    | Ready | Gone | Offer | Submit | Cancel | StepResult
+    | Encode
+    | Meet | Step
+    | Open | Tokens | Close
+    | Accepted | Output | Failed | Roster
+)  # fmt: skip
+Mail = list[tuple[str, Message]]  # each with its receiver's id
+
+_schema: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
+
+
+def encode(record: BaseModel) -> bytes:
+    packed: bytes = msgpack.packb(record, default=_fields)
+    return packed
+
+
+def decode(packed: bytes) -> Message:
+    """Raises ValueError for anything but a valid message."""
+    try:
+        return _schema.validate_python(msgpack.unpackb(packed, strict_map_key=False))
+    except TypeError as error:  # a map as a map's key
+        raise ValueError(str(error)) from None
+
+
+def _fields(record: BaseModel) -> dict[str, Any]:
+    return record.__dict__  # model_dump would copy every column

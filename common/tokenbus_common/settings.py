@@ -1,0 +1,136 @@
+"""Every setting, in frozen groups. A field's declaration gives its flag, its variable and its help."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+
+Port = Annotated[int, Field(ge=1, le=65535)]
+Seconds = Annotated[float, Field(gt=0, le=86400)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+class ProcessSettings(Settings):
+    json_output: bool = False
+    """Log JSON lines."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least important level to log."""
+    health_file: Path | None = None
+    """A file to touch at every heartbeat while the service is ready, for container health checks."""
+
+
+class BusSettings(Settings):
+    bus: str | None = None
+    """The scheduler's address: tcp://HOST:PORT, which takes PORT + 1 too, or ipc://FOLDER."""
+    bus_key: Path | None = None
+    """The bus.key file from `tokenbus keygen`. It encrypts the bus and keeps strangers out."""
+    insecure_bus: bool = False
+    """Allow a bus beyond loopback with no key: whoever reaches it can read and alter every request."""
+
+
+class ModelSource(Settings):
+    """Where a member finds the model. What is left out comes from the scheduler."""
+
+    model: str | None = None
+    """This host's copy of the model, a Hub id or a folder. Default: the scheduler's."""
+    revision: str | None = None
+    """The Hub branch, tag or commit. Default: the scheduler's."""
+
+
+class ModelSettings(Settings):
+    revision: str | None = None
+    """The Hub branch, tag or commit. Default: main."""
+    load_format: Literal["safetensors", "random"] = "safetensors"
+    """`random` makes the weights up, for measuring speed from a config.json alone."""
+    max_input_tokens: PositiveInt | None = None
+    """The longest prompt. Default: one less than --max-total-tokens."""
+    max_total_tokens: Annotated[int, Field(ge=2)] | None = None
+    """The most tokens of a prompt and its reply together. Default: the model's context length."""
+
+
+class SharedSettings(Settings):
+    """What the scheduler tells every member in its welcome."""
+
+    max_batch_size: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """The most sequences that one worker group runs at once. Default: 64 on a CPU, 256 on a GPU."""
+    max_batch_tokens: Annotated[int, Field(ge=1, le=262144)] | None = None
+    """The most tokens in one step. Default: 256 on a CPU, 8192 on a GPU."""
+    member_timeout: Annotated[float, Field(ge=0.5, le=3600)] = 4.0
+    """Seconds of silence after which a process counts as lost."""
+    step_timeout: Seconds = 120.0
+    """Seconds that a ready process may spend on one step or message before it ends itself as stuck."""
+
+
+class GatewaySettings(Settings):
+    host: str = "127.0.0.1"
+    """The interface for HTTP and the SDK."""
+    port: Port = 8000
+    """The HTTP port."""
+    zmq_port: Port = 5555
+    """The SDK's port."""
+    sdk_key: Path | None = None
+    """The sdk.key file from `tokenbus keygen`. It encrypts the SDK's port; clients need sdk.pub."""
+    max_concurrent_requests: PositiveInt = 2048
+    """The most open requests of one gateway. Further ones get 429."""
+    recovery_timeout: Seconds = 120.0
+    """Seconds that a request waits for a missing service before it fails."""
+    graceful_termination_timeout: Annotated[float, Field(ge=0, le=86400)] = 90.0
+    """Seconds that open requests get to finish after SIGTERM."""
+
+
+class WorkerSettings(Settings):
+    device: str | None = None
+    """cpu, cuda (a free GPU), cuda:INDEX, or a plug-in's name. Default: the best one present."""
+    backend: Literal["cpu", "triton", "reference"] | None = None
+    """The kernels. Default: the device's own."""
+    disable_custom_kernels: bool = False
+    """The same as --backend reference."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """The type of the weights. `auto` keeps the checkpoint's."""
+    threads: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """CPU threads of each worker process. Default: its share of the cores."""
+    kv_cache_tokens: Annotated[int, Field(ge=16)] | None = None
+    """The size of each group's KV cache. Default: about 2 GiB on a CPU, the free memory on a GPU."""
+    cuda_graphs: Annotated[str, Field(pattern=r"^\d{1,4}(,\d{1,4})*$")] | None = None
+    """The batch sizes at which decoding is captured as a graph, such as 1,2,4,8; 0 for none."""
+    cuda_memory_fraction: Annotated[float, Field(gt=0, le=1)] = 0.9
+    """The share of a GPU's memory that its worker may use."""
+    gpu_lock_dir: Path = Path("/tmp")
+    """The folder in which the workers of one host claim their GPUs."""
+
+    @model_validator(mode="after")
+    def _one_backend(self) -> Self:
+        if self.disable_custom_kernels and self.backend not in (None, "reference"):
+            raise ValueError(f"--disable-custom-kernels contradicts --backend {self.backend}")
+        return self
+
+
+class RankSettings(Settings):
+    rank: Annotated[int, Field(ge=0)] = 0
+    """This process's place in a group whose ranks are started one by one."""
+    world_size: PositiveInt = 1
+    """The number of ranks in that group."""
+    master_addr: str = "127.0.0.1"
+    """The host of rank 0."""
+    master_port: Port = 29500
+    """The port on which rank 0 meets the others."""
+
+    @model_validator(mode="after")
+    def _within_the_group(self) -> Self:
+        if self.rank >= self.world_size:
+            raise ValueError(f"--rank must be less than --world-size, which is {self.world_size}")
+        return self
+
+
+class Replicas(Settings):
+    workers: Annotated[int, Field(ge=0, le=256)] = 1
+    """Worker groups, each with a copy of the model. 0 leaves them to other hosts."""
+    tensor_parallel: Annotated[int, Field(ge=1, le=64)] = 1
+    """Ranks in each group, one process and one device each."""
+    tokenizers: Annotated[int, Field(ge=1, le=256)] = 1
+    """Tokenizer processes."""
+    detokenizers: Annotated[int, Field(ge=1, le=256)] = 1
+    """Detokenizer processes."""

@@ -1,0 +1,1 @@
+"""The detokenizer: tokens to text that only appends, and stop strings."""

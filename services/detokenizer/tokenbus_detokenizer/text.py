@@ -1,0 +1,42 @@
+"""One reply's text. What it releases depends on the tokens alone, so a replay finds its place exactly."""
+
+import codecs
+
+from tokenbus_common.request import Sampling
+from tokenbus_detokenizer.spelling import Spelling
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Text:
+    def __init__(self, spelling: Spelling, sampling: Sampling, delivered: list[int]) -> None:
+        self.stopped = False  # at a stop string
+        self._spelling, self._stops = spelling, sampling.stop
+        self._hidden = spelling.special if sampling.skip_special_tokens else set()
+        self._unstoppable = max(sampling.min_tokens, len(delivered))  # tokens yet to come that cannot stop it
+        self._utf8 = _Utf8Decoder("replace")
+        self._held = ""  # might be the start of a stop string
+        for token in delivered:
+            self.add(token)
+
+    def add(self, token: int) -> str:
+        """The text that this token releases."""
+        fresh = "" if token in self._hidden else self._utf8.decode(self._spelling[token])
+        if not self._stops:
+            return fresh
+        text, seen = self._held + fresh, len(self._held)
+        self._unstoppable -= 1
+        if self._unstoppable < 0:
+            starts = [text.find(stop, max(0, seen - len(stop) + 1)) for stop in self._stops]
+            if max(starts) >= 0:
+                self.stopped = True
+                return text[: min(start for start in starts if start >= 0)]
+        cut = next((at for at in range(len(text)) if self._begins_a_stop(text[at:])), len(text))
+        self._held = text[cut:]
+        return text[:cut]
+
+    def flush(self) -> str:
+        return "" if self.stopped else self._held + self._utf8.decode(b"", final=True)
+
+    def _begins_a_stop(self, tail: str) -> bool:
+        return any(len(stop) > len(tail) and stop.startswith(tail) for stop in self._stops)

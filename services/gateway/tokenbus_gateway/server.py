@@ -1,0 +1,106 @@
+"""The gateway's process: the bus, HTTP and the SDK's port in one event loop, and the drain."""
+
+import asyncio
+import random
+import signal
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+import uvloop
+
+from tokenbus_common.address import BusAddress
+from tokenbus_common.errors import FatalError, RequestError
+from tokenbus_common.link import Link
+from tokenbus_common.logs import log
+from tokenbus_common.pulse import Pulse
+from tokenbus_common.settings import GatewaySettings
+from tokenbus_common.shell import MemberShell
+from tokenbus_gateway.http.app import create_app
+from tokenbus_gateway.sdk_port import SdkPort
+from tokenbus_gateway.table import RequestTable
+
+KEEP_ALIVE_SECONDS = 75  # past the idle time of common proxies, which would otherwise send into a closing connection
+
+
+def run_gateway(settings: GatewaySettings, address: BusAddress, pulse: Pulse) -> None:
+    uvloop.run(_serve(settings, address, pulse))
+
+
+class _HttpServer(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # uvicorn would stop listening at once, and a drain answers 503
+
+
+async def _serve(settings: GatewaySettings, address: BusAddress, pulse: Pulse) -> None:
+    try:
+        family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+        listener = socket.create_server((settings.host, settings.port), family=family, backlog=4096)
+    except OSError as error:
+        cause = str(error.strerror).partition(" (")[0]
+        raise FatalError(f"cannot listen on {settings.host}:{settings.port} (--port): {cause}") from None
+    table = RequestTable(settings, random.SystemRandom(), time.monotonic())
+    sdk_port, shell = SdkPort(table, settings), MemberShell("gateway", table, address, pulse)
+    options = uvicorn.Config(
+        create_app(table),
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        backlog=4096,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=2,
+    )
+    http = _HttpServer(options)
+    tasks = [
+        asyncio.create_task(each)
+        for each in (http.serve([listener]), _follow_bus(shell, table), _drain(table, settings, http))
+    ]
+    pending = set(tasks)
+    while tasks[0] in pending:
+        done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+    tasks[1].cancel()
+    sdk_port.close()
+    shell.leave()
+
+
+async def _follow_bus(shell: MemberShell, table: RequestTable) -> None:
+    loop, woken, watched = asyncio.get_running_loop(), asyncio.Event(), list[int]()
+
+    def watch(link: Link | None) -> None:
+        while watched:
+            loop.remove_reader(watched.pop())
+        watched.extend(each.FD for each in (link.sockets if link else ()))
+        for descriptor in watched:
+            loop.add_reader(descriptor, woken.set)
+
+    shell.on_link, table.wake = watch, woken.set
+    while True:
+        woken.clear()
+        if shell.turn(0):
+            await asyncio.sleep(0)
+        else:  # a ZeroMQ socket signals again only once it has been found empty
+            timer = loop.call_later(shell.patience(), woken.set)
+            await woken.wait()
+            timer.cancel()
+
+
+async def _drain(table: RequestTable, settings: GatewaySettings, http: uvicorn.Server) -> None:
+    signalled = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    await signalled.wait()
+    signalled.clear()  # a second signal ends the wait
+    table.draining, deadline = True, time.monotonic() + settings.graceful_termination_timeout
+    if table.requests:
+        log.info("draining", requests=len(table.requests), seconds=settings.graceful_termination_timeout)
+    while table.requests and time.monotonic() < deadline and not signalled.is_set():
+        await asyncio.sleep(0.05)
+    for request in list(table.requests):
+        table.fail(request, RequestError("the server shut down before the reply was complete", "draining"))
+    http.should_exit = True

@@ -1,0 +1,208 @@
+"""The scheduler's core: messages and a clock in, messages out. It follows each attempt from its arrival to its end."""
+
+import heapq
+import itertools
+import math
+from collections import defaultdict
+
+from tokenbus_common.errors import ErrorCode
+from tokenbus_common.logs import log
+from tokenbus_common.messages import (
+    Accepted,
+    Cancel,
+    Close,
+    Failed,
+    Gone,
+    Hello,
+    Mail,
+    Member,
+    Message,
+    Offer,
+    Open,
+    Ready,
+    StepResult,
+    Submit,
+    Tokens,
+    Welcome,
+)
+from tokenbus_common.shell import Core
+from tokenbus_scheduler.group import Group
+from tokenbus_scheduler.membership import Membership, Seat
+from tokenbus_scheduler.roster import draw_roster
+from tokenbus_scheduler.sequence import ENDED_AT, Sequence
+
+ROSTER_INTERVAL = 0.25  # seconds between two rosters that differ only in load
+
+
+class Scheduler(Core):
+    """A sequence is in one of three places: the queue, a group, or stranded for want of a group that can hold it."""
+
+    def __init__(self, welcome: Welcome, own: Member) -> None:
+        self._welcome, self._own = welcome, own
+        self.membership = Membership(welcome.model.weights)
+        self.sequences: dict[int, Sequence] = {}  # by attempt
+        self._queue: list[tuple[int, Sequence]] = []  # a heap by arrival; those that have ended are skipped
+        self._placed: dict[Sequence, Group] = {}
+        self._stranded: dict[Sequence, float] = {}  # until when
+        self._arrivals = itertools.count()
+        self._roster_due = math.inf
+
+    def receive(self, sender: str, message: Message, now: float) -> Mail:
+        self._roster_due = min(self._roster_due, now + ROSTER_INTERVAL)
+        match message:
+            case StepResult():
+                return self._take_result(self.membership.groups[sender], message, now)
+            case Submit():
+                return self._submit(message)
+            case Cancel() if message.attempt in self.sequences:
+                return self._abandon(self.sequences[message.attempt])
+            case Hello():
+                self.membership.seats[sender] = Seat(message)
+                return [(sender, self._welcome.model_copy(update={"member": sender}))]
+            case Offer():
+                return self.membership.offer(sender, message)
+            case Ready():
+                self._set_ready(sender, message)
+            case Gone():
+                return self._lose(sender, message)
+        return []
+
+    def tick(self, now: float) -> Mail:
+        mail: Mail = []
+        self._place(now)
+        for group in self.membership.groups.values():
+            while step := group.plan(now):
+                mail += [(rank, step) for rank in group.ranks]
+            while group.preempted:
+                self._enqueue(group.preempted.pop())
+        for sequence in [each for each, deadline in self._stranded.items() if now > deadline]:
+            cause = f"no worker that can hold {sequence.limit} tokens has joined in {sequence.patience:g} s"
+            mail += self._fail(sequence, "unavailable", cause)
+        if now >= self._roster_due:
+            self._roster_due = math.inf
+            roster = draw_roster(self._own, self.membership, self.sequences.values())
+            mail += [(gateway, roster) for gateway in self.membership.ready("gateway")]
+        return mail
+
+    def patience(self) -> float:
+        return ROSTER_INTERVAL if self._roster_due < math.inf else math.inf
+
+    def _submit(self, submit: Submit) -> Mail:
+        route, wanted = submit.route, submit.sampling.max_tokens
+        if route.gateway not in self.membership.seats or route.detokenizer not in self.membership.seats:
+            return []  # the gateway, if it lives, hears of that and tries again
+        limit = len(submit.prompt) + wanted if wanted else self._welcome.model.max_total_tokens
+        if room := self._room():
+            least = limit if wanted else len(submit.prompt) + len(submit.output) + 1
+            if least > room and not submit.output:  # a stream under way waits for its large group to come back
+                cause = f"the prompt and its reply need {least} tokens, and the KV cache holds {room}"
+                return [(route.gateway, Failed(attempt=route.attempt, code="invalid_request", message=cause))]
+            limit = max(least, min(limit, room))
+        sequence = self.sequences[route.attempt] = Sequence(submit, next(self._arrivals), limit)
+        self._enqueue(sequence)
+        return [(route.gateway, Accepted(attempt=route.attempt, prompt_tokens=len(submit.prompt)))]
+
+    def _room(self) -> int:
+        return max((group.max_length for group in self.membership.groups.values()), default=0)
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        self._placed.pop(sequence, None)
+        heapq.heappush(self._queue, (sequence.arrival, sequence))
+
+    def _place(self, now: float) -> None:
+        """Give the oldest sequences to the groups where they start soonest, while any group has room."""
+        while self._queue:
+            sequence = self._queue[0][1]
+            if sequence.attempt in self.sequences:
+                room = self._room()
+                if sequence.sampling.max_tokens is None and len(sequence.tokens) < room:
+                    sequence.limit = min(sequence.limit, room)
+                if sequence.limit > room:
+                    self._stranded[sequence] = now + sequence.patience
+                elif group := self._best_group(sequence):
+                    group.place(sequence)
+                    self._placed[sequence] = group
+                else:
+                    return
+            heapq.heappop(self._queue)
+
+    def _best_group(self, sequence: Sequence) -> Group | None:
+        groups = self.membership.groups.values()
+        bids = {group: tokens for group in groups if (tokens := group.bid(sequence)) is not None}
+        untried = min((group.seconds_per_token for group in groups if group.seconds_per_token), default=1.0)
+
+        def cost(group: Group) -> tuple[bool, float]:
+            unlike = sequence.arithmetic not in (None, group.arithmetic)  # there its text might take another turn
+            return unlike, bids[group] * (group.seconds_per_token or untried)
+
+        return min(bids, key=cost, default=None)
+
+    def _take_result(self, group: Group, result: StepResult, now: float) -> Mail:
+        group.land(now)
+        mail: Mail = []
+        batches: dict[str, Tokens] = defaultdict(lambda: Tokens(attempts=[], tokens=[], ends={}))
+        stopped = set(result.stopped)
+        for sequence_id, token in zip(result.sequences, result.tokens, strict=True):
+            if (sequence := group.running.get(sequence_id)) is None:
+                continue
+            detokenizer = sequence.route.detokenizer
+            if not sequence.opened:
+                mail.append((detokenizer, self._open(sequence)))
+            group.extend(sequence, token)
+            sequence.strikes, sequence.arithmetic = 0, group.arithmetic
+            batch = batches[detokenizer]
+            batch.attempts.append(sequence.attempt)
+            batch.tokens.append(token)
+            if sequence_id in stopped or len(sequence.tokens) >= sequence.limit:
+                batch.ends[sequence.attempt] = "stop" if sequence_id in stopped else "length"
+                self._remove(sequence)
+        return [*mail, *batches.items()]
+
+    def _open(self, sequence: Sequence) -> Open:
+        sequence.opened = True
+        output, cached = sequence.tokens[sequence.prompt_length :], sequence.cached_tokens or 0
+        return Open(route=sequence.route, output=output, sampling=sequence.sampling, cached_tokens=cached)
+
+    def _remove(self, sequence: Sequence) -> None:
+        del self.sequences[sequence.attempt]
+        self._stranded.pop(sequence, None)
+        if group := self._placed.pop(sequence, None):
+            group.remove(sequence)
+        if not self.sequences:
+            self._roster_due = 0.0
+
+    def _abandon(self, sequence: Sequence) -> Mail:
+        self._remove(sequence)
+        return [(sequence.route.detokenizer, Close(attempt=sequence.attempt))] if sequence.opened else []
+
+    def _fail(self, sequence: Sequence, code: ErrorCode, cause: str) -> Mail:
+        failed = Failed(attempt=sequence.attempt, code=code, message=cause)
+        return [*self._abandon(sequence), (sequence.route.gateway, failed)]
+
+    def _set_ready(self, member: str, ready: Ready) -> None:
+        self.membership.set_ready(member, ready)
+        hello = self.membership.seats[member].hello
+        log.info(f"{hello.role} joined", id=member, host=hello.host, pid=hello.pid)
+        self._roster_due = 0.0
+        room = self._room()
+        for sequence in list(self._stranded):
+            if (sequence.limit if sequence.sampling.max_tokens else len(sequence.tokens) + 1) <= room:
+                del self._stranded[sequence]
+                self._enqueue(sequence)
+
+    def _lose(self, member: str, gone: Gone) -> Mail:
+        role = self.membership.seats[member].hello.role
+        (log.info if gone.orderly else log.warning)(f"{role} left", id=member, cause=gone.reason)
+        self._roster_due = 0.0
+        group, mail = self.membership.remove(member)
+        if group:
+            for sequence in () if gone.orderly else group.in_flight():
+                sequence.strikes += 1
+            for sequence in [*group.running.values(), *group.waiting]:
+                self._enqueue(sequence)
+                if sequence.strikes >= ENDED_AT:
+                    mail += self._fail(sequence, "internal", f"a worker failed {ENDED_AT} times on this request")
+        for sequence in list(self.sequences.values()):
+            if member in (sequence.route.gateway, sequence.route.detokenizer):
+                mail += self._abandon(sequence)
+        return mail

@@ -1,0 +1,36 @@
+"""The checks on a request that need the vocabulary or the context length."""
+
+from tokenbus_common.errors import RequestError
+from tokenbus_common.messages import Submit
+from tokenbus_common.model_files import ModelCard
+
+
+def prompt_limit(model: ModelCard) -> str:
+    return f"the limit is {model.max_input_tokens} tokens, of a context of {model.max_total_tokens}"
+
+
+def check(submit: Submit, model: ModelCard) -> None:
+    sampling, length = submit.sampling, len(submit.prompt)
+    if not length:
+        raise RequestError("the prompt is empty")
+    if length > model.max_input_tokens:
+        raise RequestError(f"the prompt has {length} tokens; {prompt_limit(model)}")
+    room = model.max_total_tokens - length
+    most = sampling.max_tokens or room
+    if most > room:
+        raise RequestError(
+            f"max_tokens is {most}, but a prompt of {length} tokens leaves {room} "
+            f"of a context of {model.max_total_tokens}"
+        )
+    if sampling.min_tokens > most:
+        raise RequestError(f"min_tokens is {sampling.min_tokens}, but the reply can have only {most} tokens")
+    if len(submit.output) >= most:
+        raise RequestError(f"the reply to continue is already complete, with {most} tokens")
+    for field, tokens in (
+        ("prompt", submit.prompt),
+        ("output", submit.output),
+        ("logit_bias", sampling.logit_bias),
+        ("stop_token_ids", sampling.stop_token_ids),
+    ):
+        if (highest := max(tokens, default=0)) >= model.vocabulary:
+            raise RequestError(f"{field}: there is no token {highest} in a vocabulary of {model.vocabulary}")

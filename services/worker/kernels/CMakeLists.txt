@@ -1,0 +1,24 @@
+# One extension module for each instruction set, all from the same source. Separate modules keep the linker
+# from mixing code that needs AVX2 into the portable build.
+cmake_minimum_required(VERSION 3.18...3.31)
+project(tokenbus_kernels LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+function(add_kernels name)
+  nanobind_add_module(_${name} NOMINSIZE NB_DOMAIN tokenbus_${name} module.cpp)
+  # With contraction off the compiler rounds exactly where the source does, in every copy of a template.
+  target_compile_options(_${name} PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wall ${ARGN})
+  target_compile_definitions(_${name} PRIVATE MODULE_NAME=_${name})
+  target_link_libraries(_${name} PRIVATE Threads::Threads)
+  install(TARGETS _${name} LIBRARY DESTINATION tokenbus_worker/backends/cpu)
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+endif()

@@ -1,0 +1,78 @@
+// The register tile under both the linear layers and attention.
+//
+// Each output is one chain of multiply-adds in the order of the depth, whatever the tile's shape. That is why a
+// row has the same bits alone and in any batch.
+#pragma once
+
+#include <type_traits>
+
+#include "vec.h"
+
+// A row-major matrix of floats.
+struct Rows {
+    float* data;
+    long stride;
+    float* operator[](long row) const { return data + row * stride; }
+    Rows from(long row, long column = 0) const { return {(*this)[row] + column, stride}; }
+};
+
+// Memory to fetch while a tile computes: `step` bytes further for each step of depth.
+struct Ahead {
+    const void* address;
+    long step;
+};
+
+template <int ROWS, int PANELS = 1>
+struct Tile {
+    Vec sums[ROWS][PANELS * PANEL_VECS] = {};
+
+    INLINE void read(Rows from) {
+        for (int row = 0; row < ROWS; row++)
+            for (int v = 0; v < PANELS * PANEL_VECS; v++) sums[row][v] = load(from[row] + v * WIDTH);
+    }
+
+    INLINE void write(Rows to) const {
+        for (int row = 0; row < ROWS; row++)
+            for (int v = 0; v < PANELS * PANEL_VECS; v++) store(to[row] + v * WIDTH, sums[row][v]);
+    }
+
+    // sums += x[ROWS][depth] * weights[PANELS][depth][PANEL], with panels `spacing` weights apart.
+    template <class Weight>
+    INLINE void accumulate(Rows x, const Weight* weights, long depth, Ahead ahead, long spacing = 0) {
+        const char* wanted = static_cast<const char*>(ahead.address);
+#pragma GCC unroll 2
+        for (long k = 0; k < depth; k++, wanted += ahead.step) {
+#pragma GCC unroll 4
+            for (int panel = 0; panel < PANELS; panel++) {
+                Vec columns[PANEL_VECS];
+                widen(weights + panel * spacing + k * PANEL, columns);
+                __builtin_prefetch(wanted + panel * spacing * sizeof(Weight), 0, 2);
+#pragma GCC unroll 6
+                for (int row = 0; row < ROWS; row++) {
+                    Vec factor = splat(x[row][k]);
+                    for (int v = 0; v < PANEL_VECS; v++) {
+                        Vec& sum = sums[row][panel * PANEL_VECS + v];
+                        sum = fma(factor, columns[v], sum);
+                    }
+                }
+            }
+        }
+    }
+};
+
+// Calls `work` with `rows`, from 1 to TILE_ROWS, as a compile-time constant.
+template <int MOST = TILE_ROWS, class Work>
+INLINE void with_rows(long rows, const Work& work) {
+    if (rows == MOST) return work(std::integral_constant<int, MOST>{});
+    if constexpr (MOST > 1) with_rows<MOST - 1>(rows, work);
+}
+
+// Calls `work(first row, rows)` for tiles of nearly equal height: 8 rows are 4 + 4, since 6 + 2 is slower.
+template <class Work>
+INLINE void for_each_tile(long rows, const Work& work) {
+    for (long first = 0, tiles = ceil_div(rows, TILE_ROWS); tiles; tiles--) {
+        long height = rows - first >= tiles * TILE_ROWS ? TILE_ROWS : ceil_div(rows - first, tiles);
+        with_rows(height, [&](auto constant) { work(first, constant); });
+        first += height;
+    }
+}

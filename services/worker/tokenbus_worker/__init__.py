@@ -1,0 +1,1 @@
+"""The worker: weights, KV memory and sampling on one device."""

@@ -1,0 +1,106 @@
+"""The worker's core: its life on the bus. It keeps its weights and its memory when it joins again."""
+
+import math
+from collections import deque
+
+import torch
+
+from tokenbus_common.errors import FatalError
+from tokenbus_common.link import LinkLostError
+from tokenbus_common.messages import HUB, Capacity, Mail, Meet, Message, Ready, Step, Welcome
+from tokenbus_common.model_files import ModelFiles
+from tokenbus_common.settings import ModelSource, RankSettings, WorkerSettings
+from tokenbus_common.shell import Core
+from tokenbus_worker.devices import open_device
+from tokenbus_worker.ranks import Ranks
+from tokenbus_worker.runner import Flight
+from tokenbus_worker.startup import Loaded, load
+
+RANK_PATIENCE = 3  # member timeouts that a rank waits for another; the hub notices a loss well before
+WATCH_SECONDS = 1.0  # a lone flight is watched that long and then waited for, so that a hung device counts as stuck
+
+
+class Worker(Core):
+    def __init__(self, source: ModelSource, settings: WorkerSettings, ranks: RankSettings) -> None:
+        self._source, self._settings = source, settings
+        self._device = open_device(settings)
+        self._ranks = Ranks(ranks, self._device.collectives)
+        self._loaded: Loaded | None = None
+        self._flights: deque[Flight] = deque()
+        self._next_step, self._launched = 0, 0.0
+
+    @torch.inference_mode()
+    def receive(self, sender: str, message: Message, now: float) -> Mail:
+        try:
+            match message:
+                case Step():
+                    self._launch(message, now)
+                case Welcome():
+                    return [(HUB, self._load(message).offer)]
+                case Meet():
+                    return [(HUB, Ready(capacity=self._meet(message)))]
+        except torch.OutOfMemoryError as error:
+            raise FatalError(
+                f"the model does not fit: {' '.join(str(error).split('. ')[:3])}. Lower --max-batch-tokens, "
+                "--max-batch-size or --kv-cache-tokens, or raise --tensor-parallel"
+            ) from None
+        return []
+
+    def tick(self, now: float) -> Mail:
+        if not self._flights:
+            return []
+        # With the next step queued behind it, waiting for this one leaves the device no gap.
+        if len(self._flights) == 1 and not self._flights[0].tokens.done() and now - self._launched < WATCH_SECONDS:
+            return []
+        result = self._flights.popleft().land()
+        return [(HUB, result)] if self._ranks.rank == 0 else []
+
+    def patience(self) -> float:
+        return 0 if self._flights else math.inf
+
+    def reset(self, now: float) -> None:
+        self._flights.clear()
+        self._next_step = 0
+        if self._loaded:
+            self._loaded.runner.slots.clear()
+            if self._ranks.size > 1:
+                self._loaded.runner.graphs.clear()  # they hold the old meeting's collectives
+        self._ranks.part()
+
+    def _load(self, welcome: Welcome) -> Loaded:
+        if self._loaded is None:
+            files = ModelFiles.matching(welcome.model, self._source)
+            self._loaded = load(welcome, files, self._settings, self._device, self._ranks)
+        elif _shape_of(welcome) != _shape_of(self._loaded.welcome):
+            raise FatalError("the scheduler has come back with another model or other limits; start this worker again")
+        self._loaded.welcome = welcome
+        return self._loaded
+
+    def _meet(self, meet: Meet) -> Capacity:
+        assert self._loaded
+        self._ranks.meet(meet.meeting, RANK_PATIENCE * self._loaded.welcome.settings.member_timeout)
+        if not self._loaded.runner.graphs.covers(1):
+            self._loaded.runner.capture(self._loaded.graph_sizes)
+        return self._loaded.capacity
+
+    def _launch(self, step: Step, now: float) -> None:
+        assert self._loaded
+        if step.number != self._next_step:
+            raise LinkLostError(f"step {step.number} came where {self._next_step} was due")
+        self._next_step, self._launched = step.number + 1, now
+        try:
+            self._flights.append(self._loaded.runner.launch(step))
+        except torch.OutOfMemoryError:
+            # The scheduler counts this step's blocks as written, so the whole pool must go: join again, smaller.
+            tokens = max(1, min(self._loaded.capacity.batch_tokens, sum(step.counts)) // 2)
+            self._loaded.capacity = self._loaded.capacity.model_copy(update={"batch_tokens": tokens})
+            raise LinkLostError(f"out of memory in a step; from now on steps have {tokens} tokens at most") from None
+
+
+def _shape_of(welcome: Welcome) -> tuple[object, ...]:
+    """What the loaded weights and buffers depend on."""
+    model, settings = welcome.model, welcome.settings
+    return (
+        (model.fingerprint, model.commit, model.weights, model.random_weights, model.max_total_tokens),
+        (settings.max_batch_size, settings.max_batch_tokens),
+    )
