@@ -10,11 +10,23 @@ constexpr int PIECE_COLUMNS = PIECE_PANELS * PANEL;  // packed matrices are padd
 
 template <class Weight>
 struct Matrix {
-    const Weight* panels;  // [outputs / PANEL][inputs][PANEL]
-    float* bias;           // [outputs], or null
+    Weight* panels;  // [outputs / PANEL][inputs][PANEL]
+    float* bias;     // [outputs], or null
     long outputs, inputs;
-    const Weight* at(long column, long depth) const { return panels + column * inputs + depth * PANEL; }
+    Weight* at(long column, long depth) const { return panels + column * inputs + depth * PANEL; }
 };
+
+// Fills a zeroed matrix from row-major weights of `outputs` rows.
+template <class Weight>
+void pack(Pool& pool, const void* rows, long outputs, const Matrix<Weight>& matrix) {
+    pool.run(ceil_div(outputs, PANEL), [&](long panel) {
+        for (long column = 0; column < std::min<long>(PANEL, outputs - panel * PANEL); column++) {
+            auto from = static_cast<const Weight*>(rows) + (panel * PANEL + column) * matrix.inputs;
+            Weight* to = matrix.at(panel * PANEL, 0) + place_in_row<Weight>(column);
+            for (long k = 0; k < matrix.inputs; k++) to[k * PANEL] = from[k];
+        }
+    });
+}
 
 // Continues the sums in `out` over `depth` inputs from `start` on.
 template <int ROWS, int PANELS, class Weight>

@@ -80,6 +80,11 @@ DEFINE_MODULE(MODULE_NAME, module) {
             nb::gil_scoped_release released;
             for (auto& kernel : recording.kernels) kernel(engine.pool);
         })
+        .def("pack", [](Engine& engine, Address rows, long outputs, Numbers<5> packed) {
+            with_matrix(packed, [&](auto matrix) {
+                engine.submit([=](Pool& pool) { pack(pool, at<void>(rows), outputs, matrix); });
+            });
+        })
         .def("embed", [](Engine& engine, Numbers<8> batch, Numbers<5> packed, long first, long end, Numbers<2> out) {
             with_matrix(packed, [&](auto matrix) {
                 engine.submit([=](Pool& pool) { embed(pool, as_batch(batch), matrix, first, end, as_rows(out)); });

@@ -4,8 +4,6 @@
 // row has the same bits alone and in any batch.
 #pragma once
 
-#include <type_traits>
-
 #include "vec.h"
 
 // A row-major matrix of floats.

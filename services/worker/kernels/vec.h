@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -118,7 +119,12 @@ INLINE void widen(const Half* row, Vec (&out)[PANEL_VECS]) {
     }
 }
 
-// Columns i and i + 8 share a 32-bit word, so that a shift gives one and a mask the other.
+// In bf16, columns i and i + 8 share a 32-bit word, so that a shift gives one and a mask the other.
+template <class Weight>
+constexpr long place_in_row(long column) {
+    return std::is_same_v<Weight, BFloat> ? column % (PANEL / 2) * 2 + column / (PANEL / 2) : column;
+}
+
 INLINE void widen(const BFloat* row, Vec (&out)[PANEL_VECS]) {
     for (int v = 0; v < PANEL_VECS / 2; v++) {
         Bits words = load<Bits>(row + 2 * v * WIDTH);

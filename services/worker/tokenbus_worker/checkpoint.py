@@ -19,6 +19,9 @@ class Checkpoint(Protocol):
     def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
         """That part of a tensor whose whole must have that shape."""
 
+    def differ(self, first: str, second: str) -> bool:
+        """Whether both are stored, with other values. transformers then unties them, whatever the config says."""
+
 
 class SafetensorsCheckpoint:
     def __init__(self, paths: list[Path], dtype: torch.dtype | None) -> None:
@@ -46,6 +49,12 @@ class SafetensorsCheckpoint:
             tensor: Tensor = stored[part]
         return tensor.to(self.dtype) if len(shape) == 2 else tensor
 
+    def differ(self, first: str, second: str) -> bool:
+        if first not in self._paths or second not in self._paths:
+            return False
+        with _open(self._paths[first]) as one, _open(self._paths[second]) as other:
+            return not torch.equal(one.get_tensor(first), other.get_tensor(second))
+
 
 def _open(path: Path) -> safe_open:
     try:
@@ -66,3 +75,6 @@ class RandomCheckpoint:
         if len(shape) == 2:
             return (values * shape[1] ** -0.5).to(self.dtype)  # keeps activations near 1
         return (0.1 * values + name.endswith("weight")).to(self.dtype)
+
+    def differ(self, first: str, second: str) -> bool:
+        return False

@@ -43,7 +43,7 @@ class Runner:
         self.slots = Slots(device, batch_size, loader.positions)
         self.graphs = Graphs(device, self.slots)
         self.caches: list[Cache] = []
-        self._draws = Draws(batch_size, model.shape.vocabulary)
+        self._draws = Draws(batch_size, model.config.vocab_size)
         self._wanted = np.zeros((batch_size, len(LOGITS_STEPS)), bool)  # by each slot
 
     def allocate(self, blocks: int) -> None:

@@ -1,12 +1,10 @@
 """The check at start-up that a backend agrees with `reference`, on a small model with the real one's heads."""
 
-import copy
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
 
 from tokenbus_common.errors import FatalError
 from tokenbus_common.settings import RankSettings
@@ -14,7 +12,7 @@ from tokenbus_worker.backends.reference import ReferenceBackend
 from tokenbus_worker.checkpoint import RandomCheckpoint
 from tokenbus_worker.devices.interface import Device
 from tokenbus_worker.loader import Loader
-from tokenbus_worker.models import build_model
+from tokenbus_worker.layers import Family
 from tokenbus_worker.ranks import Ranks
 from tokenbus_worker.rehearsal import rehearsal
 from tokenbus_worker.runner import Runner
@@ -25,9 +23,10 @@ DRAWS = [[0, 0, 1, 0, 0], [0.7, 5, 1, 0, 0.6], [1.2, 0, 0.2, 0.05, 0.3]]
 TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}  # of the relative error of the logits
 
 
-def check_kernels(config: PreTrainedConfig, device: Device, real: Loader) -> None:
-    small = copy.deepcopy(config)
-    small.update({"num_hidden_layers": 1, "hidden_size": 96, "intermediate_size": 160, "vocab_size": VOCABULARY})
+def check_kernels(family: Family, device: Device, real: Loader) -> None:
+    small = family.model_copy(
+        update={"num_hidden_layers": 1, "hidden_size": 96, "intermediate_size": 160, "vocab_size": VOCABULARY}
+    )
     checkpoint = RandomCheckpoint(real.checkpoint.dtype, torch.device("cpu"))
     ours = Loader(checkpoint, real.backend, Ranks(RankSettings(), device.collectives), device.place, max(LENGTHS))
     oracle = replace(ours, backend=ReferenceBackend(device, torch.float32))
@@ -41,8 +40,8 @@ def check_kernels(config: PreTrainedConfig, device: Device, real: Loader) -> Non
         raise FatalError(f"the {real.backend.name} kernels sample other tokens than `reference`; {advice}")
 
 
-def _logits(config: PreTrainedConfig, device: Device, loader: Loader) -> Tensor:
-    runner = Runner(device, loader, build_model(config, loader), len(LENGTHS))
+def _logits(family: Family, device: Device, loader: Loader) -> Tensor:
+    runner = Runner(device, loader, family.build(loader), len(LENGTHS))
     runner.allocate(BLOCKS)
     *_, logits = (runner.compute(step)[-1] for step in rehearsal(LENGTHS, VOCABULARY, BLOCKS))
     assert logits is not None

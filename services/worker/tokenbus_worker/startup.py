@@ -4,7 +4,6 @@ import time
 from dataclasses import dataclass
 
 import torch
-from transformers import PreTrainedConfig
 
 from tokenbus_common.errors import FatalError
 from tokenbus_common.logs import log
@@ -16,7 +15,8 @@ from tokenbus_worker.backends.interface import Backend
 from tokenbus_worker.checkpoint import Checkpoint, RandomCheckpoint, SafetensorsCheckpoint
 from tokenbus_worker.devices.interface import Device
 from tokenbus_worker.loader import Loader
-from tokenbus_worker.models import build_model, count_weights, read_config
+from tokenbus_worker.models import read_family
+from tokenbus_worker.config import Config
 from tokenbus_worker.ranks import Ranks
 from tokenbus_worker.rehearsal import rehearsal
 from tokenbus_worker.runner import Runner
@@ -34,8 +34,8 @@ class Loaded:
 
 
 def load(welcome: Welcome, files: ModelFiles, settings: WorkerSettings, device: Device, ranks: Ranks) -> Loaded:
-    started, card, config = time.monotonic(), welcome.model, read_config(files)
-    checkpoint = _checkpoint(files, config, settings, device, card.random_weights)
+    started, card, family = time.monotonic(), welcome.model, read_family(files)
+    checkpoint = _checkpoint(files, family, settings, device, card.random_weights)
     backend = open_backend(
         "reference" if settings.disable_custom_kernels else settings.backend, device, checkpoint.dtype
     )
@@ -43,10 +43,10 @@ def load(welcome: Welcome, files: ModelFiles, settings: WorkerSettings, device: 
     batch_size = welcome.settings.max_batch_size or device.batch_size
     batch_tokens = welcome.settings.max_batch_tokens or device.batch_tokens
     graph_sizes = _graph_sizes(settings, backend, ranks, min(batch_size, batch_tokens))
-    check_weights_fit(count_weights(config) * checkpoint.dtype.itemsize // ranks.size, device.room())
+    check_weights_fit(family.count_weights() * checkpoint.dtype.itemsize // ranks.size, device.room())
     if backend.name != "reference":
-        check_kernels(config, device, loader)
-    runner = Runner(device, loader, build_model(config, loader), batch_size)
+        check_kernels(family, device, loader)
+    runner = Runner(device, loader, family.build(loader), batch_size)
 
     def rehearse(lengths: list[int]) -> None:
         for step in rehearsal(lengths, card.vocabulary, blocks=1):
@@ -86,11 +86,11 @@ def load(welcome: Welcome, files: ModelFiles, settings: WorkerSettings, device: 
 
 
 def _checkpoint(
-    files: ModelFiles, config: PreTrainedConfig, settings: WorkerSettings, device: Device, random: bool
+    files: ModelFiles, config: Config, settings: WorkerSettings, device: Device, random: bool
 ) -> Checkpoint:
     dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
     if random:
-        named = config.dtype if isinstance(config.dtype, torch.dtype) else torch.bfloat16
+        named = {"float16": torch.float16, "float32": torch.float32}.get(config.dtype, torch.bfloat16)
         return RandomCheckpoint(dtype or named, device.place)
     return SafetensorsCheckpoint(files.weight_files(), dtype)
 

@@ -1,40 +1,22 @@
 """The model families, by the `model_type` of their config.json."""
 
-from collections.abc import Callable
+from pydantic import ValidationError
 
-from transformers import AutoConfig, PreTrainedConfig
-
-from tokenbus_common.errors import FatalError
+from tokenbus_common.errors import FatalError, explain
 from tokenbus_common.model_files import ModelFiles
-from tokenbus_worker.layers import Decoder
-from tokenbus_worker.loader import Loader
-from tokenbus_worker.models import llama, qwen3
+from tokenbus_worker.layers import Family
+from tokenbus_worker.models.llama import Llama
+from tokenbus_worker.models.qwen3 import Qwen3
 
-FAMILIES: dict[str, Callable[[PreTrainedConfig, Loader], Decoder]] = {"llama": llama.build, "qwen3": qwen3.build}
+FAMILIES: dict[str, type[Family]] = {"llama": Llama, "qwen3": Qwen3}
 
 
-def read_config(files: ModelFiles) -> PreTrainedConfig:
-    """transformers fills the family's defaults in, and reads the older spellings."""
+def read_family(files: ModelFiles) -> Family:
     raw = files.json("config.json")
-    if raw.get("model_type") not in FAMILIES:
-        raise FatalError(f"config.json has the model_type {raw.get('model_type')}; supported are {', '.join(FAMILIES)}")
-    if raw.get("quantization_config"):
-        raise FatalError("config.json has a quantization_config, and quantized checkpoints are not supported")
+    kind = str(raw.get("model_type"))
+    if kind not in FAMILIES:
+        raise FatalError(f"config.json has the model_type {kind}; supported are {', '.join(FAMILIES)}")
     try:
-        config: PreTrainedConfig = AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
-    except Exception as error:  # its validators raise several unrelated types
-        raise FatalError(f"the config.json of {files.source} is broken: {' '.join(str(error).split())}") from None
-    return config
-
-
-def build_model(config: PreTrainedConfig, loader: Loader) -> Decoder:
-    return FAMILIES[config.model_type](config, loader)
-
-
-def count_weights(config: PreTrainedConfig) -> int:
-    """Those of the matrices, which is near enough to refuse a model before loading any of it."""
-    attention = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
-    embeddings = config.vocab_size * (1 if config.tie_word_embeddings else 2)
-    return int(
-        config.hidden_size * (config.num_hidden_layers * (attention + 3 * config.intermediate_size) + embeddings)
-    )
+        return FAMILIES[kind].model_validate(raw)
+    except ValidationError as error:
+        raise FatalError(f"the config.json of {files.source} cannot be served: {explain(error)}") from None

@@ -51,12 +51,10 @@ class CpuBackend(Backend):
         (outputs, inputs), panel = weight.shape, self._kernels.PANEL
         padding = -outputs % self._kernels.PIECE_COLUMNS
         packed = self._arena.take((outputs + padding) * inputs, weight.dtype).view(-1, inputs, panel)
-        panels = (F.pad(weight, (0, 0, 0, padding)) if padding else weight).unflatten(0, (-1, panel))
-        if weight.dtype == torch.bfloat16:  # columns i and i + 8 go side by side: see `widen` in vec.h
-            packed.unflatten(2, (-1, 2)).copy_(panels.unflatten(1, (2, -1)).permute(0, 3, 2, 1))
-        else:
-            packed.copy_(panels.transpose(1, 2))
-        return Matrix(packed, None if bias is None else F.pad(bias.float(), (0, padding)), outputs, inputs)
+        matrix = Matrix(packed, None if bias is None else F.pad(bias.float(), (0, padding)), outputs, inputs)
+        weight = weight.contiguous()
+        self._engine.pack(weight.data_ptr(), outputs, _matrix(matrix))
+        return matrix
 
     def cache(self, blocks: int, heads: Heads) -> Cache:
         shape = (blocks, heads.kv, BLOCK_TOKENS * (heads.size + -heads.size % self._kernels.PANEL))
