@@ -43,7 +43,7 @@ class Child:
         # A process group of its own keeps Ctrl-C for the supervisor; -P keeps the user's folder out of its imports.
         command = [sys.executable, "-P", "-m", "tokenbus_cli.child", self.role]
         with theirs:
-            self.process = subprocess.Popen(command, stdin=theirs, stderr=subprocess.PIPE, process_group=0)
+            self.process = subprocess.Popen(command, stdin=theirs.fileno(), stderr=subprocess.PIPE, process_group=0)
         self.started, self.heard, self.patience = now, now, LOADING_PATIENCE
         self.fatal, self.tail, self.unparsed = None, b"", b""
         return self.process

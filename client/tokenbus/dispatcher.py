@@ -81,7 +81,7 @@ class Dispatcher:
         farewell, next_tick = "the client was closed", 0.0
         try:
             while self._running:
-                ready = dict(self._poller.poll(1000 * (TICK_SECONDS if self._calls else 1)))
+                ready = dict(self._poller.poll(int(1000 * (TICK_SECONDS if self._calls else 1))))
                 now = time.monotonic()
                 if self._ear.fileno() in ready:
                     self._ear.recv(4096)

@@ -86,7 +86,7 @@ class Hub:
 
     def wait(self, seconds: float) -> bool:
         """Sleep until there is something to receive. Says whether a member has subscribed or unsubscribed."""
-        return any(socket is self._xpub for socket, _ in self._poller.poll(1000 * seconds))
+        return any(socket is self._xpub for socket, _ in self._poller.poll(int(1000 * seconds)))
 
     def send(self, receiver: str, message: Message) -> None:
         if receiver in self._peers:

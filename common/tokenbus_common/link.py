@@ -39,7 +39,7 @@ class Link:
                 socket.curve_publickey, socket.curve_secretkey = address.key
                 socket.curve_serverkey = address.key[0]
             events = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | REJECTED
-            self._monitors.append(socket.get_monitor_socket(events, f"inproc://{self.id}-{socket.type}"))
+            self._monitors.append(socket.get_monitor_socket(events, f"inproc://{self.id}-{id(socket)}"))
             socket.connect(endpoint)  # looks the name up anew
         self.sockets = [self._sub, *self._monitors]
         self._poller = zmq.Poller()
@@ -55,7 +55,7 @@ class Link:
 
     def receive(self, seconds: float) -> tuple[str, Message] | None:
         """The next message and its sender, or None if none comes in time."""
-        ready = self._poller.poll(1000 * seconds)
+        ready = self._poller.poll(int(1000 * seconds))
         if not ready:
             return None
         socket = ready[0][0]

@@ -38,7 +38,7 @@ def memory_room(groups: list[Path]) -> float:
         if limit and limit[0].isdigit():
             words = _words(group / "memory.stat")
             used = dict(zip(words[::2], words[1::2], strict=True))
-            room = min(room, int(limit[0]) - int(used.get("anon") or used.get("total_rss", 0)))
+            room = min(room, int(limit[0]) - int(used.get("anon") or used.get("total_rss", "0")))
     return room
 
 

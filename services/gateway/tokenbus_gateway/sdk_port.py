@@ -69,7 +69,7 @@ class SdkPort:
         try:
             router.bind(f"tcp://{host}:{settings.zmq_port}")
         except zmq.ZMQError as error:
-            cause = zmq.strerror(error.errno)
+            cause = zmq.strerror(error.errno or 0)
             raise FatalError(f"cannot listen on {settings.host}:{settings.zmq_port} (--zmq-port): {cause}") from None
         self._loop.add_reader(router.FD, self._receive)
         self._expire_leases()
@@ -83,7 +83,7 @@ class SdkPort:
 
     def _receive(self) -> None:
         for _ in range(BURST):
-            if self._router.closed or not self._router.get(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+            if self._router.closed or not self._router.poll(0):
                 return
             identity, *frames = self._router.recv_multipart()
             try:

@@ -14,7 +14,7 @@ class Encoder:
 
     def __init__(self, files: ModelFiles) -> None:
         try:
-            self._tokenizer: PreTrainedTokenizerFast = (
+            self._tokenizer = (
                 AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
                 if has_tokenizer(files)
                 else PreTrainedTokenizerFast(tokenizer_object=read_tokenizer(files), chat_template=STAND_IN_TEMPLATE)

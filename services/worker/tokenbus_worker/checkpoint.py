@@ -1,5 +1,6 @@
 """Where weights come from: safetensors files, or a random generator."""
 
+import math
 import zlib
 from pathlib import Path
 from typing import Protocol
@@ -71,9 +72,9 @@ class RandomCheckpoint:
 
     def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
         generator = torch.Generator(self._place).manual_seed(zlib.crc32(name.encode()))
-        values = torch.randn(shape, generator=generator, device=self._place)[part]
+        values: Tensor = torch.randn(shape, generator=generator, device=self._place)[part]
         if len(shape) == 2:
-            return (values * shape[1] ** -0.5).to(self.dtype)  # keeps activations near 1
+            return (values / math.sqrt(shape[1])).to(self.dtype)  # keeps activations near 1
         return (0.1 * values + name.endswith("weight")).to(self.dtype)
 
     def differ(self, first: str, second: str) -> bool:

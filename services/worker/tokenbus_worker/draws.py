@@ -43,4 +43,4 @@ def uniform(streams: NDArray[np.uint64], positions: Ints) -> NDArray[np.float32]
     bits = streams + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
-    return (bits >> 40).astype(np.float32) * np.float32(2**-24)
+    return np.asarray((bits >> 40) * 2.0**-24, np.float32)

@@ -60,7 +60,7 @@ class Runner:
         if logits is None:
             return Flight(step.number, [], self._device.download(self.slots.tokens[0, :0]))
         wanted = self._wanted[slots]
-        for index in wanted.any(axis=0).nonzero()[0]:
+        for index in np.flatnonzero(wanted.any(axis=0)):
             rows = [Row(row, sequences[row], int(positions[row])) for row in wanted[:, index].nonzero()[0].tolist()]
             LOGITS_STEPS[index].apply(logits, rows, self.slots.tokens, self._device)
         tokens = self._backend.sample(logits, self._device.upload(self._draws.at(slots, positions)))

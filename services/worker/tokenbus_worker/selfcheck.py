@@ -11,8 +11,8 @@ from tokenbus_common.settings import RankSettings
 from tokenbus_worker.backends.reference import ReferenceBackend
 from tokenbus_worker.checkpoint import RandomCheckpoint
 from tokenbus_worker.devices.interface import Device
-from tokenbus_worker.loader import Loader
 from tokenbus_worker.layers import Family
+from tokenbus_worker.loader import Loader
 from tokenbus_worker.ranks import Ranks
 from tokenbus_worker.rehearsal import rehearsal
 from tokenbus_worker.runner import Runner

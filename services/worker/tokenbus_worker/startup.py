@@ -13,10 +13,10 @@ from tokenbus_common.settings import WorkerSettings
 from tokenbus_worker.backends import open_backend
 from tokenbus_worker.backends.interface import Backend
 from tokenbus_worker.checkpoint import Checkpoint, RandomCheckpoint, SafetensorsCheckpoint
+from tokenbus_worker.config import Config
 from tokenbus_worker.devices.interface import Device
 from tokenbus_worker.loader import Loader
 from tokenbus_worker.models import read_family
-from tokenbus_worker.config import Config
 from tokenbus_worker.ranks import Ranks
 from tokenbus_worker.rehearsal import rehearsal
 from tokenbus_worker.runner import Runner

@@ -1,5 +1,6 @@
 """An NVIDIA GPU as a device: three streams, pinned copies, and CUDA graphs."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -35,7 +36,7 @@ class CudaDevice(Device):
         self._fraction = settings.cuda_memory_fraction
         self._copy_in, self._compute, self._copy_out = (torch.cuda.Stream() for _ in range(3))
         torch.cuda.set_stream(self._compute)
-        self._graph_memory = torch.cuda.MemPool()  # one for all graphs, since they run one at a time
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
     @staticmethod
     def present() -> bool:
@@ -76,11 +77,13 @@ class CudaDevice(Device):
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
         forward()  # whatever compiles, loads or connects on first use must not do so under capture
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(self._graph_memory.id, capture_error_mode="thread_local")  # NCCL has a thread that polls
+        memory = next((other.pool() for other in self._graphs), None)  # they run one at a time, so they can share
+        graph.capture_begin(memory, capture_error_mode="thread_local")  # NCCL has a thread that polls
         try:
             result = forward()
         finally:
             graph.capture_end()
+        self._graphs.add(graph)
 
         def replay() -> Tensor:
             graph.replay()

@@ -34,13 +34,13 @@ class TritonBackend(ReferenceBackend):
         self.device, self.dtype = device, dtype
         if device.place.type != "cpu":
             chip = triton.runtime.driver.active.utils.get_device_properties(device.place.index)
-            self._processors, self._shared_memory = chip["multiprocessor_count"], chip["max_shared_mem"]
+            self.processors, self.shared_memory = chip["multiprocessor_count"], chip["max_shared_mem"]
         elif not triton.knobs.runtime.interpret:
             raise FatalError("the triton backend needs a GPU or, for tests on a CPU, TRITON_INTERPRET=1")
         elif dtype == torch.bfloat16:
             raise FatalError("Triton's interpreter multiplies bfloat16 wrongly; choose --dtype float16 or float32")
         else:
-            self._processors, self._shared_memory = 2, 1 << 18
+            self.processors, self.shared_memory = 2, 1 << 18
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         if x.is_cuda and self.dtype != torch.float32:  # rounded to 16 bits, the best logits would often tie
@@ -74,7 +74,7 @@ class TritonBackend(ReferenceBackend):
         tiling = self.tiling(heads, decoding)
         tokens = tiling.queries // (heads.queries // heads.kv)
         tiles = batch.rows if decoding else batch.rows // tokens + batch.sequences
-        splits = min(MOST_SPLITS, -(-tiling.programs * self._processors // (tiles * heads.kv)))
+        splits = min(MOST_SPLITS, -(-tiling.programs * self.processors // (tiles * heads.kv)))
         out = qkv.new_empty(batch.rows, heads.queries * heads.size)
         parts = qkv.new_empty(
             batch.rows * heads.queries * splits * (lanes + 4) if splits > 1 else 4, dtype=torch.float32
@@ -94,7 +94,7 @@ class TritonBackend(ReferenceBackend):
         group = _power_of_two(heads.queries // heads.kv)
         head_bytes = _power_of_two(heads.size) * self.dtype.itemsize
         stride = max(16, min(64, 16384 // head_bytes))
-        stages = 3 if self._shared_memory >= 160 << 10 else 2
+        stages = 3 if self.shared_memory >= 160 << 10 else 2
         if decoding:
             return Tiling(group, stride, 4, stages, programs=4)
         queries = max(group, min(128, 32768 // head_bytes))

@@ -10,9 +10,10 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def _sweep(
-    sums, peak, total, queries, keys, values, table, start, end, position, scale,
+    sums: tl.tensor, peak: tl.tensor, total: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    table: tl.tensor, start: tl.tensor, end: tl.tensor, position: tl.tensor, scale: tl.tensor,
     BLOCK_STRIDE: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr, STRIDE: tl.constexpr, MASKED: tl.constexpr,
-):  # fmt: skip
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """The running softmax, in base 2, over the positions from `start` up to `end`."""
     lanes = tl.arange(0, LANES)[None, :]
     for first in range(start, end, STRIDE):
@@ -36,7 +37,9 @@ def _sweep(
 
 
 @triton.jit
-def _locate(tile, starts, sequences, TOKENS: tl.constexpr):
+def _locate(
+    tile: tl.tensor, starts: tl.tensor, sequences: tl.tensor, TOKENS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """A tile's first row, and the end of its sequence's rows.
 
     Sequence s owns the tiles from starts[s] // TOKENS + s on. That leaves a few tiles empty, and needs no list of
@@ -53,10 +56,11 @@ def _locate(tile, starts, sequences, TOKENS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["slot_stride", "sequences"])
 def attention_kernel(
-    qkv, keys, values, out, parts, slots, positions, starts, tables, slot_stride, sequences, scale,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr,
+    qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor, parts: tl.tensor, slots: tl.tensor,
+    positions: tl.tensor, starts: tl.tensor, tables: tl.tensor, slot_stride: tl.tensor, sequences: tl.tensor,
+    scale: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr,
     QUERIES: tl.constexpr, STRIDE: tl.constexpr, DECODING: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """One program for each tile, KV head and split. A tile is the query heads of that KV head, for some tokens."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     TOKENS: tl.constexpr = 1 if DECODING else QUERIES // GROUP
@@ -109,7 +113,10 @@ def attention_kernel(
 
 
 @triton.jit(do_not_specialize=["splits"])
-def merge_kernel(parts, out, splits, SIZE: tl.constexpr, LANES: tl.constexpr, MOST_SPLITS: tl.constexpr):
+def merge_kernel(
+    parts: tl.tensor, out: tl.tensor, splits: tl.tensor, SIZE: tl.constexpr, LANES: tl.constexpr,
+    MOST_SPLITS: tl.constexpr,
+) -> None:  # fmt: skip
     """One program for each row and head."""
     head, split, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, MOST_SPLITS), tl.arange(0, LANES)
     part, real = parts + (head * splits + split) * (LANES + 4), split < splits

@@ -9,7 +9,10 @@ BLOCK = tl.constexpr(BLOCK_TOKENS)
 
 
 @triton.jit
-def norm_kernel(residual, update, weight, out, epsilon, WIDTH: tl.constexpr, LANES: tl.constexpr):
+def norm_kernel(
+    residual: tl.tensor, update: tl.tensor, weight: tl.tensor, out: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:  # fmt: skip
     """One program for each row."""
     columns = tl.arange(0, LANES)
     inside = columns < WIDTH
@@ -24,7 +27,9 @@ def norm_kernel(residual, update, weight, out, epsilon, WIDTH: tl.constexpr, LAN
 
 
 @triton.jit
-def activate_kernel(x, out, WIDTH: tl.constexpr, LANES: tl.constexpr):
+def activate_kernel(
+    x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, LANES: tl.constexpr,
+) -> None:  # fmt: skip
     """One program for each row and stretch of columns."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * LANES + tl.arange(0, LANES)
     inside = columns < WIDTH
@@ -34,7 +39,10 @@ def activate_kernel(x, out, WIDTH: tl.constexpr, LANES: tl.constexpr):
 
 
 @triton.jit
-def _rotate(source, target, inside, angles, scale, epsilon, SIZE: tl.constexpr, LANES: tl.constexpr):
+def _rotate(
+    source: tl.tensor, target: tl.tensor, inside: tl.tensor, angles: tl.tensor, scale: tl.tensor, epsilon: tl.tensor,
+    SIZE: tl.constexpr, LANES: tl.constexpr,
+) -> None:  # fmt: skip
     """`source` and `target` point to the starts of some heads, [heads, 1]."""
     lanes = tl.arange(0, LANES)[None, :]
     half = lanes < SIZE // 2
@@ -51,9 +59,10 @@ def _rotate(source, target, inside, angles, scale, epsilon, SIZE: tl.constexpr, 
 
 @triton.jit(do_not_specialize=["slot_stride"])
 def rotate_and_store_kernel(
-    qkv, keys, values, angles, query_scale, key_scale, epsilon, slots, positions, tables, slot_stride,
+    qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, angles: tl.tensor, query_scale: tl.tensor, key_scale: tl.tensor,
+    epsilon: tl.tensor, slots: tl.tensor, positions: tl.tensor, tables: tl.tensor, slot_stride: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr, TOGETHER: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """One program for each row and TOGETHER heads: first those of the queries, then those of keys and values."""
     row, part = tl.program_id(0), tl.program_id(1)
     position = tl.load(positions + row)

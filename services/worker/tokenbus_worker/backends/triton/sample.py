@@ -5,13 +5,19 @@ import triton.language as tl
 
 
 @triton.jit
-def _weights(logits, first, peak, temperature, VOCABULARY: tl.constexpr, LANES: tl.constexpr):
+def _weights(
+    logits: tl.tensor, first: tl.tensor, peak: tl.tensor, temperature: tl.tensor, VOCABULARY: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     tokens = first + tl.arange(0, LANES)
     return tl.exp((tl.load(logits + tokens, tokens < VOCABULARY, other=float("-inf")) - peak) / temperature)
 
 
 @triton.jit
-def _mass(logits, floor, peak, temperature, VOCABULARY: tl.constexpr, LANES: tl.constexpr):
+def _mass(
+    logits: tl.tensor, floor: tl.tensor, peak: tl.tensor, temperature: tl.tensor, VOCABULARY: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     sums = tl.zeros((LANES,), tl.float32)
     for first in range(0, VOCABULARY, LANES):
         weights = _weights(logits, first, peak, temperature, VOCABULARY, LANES)
@@ -21,8 +27,9 @@ def _mass(logits, floor, peak, temperature, VOCABULARY: tl.constexpr, LANES: tl.
 
 @triton.jit
 def _highest_floor(
-    logits, target, peak, temperature, VOCABULARY: tl.constexpr, LANES: tl.constexpr, COUNTING: tl.constexpr
-):
+    logits: tl.tensor, target: tl.tensor, peak: tl.tensor, temperature: tl.tensor, VOCABULARY: tl.constexpr,
+    LANES: tl.constexpr, COUNTING: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """The highest floor at which the weights' count, or else their mass, still reaches the target.
 
     Weights lie in [0, 1], where floats order as their bits do. Each pass tries three floors, and settles two bits.
@@ -47,7 +54,9 @@ def _highest_floor(
 
 
 @triton.jit
-def sample_kernel(logits, draws, out, VOCABULARY: tl.constexpr, LANES: tl.constexpr):
+def sample_kernel(
+    logits: tl.tensor, draws: tl.tensor, out: tl.tensor, VOCABULARY: tl.constexpr, LANES: tl.constexpr,
+) -> None:  # fmt: skip
     """One program for each row."""
     row, lanes = tl.program_id(0), tl.arange(0, LANES)
     logits, draw = logits + row.to(tl.int64) * VOCABULARY, draws + row * 5

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: install run test lint gpu-wheels gpu-check
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt $(wildcard services/worker/kernels/*)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+run: install
+	@exec $(BIN)/tokenbus serve $(MODEL) $(FLAGS)
+
+test: lint
+	$(BIN)/pytest -q
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# All that `gpu-check` needs but torch and Triton, for a machine with Python 3.12 and no network.
+gpu-wheels: install
+	rm -rf wheels
+	$(BIN)/python deploy/dependencies.py --without torch > .venv/gpu-requirements.txt
+	$(BIN)/pip download --quiet --dest wheels --only-binary :all: --python-version 3.12 \
+	    $(foreach tag,_2_28 _2_27 _2_17 2014,--platform manylinux$(tag)_x86_64) --constraint constraints.txt \
+	    --requirement .venv/gpu-requirements.txt aiohttp pytest scikit-build-core
+
+# Runs on the machine's own Python, torch and Triton. The CPU kernels are left out.
+gpu-check: export PYTHONPATH := $(CURDIR)/build/gpu
+gpu-check: build/gpu
+	$(PYTHON) -c 'import torch, sys; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
+	$(PYTHON) -m pytest -q -m gpu
+	$(PYTHON) -m benchmarks.gpu
+
+build/gpu: $(wildcard wheels/*.whl) $(shell find cli client common services -name '*.py')
+	rm -rf $@
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --target $@ wheels/*.whl
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --config-settings wheel.cmake=false \
+	    --upgrade --target $@ .

@@ -1,0 +1,119 @@
+"""Real tokenbus processes on real sockets."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+
+import httpx
+import psutil
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+COMMAND = [sys.executable, "-m", "tokenbus_cli"]
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def until(condition, seconds=90):
+    """The limit only keeps a broken test from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.03)
+    return result
+
+
+def at_once(function, items):
+    with ThreadPoolExecutor(len(items)) as threads:
+        return list(threads.map(function, items))
+
+
+class Process(psutil.Popen):
+    log = None
+
+    def output(self):
+        return self.log.read_text()
+
+
+class Gateway:
+    def __init__(self, process, port, zmq_port, host="127.0.0.1"):
+        self.process, self.url, self.sdk = process, f"http://{host}:{port}", f"tcp://{host}:{zmq_port}"
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+
+    def healthy(self):
+        with suppress(httpx.TransportError):
+            return self.http.get("/health").is_success
+        return False
+
+    def ready(self):
+        until(lambda: self.healthy() or self.process.poll() is not None, 240)
+        assert self.healthy(), self.process.output()
+        return self
+
+    def status(self):
+        return self.http.get("/status").json()
+
+    def pids(self, role):
+        return [member["pid"] for member in self.status()["members"] if member["role"] == role]
+
+    def post(self, prompt, **fields):
+        return self.http.post("/v1/completions", json={"prompt": prompt, **fields})
+
+    def choice(self, prompt, **fields):
+        return self.post(prompt, **fields).raise_for_status().json()["choices"][0]
+
+    def events(self, prompt, **fields):
+        with self.http.stream("POST", "/v1/completions", json={"prompt": prompt, "stream": True, **fields}) as response:
+            for line in response.raise_for_status().iter_lines():
+                if line.startswith("data: {"):
+                    yield json.loads(line.removeprefix("data: "))
+
+
+class Processes:
+    """Starts tokenbus commands, and ends whatever is left of them."""
+
+    def __init__(self, folder):
+        self._folder, self._started = folder, []
+
+    def start(self, *arguments, env=(), prefix=()):
+        log = self._folder / f"{len(self._started)}-{arguments[0]}.log"
+        with log.open("w") as file:
+            command = [*prefix, *COMMAND, *map(str, arguments)]
+            options = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
+            process = Process(command, env={**os.environ, **dict(env)}, **options)
+        process.log = log
+        self._started.append(process)
+        return process
+
+    def gateway(self, *arguments, **options):
+        """`serve` or `gateway`, on free ports."""
+        port, zmq_port = free_ports(2)
+        return Gateway(self.start(*arguments, "--port", port, "--zmq-port", zmq_port, **options), port, zmq_port)
+
+    def failure(self, *arguments, **options):
+        """The last line of a command that must fail with a message."""
+        process = self.start(*arguments, **options)
+        assert process.wait(120) != 0
+        assert "Traceback" not in process.output()
+        return process.output().splitlines()[-1]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        running = [process for process in self._started if process.poll() is None]
+        family = [each for process in running for each in (process, *process.children(recursive=True))]
+        for process in running:
+            process.terminate()
+        for process in psutil.wait_procs(family, 5)[1]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        for process in self._started:
+            print(process.output()[-6000:])  # shown when a test fails
