@@ -7,12 +7,18 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
 
 from tests.models import save_tiny_model
-from tests.servers import Processes
+from tests.servers import REAL_MODEL, Processes
 
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def real_server(tmp_path_factory):
+    with Processes(tmp_path_factory.mktemp("real")) as started:
+        yield started.gateway("serve", REAL_MODEL, "--device", "cpu", "--json-output").ready()
 
 
 @pytest.fixture

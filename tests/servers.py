@@ -1,5 +1,6 @@
 """Real tokenbus processes on real sockets."""
 
+import itertools
 import json
 import os
 import socket
@@ -16,12 +17,20 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMAND = [sys.executable, "-m", "tokenbus_cli"]
 
 
+_ports = itertools.count(20000 + os.getpid() % 500 * 20)  # below those that the system hands out
+
+
 def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    """Neighbouring ones, as a bus needs."""
+    while True:
+        ports = list(itertools.islice(_ports, count))
+        with suppress(OSError), ExitStack() as stack:
+            for port in ports:
+                stack.enter_context(socket.create_server(("127.0.0.1", port)))
+            return ports
 
 
-def until(condition, seconds=90):
+def until(condition, seconds=45):
     """The limit only keeps a broken test from hanging."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):

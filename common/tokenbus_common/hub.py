@@ -27,6 +27,7 @@ from tokenbus_common.messages import (
 )
 from tokenbus_common.pulse import BEATS_PER_TIMEOUT, LOADING_PATIENCE
 
+ZAP_DOMAIN = "bus"
 BURST = 512  # messages between two turns of the scheduler
 
 
@@ -63,7 +64,7 @@ class Hub:
         self._authenticator = ThreadAuthenticator(self._context)
         if address.key:
             self._authenticator.start()
-            self._authenticator.configure_curve_callback("*", _KeyHolders(address.key[0]))
+            self._authenticator.configure_curve_callback(ZAP_DOMAIN, _KeyHolders(address.key[0]))
         self._poller = zmq.Poller()
         try:
             if address.folder:  # binding would silently take the sockets of a running hub over
@@ -71,7 +72,8 @@ class Hub:
                 fcntl.flock(os.open(address.folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
             for socket, endpoint in ((self._xpub, address.outbound), (self._pull, address.inbound)):
                 if address.key:
-                    socket.curve_secretkey, socket.curve_server, socket.zap_domain = address.key[1], True, b"bus"
+                    socket.curve_secretkey, socket.curve_server = address.key[1], True
+                    socket.zap_domain = ZAP_DOMAIN.encode()
                 socket.bind(endpoint.replace("//localhost:", "//127.0.0.1:"))  # ZeroMQ binds to no names
                 self._poller.register(socket, zmq.POLLIN)
         except (OSError, zmq.ZMQError) as error:

@@ -22,7 +22,6 @@ MOST_SPLITS = 32
 class Tiling:
     queries: int
     stride: int  # positions in one turn of the loop
-    warps: int
     stages: int
     programs: int  # contexts are split until each multiprocessor has this many
 
@@ -83,7 +82,7 @@ class TritonBackend(ReferenceBackend):
             qkv, cache.keys, cache.values, out, parts,
             batch.slots, batch.positions, batch.starts, batch.tables, batch.tables.stride(0), batch.sequences, scale,
             heads.queries, heads.kv, heads.size, lanes, tiling.queries, tiling.stride, decoding,
-            num_warps=tiling.warps, num_stages=tiling.stages,
+            num_warps=4, num_stages=tiling.stages,
         )  # fmt: skip
         if splits > 1:
             merge_kernel[batch.rows * heads.queries,](parts, out, splits, heads.size, lanes, MOST_SPLITS)
@@ -96,9 +95,9 @@ class TritonBackend(ReferenceBackend):
         stride = max(16, min(64, 16384 // head_bytes))
         stages = 3 if self.shared_memory >= 160 << 10 else 2
         if decoding:
-            return Tiling(group, stride, 4, stages, programs=4)
+            return Tiling(group, stride, stages, programs=2)
         queries = max(group, min(128, 32768 // head_bytes))
-        return Tiling(queries, stride, 8 if queries >= 128 else 4, stages, programs=1)
+        return Tiling(queries, stride, stages, programs=1)
 
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
         rows, vocabulary = logits.shape

@@ -1,0 +1,74 @@
+# The whole stack on one host: docker compose up. See docs/deployment.md.
+name: tokenbus
+
+x-environment: &environment
+  TOKENBUS_BUS: tcp://scheduler:5600
+  TOKENBUS_BUS_KEY: /keys/bus.key
+  TOKENBUS_HEALTH_FILE: /tmp/healthy
+  HF_HOME: /models
+  HF_HUB_OFFLINE: ${HF_HUB_OFFLINE:-0}
+  HF_TOKEN: ${HF_TOKEN:-}
+
+x-service: &service
+  image: tokenbus:light
+  build:
+    context: .
+    target: light
+  # Whichever service starts first makes the keys.
+  entrypoint: [sh, -c, 'test -s /keys/sdk.pub || flock /keys tokenbus keygen /keys; exec tokenbus "$$@"', tokenbus]
+  user: ${TOKENBUS_USER:-1000}
+  init: true
+  restart: unless-stopped
+  environment: *environment
+  env_file:
+    - path: .env # for any other TOKENBUS_* setting
+      required: false
+  volumes:
+    - keys:/keys
+    - ${HF_HOME:-models}:/models
+    - gpus:/gpus
+  healthcheck:
+    test: [CMD-SHELL, "find /tmp/healthy -newermt '-10 seconds' | grep -q ."]
+    interval: 10s
+    start_period: 30m # the first start downloads the model
+
+services:
+  gateway:
+    <<: *service
+    command: [gateway, --host, 0.0.0.0, --port, "8000", --zmq-port, "5555"]
+    ports:
+      - ${TOKENBUS_HOST:-127.0.0.1}:${TOKENBUS_PORT:-8000}:8000
+      - ${TOKENBUS_HOST:-127.0.0.1}:${TOKENBUS_ZMQ_PORT:-5555}:5555
+    depends_on: [tokenizer, scheduler, worker, detokenizer] # so that it stops first, and they serve its drain
+    stop_grace_period: 100s # past --graceful-termination-timeout
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request as web; web.urlopen('http://127.0.0.1:8000/health')"]
+      interval: 10s
+      start_period: 30m
+
+  tokenizer:
+    <<: *service
+    command: [tokenizer]
+
+  scheduler:
+    <<: *service
+    command: [scheduler, "${TOKENBUS_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}", --bus, "tcp://0.0.0.0:5600"]
+
+  worker:
+    <<: *service
+    image: tokenbus:worker
+    build:
+      context: .
+      target: worker
+      args:
+        TORCH_INDEX_URL: ${TORCH_INDEX_URL:-}
+    command: [worker, --gpu-lock-dir, /gpus]
+
+  detokenizer:
+    <<: *service
+    command: [detokenizer]
+
+volumes:
+  keys:
+  models:
+  gpus:

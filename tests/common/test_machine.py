@@ -1,0 +1,35 @@
+import math
+
+import pytest
+
+from tokenbus_common.machine import cpu_quota, memory_room
+
+
+def cgroup(folder, files):
+    folder.mkdir()
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("files", "cores", "room"),
+    [
+        ({"cpu.max": "250000 100000\n", "memory.max": "1000\n", "memory.stat": "anon 300\nfile 600\n"}, 2.5, 700),
+        ({"cpu.max": "max 100000\n", "memory.max": "max\n"}, math.inf, math.inf),
+        ({"cpu.cfs_quota_us": "-1\n", "cpu.cfs_period_us": "100000\n"}, math.inf, math.inf),
+        (
+            {
+                "cpu.cfs_quota_us": "50000\n",
+                "cpu.cfs_period_us": "100000\n",
+                "memory.limit_in_bytes": "1000\n",
+                "memory.stat": "total_cache 600\ntotal_rss 100\n",
+            },
+            0.5,
+            900,
+        ),
+    ],
+)
+def test_a_parents_limits_hold_under_both_cgroup_versions(tmp_path, files, cores, room):
+    groups = [cgroup(tmp_path / "own", {}), cgroup(tmp_path / "parent", files)]
+    assert (cpu_quota(groups), memory_room(groups)) == (cores, room)

@@ -1,0 +1,179 @@
+import itertools
+
+from tests.cards import WELCOME
+from tokenbus_common.messages import (
+    HUB,
+    PROTOCOL,
+    Cancel,
+    Capacity,
+    Dismiss,
+    Failed,
+    Gone,
+    Hello,
+    Member,
+    Offer,
+    Ready,
+    Route,
+    Step,
+    StepResult,
+    Submit,
+    Tokens,
+)
+from tokenbus_common.request import Sampling
+from tokenbus_scheduler.core import Scheduler
+
+
+class Driver:
+    def __init__(self):
+        self.core = Scheduler(WELCOME, Member(role="scheduler", id=HUB, host="", pid=0))
+        self.now, self.mail, self.attempts = 0.0, [], itertools.count()
+        for role in ("gateway", "detokenizer"):
+            self.send(role, Hello(protocol=PROTOCOL, role=role, host="", pid=0), Ready())
+
+    def send(self, sender, *messages):
+        for message in messages:
+            self.mail += self.core.receive(sender, message, self.now)
+
+    def offer(self, name, **fields):
+        offer = Offer(**{"group": name, "rank": 0, "ranks": 1, "weights": "0", "arithmetic": "same", **fields})
+        self.send(name, Hello(protocol=PROTOCOL, role="worker", host="", pid=0), offer)
+
+    def worker(self, name, blocks=50, batch_tokens=64, batch_size=8, **fields):
+        self.offer(name, **fields)
+        self.send(name, Ready(capacity=Capacity(blocks=blocks, batch_size=batch_size, batch_tokens=batch_tokens)))
+        return self
+
+    def submit(self, prompt, max_tokens=10):
+        route = Route(request="", attempt=next(self.attempts), gateway="gateway", detokenizer="detokenizer")
+        sampling = Sampling(max_tokens=max_tokens)
+        self.send("", Submit(route=route, prompt=prompt, output=[], sampling=sampling, stop_tokens=[], patience=60))
+
+    def take(self, kind, receiver=None):
+        self.mail += self.core.tick(self.now)
+        taken = [each for each in self.mail if isinstance(each[1], kind) and receiver in (None, each[0])]
+        self.mail = [each for each in self.mail if each not in taken]
+        return [message for _, message in taken]
+
+    def answer(self, worker, *sequences):
+        self.send(worker, StepResult(number=0, sequences=sequences, tokens=[7] * len(sequences), stopped=[]))
+
+
+def test_two_steps_are_in_flight_and_no_more():
+    driver = Driver().worker("a")
+    driver.submit([1] * 5)
+    assert [step.counts for step in driver.take(Step)] == [[5], [1]]
+    assert driver.take(Step) == []
+    driver.answer("a", 0)
+    assert [step.counts for step in driver.take(Step)] == [[1]]
+
+
+def test_a_long_prompt_comes_in_chunks_behind_running_streams():
+    driver = Driver().worker("a")
+    driver.submit([1] * 5)
+    driver.submit([2] * 150)
+    assert [step.counts for step in driver.take(Step)] == [[5, 59], [1, 63]]
+
+
+def test_requests_that_arrive_together_compute_their_prefix_once():
+    driver = Driver().worker("a")
+    for last in (2, 3):
+        driver.submit([1] * 40 + [last])
+    first, second = driver.take(Step)[0].joins
+    assert (first.computed, second.computed, second.blocks[:2]) == (0, 32, first.blocks[:2])
+
+
+def test_a_prompt_that_is_wholly_cached_still_computes_its_last_block():
+    driver = Driver().worker("a")
+    driver.submit([1] * 32)
+    driver.submit([1] * 32)
+    assert driver.take(Step)[0].counts == [32, 16]
+
+
+def test_the_youngest_gives_its_blocks_back():
+    driver = Driver().worker("a", blocks=3)
+    for token in (1, 2):
+        driver.submit([token] * 16, max_tokens=20)
+    _, second = driver.take(Step)
+    assert (second.sequences, second.leaves) == ([0], [1])
+
+
+def test_a_request_that_can_never_fit_is_refused_at_once():
+    driver = Driver().worker("a", blocks=2)
+    driver.submit([1] * 30, max_tokens=3)
+    (failed,) = driver.take(Failed)
+    assert (failed.code, "33 tokens" in failed.message, "holds 32" in failed.message) == ("invalid_request", True, True)
+
+
+def test_a_reply_with_no_limit_of_its_own_ends_where_the_cache_does():
+    driver = Driver().worker("a", blocks=2)
+    driver.submit([1] * 31, max_tokens=None)
+    assert len(driver.take(Step)) == 1
+    driver.answer("a", 0)
+    assert driver.take(Tokens)[0].ends == {0: "length"}
+
+
+def test_a_cancel_frees_the_blocks_and_a_late_result_is_dropped():
+    driver = Driver().worker("a")
+    driver.submit([1] * 20)
+    driver.take(Step)
+    driver.send("gateway", Cancel(attempt=0))
+    driver.answer("a", 0)
+    assert (driver.take(Tokens), driver.core.membership.groups["a"].pool.usage().used) == ([], 0)
+
+
+def test_a_request_goes_to_the_idle_group_unless_its_prefix_is_on_the_busy_one():
+    driver = Driver().worker("a", batch_tokens=200).worker("b")
+    driver.submit([1] * 100)
+    driver.take(Step)
+    driver.answer("a", 0)
+    driver.answer("a", 0)
+    driver.submit([1] * 100 + [5])
+    driver.submit([2] * 20)
+    joined = {name: [len(join.tokens) for step in driver.take(Step, name) for join in step.joins] for name in "ab"}
+    assert joined == {"a": [101], "b": [20]}
+
+
+def test_the_faster_group_gets_more_of_the_work():
+    driver = Driver().worker("slow").worker("fast")
+    for token in (1, 2):
+        driver.submit([token] * 10, max_tokens=1)
+    driver.take(Step)
+    for driver.now, name in ((0.1, "fast"), (1.0, "slow")):
+        driver.answer(name, 0)
+    for token in range(3, 9):
+        driver.submit([token] * 10, max_tokens=1)
+    assert [len(driver.take(Step, name)[0].joins) for name in ("fast", "slow")] == [5, 1]
+
+
+def test_recovery_prefers_a_group_with_the_same_arithmetic():
+    driver = Driver().worker("a")
+    driver.submit([1] * 5)
+    driver.take(Step)
+    driver.answer("a", 0)
+    driver.worker("unlike", arithmetic="other").worker("like")
+    driver.send("a", Gone(reason=""))
+    assert driver.take(Step, "like")[0].joins[0].tokens == [1] * 5 + [7]
+
+
+def test_a_stream_that_only_a_lost_group_could_hold_waits_and_then_fails():
+    driver = Driver().worker("large").worker("small", blocks=2)
+    driver.submit([1] * 100)
+    driver.take(Step)
+    driver.send("large", Gone(reason=""))
+    assert driver.take(Failed) == []
+    driver.now = 61
+    assert [failed.code for failed in driver.take(Failed)] == ["unavailable"]
+
+
+def test_a_worker_with_other_weights_is_refused_for_good():
+    driver = Driver()
+    driver.offer("a", weights="other")
+    assert [(each.final, "weights differ" in each.reason) for each in driver.take(Dismiss)] == [(True, True)]
+
+
+def test_the_other_ranks_of_a_lost_one_are_sent_off():
+    driver = Driver()
+    for rank in range(2):
+        driver.offer(f"rank{rank}", group="g", rank=rank, ranks=2)
+    driver.send("rank1", Gone(reason=""))
+    assert [each.final for each in driver.take(Dismiss, "rank0")] == [False]

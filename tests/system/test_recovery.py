@@ -1,0 +1,75 @@
+"""Real processes die, freeze and leave, and every stream ends with the text that it would have had."""
+
+import os
+import signal
+
+import pytest
+
+from tests.models import save_tiny_model, transformers_logits
+from tests.servers import Processes, until
+from tests.system.streams import FIELDS, texts
+from tokenbus import Client
+
+ROLES = ["tokenizer", "scheduler", "worker", "detokenizer"]
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model, tmp_path_factory):
+    with Processes(tmp_path_factory.mktemp("logs")) as started:
+        # Three streams do not fit in this cache, so they are preempted too.
+        yield started.gateway("serve", tiny_model, "--device", "cpu", "--kv-cache-tokens", 4000, "--member-timeout", 2)
+
+
+@pytest.fixture(scope="module")
+def expected(server):
+    return texts(server.ready())
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM], ids=lambda each: each.name)
+@pytest.mark.parametrize("role", ROLES)
+def test_streams_outlive_a_service(server, expected, role, fault):
+    (victim,) = server.ready().pids(role)
+    assert texts(server, lambda: os.kill(victim, fault)) == expected
+    until(lambda: server.pids(role) not in ([], [victim]) and server.status()["blocks"]["used"] == 0)
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=lambda each: each.name)
+def test_an_sdk_stream_outlives_its_gateway(server, expected, fault):
+    (victim,) = server.ready().pids("gateway")
+    with Client(server.sdk) as client:
+        stream = client.stream("Hello", seed=0, **FIELDS)
+        first = next(stream).text
+        os.kill(victim, fault)
+        assert first + "".join(piece.text for piece in stream) == expected[0]
+
+
+def test_sigterm_lets_open_streams_finish_and_refuses_new_ones(server, expected):
+    def drain():
+        server.process.terminate()
+        until(lambda: not server.healthy())
+
+    assert texts(server.ready(), drain) == expected
+    assert server.process.wait(60) == 0
+
+
+def test_a_drain_that_runs_out_of_time_ends_its_streams_with_an_error(processes, tiny_model):
+    server = processes.gateway("serve", tiny_model, "--device", "cpu", "--graceful-termination-timeout", 0).ready()
+    events = server.events("Hello", max_tokens=4000, ignore_eos=True)
+    next(events)
+    os.kill(server.pids("worker")[0], signal.SIGSTOP)
+    server.process.terminate()
+    assert list(events)[-1]["error"]["code"] == "draining"
+    assert server.process.wait(60) == 0
+
+
+@pytest.mark.parametrize(("ranks", "kv_heads"), [(2, 3), (3, 2)], ids=["uneven", "copied"])
+def test_ranks_compute_the_model_and_meet_anew_when_one_is_killed(processes, tmp_path, ranks, kv_heads):
+    folder = save_tiny_model(tmp_path / "model", num_key_value_heads=kv_heads, attention_bias=True, mlp_bias=True)
+    server = processes.gateway("serve", folder, "--device", "cpu", "--tensor-parallel", ranks).ready()
+    prompt = list(range(0, 333, 9))
+    tokens = server.choice(prompt, temperature=0, ignore_eos=True, return_token_ids=True)["token_ids"]
+    logits = transformers_logits(folder, prompt + tokens)[len(prompt) - 1 : -1]
+    assert (logits.max(1).values - logits[range(16), tokens]).max() < 0.03
+    expected, (survivor, *_, victim) = texts(server, max_tokens=60), server.pids("worker")
+    assert texts(server, lambda: os.kill(victim, signal.SIGKILL), max_tokens=60) == expected
+    assert until(lambda: victim not in server.pids("worker") and server.pids("worker"))[0] == survivor

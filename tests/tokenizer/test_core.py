@@ -1,0 +1,93 @@
+import shutil
+
+import pytest
+import transformers
+from tokenizers import processors
+
+from tests.servers import REAL_MODEL, until
+from tokenbus_common.errors import FatalError
+from tokenbus_common.messages import Encode, Route, Welcome
+from tokenbus_common.model_files import ModelFiles
+from tokenbus_common.request import Ask
+from tokenbus_common.settings import ModelSettings, ModelSource, SharedSettings
+from tokenbus_tokenizer.core import Tokenizer
+
+CHAT = [{"role": "user", "content": "Hello"}]
+
+
+def welcomed(model, source=None, **settings):
+    card = ModelFiles(str(model), None).card("model", ModelSettings(**settings))
+    core = Tokenizer(ModelSource(model=source))
+    core.receive("", Welcome(model=card, settings=SharedSettings()), 0)
+    return core
+
+
+def mail(core, **ask):
+    route = Route(request="", attempt=0, gateway="gateway", detokenizer="")
+    return core.receive("gateway", Encode(route=route, ask=Ask(**ask), patience=1), 0)
+
+
+def answer(core, **ask):
+    return mail(core, **ask)[0][1]
+
+
+@pytest.fixture(scope="module")
+def core():
+    return welcomed(REAL_MODEL, max_total_tokens=100, max_input_tokens=60)
+
+
+def test_a_chat_is_what_transformers_makes_of_it(core):
+    theirs = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
+    expected = theirs.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
+    assert answer(core, messages=CHAT).prompt == expected
+    assert answer(core, messages=[{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]).prompt == expected
+
+
+def test_the_start_token_is_never_doubled(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, bos_token="<300>")
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<300> $A", None, [("<300>", 300)])
+    tokenizer.chat_template = "{{ bos_token }}{{ messages[0].content }}"
+    tokenizer.save_pretrained(folder)
+    core = welcomed(folder)
+    prompts = [
+        answer(core, **ask).prompt for ask in ({"prompt": "Hello"}, {"prompt": "<300>Hello"}, {"messages": CHAT})
+    ]
+    assert prompts == [[300, *tokenizer.encode("Hello", add_special_tokens=False)]] * 3
+
+
+def test_the_models_end_tokens_stop_a_reply_unless_ignored(core):
+    assert answer(core, prompt="a", sampling={"stop_token_ids": [9]}).stop_tokens == [2, 9]
+    assert answer(core, prompt="a", sampling={"stop_token_ids": [9], "ignore_eos": True}).stop_tokens == [9]
+
+
+@pytest.mark.parametrize(
+    ("ask", "cause"),
+    [
+        ({"prompt": ""}, "empty"),
+        ({"prompt": [1] * 61}, "the limit is 60"),
+        ({"prompt": "a" * 30000}, "30000 characters"),
+        ({"prompt": [1] * 50, "sampling": {"max_tokens": 51}}, "leaves 50"),
+        ({"prompt": [1], "sampling": {"max_tokens": 5, "min_tokens": 6}}, "min_tokens"),
+        ({"prompt": [1], "output": [1, 1], "sampling": {"max_tokens": 2}}, "already complete"),
+        ({"prompt": [49152]}, "prompt: there is no token 49152"),
+        ({"prompt": [1], "output": [49152]}, "output: there is no token"),
+        ({"prompt": [1], "sampling": {"logit_bias": {49152: 1}}}, "logit_bias"),
+        ({"prompt": [1], "sampling": {"stop_token_ids": [49152]}}, "stop_token_ids"),
+    ],
+)
+def test_a_bad_request_is_refused_with_its_cause(core, ask, cause):
+    failed = answer(core, **ask)
+    assert (failed.code, cause in failed.message) == ("invalid_request", True)
+
+
+def test_a_large_prompt_is_answered_later_and_a_small_one_at_once():
+    core = welcomed(REAL_MODEL)
+    assert mail(core, prompt="word " * 20000) == []
+    assert answer(core, prompt="word").type == "submit"
+    assert "20001 tokens" in until(lambda: core.tick(0))[0][1].message
+
+
+def test_another_model_is_refused(tiny_model):
+    with pytest.raises(FatalError, match=r"refused: the config or tokenizer .* differs"):
+        welcomed(REAL_MODEL, source=str(tiny_model))

@@ -1,0 +1,118 @@
+"""A worker's start-up, and what it does when a step goes wrong."""
+
+import sys
+
+import pytest
+import torch
+from structlog.testing import capture_logs
+
+from tokenbus_common.errors import FatalError
+from tokenbus_common.link import LinkLostError
+from tokenbus_common.messages import Meet, Welcome
+from tokenbus_common.model_files import ModelFiles
+from tokenbus_common.settings import ModelSettings, ModelSource, RankSettings, SharedSettings, WorkerSettings
+from tokenbus_worker.backends.cpu import CpuBackend
+from tokenbus_worker.core import Worker
+from tokenbus_worker.devices.claims import claim
+from tokenbus_worker.devices.cpu import CpuDevice
+from tokenbus_worker.ranks import Ranks
+from tokenbus_worker.rehearsal import rehearsal
+from tokenbus_worker.sizing import count_blocks
+
+
+def join(worker, folder):
+    card = ModelFiles(str(folder), None).card("model", ModelSettings())
+    ((_, offer),) = worker.receive("", Welcome(model=card, settings=SharedSettings()), 0)
+    ((_, ready),) = worker.receive("", Meet(meeting=""), 0)
+    return offer, ready.capacity
+
+
+def worker(**settings):
+    return Worker(
+        ModelSource(), WorkerSettings(**{"device": "cpu", "kv_cache_tokens": 1000, **settings}), RankSettings()
+    )
+
+
+def test_the_cpu_kernels_are_the_default_and_the_flags_choose_others(tiny_model):
+    offer, capacity = join(worker(), tiny_model)
+    assert (offer.arithmetic[:4], "bfloat16" in offer.arithmetic, capacity.blocks) == ("cpu/", True, 63)
+    offer, _ = join(worker(disable_custom_kernels=True, dtype="float16"), tiny_model)
+    assert (offer.arithmetic.split()[0], offer.arithmetic.split()[-2]) == ("reference", "float16")
+
+
+def test_without_its_kernels_it_runs_on_reference_and_says_why(tiny_model, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tokenbus_worker.backends.cpu._portable", None)
+    with capture_logs() as lines:
+        assert join(worker(), tiny_model)[0].arithmetic.startswith("reference")
+    assert "compiler" in lines[0]["cause"]
+    with pytest.raises(FatalError, match="not built"):
+        join(worker(backend="cpu"), tiny_model)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "fault"),
+    [("activate", lambda self, x: x[:, : x.shape[1] // 2]), ("sample", lambda self, x, _: x.argmax(1).int())],
+)
+def test_wrong_kernels_are_refused(tiny_model, monkeypatch, kernel, fault):
+    monkeypatch.setattr(CpuBackend, kernel, fault)
+    with pytest.raises(FatalError, match="--disable-custom-kernels"):
+        join(worker(), tiny_model)
+
+
+def test_running_out_of_memory_makes_it_join_again_with_smaller_steps(tiny_model, monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError
+
+    join(core := worker(), tiny_model)
+    step = next(rehearsal([101], 333, 63))
+    with monkeypatch.context() as patch:
+        patch.setattr(CpuBackend, "activate", exhausted)
+        with pytest.raises(LinkLostError, match="out of memory"):
+            core.receive("", step, 0)
+    core.reset(0)
+    assert join(core, tiny_model)[1].batch_tokens == 50
+    core.receive("", next(rehearsal([51], 333, 63)), 0)
+    assert core.tick(0)[0][1].number == 0
+
+
+def test_a_gap_in_the_steps_breaks_the_link(tiny_model):
+    join(core := worker(), tiny_model)
+    with pytest.raises(LinkLostError, match="step 1 came where 0 was due"):
+        core.receive("", list(rehearsal([5], 333, 63))[1], 0)
+
+
+def test_weights_that_do_not_fit_are_refused_with_the_figures(tiny_model, monkeypatch):
+    monkeypatch.setattr(CpuDevice, "room", lambda *_: 1000)
+    with pytest.raises(FatalError, match=r"does not fit.* GiB.*--tensor-parallel"):
+        join(worker(), tiny_model)
+
+
+@pytest.mark.parametrize(
+    ("room", "usual", "longest", "blocks"),
+    [(10_000, 2000, 16, 20), (10_000, 2000, 800, 50), (1100, 2000, 800, 10), (10_000, None, 16, 99)],
+)
+def test_the_default_cache_grows_for_one_full_request_but_never_past_the_room(room, usual, longest, blocks):
+    assert count_blocks(100, room, usual, longest, None) == blocks
+
+
+def test_a_cache_that_is_asked_for_and_does_not_fit_is_refused():
+    with pytest.raises(FatalError, match="--kv-cache-tokens"):
+        count_blocks(100, 1000, None, 16, asked_tokens=160)
+
+
+def test_each_claim_takes_another_gpu_until_none_is_left(tmp_path):
+    assert [claim(tmp_path, ["a", "b"]), claim(tmp_path, ["b", "c"]), claim(tmp_path, ["a", "b", "d"])] == [0, 0, 2]
+    with pytest.raises(FatalError, match="more worker processes than GPUs"):
+        claim(tmp_path, ["a", "b"])
+
+
+@pytest.mark.parametrize("size", range(1, 10))
+def test_ranks_share_every_query_head_out_once_each_with_its_kv_head(size):
+    ranks, taken = Ranks(RankSettings(), "gloo"), []
+    for ranks.rank in range(size):
+        ranks.size = size
+        queries, kv = ranks.share_heads(9, 3)
+        assert sorted({head // 3 for head in queries}) == list(kv)
+        assert len(queries) % len(kv) == 0
+        taken += queries
+    assert taken == list(range(9))
