@@ -55,29 +55,35 @@ class Child:
 
 class Supervisor:
     def __init__(self, services: list[Service]) -> None:
-        self._children = [Child(service) for service in services]
+        self._health_file = services[0].process.health_file  # stands for all of them, so it is touched from here
+        process = services[0].process.model_copy(update={"health_file": None})
+        self._children = [Child(service.model_copy(update={"process": process})) for service in services]
         self._selector = selectors.DefaultSelector()
         self._signals = 0
         self._was_ready = False
 
     def run(self, on_ready: Callable[[], None]) -> None:
-        """Returns after SIGTERM or SIGINT, once the gateway has drained. A second signal cuts the drain short."""
+        """Returns after SIGTERM or SIGINT, once the gateway has drained. A further SIGINT cuts the drain short."""
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._on_signal)
         try:
             while not self._signals or any(child.role == "gateway" and child.process for child in self._children):
                 self._turn()
-                if not self._was_ready and all(child.ready for child in self._children):
-                    self._was_ready = True
-                    on_ready()
+                if all(child.ready for child in self._children):
+                    if self._health_file:
+                        with suppress(OSError):  # whoever misses it reports that
+                            self._health_file.touch()
+                    if not self._was_ready:
+                        self._was_ready = True
+                        on_ready()
         finally:
             self._stop()
 
-    def _on_signal(self, _number: int, _frame: object) -> None:
+    def _on_signal(self, number: int, _frame: object) -> None:
         self._signals += 1
         for child in self._children:
             if child.role == "gateway":
-                child.signal(signal.SIGTERM)
+                child.signal(number)
 
     def _turn(self) -> None:
         before = time.monotonic()

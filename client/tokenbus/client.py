@@ -1,7 +1,6 @@
 """The clients, blocking and asynchronous, and their streams."""
 
 import asyncio
-import itertools
 import math
 import queue
 import re
@@ -49,7 +48,7 @@ class _Connection:
         key = None if server_key is None else server_key.strip().encode()
         if key is not None and len(key) != 40:
             raise ValueError("server_key must be the 40 characters in sdk.pub")
-        self._connect_timeout, self._ids = connect_timeout, itertools.count()
+        self._connect_timeout = connect_timeout
         self._dispatcher = Dispatcher(addresses, key, reconnect_timeout)
         weakref.finalize(self, self._dispatcher.close)
 
@@ -65,7 +64,7 @@ class _Connection:
             raise InvalidRequestError(f"the request has {len(packed)} bytes; the limit is {MAX_REQUEST_BYTES}")
         now = time.monotonic()
         deadline = math.inf if timeout is None else now + timeout
-        call = Call(next(self._ids), request, deliver, deadline, now + self._connect_timeout)
+        call = Call(request, deliver, deadline, now + self._connect_timeout)
         self._dispatcher.submit(call)
         return call
 

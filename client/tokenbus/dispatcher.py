@@ -1,5 +1,6 @@
 """The thread that owns a client's sockets. When a gateway is lost, it continues the open calls through another."""
 
+import itertools
 import math
 import queue
 import socket
@@ -24,11 +25,11 @@ Event = Piece | TokenbusError | None  # None: cancelled
 
 @dataclass(eq=False)
 class Call:
-    id: int
     request: dict[str, Any]
     deliver: Callable[[Event], None]
     deadline: float
     give_up: float  # if no gateway has taken it by then
+    id: int = -1  # new with each gateway, so that what an earlier one still sends is ignored
     output: list[int] = field(default_factory=list)
     gateway: "Gateway | None" = None
     refusals: dict[str, str] = field(default_factory=dict)  # by address, since a gateway last took it
@@ -39,13 +40,16 @@ class Gateway:
     address: str
     channel: Channel | None = None
     failed: float = -math.inf  # when it last did
+    serving: bool | None = None  # by its last pong
 
 
 class Dispatcher:
     def __init__(self, addresses: list[str], server_key: bytes | None, reconnect_timeout: float) -> None:
         self._gateways = [Gateway(address) for address in dict.fromkeys(addresses)]
         self._server_key, self._reconnect_timeout = server_key, reconnect_timeout
-        self._calls: dict[int, Call] = {}
+        self._calls: dict[Call, None] = {}
+        self._placed: dict[int, Call] = {}
+        self._ids = itertools.count()
         self._unplaced: dict[Call, None] = {}
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()  # safe in a finalizer, too
         self._lock, self._closing, self._running = threading.RLock(), False, True
@@ -91,13 +95,14 @@ class Dispatcher:
                 if now >= next_tick:
                     next_tick = now + TICK_SECONDS
                     self._expire(now)
+                    self._leave_stalled_gateways(now)
                 self._place(now)
         except Exception as error:  # no caller may be left waiting
             farewell = f"the client failed: {error!r}"
         with self._lock:
             self._closing = True
         self._obey()
-        for call in list(self._calls.values()):
+        for call in list(self._calls):
             self._end(call, TokenbusError(farewell), tell_gateway=True)
         for gateway in self._gateways:
             if gateway.channel:
@@ -111,38 +116,58 @@ class Dispatcher:
             self._commands.get()()
 
     def _admit(self, call: Call) -> None:
-        self._calls[call.id], self._unplaced[call] = call, None
+        self._calls[call] = self._unplaced[call] = None
 
     def _place(self, now: float) -> None:
-        gateway = min(self._gateways, key=lambda each: each.failed)  # the first, until it fails
+        gateway = min(self._gateways, key=lambda each: (not each.serving, each.failed))  # the first, until it fails
         if not self._unplaced or now < gateway.failed + RETRY_SECONDS:
             return
+        channel = self._dial(gateway, now)
+        for call in self._unplaced:
+            call.gateway, call.id = gateway, next(self._ids)
+            self._placed[call.id] = call
+            channel.send({"type": "generate", "id": call.id, "request": {**call.request, "output": call.output}})
+        self._unplaced.clear()
+
+    def _dial(self, gateway: Gateway, now: float) -> Channel:
         if gateway.channel is None:
             gateway.channel = Channel(self._context, gateway.address, self._server_key, now)
             for each in gateway.channel.sockets:
                 self._poller.register(each, zmq.POLLIN)
-        for call in self._unplaced:
-            call.gateway = gateway
-            gateway.channel.send(
-                {"type": "generate", "id": call.id, "request": {**call.request, "output": call.output}}
-            )
-        self._unplaced.clear()
+        return gateway.channel
+
+    def _leave_stalled_gateways(self, now: float) -> None:
+        """A gateway that is cut off from its bus keeps calls waiting, where another may serve them now."""
+        stalled = [call for call in self._placed.values() if call.gateway and call.gateway.serving is False]
+        for gateway in self._gateways if stalled else ():
+            if now > gateway.failed + RETRY_SECONDS:
+                self._dial(gateway, now)
+        if any(gateway.serving for gateway in self._gateways):
+            for call in stalled:
+                self._withdraw(call)
+                self._move(call, "it is cut off from its services", now)
+
+    def _withdraw(self, call: Call) -> None:
+        if call.gateway and call.gateway.channel:
+            call.gateway.channel.send({"type": "cancel", "id": call.id})
 
     def _listen(self, gateway: Gateway, ready: dict[Any, int], now: float) -> None:
         if (channel := gateway.channel) is None:
             return
         try:
             for reply in channel.receive(ready, now):
-                if call := self._calls.get(reply.get("id", -1)):
+                if call := self._placed.get(reply.get("id", -1)):
                     self._take(call, reply, now)
+                elif reply["type"] == "pong":
+                    gateway.serving = reply["serving"]
                 elif reply["type"] == "error" and reply["id"] is None:
                     raise ChannelLostError(reply["message"])
         except ChannelLostError as error:
             for each in channel.sockets:
                 self._poller.unregister(each)
             channel.close()
-            gateway.channel, gateway.failed = None, now
-            for call in [each for each in self._calls.values() if each.gateway is gateway]:
+            gateway.channel, gateway.failed, gateway.serving = None, now, None
+            for call in [each for each in self._calls if each.gateway is gateway]:
                 self._move(call, str(error), now)
 
     def _take(self, call: Call, reply: dict[str, Any], now: float) -> None:
@@ -157,6 +182,8 @@ class Dispatcher:
             call.give_up, call.refusals = math.inf, {}
         elif reply["type"] == "error":
             # A stream that is under way waits for room, where a new one is refused.
+            if reply["code"] == "draining" and call.gateway:
+                call.gateway.serving = False
             if reply["code"] == "draining" or (reply["code"] == "overloaded" and call.output):
                 self._move(call, reply["message"], now)
             else:
@@ -165,7 +192,8 @@ class Dispatcher:
     def _move(self, call: Call, cause: str, now: float) -> None:
         assert call.gateway
         call.gateway.failed, call.refusals[call.gateway.address] = now, cause
-        call.gateway, self._unplaced[call] = None, None
+        call.gateway = self._unplaced[call] = None
+        del self._placed[call.id]
         if call.give_up == math.inf:
             call.give_up = now + self._reconnect_timeout
         if now > call.give_up and len(call.refusals) == len(self._gateways):
@@ -173,12 +201,14 @@ class Dispatcher:
             self._end(call, UnavailableError(f"no tokenbus gateway takes the request ({causes})"))
 
     def _expire(self, now: float) -> None:
-        for call in [each for each in self._calls.values() if now > each.deadline]:
+        for call in [each for each in self._calls if now > each.deadline]:
             self._end(call, RequestTimeoutError("the reply was not complete in time"), tell_gateway=True)
 
     def _end(self, call: Call, event: Event, tell_gateway: bool = False) -> None:
-        if self._calls.pop(call.id, None):
+        if call in self._calls:
+            del self._calls[call]
             self._unplaced.pop(call, None)
-            if tell_gateway and call.gateway and call.gateway.channel:
-                call.gateway.channel.send({"type": "cancel", "id": call.id})
+            self._placed.pop(call.id, None)
+            if tell_gateway:
+                self._withdraw(call)
             call.deliver(event)

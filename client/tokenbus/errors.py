@@ -27,6 +27,7 @@ class ServerError(TokenbusError):
 
 BY_CODE: dict[str, type[TokenbusError]] = {
     "invalid_request": InvalidRequestError,
+    "too_large": InvalidRequestError,
     "overloaded": OverloadedError,
     "unavailable": UnavailableError,
 }

@@ -1,6 +1,7 @@
 """The bus's address: its two endpoints, and whether it may go without a key."""
 
 import ipaddress
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from tokenbus_common.keys import read_key
 from tokenbus_common.messages import MAX_MESSAGE_BYTES
 from tokenbus_common.settings import BusSettings
 
+TCP = re.compile(r"tcp://(\w[\w.-]*|\[[\w:.%]+\]):\d+", re.ASCII)
 Socket = zmq.Socket[bytes]
 
 
@@ -37,14 +39,14 @@ class BusAddress:
             return cls(name, f"{name}/in", f"{name}/out", Path(folder), key)
         with suppress(ValueError):
             url = urlsplit(name)
-            if url.scheme == "tcp" and url.hostname and url.port and url.port < 65535 and not url.path:
+            if url.hostname and url.port and url.port < 65535 and TCP.fullmatch(name):
                 if not (key or settings.insecure_bus or is_loopback(url.hostname)):
                     raise FatalError(
                         f"the bus {name} reaches beyond this host, so it needs --bus-key (see `tokenbus keygen`); "
                         "--insecure-bus runs it open to anyone"
                     )
                 return cls(name, name, f"{name.rpartition(':')[0]}:{url.port + 1}", None, key)
-        raise FatalError(f"--bus must be tcp://HOST:PORT or ipc://FOLDER, not {name}")
+        raise FatalError(f"--bus must be tcp://HOST:PORT (0.0.0.0 for every interface) or ipc://FOLDER, not {name}")
 
     def socket(self, context: "zmq.Context[Any]", kind: int) -> Socket:
         socket: Socket = context.socket(kind)

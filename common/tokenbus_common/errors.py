@@ -4,7 +4,9 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-ErrorCode = Literal["invalid_request", "unknown_model", "overloaded", "draining", "unavailable", "internal"]
+ErrorCode = Literal[
+    "invalid_request", "unknown_model", "too_large", "overloaded", "draining", "unavailable", "internal"
+]
 
 
 class FatalError(Exception):

@@ -14,15 +14,12 @@ from zmq.utils.monitor import recv_monitor_message
 from tokenbus_common.address import BusAddress
 from tokenbus_common.messages import HUB, Message, Role, decode, encode
 
-REJECTED = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+# A hub with another key hangs up just as a proxy with no hub behind it does, so none of these is final.
+REFUSED = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 
 
 class LinkLostError(Exception):
     """The member must drop its state and join again. A core raises it too, when it can no longer keep in step."""
-
-
-class HandshakeError(LinkLostError):
-    """Something listens at the address, but would not talk."""
 
 
 class Link:
@@ -38,7 +35,7 @@ class Link:
             if address.key:
                 socket.curve_publickey, socket.curve_secretkey = address.key
                 socket.curve_serverkey = address.key[0]
-            events = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | REJECTED
+            events = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | REFUSED
             self._monitors.append(socket.get_monitor_socket(events, f"inproc://{self.id}-{id(socket)}"))
             socket.connect(endpoint)  # looks the name up anew
         self.sockets = [self._sub, *self._monitors]
@@ -60,8 +57,9 @@ class Link:
             return None
         socket = ready[0][0]
         if socket is not self._sub:
-            rejected = recv_monitor_message(socket)["event"] & REJECTED
-            raise HandshakeError("the handshake failed") if rejected else LinkLostError("there is no connection")
+            if recv_monitor_message(socket)["event"] & REFUSED:
+                raise LinkLostError("the handshake was refused; is --bus-key the scheduler's?")
+            raise LinkLostError("there is no connection")
         sender, packed = socket.recv()[len(HUB) :].decode(), socket.recv()
         try:
             return sender, decode(packed)

@@ -103,7 +103,10 @@ class ModelFiles:
         return contents
 
     def weight_files(self) -> list[Path]:
-        names = sorted(set(self.json(WEIGHT_INDEX).get("weight_map", {}).values())) or ["model.safetensors"]
+        shards = self.json(WEIGHT_INDEX).get("weight_map", {})
+        if not isinstance(shards, dict):
+            raise FatalError(f"the weight_map in {self.folder / WEIGHT_INDEX} must be a JSON object")
+        names = sorted(set(map(str, shards.values()))) or ["model.safetensors"]
         for name in names:
             if self.commit:
                 _download(self.source, self.commit, name)

@@ -1,5 +1,6 @@
 """What a client may ask for, and the limits on it that need no knowledge of the model."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -15,7 +16,8 @@ from pydantic import (
     model_validator,
 )
 
-MAX_REQUEST_BYTES = 16 << 20
+MAX_REQUEST_BYTES = 16 << 20  # for any model; the gateway lowers it to suit the context
+MAX_FIELDS = 128
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_LISTED_TOKENS = 4096  # in logit_bias, and in stop_token_ids
@@ -27,6 +29,17 @@ TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
 FinishReason = Literal["stop", "length"]
 
 
+def at_most(entries: int) -> Callable[[Any], Any]:
+    """Checked first: pydantic would build an error for every entry of a huge map, while all streams wait."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, dict) and len(value) > entries:
+            raise ValueError(f"it has {len(value)} entries; the limit is {entries}")
+        return value
+
+    return check
+
+
 class Schema(BaseModel):
     """Input from a client. Unknown fields are refused, and null means the default."""
 
@@ -35,7 +48,9 @@ class Schema(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, fields: Any) -> Any:
-        return {name: value for name, value in fields.items() if value is not None} if type(fields) is dict else fields
+        if type(fields) is not dict:
+            return fields
+        return {name: value for name, value in at_most(MAX_FIELDS)(fields).items() if value is not None}
 
 
 class Sampling(Schema):
@@ -51,11 +66,11 @@ class Sampling(Schema):
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
     logit_bias: Annotated[
         dict[Annotated[int, Field(ge=0, lt=2**31)], Annotated[float, Field(ge=-100, le=100)]],
-        Field(max_length=MAX_LISTED_TOKENS),
+        BeforeValidator(at_most(MAX_LISTED_TOKENS)),
     ] = {}
     stop: Annotated[
         list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
-        Field(max_length=MAX_STOP_STRINGS),
+        Field(max_length=MAX_STOP_STRINGS, fail_fast=True),
         BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
         AfterValidator(lambda stops: [stop for stop in stops if stop]),
     ] = []

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from tokenbus_common.address import BusAddress
 from tokenbus_common.errors import FatalError
 from tokenbus_common.hub import Hub
-from tokenbus_common.link import HandshakeError, Link, LinkLostError
+from tokenbus_common.link import Link, LinkLostError
 from tokenbus_common.logs import log
 from tokenbus_common.messages import (
     HUB,
@@ -29,7 +29,7 @@ from tokenbus_common.messages import (
 from tokenbus_common.pulse import Pulse
 
 REJOIN_PAUSE = 0.2
-HANDSHAKE_TRIES = 10
+TURNED_AWAY_PAUSE = 1.0  # for a member that was dropped before it was ready
 
 
 class Core:
@@ -57,7 +57,6 @@ class MemberShell:
         self._link: Link | None = None
         self._heard = self._next_join = 0.0
         self._welcomed = False
-        self._handshakes_left: float = HANDSHAKE_TRIES
         self._complaint = ""
         self.on_link: Callable[[Link | None], None] = lambda link: None  # for a core that lives in an event loop
 
@@ -112,7 +111,7 @@ class MemberShell:
         if isinstance(message, Dismiss):
             raise FatalError(f"refused: {message.reason}") if message.final else LinkLostError(message.reason)
         if isinstance(message, Welcome):
-            self._pulse.shared, self._welcomed, self._handshakes_left = message.settings, True, math.inf
+            self._pulse.shared, self._welcomed = message.settings, True
         if not isinstance(message, Heartbeat):
             self._post(self._core.receive(sender, message, now))
 
@@ -128,7 +127,8 @@ class MemberShell:
         assert self._link
         self.on_link(None)
         self._link.close()
-        self._link, self._next_join = None, time.monotonic() + (0 if self._welcomed else REJOIN_PAUSE)
+        pause = 0 if self._pulse.ready else TURNED_AWAY_PAUSE if self._welcomed else REJOIN_PAUSE
+        self._link, self._next_join = None, time.monotonic() + pause
         if self._welcomed:
             log.warning("left the bus; joining again", cause=str(error))
             self._welcomed, self._complaint = False, ""
@@ -137,10 +137,6 @@ class MemberShell:
         elif self._complaint != str(error):
             self._complaint = str(error)
             log.info("waiting for the scheduler", bus=self._address.name, cause=self._complaint)
-        if isinstance(error, HandshakeError):
-            self._handshakes_left -= 1
-            if not self._handshakes_left:
-                raise FatalError(f"refused by the bus at {self._address.name}: --bus-key must be the scheduler's")
 
 
 def run_hub(core: Core, address: BusAddress, pulse: Pulse) -> None:

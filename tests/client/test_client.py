@@ -99,6 +99,13 @@ def test_it_passes_over_a_dead_address(real_server):
         assert client.generate("a", max_tokens=1).finish_reason
 
 
+def test_it_leaves_a_gateway_that_is_cut_off_from_its_bus(real_server, processes):
+    lone = processes.gateway("gateway", "--bus", f"tcp://127.0.0.1:{free_ports(2)[0]}")
+    until(lambda: "waiting for the scheduler" in lone.process.output())
+    with Client([lone.sdk, real_server.sdk]) as client:
+        assert client.generate("a", max_tokens=1, timeout=60).finish_reason
+
+
 def test_the_documented_protocol_works_without_the_sdk(real_server):
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
         socket.rcvtimeo, socket.linger = 60_000, 0
@@ -110,6 +117,7 @@ def test_the_documented_protocol_works_without_the_sdk(real_server):
 
         assert ask(type="ping")[0]["code"] == "no_lease"
         assert ask(type="hello", version=2)[0]["code"] == "protocol"
+        assert ask(type="cancel", id="9" * 30)[0]["code"] == "protocol"
         assert ask(type="nonsense")[0]["code"] == "protocol"
         assert ask(type="hello", version=1) == [{"type": "welcome", "version": 1, "lease": 15}]
         replies = ask(type="generate", id=7, request={"prompt": "a", "sampling": {"max_tokens": 2, "ignore_eos": True}})

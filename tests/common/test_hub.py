@@ -8,7 +8,7 @@ from tokenbus_common.address import BusAddress
 from tokenbus_common.errors import FatalError
 from tokenbus_common.hub import Hub
 from tokenbus_common.keys import generate_keys
-from tokenbus_common.link import HandshakeError, Link
+from tokenbus_common.link import Link, LinkLostError
 from tokenbus_common.messages import HUB, PROTOCOL, Cancel, Gone, Hello, Ready, decode
 from tokenbus_common.settings import BusSettings
 
@@ -102,7 +102,7 @@ def test_knowing_the_public_key_is_not_enough(bus, tmp_path):
 def test_a_member_with_another_key_learns_that_the_handshake_failed(bus, tmp_path):
     generate_keys(tmp_path / "other")
     link = bus.dial(address=BusAddress.parse(BusSettings(bus=bus.address.name, bus_key=tmp_path / "other/bus.key")))
-    with pytest.raises(HandshakeError):
+    with pytest.raises(LinkLostError, match="--bus-key"):
         link.receive(60)
 
 
@@ -121,7 +121,9 @@ def test_a_bus_beyond_loopback_needs_a_key_or_a_plain_word(address):
     assert BusAddress.parse(BusSettings(bus=address, insecure_bus=True)).outbound.endswith(":5601")
 
 
-@pytest.mark.parametrize("address", ["5600", "tcp://127.0.0.1", "tcp://127.0.0.1:x", "http://127.0.0.1:1", "ipc://"])
+@pytest.mark.parametrize(
+    "address", ["5600", "tcp://*:5600", "tcp://127.0.0.1", "tcp://127.0.0.1:x", "http://127.0.0.1:1", "ipc://"]
+)
 def test_a_malformed_address_is_refused(address):
     with pytest.raises(FatalError, match="--bus must be"):
         BusAddress.parse(BusSettings(bus=address))

@@ -63,6 +63,8 @@ def test_a_seed_gives_one_text_in_any_company(real_server):
         ("{}", 400, "prompt"),
         ("[]", 400, "JSON object"),
         ('{"prompt": ', 400, "not valid JSON"),
+        pytest.param(json.dumps({"prompt": "a", "logit_bias": dict.fromkeys(range(5000))}), 400, "4096", id="biases"),
+        pytest.param(json.dumps(dict.fromkeys(range(200), 1)), 400, "200 entries", id="fields"),
         pytest.param("[" * 100_000, 400, "pars", id="deep"),
         pytest.param('{"prompt": "' + "a" * (17 << 20) + '"}', 413, "limit", id="huge"),
     ],

@@ -177,3 +177,19 @@ def test_the_other_ranks_of_a_lost_one_are_sent_off():
         driver.offer(f"rank{rank}", group="g", rank=rank, ranks=2)
     driver.send("rank1", Gone(reason=""))
     assert [each.final for each in driver.take(Dismiss, "rank0")] == [False]
+
+
+def test_a_reply_with_no_limit_starts_on_a_small_group_and_moves_on_when_it_outgrows_it():
+    driver = Driver().worker("small", blocks=2).worker("large")
+    driver.submit([1] * 31, max_tokens=None)
+    assert len(driver.take(Step, "small")) == 1
+    driver.answer("small", 0)
+    assert (driver.take(Tokens)[0].ends, len(driver.take(Step, "large")[0].joins[0].tokens)) == ({}, 32)
+
+
+def test_a_new_request_waits_for_a_large_group_that_is_restarting():
+    driver = Driver().worker("large").worker("small", blocks=2)
+    driver.send("large", Gone(reason=""))
+    driver.submit([1] * 100)
+    assert driver.take(Failed) == []
+    assert driver.worker("back").take(Step, "back")

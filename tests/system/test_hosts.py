@@ -71,4 +71,6 @@ def test_a_stream_outlives_a_cut_link_and_a_stranger_is_kept_out(hosts, processe
     assert reply(pull_the_cable) == expected
     assert (worker.output().count("loaded"), server.output().count("worker joined")) == (1, 2)
     for key in (["--bus-key", theirs / "bus.key"], ["--insecure-bus"]):
-        assert "refused by the bus" in processes.failure("detokenizer", "--bus", BUS, *key, prefix=far)
+        stranger = processes.start("detokenizer", "--bus", BUS, *key, prefix=far)
+        until(lambda stranger=stranger: "the handshake was refused" in stranger.output())
+    assert server.output().count("detokenizer joined") == 1

@@ -13,11 +13,10 @@ class Text:
         self.stopped = False  # at a stop string
         self._spelling, self._stops = spelling, sampling.stop
         self._hidden = spelling.special if sampling.skip_special_tokens else set()
-        self._unstoppable = max(sampling.min_tokens, len(delivered))  # tokens yet to come that cannot stop it
+        self._unstoppable = sampling.min_tokens - len(delivered)  # tokens yet to come that cannot stop it
         self._utf8 = _Utf8Decoder("replace")
         self._held = ""  # might be the start of a stop string
-        for token in delivered:
-            self.add(token)
+        self._hold(self._utf8.decode(b"".join(spelling[token] for token in delivered if token not in self._hidden)))
 
     def add(self, token: int) -> str:
         """The text that this token releases."""
@@ -31,7 +30,12 @@ class Text:
             if max(starts) >= 0:
                 self.stopped = True
                 return text[: min(start for start in starts if start >= 0)]
-        cut = next((at for at in range(len(text)) if self._begins_a_stop(text[at:])), len(text))
+        return self._hold(text)
+
+    def _hold(self, text: str) -> str:
+        """Keep back the longest end of the text that begins a stop string, and return the rest."""
+        places = range(max(0, len(text) - max(map(len, self._stops), default=0)), len(text))
+        cut = next((at for at in places if self._begins_a_stop(text[at:])), len(text))
         self._held = text[cut:]
         return text[:cut]
 

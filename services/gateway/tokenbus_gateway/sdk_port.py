@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import msgpack
 import zmq
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, StrictInt, TypeAdapter, ValidationError
 
 from tokenbus_common.errors import FatalError, RequestError, explain
 from tokenbus_common.keys import read_key
@@ -25,7 +25,7 @@ BURST = 64  # messages between two turns of the event loop
 
 class Hello(BaseModel):
     type: Literal["hello"]
-    version: int
+    version: StrictInt
 
 
 class Ping(BaseModel):
@@ -34,13 +34,13 @@ class Ping(BaseModel):
 
 class Generate(BaseModel):
     type: Literal["generate"]
-    id: int
+    id: StrictInt
     request: Any  # checked apart, so that its error can carry the id
 
 
 class Cancel(BaseModel):
     type: Literal["cancel"]
-    id: int
+    id: StrictInt
 
 
 Command = Hello | Ping | Generate | Cancel
@@ -93,10 +93,10 @@ class SdkPort:
                 cause = explain(error) if isinstance(error, ValidationError) else "not one frame of msgpack"
                 self._refuse(identity, None, "protocol", cause)
             else:
-                self._obey(identity, command)
+                self._obey(identity, command, len(packed))
         self._loop.call_soon(self._receive)  # the socket signals only a change, not what is left
 
-    def _obey(self, identity: bytes, command: Command) -> None:
+    def _obey(self, identity: bytes, command: Command, size: int) -> None:
         now, client = time.monotonic(), self._clients.get(identity)
         if isinstance(command, Hello):
             return self._greet(identity, command, now)
@@ -104,9 +104,9 @@ class SdkPort:
             return self._refuse(identity, None, "no_lease", "this connection has no lease; say hello on a new one")
         client.heard = now
         if isinstance(command, Ping):
-            self._reply(identity, {"type": "pong"})
+            self._reply(identity, {"type": "pong", "serving": not (self._table.missing or self._table.draining)})
         elif isinstance(command, Generate):
-            self._open(identity, client, command, now)
+            self._open(identity, client, command, size)
         elif request := client.requests.pop(command.id, None):
             self._table.cancel(request)
         return None
@@ -120,12 +120,13 @@ class SdkPort:
             self._clients.setdefault(identity, _Client(now))
             self._reply(identity, {"type": "welcome", "version": VERSION, "lease": LEASE_SECONDS})
 
-    def _open(self, identity: bytes, client: _Client, command: Generate, now: float) -> None:
+    def _open(self, identity: bytes, client: _Client, command: Generate, size: int) -> None:
         if command.id in client.requests:
             return self._refuse(identity, None, "protocol", f"the id {command.id} is that of an open request")
         try:
+            self._table.check_size(size)
             listener = partial(self._forward, identity, client, command.id)
-            client.requests[command.id] = self._table.open(Ask.model_validate(command.request), listener, now)
+            client.requests[command.id] = self._table.open(Ask.model_validate(command.request), listener, client.heard)
         except ValidationError as error:
             return self._refuse(identity, command.id, "invalid_request", explain(error))
         except RequestError as error:
@@ -154,9 +155,10 @@ class SdkPort:
     def _flush(self) -> None:
         batches, self._replies = self._replies, {}
         for identity, replies in batches.items():
+            packed = msgpack.packb(replies)  # first, so that no error can leave a message half sent
             try:
                 self._router.send(identity, zmq.SNDMORE | zmq.DONTWAIT)
-                self._router.send(msgpack.packb(replies), zmq.DONTWAIT)
+                self._router.send(packed, zmq.DONTWAIT)
             except zmq.ZMQError:  # it has left, or its backlog is full
                 self._drop(identity)
         self._loop.call_soon(self._receive)  # a send may swallow the socket's signal

@@ -95,7 +95,8 @@ async def _drain(table: RequestTable, settings: GatewaySettings, http: uvicorn.S
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     await signalled.wait()
-    signalled.clear()  # a second signal ends the wait
+    signalled.clear()  # from here on only SIGINT ends the wait: systemd and the supervisor both send SIGTERM
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, lambda: None)
     table.draining, deadline = True, time.monotonic() + settings.graceful_termination_timeout
     if table.requests:
         log.info("draining", requests=len(table.requests), seconds=settings.graceful_termination_timeout)

@@ -1,6 +1,7 @@
 """The gateway's core: the open requests, each sent again with its tokens so far whenever a service is lost."""
 
 import itertools
+import math
 import random
 from collections import Counter
 from collections.abc import Callable
@@ -25,7 +26,7 @@ from tokenbus_common.messages import (
     encode,
 )
 from tokenbus_common.model_files import ModelCard
-from tokenbus_common.request import DEFAULT_COMPLETION_TOKENS, Ask, FinishReason
+from tokenbus_common.request import DEFAULT_COMPLETION_TOKENS, MAX_REQUEST_BYTES, Ask, FinishReason
 from tokenbus_common.settings import GatewaySettings
 from tokenbus_common.shell import Core
 
@@ -59,6 +60,7 @@ class Request:
     ask: Ask
     listener: Listener
     opened: float
+    heard: float  # when its last token came
     output: list[int]
     prompt_tokens: int | None = None
     route: Route | None = None  # of the attempt under way
@@ -83,12 +85,22 @@ class RequestTable(Core):
         self._outbox: Mail = []
         self._missing_since = now
 
+    def check_size(self, size: int) -> None:
+        """Parsing a request holds every stream up, so its limit follows the context."""
+        limit = min(MAX_REQUEST_BYTES, (4 << 20) + 16 * self.model.max_total_tokens if self.model else math.inf)
+        if size > limit:
+            raise RequestError(f"the request is larger than the limit of {limit} bytes", "too_large")
+
     def open(self, ask: Ask, listener: Listener, now: float) -> Request:
         """The listener gets pieces up to one with a finish reason, or up to one error."""
         if self.draining:
             raise RequestError("the server is shutting down", "draining")
         if len(self.requests) >= self._settings.max_concurrent_requests:
             raise RequestError(f"{len(self.requests)} requests are open, which is the limit", "overloaded")
+        if self.model and isinstance(ask.prompt, list) and len(ask.prompt) > self.model.max_total_tokens:
+            raise RequestError(
+                f"the prompt has {len(ask.prompt)} tokens; the context has {self.model.max_total_tokens}"
+            )
         try:
             encode(ask)
         except UnicodeEncodeError:
@@ -99,7 +111,7 @@ class RequestTable(Core):
             "max_tokens": most or (None if ask.messages else DEFAULT_COMPLETION_TOKENS),
         }
         ask = ask.model_copy(update={"sampling": ask.sampling.model_copy(update=defaults)})
-        request = Request(f"{self._rng.getrandbits(96):024x}", ask, listener, now, list(ask.output))
+        request = Request(f"{self._rng.getrandbits(96):024x}", ask, listener, now, now, list(ask.output))
         self.requests[request] = self.unsent[request] = None
         self.wake()
         return request
@@ -142,7 +154,7 @@ class RequestTable(Core):
                 self._send(next(iter(self.unsent)))
         elif now - self._missing_since > patience:
             error = RequestError(f"waited {patience:g} s for a {self.missing[0]}, and none has joined", "unavailable")
-            for request in [each for each in self.requests if now - each.opened > patience]:
+            for request in [each for each in self.requests if now - each.heard > patience]:
                 self.fail(request, error)
         mail, self._outbox = self._outbox, []
         return mail
@@ -184,7 +196,7 @@ class RequestTable(Core):
             if (request := self._by_attempt.get(attempt)) is None:
                 continue  # cancelled since it was accepted, and the scheduler has been told
             request.output.append(token)
-            request.fruitless = 0
+            request.fruitless, request.heard = 0, now
             piece = Piece(text, [token])
             if (end := output.ends.get(attempt)) and last_rows[attempt] == row:
                 usage = Usage(request.prompt_tokens or 0, len(request.output), end.cached_tokens)

@@ -44,6 +44,7 @@ class Scheduler(Core):
         self._queue: list[tuple[int, Sequence]] = []  # a heap by arrival; those that have ended are skipped
         self._placed: dict[Sequence, Group] = {}
         self._stranded: dict[Sequence, float] = {}  # until when
+        self._largest = 0  # the longest sequence that a group can hold, counting groups that may yet come back
         self._arrivals = itertools.count()
         self._roster_due = math.inf
 
@@ -76,7 +77,8 @@ class Scheduler(Core):
             while group.preempted:
                 self._enqueue(group.preempted.pop())
         for sequence in [each for each, deadline in self._stranded.items() if now > deadline]:
-            cause = f"no worker that can hold {sequence.limit} tokens has joined in {sequence.patience:g} s"
+            self._largest = self._room()
+            cause = f"no worker that can hold {sequence.need} tokens has joined in {sequence.patience:g} s"
             mail += self._fail(sequence, "unavailable", cause)
         if now >= self._roster_due:
             self._roster_due = math.inf
@@ -92,13 +94,11 @@ class Scheduler(Core):
         if route.gateway not in self.membership.seats or route.detokenizer not in self.membership.seats:
             return []  # the gateway, if it lives, hears of that and tries again
         limit = len(submit.prompt) + wanted if wanted else self._welcome.model.max_total_tokens
-        if room := self._room():
-            least = limit if wanted else len(submit.prompt) + len(submit.output) + 1
-            if least > room and not submit.output:  # a stream under way waits for its large group to come back
-                cause = f"the prompt and its reply need {least} tokens, and the KV cache holds {room}"
-                return [(route.gateway, Failed(attempt=route.attempt, code="invalid_request", message=cause))]
-            limit = max(least, min(limit, room))
-        sequence = self.sequences[route.attempt] = Sequence(submit, next(self._arrivals), limit)
+        sequence = Sequence(submit, next(self._arrivals), limit)
+        if 0 < self._largest < sequence.need and not submit.output:  # a stream under way waits for its large group
+            cause = f"the prompt and its reply need {sequence.need} tokens, and the KV cache holds {self._largest}"
+            return [(route.gateway, Failed(attempt=route.attempt, code="invalid_request", message=cause))]
+        self.sequences[route.attempt] = sequence
         self._enqueue(sequence)
         return [(route.gateway, Accepted(attempt=route.attempt, prompt_tokens=len(submit.prompt)))]
 
@@ -114,10 +114,7 @@ class Scheduler(Core):
         while self._queue:
             sequence = self._queue[0][1]
             if sequence.attempt in self.sequences:
-                room = self._room()
-                if sequence.sampling.max_tokens is None and len(sequence.tokens) < room:
-                    sequence.limit = min(sequence.limit, room)
-                if sequence.limit > room:
+                if sequence.need > self._room():
                     self._stranded[sequence] = now + sequence.patience
                 elif group := self._best_group(sequence):
                     group.place(sequence)
@@ -153,9 +150,13 @@ class Scheduler(Core):
             batch = batches[detokenizer]
             batch.attempts.append(sequence.attempt)
             batch.tokens.append(token)
-            if sequence_id in stopped or len(sequence.tokens) >= sequence.limit:
+            length = len(sequence.tokens)
+            if sequence_id in stopped or length >= sequence.limit or length >= self._largest:
                 batch.ends[sequence.attempt] = "stop" if sequence_id in stopped else "length"
                 self._remove(sequence)
+            elif length >= group.max_length:
+                group.remove(sequence)
+                self._enqueue(sequence)
         return [*mail, *batches.items()]
 
     def _open(self, sequence: Sequence) -> Open:
@@ -185,8 +186,9 @@ class Scheduler(Core):
         log.info(f"{hello.role} joined", id=member, host=hello.host, pid=hello.pid)
         self._roster_due = 0.0
         room = self._room()
+        self._largest = max(self._largest, room)
         for sequence in list(self._stranded):
-            if (sequence.limit if sequence.sampling.max_tokens else len(sequence.tokens) + 1) <= room:
+            if sequence.need <= room:
                 del self._stranded[sequence]
                 self._enqueue(sequence)
 

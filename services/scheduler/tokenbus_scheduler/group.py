@@ -47,7 +47,7 @@ class Group:
     def bid(self, sequence: Sequence) -> int | None:
         """The work, in tokens, that stands between the sequence and its first token here. None if it has no room."""
         seats = len(self.running) + len(self.waiting)
-        if seats >= self.capacity.batch_size or sequence.limit > self.max_length:
+        if seats >= self.capacity.batch_size or sequence.need > self.max_length:
             return None
         blocks, tokens = self._cost(sequence, self._hits(sequence))
         if blocks + self._waiting_blocks + len(self.running) > self.pool.free:  # each stream may need a block soon
@@ -137,8 +137,8 @@ class Group:
 
     def _advance(self, sequence: Sequence, plan: _Plan) -> None:
         known = len(sequence.tokens) - sequence.computed
-        if known <= 0 and sequence.computed + 1 >= sequence.limit:
-            return  # its last token is in flight
+        if known <= 0 and not sequence.limit > sequence.computed + 1 < self.max_length:
+            return  # its last token, or the last that fits here, is in flight
         count = min(known, plan.budget) if known > 1 else 1  # past what is known, the worker feeds its own token back
         if sequence.computed + count > len(sequence.table) * BLOCK_TOKENS:
             while not self.pool.free:

@@ -39,6 +39,11 @@ class Sequence:
     def suspect(self) -> bool:
         return self.strikes >= ALONE_FROM
 
+    @property
+    def need(self) -> int:
+        """The length that a group must be able to hold. With no max_tokens, it moves on when it outgrows a group."""
+        return self.limit if self.sampling.max_tokens else len(self.tokens) + 1
+
     def keys(self, tokens: int) -> list[bytes]:
         """A key for each full block among the first `tokens`. It stands for the block and all before it."""
         count = tokens // BLOCK_TOKENS

@@ -6,7 +6,7 @@ from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tokenbus_common.request import MAX_REQUEST_BYTES
+from tokenbus_common.errors import RequestError
 from tokenbus_gateway.http.errors import handle_errors
 from tokenbus_gateway.http.openai import add_openai_routes
 from tokenbus_gateway.http.status import add_status_routes
@@ -18,11 +18,11 @@ def create_app(table: RequestTable) -> FastAPI:
     handle_errors(app)
     add_openai_routes(app, table)
     add_status_routes(app, table)
-    app.add_middleware(_limit_body)
+    app.add_middleware(_limit_body, table)
     return app
 
 
-def _limit_body(app: ASGIApp) -> ASGIApp:
+def _limit_body(app: ASGIApp, table: RequestTable) -> ASGIApp:
     async def limited(scope: Scope, receive: Receive, send: Send) -> None:
         size = 0
 
@@ -30,8 +30,10 @@ def _limit_body(app: ASGIApp) -> ASGIApp:
             nonlocal size
             message = await receive()
             size += len(message.get("body", b""))
-            if size > MAX_REQUEST_BYTES:
-                raise HTTPException(413, f"the body is larger than the limit of {MAX_REQUEST_BYTES} bytes")
+            try:
+                table.check_size(size)
+            except RequestError as error:  # FastAPI lets no other kind of error out of reading a body
+                raise HTTPException(413, str(error)) from None
             return message
 
         await app(scope, counting, send)

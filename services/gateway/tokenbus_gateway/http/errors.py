@@ -12,6 +12,7 @@ from tokenbus_common.errors import ErrorCode, RequestError, describe_problem
 STATUS: dict[ErrorCode, int] = {
     "invalid_request": 400,
     "unknown_model": 404,
+    "too_large": 413,
     "overloaded": 429,
     "internal": 500,
     "draining": 503,

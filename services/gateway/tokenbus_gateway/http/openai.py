@@ -26,7 +26,7 @@ class Body(Sampling):
     return_token_ids: bool = False
     # Clients send these by habit. They change nothing, or are taken only with the value that changes nothing.
     user: str | None = None
-    metadata: dict[str, str] | None = None
+    metadata: dict[str, Any] | None = None
     store: Literal[False] = False
     n: Literal[1] = 1
 
