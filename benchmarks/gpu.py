@@ -2,22 +2,19 @@
 
 import json
 import random
-import socket
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-import httpx
 import torch
 import transformers
 
 from benchmarks.load import Job, Load, run_jobs
+from benchmarks.server import serving
 
 LLAMA_8B = {
     "model_type": "llama", "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336,
@@ -38,29 +35,11 @@ GENERATE_BATCH = 128  # of the crowd, padded into one batch: all of it would not
 
 
 @contextmanager
-def serving(config: dict[str, Any]) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
-        port, zmq_port = one.getsockname()[1], other.getsockname()[1]
+def serving_shape(config: dict[str, Any]) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        flags = f"--load-format random --dtype bfloat16 --log-level warning --port {port} --zmq-port {zmq_port}"
-        command = [sys.executable, "-m", "tokenbus_cli", "serve", folder, *flags.split()]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
-            try:
-                url = f"http://127.0.0.1:{port}"
-                while not _healthy(url):
-                    if server.poll() is not None:
-                        sys.exit("the server did not start")
-                    time.sleep(0.2)
-                yield url
-            finally:
-                server.terminate()
-
-
-def _healthy(url: str) -> bool:
-    with suppress(httpx.TransportError):
-        return httpx.get(f"{url}/health", trust_env=False).is_success
-    return False
+        with serving(folder, "--load-format random --dtype bfloat16") as (url, _):
+            yield url
 
 
 def served_seconds(url: str, load: Load, rounds: int) -> list[tuple[list[Job], float]]:
@@ -111,9 +90,9 @@ def _tokens(jobs: list[Job]) -> int:
 
 
 def main() -> None:
-    with serving(LLAMA_8B) as url:
+    with serving_shape(LLAMA_8B) as url:
         streams, prompts = served_seconds(url, ONE_STREAM, 3), served_seconds(url, LONG_PROMPT, 7)
-    with serving(QWEN3_06B) as url:
+    with serving_shape(QWEN3_06B) as url:
         crowds = served_seconds(url, CROWD, 3)
     rate, model, some = matmul_rate(), random_model(LLAMA_8B), crowds[0][0][:GENERATE_BATCH]
     their_stream, their_prompt = (generate_seconds(model, runs[0][0]) for runs in (streams, prompts))

@@ -156,6 +156,7 @@ def scheduler(
     Args:
         model: A Hugging Face Hub id, or a folder.
     """
+    configure_logging("scheduler", process)
     BusAddress.parse(bus)
     welcome = Welcome(model=ModelFiles(model, loading.revision).card(model, loading), settings=shared)
     run_service(Service(role="scheduler", process=process, bus=bus, welcome=welcome))
