@@ -22,6 +22,16 @@ def real_server(tmp_path_factory):
 
 
 @pytest.fixture
+def openai_client(real_server):
+    import openai  # the GPU's checks run without it
+
+    # Strict: every reply is validated against the package's own types.
+    return openai.OpenAI(
+        base_url=f"{real_server.url}/v1", api_key="none", max_retries=0, _strict_response_validation=True
+    )
+
+
+@pytest.fixture
 def processes(tmp_path):
     with Processes(tmp_path) as started:
         yield started

@@ -89,13 +89,14 @@ def serve(
             *[service(role="tokenizer")] * replicas.tokenizers,
             *[service(role="detokenizer")] * replicas.detokenizers,
         ]
-        Supervisor(services).run(partial(announce, model, gateway, process.json_output))
+        Supervisor(services).run(partial(announce, welcome.model, gateway, process.json_output))
 
 
 @app.command(sort_key=1)
 def chat(
     *,
     address: str = "tcp://127.0.0.1:5555",
+    api_key: str | None = None,
     server_key: Path | None = None,
     system: str | None = None,
     temperature: float = 0.7,
@@ -105,13 +106,14 @@ def chat(
 
     Args:
         address: The gateway's SDK port.
+        api_key: One of the server's keys, where it has any.
         server_key: The sdk.pub file, where that port is encrypted.
         system: A system prompt.
         temperature: 0 takes the likeliest token each time.
         max_tokens: The longest reply. Default: up to the end of the context.
     """
     try:
-        client = Client(address, server_key=server_key.read_text() if server_key else None)
+        client = Client(address, api_key=api_key, server_key=server_key.read_text() if server_key else None)
     except (OSError, ValueError) as error:
         raise FatalError(str(error)) from None
     with client:
@@ -119,15 +121,16 @@ def chat(
 
 
 @app.command(sort_key=2)
-def status(*, url: str = "http://127.0.0.1:8000") -> None:
+def status(*, url: str = "http://127.0.0.1:8000", api_key: str | None = None) -> None:
     """Show a running server's members and their load. The exit status is 1 unless it is serving.
 
     Args:
         url: The gateway's HTTP address.
+        api_key: One of the server's keys, where it has any.
     """
     from tokenbus_cli.status import show_status  # no service needs its imports
 
-    if not show_status(url):
+    if not show_status(url, api_key):
         sys.exit(1)
 
 

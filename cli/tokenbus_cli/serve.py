@@ -3,7 +3,6 @@
 import json
 import shlex
 import socket
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,6 +12,7 @@ from tokenbus_common.address import BusAddress
 from tokenbus_common.errors import FatalError
 from tokenbus_common.logs import log
 from tokenbus_common.machine import cores
+from tokenbus_common.model_files import ModelCard
 from tokenbus_common.settings import BusSettings, GatewaySettings, RankSettings
 
 
@@ -38,17 +38,23 @@ def worker_processes(worker: Service, groups: int, ranks: int) -> list[Service]:
     return [worker.model_copy(update={"worker": settings, "ranks": place}) for place in places]
 
 
-def announce(model: str, gateway: GatewaySettings, json_output: bool) -> None:
+def announce(model: ModelCard, gateway: GatewaySettings, json_output: bool) -> None:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(gateway.host, gateway.host)
     host = f"[{host}]" if ":" in host else host
-    http, sdk = f"http://{host}:{gateway.port}", f"tcp://{host}:{gateway.zmq_port}"
+    http, sdk = (
+        f"{'https' if gateway.ssl_certfile else 'http'}://{host}:{gateway.port}",
+        f"tcp://{host}:{gateway.zmq_port}",
+    )
     if json_output:
-        log.info("ready", model=model, http=http, sdk=sdk)
+        log.info("ready", model=model.name, http=http, sdk=sdk)
         return
-    body = json.dumps({"prompt": "The capital of France is", "max_tokens": 16})
+    text = "The capital of France is"
+    route, body = (
+        ("embeddings", {"input": text}) if model.embeds else ("completions", {"prompt": text, "max_tokens": 16})
+    )
+    key = ' -H "Authorization: Bearer $KEY"' if gateway.api_key else ""
     print(
-        f"\ntokenbus is serving {model}\n  HTTP  {http}\n  SDK   {sdk}\n\nTry it:\n"
-        f"  curl {http}/v1/completions -H 'Content-Type: application/json' -d {shlex.quote(body)}\n"
-        f"  {sys.argv[0]} chat --address {sdk}\n",
+        f"\ntokenbus is serving {model.name}\n  HTTP  {http} (with a live page)\n  SDK   {sdk}\n\nTry it:\n"
+        f"  curl {http}/v1/{route}{key} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}\n",
         flush=True,
     )

@@ -1,5 +1,6 @@
 """Running one service in this process. Each is imported only when it is the one, so the light ones stay light."""
 
+import gc
 import os
 import socket
 import sys
@@ -19,6 +20,7 @@ from tokenbus_common.settings import (
     WorkerSettings,
 )
 from tokenbus_common.shell import Core, MemberShell, run_hub
+from tokenbus_common.tracing import flush_traces
 
 
 class Service(Settings):
@@ -35,6 +37,7 @@ class Service(Settings):
 
 
 def run_service(service: Service, lifeline: socket.socket | None = None) -> None:
+    gc.disable()  # until the shell finds it ready: collecting takes a fifth of the time of importing and loading
     configure_logging(service.role, service.process)
     address, pulse = BusAddress.parse(service.bus), Pulse(service.process, lifeline)
     if service.welcome:
@@ -50,6 +53,7 @@ def run_service(service: Service, lifeline: socket.socket | None = None) -> None
         run_gateway(service.gateway, address, pulse)
     else:
         MemberShell(service.role, _core(service), address, pulse).run()
+    flush_traces()
 
 
 def _core(service: Service) -> Core:

@@ -11,14 +11,16 @@ from tokenbus_common.messages import Roster
 ORDER = ["gateway", "tokenizer", "scheduler", "worker", "detokenizer"]
 
 
-def show_status(url: str) -> bool:
+def show_status(url: str, api_key: str | None) -> bool:
     """Says whether the server would serve a request."""
     try:
-        with httpx.Client(base_url=url, timeout=5) as http:
+        with httpx.Client(
+            base_url=url, timeout=5, headers={"Authorization": f"Bearer {api_key}"} if api_key else {}
+        ) as http:
             roster = Roster.model_validate_json(http.get("/status").raise_for_status().content)
             health = http.get("/health")
     except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-        raise FatalError(f"no tokenbus gateway answers at {url}: {str(error).splitlines()[0]}") from None
+        raise FatalError(f"cannot get the status from {url}: {str(error).splitlines()[0]}") from None
     table = Table("role", "id", "host", "pid", "requests", "blocks used", "group", "rank", box=None)
     for member in sorted(roster.members, key=lambda each: ORDER.index(each.role)):
         blocks = member.blocks and f"{member.blocks.used}/{member.blocks.total}"

@@ -20,7 +20,7 @@ from tokenbus_common.pulse import LOADING_PATIENCE
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 10.0
 SETTLED_SECONDS = 30.0  # a child that has lived this long starts again with the first pause
 START_TRIES = 5
-TURN_SECONDS = 0.25
+TURN_SECONDS = 0.5
 STOP_SECONDS = 5.0
 TAIL_BYTES = 2000
 

@@ -1,7 +1,8 @@
 """The client of a tokenbus server, over ZeroMQ."""
 
-from tokenbus.client import AsyncClient, AsyncStream, Client, Stream
+from tokenbus.client import AsyncClient, Client
 from tokenbus.errors import (
+    AuthenticationError,
     InvalidRequestError,
     OverloadedError,
     RequestTimeoutError,
@@ -9,19 +10,23 @@ from tokenbus.errors import (
     TokenbusError,
     UnavailableError,
 )
-from tokenbus.piece import Piece, Usage
+from tokenbus.piece import Logprob, Piece, ToolCall, Usage
+from tokenbus.streams import AsyncStream, Stream
 
 __all__ = [
     "AsyncClient",
     "AsyncStream",
+    "AuthenticationError",
     "Client",
     "InvalidRequestError",
+    "Logprob",
     "OverloadedError",
     "Piece",
     "RequestTimeoutError",
     "ServerError",
     "Stream",
     "TokenbusError",
+    "ToolCall",
     "UnavailableError",
     "Usage",
 ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import msgpack
@@ -18,20 +19,26 @@ class ChannelLostError(Exception):
     pass
 
 
+@dataclass(frozen=True, repr=False)
+class Keys:
+    server: bytes | None
+    api: str | None
+
+
 class Channel:
-    def __init__(self, context: "zmq.Context[Any]", address: str, server_key: bytes | None, now: float) -> None:
+    def __init__(self, context: "zmq.Context[Any]", address: str, keys: Keys, now: float) -> None:
         self._socket = socket = context.socket(zmq.DEALER)
         socket.linger, socket.reconnect_ivl, socket.ipv6 = 0, -1, "[" in address
         socket.sndhwm = socket.rcvhwm = 0
-        if server_key:
+        if keys.server:
             socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
-            socket.curve_serverkey = server_key
+            socket.curve_serverkey = keys.server
         events = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
         self._monitor = socket.get_monitor_socket(events, f"inproc://monitor-{id(self)}-{now}")
         self.sockets = [socket, self._monitor]
         self._deadline, self._next_ping, self._greeted = now + GREETING_SECONDS, now + PING_SECONDS, False
         socket.connect(address)
-        self.send({"type": "hello", "version": VERSION})
+        self.send({"type": "hello", "version": VERSION, "api_key": keys.api})
 
     def send(self, message: dict[str, Any]) -> None:
         with suppress(zmq.Again):  # the connection is gone, as `receive` will report

@@ -1,160 +1,55 @@
-"""The clients, blocking and asynchronous, and their streams."""
+"""The clients, blocking and asynchronous."""
 
 import asyncio
-import math
-import queue
-import re
-import secrets
-import time
-import weakref
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, ExitStack
 from typing import Any, Self
 
-import msgpack
-
-from tokenbus.dispatcher import Call, Dispatcher, Event
-from tokenbus.errors import InvalidRequestError, TokenbusError
+from tokenbus.connection import Connection, Messages, Prompt, Request, request_for, requests_for
 from tokenbus.piece import Piece, join
-
-MAX_REQUEST_BYTES = 15 << 20  # the gateway's limit, less room for the tokens of a reply that is continued
-
-Prompt = str | Sequence[int]
-Messages = Sequence[Mapping[str, Any]]
+from tokenbus.streams import AsyncStream, Stream
 
 
-class _Connection:
-    def __init__(
-        self,
-        address: str | Sequence[str] = "tcp://127.0.0.1:5555",
-        *,
-        server_key: str | None = None,
-        connect_timeout: float = 3.0,
-        reconnect_timeout: float = 60.0,
-    ) -> None:
-        """Connects on first use.
+class Client(Connection):
+    """Safe to share between threads.
 
-        Args:
-            address: A gateway, or several to fail over between, in the order of preference.
-            server_key: The text of sdk.pub, where the gateways have an --sdk-key.
-            connect_timeout: Seconds for which a new call looks for a gateway.
-            reconnect_timeout: Seconds for which a call that has lost its gateway looks for another.
-        """
-        addresses = [address] if isinstance(address, str) else list(address)
-        if not addresses or not all(
-            re.fullmatch(r"tcp://(\w[\w.-]*|\[[\w:.%]+\]):\d{1,5}", each) for each in addresses
-        ):
-            raise ValueError(f"an address must look like tcp://127.0.0.1:5555, not {address!r}")
-        key = None if server_key is None else server_key.strip().encode()
-        if key is not None and len(key) != 40:
-            raise ValueError("server_key must be the 40 characters in sdk.pub")
-        self._connect_timeout = connect_timeout
-        self._dispatcher = Dispatcher(addresses, key, reconnect_timeout)
-        weakref.finalize(self, self._dispatcher.close)
+    `fields` are the sampling fields of the HTTP routes, a chat's tools and template arguments, `traceparent`, and
+    `timeout`: the seconds that the whole reply may take.
+    """
 
-    def _call(self, request: dict[str, Any], timeout: float | None, deliver: Callable[[Event], None]) -> Call:
-        if request["sampling"].get("seed") is None:  # another gateway must be able to go on with the same text
-            request["sampling"]["seed"] = secrets.randbits(63)
-        try:
-            packed = msgpack.packb(request)
-            request = msgpack.unpackb(packed, strict_map_key=False)  # a copy that the caller cannot change
-        except (TypeError, ValueError, OverflowError) as error:
-            raise InvalidRequestError(f"the request cannot be sent: {error}") from None
-        if len(packed) > MAX_REQUEST_BYTES:
-            raise InvalidRequestError(f"the request has {len(packed)} bytes; the limit is {MAX_REQUEST_BYTES}")
-        now = time.monotonic()
-        deadline = math.inf if timeout is None else now + timeout
-        call = Call(request, deliver, deadline, now + self._connect_timeout)
-        self._dispatcher.submit(call)
-        return call
+    def generate(self, prompt: Prompt, **fields: Any) -> Piece:
+        return self._gather([request_for(prompt, fields, chat=False)])[0]
 
+    def chat(self, messages: Messages, **fields: Any) -> Piece:
+        return self._gather([request_for(messages, fields, chat=True)])[0]
 
-class _Pieces:
-    _open = False
+    def stream(self, prompt: Prompt, **fields: Any) -> Stream:
+        return Stream(self, request_for(prompt, fields, chat=False))
 
-    def _start(self, client: _Connection, call: Call) -> None:
-        self._client, self._call, self._open = client, call, True
+    def stream_chat(self, messages: Messages, **fields: Any) -> Stream:
+        return Stream(self, request_for(messages, fields, chat=True))
 
-    def cancel(self) -> None:
-        """End the request and the iteration, from any thread. Dropping the stream does the same."""
-        if self._open:
-            self._open = False
-            self._client._dispatcher.cancel(self._call)
+    def batch(self, inputs: Sequence[Prompt | Messages], n: int = 1, **fields: Any) -> list[Piece]:
+        """`n` replies to each prompt or chat, in order."""
+        return self._gather(requests_for(inputs, n, fields))
 
-    __del__ = cancel
+    def embed(self, inputs: Sequence[Prompt], **fields: Any) -> list[list[float]]:
+        return [reply.vector for reply in self._gather(requests_for(inputs, 1, fields, "embed"))]
 
-    def _unwrap(self, event: Event, end: type[Exception]) -> Piece:
-        self._open = self._open and isinstance(event, Piece) and event.finish_reason is None
-        if isinstance(event, TokenbusError):
-            raise event
-        if event is None:
-            raise end
-        return event
+    def tokenize(self, text: str | Messages, **fields: Any) -> list[int]:
+        return self._gather(requests_for([text], 1, fields, "tokenize"))[0].token_ids
 
-
-class Stream(_Pieces):
-    def __init__(self, client: _Connection, request: dict[str, Any], timeout: float | None) -> None:
-        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self._start(client, client._call(request, timeout, self._events.put))
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Piece:
-        return self._unwrap(self._events.get() if self._open else None, StopIteration)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.cancel()
-
-
-class AsyncStream(_Pieces):
-    def __init__(self, client: _Connection, request: dict[str, Any], timeout: float | None) -> None:
-        self._events = events = asyncio.Queue[Event]()
-        loop = asyncio.get_running_loop()
-
-        def deliver(event: Event) -> None:
-            with suppress(RuntimeError):  # the loop is closed, and nobody waits
-                loop.call_soon_threadsafe(events.put_nowait, event)
-
-        self._start(client, client._call(request, timeout, deliver))
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Piece:
-        return self._unwrap(await self._events.get() if self._open else None, StopAsyncIteration)
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self.cancel()
-
-
-class Client(_Connection):
-    """Safe to share between threads. `fields` are the sampling fields of the HTTP routes, and `timeout` is the
-    seconds that the whole reply may take."""
-
-    def generate(self, prompt: Prompt, *, timeout: float | None = None, **fields: Any) -> Piece:
-        with self.stream(prompt, timeout=timeout, **fields) as pieces:
-            return join(list(pieces))
-
-    def chat(self, messages: Messages, *, timeout: float | None = None, **fields: Any) -> Piece:
-        with self.stream_chat(messages, timeout=timeout, **fields) as pieces:
-            return join(list(pieces))
-
-    def stream(self, prompt: Prompt, *, timeout: float | None = None, **fields: Any) -> Stream:
-        return Stream(self, {"prompt": prompt, "sampling": fields}, timeout)
-
-    def stream_chat(self, messages: Messages, *, timeout: float | None = None, **fields: Any) -> Stream:
-        return Stream(self, {"messages": messages, "sampling": fields}, timeout)
+    def detokenize(self, tokens: Sequence[int], **fields: Any) -> str:
+        return self._gather(requests_for([tokens], 1, fields, "detokenize"))[0].text
 
     def close(self) -> None:
         """Open calls are cancelled, and raise."""
         self._dispatcher.close()
+
+    def _gather(self, requests: list[Request]) -> list[Piece]:
+        with ExitStack() as stack:
+            streams = [stack.enter_context(Stream(self, request)) for request in requests]
+            return [join(list(stream)) for stream in streams]
 
     def __enter__(self) -> Self:
         return self
@@ -163,26 +58,40 @@ class Client(_Connection):
         self.close()
 
 
-class AsyncClient(_Connection):
-    """Client's twin for asyncio. Cancelling a task cancels its request."""
+class AsyncClient(Connection):
+    """Client's twin for asyncio. Cancelling a task cancels its requests."""
 
-    async def generate(self, prompt: Prompt, *, timeout: float | None = None, **fields: Any) -> Piece:
-        async with self.stream(prompt, timeout=timeout, **fields) as pieces:
-            return join([piece async for piece in pieces])
+    async def generate(self, prompt: Prompt, **fields: Any) -> Piece:
+        return (await self._gather([request_for(prompt, fields, chat=False)]))[0]
 
-    async def chat(self, messages: Messages, *, timeout: float | None = None, **fields: Any) -> Piece:
-        async with self.stream_chat(messages, timeout=timeout, **fields) as pieces:
-            return join([piece async for piece in pieces])
+    async def chat(self, messages: Messages, **fields: Any) -> Piece:
+        return (await self._gather([request_for(messages, fields, chat=True)]))[0]
 
-    def stream(self, prompt: Prompt, *, timeout: float | None = None, **fields: Any) -> AsyncStream:
-        return AsyncStream(self, {"prompt": prompt, "sampling": fields}, timeout)
+    def stream(self, prompt: Prompt, **fields: Any) -> AsyncStream:
+        return AsyncStream(self, request_for(prompt, fields, chat=False))
 
-    def stream_chat(self, messages: Messages, *, timeout: float | None = None, **fields: Any) -> AsyncStream:
-        return AsyncStream(self, {"messages": messages, "sampling": fields}, timeout)
+    def stream_chat(self, messages: Messages, **fields: Any) -> AsyncStream:
+        return AsyncStream(self, request_for(messages, fields, chat=True))
+
+    async def batch(self, inputs: Sequence[Prompt | Messages], n: int = 1, **fields: Any) -> list[Piece]:
+        return await self._gather(requests_for(inputs, n, fields))
+
+    async def embed(self, inputs: Sequence[Prompt], **fields: Any) -> list[list[float]]:
+        return [reply.vector for reply in await self._gather(requests_for(inputs, 1, fields, "embed"))]
+
+    async def tokenize(self, text: str | Messages, **fields: Any) -> list[int]:
+        return (await self._gather(requests_for([text], 1, fields, "tokenize")))[0].token_ids
+
+    async def detokenize(self, tokens: Sequence[int], **fields: Any) -> str:
+        return (await self._gather(requests_for([tokens], 1, fields, "detokenize")))[0].text
 
     async def close(self) -> None:
-        """Open calls are cancelled, and raise."""
         await asyncio.to_thread(self._dispatcher.close)
+
+    async def _gather(self, requests: list[Request]) -> list[Piece]:
+        async with AsyncExitStack() as stack:
+            streams = [await stack.enter_async_context(AsyncStream(self, request)) for request in requests]
+            return [join([piece async for piece in stream]) for stream in streams]
 
     async def __aenter__(self) -> Self:
         return self

@@ -13,9 +13,16 @@ from typing import Any
 
 import zmq
 
-from tokenbus.channel import Channel, ChannelLostError
-from tokenbus.errors import BY_CODE, RequestTimeoutError, ServerError, TokenbusError, UnavailableError
-from tokenbus.piece import Piece, Usage
+from tokenbus.channel import Channel, ChannelLostError, Keys
+from tokenbus.errors import (
+    BY_CODE,
+    AuthenticationError,
+    RequestTimeoutError,
+    ServerError,
+    TokenbusError,
+    UnavailableError,
+)
+from tokenbus.piece import Piece, read_piece
 
 TICK_SECONDS = 0.05
 RETRY_SECONDS = 0.2  # before a gateway that has failed or refused is tried again
@@ -26,6 +33,7 @@ Event = Piece | TokenbusError | None  # None: cancelled
 @dataclass(eq=False)
 class Call:
     request: dict[str, Any]
+    traceparent: str | None
     deliver: Callable[[Event], None]
     deadline: float
     give_up: float  # if no gateway has taken it by then
@@ -44,9 +52,9 @@ class Gateway:
 
 
 class Dispatcher:
-    def __init__(self, addresses: list[str], server_key: bytes | None, reconnect_timeout: float) -> None:
+    def __init__(self, addresses: list[str], keys: Keys, reconnect_timeout: float) -> None:
         self._gateways = [Gateway(address) for address in dict.fromkeys(addresses)]
-        self._server_key, self._reconnect_timeout = server_key, reconnect_timeout
+        self._keys, self._reconnect_timeout = keys, reconnect_timeout
         self._calls: dict[Call, None] = {}
         self._placed: dict[int, Call] = {}
         self._ids = itertools.count()
@@ -126,12 +134,13 @@ class Dispatcher:
         for call in self._unplaced:
             call.gateway, call.id = gateway, next(self._ids)
             self._placed[call.id] = call
-            channel.send({"type": "generate", "id": call.id, "request": {**call.request, "output": call.output}})
+            request = {**call.request, "output": call.output}
+            channel.send({"type": "generate", "id": call.id, "request": request, "traceparent": call.traceparent})
         self._unplaced.clear()
 
     def _dial(self, gateway: Gateway, now: float) -> Channel:
         if gateway.channel is None:
-            gateway.channel = Channel(self._context, gateway.address, self._server_key, now)
+            gateway.channel = Channel(self._context, gateway.address, self._keys, now)
             for each in gateway.channel.sockets:
                 self._poller.register(each, zmq.POLLIN)
         return gateway.channel
@@ -161,6 +170,9 @@ class Dispatcher:
                 elif reply["type"] == "pong":
                     gateway.serving = reply["serving"]
                 elif reply["type"] == "error" and reply["id"] is None:
+                    if reply["code"] == "unauthorized":
+                        for call in [each for each in self._calls if each.gateway is gateway]:
+                            self._end(call, AuthenticationError(reply["message"]))
                     raise ChannelLostError(reply["message"])
         except ChannelLostError as error:
             for each in channel.sockets:
@@ -173,11 +185,10 @@ class Dispatcher:
     def _take(self, call: Call, reply: dict[str, Any], now: float) -> None:
         if reply["type"] == "piece":
             call.output += reply["token_ids"]
-            if usage := reply.get("usage"):
-                counts = Usage(usage["prompt_tokens"], usage["completion_tokens"], usage["cached_tokens"])
-                self._end(call, Piece(reply["text"], reply["token_ids"], reply["finish_reason"], counts))
+            if "usage" in reply:
+                self._end(call, read_piece(reply))
             else:
-                call.deliver(Piece(reply["text"], reply["token_ids"]))
+                call.deliver(read_piece(reply))
         elif reply["type"] == "opened":
             call.give_up, call.refusals = math.inf, {}
         elif reply["type"] == "error":

@@ -9,6 +9,10 @@ class InvalidRequestError(TokenbusError, ValueError):
     """The request is wrong, and would fail again."""
 
 
+class AuthenticationError(TokenbusError):
+    """The server wants an `api_key`, or another one."""
+
+
 class OverloadedError(TokenbusError):
     """The server has as many open requests as it takes. Try again later."""
 
@@ -18,7 +22,7 @@ class UnavailableError(TokenbusError, ConnectionError):
 
 
 class RequestTimeoutError(TokenbusError, TimeoutError):
-    """The call's `timeout` has passed, and its request is cancelled."""
+    """The call's `timeout` or `deadline` has passed, and its request is cancelled."""
 
 
 class ServerError(TokenbusError):
@@ -28,6 +32,7 @@ class ServerError(TokenbusError):
 BY_CODE: dict[str, type[TokenbusError]] = {
     "invalid_request": InvalidRequestError,
     "too_large": InvalidRequestError,
+    "deadline": RequestTimeoutError,
     "overloaded": OverloadedError,
     "unavailable": UnavailableError,
 }

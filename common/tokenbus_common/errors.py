@@ -5,7 +5,15 @@ from typing import Literal
 from pydantic import ValidationError
 
 ErrorCode = Literal[
-    "invalid_request", "unknown_model", "too_large", "overloaded", "draining", "unavailable", "internal"
+    "invalid_request",
+    "unauthorized",
+    "unknown_model",
+    "deadline",
+    "too_large",
+    "overloaded",
+    "draining",
+    "unavailable",
+    "internal",
 ]
 
 

@@ -4,6 +4,7 @@ A message is two frames: the receiver's id followed by the sender's, and the msg
 """
 
 import fcntl
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -56,9 +57,9 @@ class _KeyHolders:
 class Hub:
     def __init__(self, address: BusAddress, timeout: float) -> None:
         self._timeout = timeout
-        self.interval = timeout / BEATS_PER_TIMEOUT
+        self.interval = timeout / BEATS_PER_TIMEOUT / 2  # it beats at every other check
         self._peers: dict[str, _Peer] = {}
-        self._last_beat = 0.0
+        self._last_check, self._beats = 0.0, False
         self._context = zmq.Context()
         self._pull, self._xpub = address.socket(self._context, zmq.PULL), address.socket(self._context, zmq.XPUB)
         self._authenticator = ThreadAuthenticator(self._context)
@@ -86,9 +87,10 @@ class Hub:
             self._authenticator.stop()
         self._context.destroy(0)
 
-    def wait(self, seconds: float) -> bool:
+    def wait(self, seconds: float, now: float) -> bool:
         """Sleep until there is something to receive. Says whether a member has subscribed or unsubscribed."""
-        return any(socket is self._xpub for socket, _ in self._poller.poll(int(1000 * seconds)))
+        seconds = min(seconds, self.interval, max(0, self._last_check + self.interval - now))
+        return any(socket is self._xpub for socket, _ in self._poller.poll(math.ceil(1000 * seconds)))
 
     def send(self, receiver: str, message: Message) -> None:
         if receiver in self._peers:
@@ -109,8 +111,8 @@ class Hub:
                 yield from self._route(head.bytes, frames[0], now)
         while subscriptions and self._xpub.poll(0):
             yield from self._subscription(self._xpub.recv(), now)
-        if now - self._last_beat >= self.interval:
-            yield from self._beat(now)
+        if now - self._last_check >= self.interval:
+            yield from self._check(now)
 
     def _route(self, head: bytes, packed: bytes, now: float) -> Iterator[tuple[str, Message]]:
         ids = head.decode("latin-1")
@@ -161,8 +163,8 @@ class Hub:
         if peer and peer.admitted:
             yield member, Gone(reason=reason)
 
-    def _beat(self, now: float) -> Iterator[tuple[str, Message]]:
-        stalled, self._last_beat = now - self._last_beat > self._timeout / 2, now
+    def _check(self, now: float) -> Iterator[tuple[str, Message]]:
+        stalled, self._last_check, self._beats = now - self._last_check > self._timeout / 2, now, not self._beats
         for member in list(self._peers):
             if (peer := self._peers.get(member)) is None:  # dismissed with another rank of its group
                 continue
@@ -170,5 +172,5 @@ class Hub:
                 peer.heard = now
             if now - peer.heard > self._timeout + (LOADING_PATIENCE if peer.admitted and peer.loading else 0):
                 yield from self._evict(member, f"it was silent for {now - peer.heard:.1f} s")
-            elif peer.admitted:
+            elif peer.admitted and self._beats:
                 self.send(member, Heartbeat())

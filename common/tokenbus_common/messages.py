@@ -32,6 +32,26 @@ class Route(Record):
     attempt: int  # unique among all gateways; messages after the first name only this
     gateway: str
     detokenizer: str
+    tenant: str = ""  # each has a prefix cache of its own
+    traceparent: str | None = None
+
+
+class Reading(Record):
+    """What the detokenizer is to look for in a reply."""
+
+    reasoning: Literal["off", "possible", "begun"] = "off"  # begun: the prompt has opened it
+    tool_format: str | None = None
+    tools: list[str] = []
+    parallel_calls: bool = True
+    call_salt: int = 0  # tells this reply's call ids from those of other turns
+
+
+class Score(Record):
+    """A token's log-probability under the model itself, before any penalty, and the likeliest tokens'."""
+
+    logprob: float
+    top_tokens: list[int]
+    top_logprobs: list[float]
 
 
 class Capacity(Record):
@@ -105,6 +125,8 @@ class Submit(Record):
     sampling: Sampling
     stop_tokens: list[int]  # the request's and, unless it ignores them, the model's
     patience: float  # seconds to wait for a group that can hold it
+    grammar: str | None = None
+    reading: Reading = Reading()
 
 
 class Cancel(Record):
@@ -118,6 +140,10 @@ class StepResult(Record):
     sequences: list[int]
     tokens: list[int]
     stopped: list[int]  # the sequences whose token here is a stop token
+    scores: dict[int, Score] = {}  # these four are by sequence, for those that have any
+    prompt_scores: dict[int, list[Score]] = {}
+    vectors: dict[int, list[float]] = {}
+    failures: dict[int, str] = {}
 
 
 # To a tokenizer
@@ -148,6 +174,8 @@ class Join(Record):
     blocks: list[int]
     sampling: Sampling
     stop_tokens: list[int]
+    grammar: str | None = None
+    score_prompt: bool = False
 
 
 class Step(Record):
@@ -174,6 +202,9 @@ class Open(Record):
     output: list[int]
     sampling: Sampling
     cached_tokens: int
+    reading: Reading = Reading()
+    echo: list[int] = []  # the prompt, if it is to come back
+    prompt_scores: list[Score] = []  # of all its tokens but the first
 
 
 class Tokens(Record):
@@ -181,6 +212,7 @@ class Tokens(Record):
     attempts: list[int]
     tokens: list[int]
     ends: dict[int, FinishReason]  # attempts whose last token is here
+    scores: dict[int, Score] = {}  # by row
 
 
 class Close(Record):
@@ -199,9 +231,56 @@ class Accepted(Record):
     prompt_tokens: int
 
 
+class Notice(Record):
+    """For the gateway's metrics."""
+
+    type: Literal["notice"] = "notice"
+    attempt: int
+    event: Literal["started", "preempted", "recovered"]
+    seconds: float = 0  # that it waited to start
+
+
+class Answer(Record):
+    """The whole of a reply that is not generated."""
+
+    type: Literal["answer"] = "answer"
+    attempt: int
+    tokens: list[int] = []
+    text: str = ""
+    vector: list[float] = []
+
+
 class End(Record):
     reason: FinishReason
     cached_tokens: int
+    at_stop_string: bool = False
+
+
+class TokenDetail(Record):
+    id: int
+    bytes: bytes
+    special: bool
+    logprob: float | None  # None for a prompt's first token
+    top: list["TokenDetail"] = []
+
+
+class CallPart(Record):
+    """A call's first part has its id and name."""
+
+    index: int
+    arguments: str = ""
+    id: str | None = None
+    name: str | None = None
+
+
+class Extra(Record):
+    """What a token brings besides its text."""
+
+    reasoning: str = ""
+    calls: list[CallPart] = []
+    logprobs: list[TokenDetail] = []
+    echo: str = ""
+    prompt_logprobs: list[TokenDetail] = []
 
 
 class Output(Record):
@@ -210,6 +289,7 @@ class Output(Record):
     tokens: list[int]
     texts: list[str]
     ends: dict[int, End]
+    extras: dict[int, Extra] = {}  # by row
 
 
 class Failed(Record):
@@ -252,7 +332,7 @@ Message = (
     | Encode
     | Meet | Step
     | Open | Tokens | Close
-    | Accepted | Output | Failed | Roster
+    | Accepted | Notice | Answer | Output | Failed | Roster
 )  # fmt: skip
 Mail = list[tuple[str, Message]]  # each with its receiver's id
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import warnings
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ from tokenbus_common.settings import ModelSettings, ModelSource
 
 WEIGHT_INDEX = "model.safetensors.index.json"
 IDENTIFYING_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
-SMALL_FILES = [*IDENTIFYING_FILES, "generation_config.json", "special_tokens_map.json", WEIGHT_INDEX]
+SENTENCE_FILES = ["modules.json", "sentence_bert_config.json", "*_Pooling/config.json"]
+SMALL_FILES = [*IDENTIFYING_FILES, *SENTENCE_FILES, "generation_config.json", "special_tokens_map.json", WEIGHT_INDEX]
 
 
 class ModelCard(BaseModel):
@@ -22,6 +24,7 @@ class ModelCard(BaseModel):
     name: str  # as clients know it
     source: str  # a Hub id, or an absolute path on the scheduler's host
     commit: str | None  # None for a folder
+    snapshot: str | None = None  # where the scheduler's host keeps that commit
     fingerprint: str  # of IDENTIFYING_FILES
     weights: str | None  # a digest, where the scheduler has the weights at hand
     random_weights: bool
@@ -29,12 +32,16 @@ class ModelCard(BaseModel):
     end_tokens: list[int]
     max_input_tokens: int
     max_total_tokens: int
+    embeds: bool = False  # a sentence-transformers model, which gives one vector in place of a reply
+    chat_template: str | None = None  # in place of the model's own
+    tool_call_format: str | None = None
 
 
 class ModelFiles:
     """A model's folder on this host. From the Hub, the weights come only when they are asked for."""
 
-    def __init__(self, model: str, revision: str | None) -> None:
+    def __init__(self, model: str, revision: str | None, snapshot: str | None = None) -> None:
+        """`snapshot` is where this host may have that revision already, which saves asking huggingface_hub."""
         self.commit: str | None = None
         if Path(model).is_dir():
             if revision:
@@ -45,7 +52,7 @@ class ModelFiles:
             raise FatalError(f"there is no folder {model}")
         else:
             self.source = model
-            self.folder = _download(model, revision)
+            self.folder = Path(snapshot) if snapshot and os.path.isdir(snapshot) else _download(model, revision)
             self.commit = self.folder.name
         if not (self.folder / "config.json").exists():
             raise FatalError(f"{model} is no model: it has no config.json")
@@ -54,7 +61,8 @@ class ModelFiles:
     def matching(cls, card: ModelCard, own: ModelSource) -> "ModelFiles":
         """This host's copy of the model that the scheduler serves."""
         model = own.model or card.source
-        files = cls(model, own.revision or (card.commit if model == card.source else None))
+        same = model == card.source and not own.revision
+        files = cls(model, card.commit, card.snapshot) if same else cls(model, own.revision)
         if files.commit and card.commit and files.commit != card.commit:
             raise FatalError(f"refused: this is {model} at {files.commit}; the bus serves {card.name} at {card.commit}")
         if files.fingerprint() != card.fingerprint:
@@ -66,6 +74,8 @@ class ModelFiles:
         context = config.get("max_position_embeddings")
         if not isinstance(context, int):
             raise FatalError(f"{name} cannot be served: its config.json has no max_position_embeddings")
+        if embeds := (self.folder / "modules.json").exists():  # its vector counts as a reply of one token
+            context = 1 + min(context, self.json("sentence_bert_config.json").get("max_seq_length") or context)
         total = settings.max_total_tokens or context
         if total > context:
             raise FatalError(f"--max-total-tokens is {total}, but the model's context length is {context}")
@@ -80,6 +90,7 @@ class ModelFiles:
                 name=name,
                 source=self.source,
                 commit=self.commit,
+                snapshot=self.commit and str(self.folder),
                 fingerprint=self.fingerprint(),
                 weights=None if random or self.commit else self.weights_digest(),
                 random_weights=random,
@@ -87,7 +98,12 @@ class ModelFiles:
                 end_tokens=listed,
                 max_input_tokens=settings.max_input_tokens or total - 1,
                 max_total_tokens=total,
+                embeds=embeds,
+                chat_template=settings.chat_template.read_text() if settings.chat_template else None,
+                tool_call_format=settings.tool_call_format,
             )
+        except (OSError, UnicodeError) as error:
+            raise FatalError(f"cannot read a file of {name}: {error}") from None
         except ValidationError as error:
             raise FatalError(f"the config.json of {name} is broken: {explain(error)}") from None
 
@@ -108,11 +124,12 @@ class ModelFiles:
             raise FatalError(f"the weight_map in {self.folder / WEIGHT_INDEX} must be a JSON object")
         names = sorted(set(map(str, shards.values()))) or ["model.safetensors"]
         for name in names:
-            if self.commit:
-                _download(self.source, self.commit, name)
-            if not (self.folder / name).is_file():
+            if not self.commit and not (self.folder / name).is_file():
                 raise FatalError(f"{self.source} has no {name}; weights must be in the safetensors format")
-        return [self.folder / name for name in names]
+        return [
+            path if (path := self.folder / name).is_file() else _download(self.source, self.commit, name)
+            for name in names
+        ]
 
     def fingerprint(self) -> str:
         files = [self.folder / name for name in IDENTIFYING_FILES]

@@ -10,7 +10,7 @@ from contextlib import suppress
 from tokenbus_common.logs import log
 from tokenbus_common.settings import ProcessSettings, SharedSettings
 
-BEATS_PER_TIMEOUT = 8
+BEATS_PER_TIMEOUT = 4
 LOADING_PATIENCE = 120.0  # further seconds of silence that are allowed to a process until it is ready
 EXIT_STUCK = 70
 

@@ -49,6 +49,10 @@ class ModelSettings(Settings):
     """The longest prompt. Default: one less than --max-total-tokens."""
     max_total_tokens: Annotated[int, Field(ge=2)] | None = None
     """The most tokens of a prompt and its reply together. Default: the model's context length."""
+    chat_template: Path | None = None
+    """A Jinja file to use in place of the model's chat template."""
+    tool_call_format: Literal["hermes", "llama3", "mistral"] | None = None
+    """How the model writes tool calls. Default: what its chat template shows, or else hermes."""
 
 
 class SharedSettings(Settings):
@@ -62,6 +66,10 @@ class SharedSettings(Settings):
     """Seconds of silence after which a process counts as lost."""
     step_timeout: Seconds = 120.0
     """Seconds that a ready process may spend on one step or message before it ends itself as stuck."""
+    otlp_endpoint: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
+    """Where every service sends its traces, by OTLP over HTTP, such as http://collector:4318."""
+    otlp_service_name: str = "tokenbus"
+    """The service's name in those traces."""
 
 
 class GatewaySettings(Settings):
@@ -75,10 +83,32 @@ class GatewaySettings(Settings):
     """The sdk.key file from `tokenbus keygen`. It encrypts the SDK's port; clients need sdk.pub."""
     max_concurrent_requests: PositiveInt = 2048
     """The most open requests of one gateway. Further ones get 429."""
+    max_concurrent_requests_per_key: PositiveInt | None = None
+    """The same for each --api-key. Default: no limit of its own."""
+    api_key: Annotated[tuple[str, ...], Field(repr=False)] = ()
+    """A key that clients must present. It may repeat, and each key has a prefix cache of its own."""
+    allowed_origin: tuple[str, ...] = ()
+    """An origin whose web pages may call this server, or * for all. It may repeat."""
+    allow_priority: bool = False
+    """Let requests set their own `priority`."""
+    ssl_certfile: Path | None = None
+    """A PEM certificate chain, which turns HTTP into HTTPS."""
+    ssl_keyfile: Path | None = None
+    """Its private key, unless that is in the same file."""
     recovery_timeout: Seconds = 120.0
     """Seconds that a request waits for a missing service before it fails."""
     graceful_termination_timeout: Annotated[float, Field(ge=0, le=86400)] = 90.0
     """Seconds that open requests get to finish after SIGTERM."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not all(self.api_key):
+            raise ValueError("--api-key must not be empty")
+        if self.max_concurrent_requests_per_key and not self.api_key:
+            raise ValueError("--max-concurrent-requests-per-key needs an --api-key")
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ValueError("--ssl-keyfile needs --ssl-certfile")
+        return self
 
 
 class WorkerSettings(Settings):

@@ -27,6 +27,7 @@ from tokenbus_common.messages import (
     Welcome,
 )
 from tokenbus_common.pulse import Pulse
+from tokenbus_common.tracing import configure_tracing
 
 REJOIN_PAUSE = 0.2
 TURNED_AWAY_PAUSE = 1.0  # for a member that was dropped before it was ready
@@ -77,7 +78,8 @@ class MemberShell:
             self._link.sockets[0].context.term()
 
     def patience(self) -> float:
-        return min(self._core.patience(), self._pulse.interval if self._link else REJOIN_PAUSE)
+        """A little over a beat, so that an idle member wakes only for the hub's."""
+        return min(self._core.patience(), 1.25 * self._pulse.interval if self._link else REJOIN_PAUSE)
 
     def turn(self, seconds: float) -> bool:
         """Wait that long for a message, deal with it, and tick. Says whether there may be more to receive."""
@@ -112,6 +114,7 @@ class MemberShell:
             raise FatalError(f"refused: {message.reason}") if message.final else LinkLostError(message.reason)
         if isinstance(message, Welcome):
             self._pulse.shared, self._welcomed = message.settings, True
+            configure_tracing(self._role, message.settings)
         if not isinstance(message, Heartbeat):
             self._post(self._core.receive(sender, message, now))
 
@@ -135,12 +138,14 @@ class MemberShell:
             self._core.reset(time.monotonic())
             self._pulse.set_ready(False)
         elif self._complaint != str(error):
+            _settle_heap()  # the wait may be long
             self._complaint = str(error)
             log.info("waiting for the scheduler", bus=self._address.name, cause=self._complaint)
 
 
 def run_hub(core: Core, address: BusAddress, pulse: Pulse) -> None:
     _exit_on_signals()
+    configure_tracing("scheduler", pulse.shared)
     hub = Hub(address, pulse.shared.member_timeout)
     _settle_heap()
     pulse.set_ready(True)
@@ -151,7 +156,7 @@ def run_hub(core: Core, address: BusAddress, pulse: Pulse) -> None:
 
     try:
         while True:
-            subscriptions = hub.wait(min(core.patience(), hub.interval / 2))
+            subscriptions = hub.wait(core.patience(), time.monotonic())
             now = time.monotonic()
             pulse.progress()
             for sender, message in hub.receive(now, subscriptions):
@@ -173,5 +178,6 @@ def _exit_on_signals() -> None:
 
 def _settle_heap() -> None:
     """Exempt what start-up left behind from garbage collection, whose full passes would otherwise stall streams."""
-    if not gc.get_freeze_count():
+    if not gc.isenabled():
         gc.freeze()
+        gc.enable()

@@ -21,7 +21,7 @@ class Bus:
         self.hub, self.now, self.inbox, self.links = Hub(self.address, timeout=4), 100.0, [], []
 
     def turn(self):
-        self.inbox += self.hub.receive(self.now, self.hub.wait(0.01))
+        self.inbox += self.hub.receive(self.now, self.hub.wait(0.01, self.now))
         return self.inbox
 
     def heard(self):

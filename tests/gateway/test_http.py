@@ -3,7 +3,6 @@
 import json
 import socket
 
-import openai
 import pytest
 import torch
 import transformers
@@ -13,25 +12,22 @@ from tests.servers import REAL_MODEL, at_once, until
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
-@pytest.fixture
-def client(real_server):
-    return openai.OpenAI(base_url=f"{real_server.url}/v1", api_key="none", max_retries=0)
-
-
-def test_a_greedy_reply_is_that_of_transformers(client):
+def test_a_greedy_reply_is_that_of_transformers(openai_client):
     tokenizer = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.float32)
     inputs = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_tensors="pt")
     tokens = model.generate(**inputs, max_new_tokens=8, do_sample=False)[0, inputs["input_ids"].shape[1] :]
-    reply = client.chat.completions.create(model=REAL_MODEL, messages=QUESTION, temperature=0, max_completion_tokens=8)
+    reply = openai_client.chat.completions.create(
+        model=REAL_MODEL, messages=QUESTION, temperature=0, max_completion_tokens=8
+    )
     assert reply.choices[0].message.content == tokenizer.decode(tokens, skip_special_tokens=True)
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (inputs["input_ids"].shape[1], len(tokens))
 
 
-def test_a_streamed_chat_is_the_whole_one(client):
-    fields = {"model": client.models.list().data[0].id, "messages": QUESTION, "seed": 3, "max_tokens": 30}
-    whole = client.chat.completions.create(**fields)
-    *chunks, last = client.chat.completions.create(**fields, stream=True, stream_options={"include_usage": True})
+def test_a_streamed_chat_is_the_whole_one(openai_client):
+    fields = {"model": openai_client.models.list().data[0].id, "messages": QUESTION, "seed": 3, "max_tokens": 30}
+    whole = openai_client.chat.completions.create(**fields)
+    *chunks, last = openai_client.chat.completions.create(**fields, stream=True, stream_options={"include_usage": True})
     assert chunks[0].choices[0].delta.role == "assistant"
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == whole.choices[0].message.content
     assert chunks[-1].choices[0].finish_reason == whole.choices[0].finish_reason
@@ -53,8 +49,17 @@ def test_a_seed_gives_one_text_in_any_company(real_server):
         ('{"prompt": "a", "top_p": 2, "stream": true}', 400, "top_p"),
         ('{"prompt": "a", "max_tokens": 9000, "stream": true}', 400, "8192"),
         ('{"prompt": "a", "suffix": "b"}', 400, "suffix: this field is not supported"),
-        ('{"prompt": "a", "n": 2}', 400, "n:"),
-        ('{"prompt": ["a", "b"]}', 400, "several prompts"),
+        ('{"prompt": ["a", "b"], "n": 100}', 400, "128 choices"),
+        ('{"prompt": ["a", ""], "stream": true}', 400, "empty"),
+        ('{"prompt": "a", "priority": -1}', 400, "--allow-priority"),
+        ('{"prompt": "a", "deadline": 0.001, "max_tokens": 8000, "ignore_eos": true}', 408, "deadline"),
+        ('{"prompt": "a", "structured_outputs": {"json": {"const": 99999999999999999999}}}', 400, "64 bits"),
+        pytest.param(
+            '{"prompt": "a", "structured_outputs": {"json": ' + '{"not": ' * 70 + "1" + "}" * 72,
+            400,
+            "nested",
+            id="schema",
+        ),
         ('{"prompt": [1, 2.5]}', 400, "integer"),
         ('{"prompt": "\\ud800"}', 400, "nicode"),
         ('{"prompt": "a", "stop": ["\\ud800"]}', 400, "nicode"),

@@ -7,7 +7,7 @@ from tokenbus_common.errors import RequestError
 from tokenbus_common.messages import Accepted, Cancel, Encode, Member, Output, Roster
 from tokenbus_common.request import Ask
 from tokenbus_common.settings import GatewaySettings
-from tokenbus_gateway.table import MAX_FRUITLESS_ATTEMPTS, RequestTable
+from tokenbus_gateway.table import MAX_FRUITLESS_ATTEMPTS, Caller, RequestTable
 
 ASK = Ask(prompt="Hello")
 
@@ -84,7 +84,25 @@ def test_a_request_that_keeps_losing_its_tokenizer_is_ended(table):
 def test_admission_stops_at_the_limit_and_in_a_drain(table):
     for _ in range(4):
         table.open(ASK, print, 0)
-    for table.draining, code in ((False, "overloaded"), (True, "draining")):
+    for table.admission.draining, code in ((False, "overloaded"), (True, "draining")):
         with pytest.raises(RequestError) as refusal:
             table.open(ASK, print, 0)
         assert refusal.value.code == code
+
+
+def test_one_key_cannot_take_all_the_room():
+    table = RequestTable(GatewaySettings(api_key=("a", "b"), max_concurrent_requests_per_key=1), random.Random(0), 0)
+    first, second = (Caller(table.admission.tenant(key)) for key in "ab")
+    request = table.open(ASK, print, 0, first)
+    with pytest.raises(RequestError, match="with this key"):
+        table.open(ASK, print, 0, first)
+    table.open(ASK, print, 0, second)
+    table.cancel(request)
+    table.open(ASK, print, 0, first)
+
+
+def test_a_deadline_ends_a_request_and_cancels_its_attempt(table):
+    events = []
+    table.open(Ask(prompt="a", sampling={"deadline": 5}), events.append, 0)
+    assert (sent(table, Cancel, 4), len(sent(table, Cancel, 5))) == ([], 1)
+    assert [error.code for error in events] == ["deadline"]

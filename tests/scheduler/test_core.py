@@ -43,9 +43,11 @@ class Driver:
         self.send(name, Ready(capacity=Capacity(blocks=blocks, batch_size=batch_size, batch_tokens=batch_tokens)))
         return self
 
-    def submit(self, prompt, max_tokens=10):
-        route = Route(request="", attempt=next(self.attempts), gateway="gateway", detokenizer="detokenizer")
-        sampling = Sampling(max_tokens=max_tokens)
+    def submit(self, prompt, max_tokens=10, tenant="", **fields):
+        route = Route(
+            request="", attempt=next(self.attempts), gateway="gateway", detokenizer="detokenizer", tenant=tenant
+        )
+        sampling = Sampling(max_tokens=max_tokens, **fields)
         self.send("", Submit(route=route, prompt=prompt, output=[], sampling=sampling, stop_tokens=[], patience=60))
 
     def take(self, kind, receiver=None):
@@ -193,3 +195,17 @@ def test_a_new_request_waits_for_a_large_group_that_is_restarting():
     driver.submit([1] * 100)
     assert driver.take(Failed) == []
     assert driver.worker("back").take(Step, "back")
+
+
+def test_neither_another_tenant_nor_a_prompt_that_is_scored_uses_the_cache():
+    driver = Driver().worker("a", batch_tokens=200)
+    for fields in ({}, {}, {"tenant": "other"}, {"echo": True, "logprobs": 0}):
+        driver.submit([1] * 20, **fields)
+    assert [join.computed for join in driver.take(Step)[0].joins] == [0, 16, 0, 0]
+
+
+def test_a_lower_priority_number_starts_sooner():
+    driver = Driver().worker("a", batch_size=1)
+    for priority in (0, -5, 3):
+        driver.submit([priority + 10], priority=priority)
+    assert driver.take(Step)[0].joins[0].tokens == [5]

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from dataclasses import replace
 
 import pytest
 
@@ -73,3 +74,29 @@ def test_ranks_compute_the_model_and_meet_anew_when_one_is_killed(processes, tmp
     expected, (survivor, *_, victim) = texts(server, max_tokens=60), server.pids("worker")
     assert texts(server, lambda: os.kill(victim, signal.SIGKILL), max_tokens=60) == expected
     assert until(lambda: victim not in server.pids("worker") and server.pids("worker"))[0] == survivor
+
+
+def test_grammar_calls_and_scores_outlive_each_service(processes, tiny_model):
+    server = processes.gateway("serve", tiny_model, "--device", "cpu").ready()
+    word = {"type": "string", "pattern": "^[a-z]{600}$"}
+    tool = {
+        "function": {
+            "name": "say",
+            "parameters": {"properties": {"a": word}, "required": ["a"], "additionalProperties": False},
+        }
+    }
+    fields = {"tools": [tool], "tool_choice": {"function": {"name": "say"}}, "seed": 1, "logprobs": 1, "echo": True}
+    with Client(server.sdk) as client:
+
+        def pieces(role=None):
+            victims = server.ready().pids(role)
+            stream = client.stream_chat([{"role": "user", "content": "Hi"}], **fields)
+            early = [next(stream) for _ in range(60)]  # into the arguments
+            for victim in victims:
+                os.kill(victim, signal.SIGKILL)
+            return [replace(piece, usage=None) for piece in (*early, *stream)]
+
+        expected = pieces()
+        assert (expected[-1].finish_reason, bool(expected[0].prompt_logprobs)) == ("tool_calls", True)
+        for role in ("detokenizer", "worker", "gateway"):
+            assert pieces(role) == expected, role

@@ -22,13 +22,14 @@ def welcomed(model, source=None, **settings):
     return core
 
 
-def mail(core, **ask):
+def mail(core, messages=None, **ask):
+    ask = {"chat": {"messages": messages}, **ask} if messages else ask
     route = Route(request="", attempt=0, gateway="gateway", detokenizer="")
     return core.receive("gateway", Encode(route=route, ask=Ask(**ask), patience=1), 0)
 
 
 def answer(core, **ask):
-    return mail(core, **ask)[0][1]
+    return (mail(core, **ask) or until(lambda: core.tick(0)))[0][1]
 
 
 @pytest.fixture(scope="module")
@@ -91,3 +92,66 @@ def test_a_large_prompt_is_answered_later_and_a_small_one_at_once():
 def test_another_model_is_refused(tiny_model):
     with pytest.raises(FatalError, match=r"refused: the config or tokenizer .* differs"):
         welcomed(REAL_MODEL, source=str(tiny_model))
+
+
+TOOLS = [{"function": {"name": "add", "parameters": {"properties": {"a": {"type": "integer"}}}}}]
+HISTORY = [
+    *CHAT,
+    {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "add", "arguments": '{"a": 1}'}}]},
+    {"role": "tool", "tool_call_id": "1", "content": "2"},
+]
+
+
+def templated(tiny_model, tmp_path, template):
+    (tmp_path / "template").write_text(template)
+    core = welcomed(tiny_model, chat_template=tmp_path / "template")
+
+    def ask(**chat):
+        submit = answer(core, chat={"messages": CHAT, **chat})
+        return answer(core, task="detokenize", prompt=submit.prompt).text, submit
+
+    return ask
+
+
+def test_a_template_that_knows_tools_gets_them_and_decides_the_format(tiny_model, tmp_path):
+    template = "[TOOL_CALLS]{{ tools[0].function.name if tools }} {% for each in messages[1:2] %}"
+    ask = templated(tiny_model, tmp_path, template + "{{ each.tool_calls[0].function.arguments.a }}{% endfor %}")
+    text, submit = ask(messages=HISTORY, tools=TOOLS)
+    assert (text, submit.reading.tool_format, submit.grammar) == ("[TOOL_CALLS]add 1", "mistral", None)
+    text, submit = ask(tools=TOOLS, tool_choice="none")
+    assert (text, submit.reading.tools) == ("[TOOL_CALLS] ", [])
+
+
+def test_for_any_other_template_tools_become_text(tiny_model, tmp_path):
+    ask = templated(tiny_model, tmp_path, "{% for each in messages %}[{{ each.role }}]{{ each.content }}{% endfor %}")
+    text, _ = ask(messages=HISTORY, tools=TOOLS)
+    assert text.startswith('[user]You can call these tools:\n{"name": "add"')
+    assert '[assistant]<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>[user]<tool_response>' in text
+
+
+def test_template_arguments_reach_the_template_and_the_prompt_may_begin_the_reasoning(tiny_model, tmp_path):
+    ask = templated(tiny_model, tmp_path, "{{ '<think>\n' if eager else 'a' }}{# </think> #}")
+    assert [ask(chat_template_kwargs={"eager": eager})[1].reading.reasoning for eager in (1, 0)] == [
+        "begun",
+        "possible",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("ask", "cause"),
+    [
+        ({"chat": {"messages": CHAT, "chat_template_kwargs": {"chat_template": "x"}}}, "cannot set chat_template"),
+        ({"chat": {"messages": CHAT, "tool_choice": "required"}}, "not among the tools"),
+        ({"prompt": "a", "sampling": {"structured_outputs": {"regex": "("}}}, "cannot be used"),
+        ({"prompt": "a", "sampling": {"structured_outputs": {"json": {"type": "nonsense"}}}}, "nonsense"),
+        ({"prompt": "a", "sampling": {"structured_outputs": {"regex": "a"}, "min_tokens": 3}}, "min_tokens"),
+        ({"prompt": "a", "task": "embed"}, "not embeddings"),
+    ],
+)
+def test_a_feature_that_cannot_work_is_refused(core, ask, cause):
+    assert cause in answer(core, **ask).message
+
+
+def test_a_grammar_that_is_slow_to_compile_is_refused(core, monkeypatch):
+    monkeypatch.setattr("tokenbus_tokenizer.grammars.MAX_SECONDS", -1)
+    assert "to compile" in answer(core, prompt="a", sampling={"structured_outputs": {"json_object": True}}).message

@@ -9,8 +9,11 @@ import torch
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from tests.models import cpu, loader_for, transformers_logits
+from tokenbus_common.grammar import Matchers
 from tokenbus_common.messages import Join, Step
+from tokenbus_common.model_files import ModelFiles
 from tokenbus_common.request import Sampling
+from tokenbus_common.settings import ModelSettings
 from tokenbus_worker.backends.cpu import CpuBackend, instruction_sets
 from tokenbus_worker.backends.reference import ReferenceBackend
 from tokenbus_worker.draws import Draws
@@ -40,7 +43,7 @@ def step(counts, joins=()):
 
 
 def generate(runner, joining, count):
-    runner.slots.clear()
+    runner.clear()
     steps = [step({joining.sequence: len(joining.tokens)}, [joining]), *[step({joining.sequence: 1})] * (count - 1)]
     return [token for each in steps for token in runner.launch(each).land().tokens]
 
@@ -107,3 +110,11 @@ def test_draws_follow_the_distribution_that_transformers_defines():
     kept = expected > 0
     assert torch.equal(seen > 0, kept)
     assert ((seen - expected)[kept] ** 2 / expected[kept]).sum() < 3 * kept.sum()
+
+
+def test_a_grammar_that_breaks_under_way_ends_its_sequence_alone(tiny_model):
+    files, runner = ModelFiles(str(tiny_model), None), runner_for(tiny_model, CpuBackend(cpu()))
+    runner.matchers = Matchers(files, files.card("", ModelSettings()))
+    strayed = join(0, [1, 2], prompt_length=1).model_copy(update={"grammar": 'start: "abc"'})
+    result = runner.launch(step({0: 2, 1: 1}, [strayed, join(1, [1])])).land()
+    assert (result.sequences, list(result.failures)) == ([1], [0])

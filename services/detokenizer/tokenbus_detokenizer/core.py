@@ -2,20 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 
-from tokenbus_common.messages import HUB, Cancel, Close, End, Mail, Message, Open, Output, Ready, Tokens, Welcome
+from tokenbus_common.messages import HUB, Cancel, Close, Mail, Message, Open, Output, Ready, Tokens, Welcome
 from tokenbus_common.model_files import ModelCard
 from tokenbus_common.shell import Core
+from tokenbus_detokenizer.reply import Reply
 from tokenbus_detokenizer.spelling import Spelling
-from tokenbus_detokenizer.text import Text
-
-
-@dataclass
-class _Reply:
-    gateway: str
-    cached_tokens: int
-    text: Text
 
 
 class Detokenizer(Core):
@@ -23,19 +15,18 @@ class Detokenizer(Core):
         self._load = load
         self._model: ModelCard | None = None
         self._spelling: Spelling
-        self.replies: dict[int, _Reply] = {}  # by attempt
+        self.replies: dict[int, Reply] = {}  # by attempt
 
     def receive(self, sender: str, message: Message, now: float) -> Mail:
         match message:
             case Tokens():
                 return self._decode(message)
-            case Open(route=route):
-                text = Text(self._spelling, message.sampling, message.output)
-                self.replies[route.attempt] = _Reply(route.gateway, message.cached_tokens, text)
-            case Close():
-                self.replies.pop(message.attempt, None)
+            case Open():
+                self.replies[message.route.attempt] = Reply(self._spelling, message)
+            case Close() if message.attempt in self.replies:
+                self.replies.pop(message.attempt).span.end()
             case Welcome():
-                if message.model != self._model:
+                if message.model != self._model and not message.model.embeds:
                     self._spelling, self._model = self._load(message.model), message.model
                 return [(HUB, Ready())]
         return []
@@ -44,20 +35,20 @@ class Detokenizer(Core):
         self.replies.clear()
 
     def _decode(self, batch: Tokens) -> Mail:
-        outputs: dict[str, Output] = defaultdict(lambda: Output(attempts=[], tokens=[], texts=[], ends={}))
+        outputs: dict[str, Output] = defaultdict(lambda: Output(attempts=[], tokens=[], texts=[], ends={}, extras={}))
         cancels: Mail = []
-        for attempt, token in zip(batch.attempts, batch.tokens, strict=True):
+        for row, (attempt, token) in enumerate(zip(batch.attempts, batch.tokens, strict=True)):
             if (reply := self.replies.get(attempt)) is None:
-                continue  # a stop string ended it, and the scheduler has yet to hear
-            output, reason = outputs[reply.gateway], batch.ends.get(attempt)
-            text = "" if reason == "stop" else reply.text.add(token)  # a stop token is counted, not spelled
-            if reply.text.stopped:
-                reason = "stop"
-                cancels.append((HUB, Cancel(attempt=attempt)))
-            if reason:
-                text += reply.text.flush()
-                output.ends[attempt] = End(reason=reason, cached_tokens=reply.cached_tokens)
-                del self.replies[attempt]
+                continue  # its text has ended it, and the scheduler has yet to hear
+            output = outputs[reply.gateway]
+            text, extra = reply.add(token, batch.ends.get(attempt), batch.scores.get(row))
+            if extra:
+                output.extras[len(output.tokens)] = extra
+            if reply.end:
+                output.ends[attempt] = reply.end
+                self.replies.pop(attempt).span.end()
+                if attempt not in batch.ends:
+                    cancels.append((HUB, Cancel(attempt=attempt)))
             output.attempts.append(attempt)
             output.tokens.append(token)
             output.texts.append(text)

@@ -1,6 +1,7 @@
 """One reply's text. What it releases depends on the tokens alone, so a replay finds its place exactly."""
 
 import codecs
+from collections.abc import Collection
 
 from tokenbus_common.request import Sampling
 from tokenbus_detokenizer.spelling import Spelling
@@ -9,14 +10,20 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Text:
-    def __init__(self, spelling: Spelling, sampling: Sampling, delivered: list[int]) -> None:
+    def __init__(
+        self, spelling: Spelling, sampling: Sampling, delivered: list[int], markers: Collection[str] = ()
+    ) -> None:
         self.stopped = False  # at a stop string
         self._spelling, self._stops = spelling, sampling.stop
+        self._keeps_stop = sampling.include_stop_str_in_output
         self._hidden = spelling.special if sampling.skip_special_tokens else set()
+        if markers:
+            self._hidden = {token for token in self._hidden if spelling[token].decode() not in markers}
         self._unstoppable = sampling.min_tokens - len(delivered)  # tokens yet to come that cannot stop it
         self._utf8 = _Utf8Decoder("replace")
         self._held = ""  # might be the start of a stop string
-        self._hold(self._utf8.decode(b"".join(spelling[token] for token in delivered if token not in self._hidden)))
+        spelled = b"".join(spelling[token] for token in delivered if token not in self._hidden)
+        self.replayed = self._hold(self._utf8.decode(spelled))  # what the delivered tokens have released
 
     def add(self, token: int) -> str:
         """The text that this token releases."""
@@ -26,10 +33,10 @@ class Text:
         text, seen = self._held + fresh, len(self._held)
         self._unstoppable -= 1
         if self._unstoppable < 0:
-            starts = [text.find(stop, max(0, seen - len(stop) + 1)) for stop in self._stops]
-            if max(starts) >= 0:
+            found = [(text.find(stop, max(0, seen - len(stop) + 1)), len(stop)) for stop in self._stops]
+            if first := min((each for each in found if each[0] >= 0), default=None):
                 self.stopped = True
-                return text[: min(start for start in starts if start >= 0)]
+                return text[: sum(first) if self._keeps_stop else first[0]]
         return self._hold(text)
 
     def _hold(self, text: str) -> str:

@@ -14,7 +14,8 @@ from tokenbus_common.errors import FatalError, RequestError, explain
 from tokenbus_common.keys import read_key
 from tokenbus_common.request import MAX_REQUEST_BYTES, Ask
 from tokenbus_common.settings import GatewaySettings
-from tokenbus_gateway.table import Piece, Request, RequestTable
+from tokenbus_gateway.pieces import NO_EXTRA, Piece
+from tokenbus_gateway.table import Caller, Request, RequestTable
 
 VERSION = 1
 LEASE_SECONDS = 15.0
@@ -26,6 +27,7 @@ BURST = 64  # messages between two turns of the event loop
 class Hello(BaseModel):
     type: Literal["hello"]
     version: StrictInt
+    api_key: str | None = None
 
 
 class Ping(BaseModel):
@@ -36,6 +38,7 @@ class Generate(BaseModel):
     type: Literal["generate"]
     id: StrictInt
     request: Any  # checked apart, so that its error can carry the id
+    traceparent: Annotated[str, Field(max_length=256)] | None = None
 
 
 class Cancel(BaseModel):
@@ -50,6 +53,7 @@ _commands: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discrimin
 @dataclass
 class _Client:
     heard: float
+    tenant: str
     requests: dict[int, Request] = field(default_factory=dict)
 
 
@@ -104,7 +108,9 @@ class SdkPort:
             return self._refuse(identity, None, "no_lease", "this connection has no lease; say hello on a new one")
         client.heard = now
         if isinstance(command, Ping):
-            self._reply(identity, {"type": "pong", "serving": not (self._table.missing or self._table.draining)})
+            self._reply(
+                identity, {"type": "pong", "serving": not (self._table.missing or self._table.admission.draining)}
+            )
         elif isinstance(command, Generate):
             self._open(identity, client, command, size)
         elif request := client.requests.pop(command.id, None):
@@ -117,16 +123,21 @@ class SdkPort:
         elif len(self._clients) >= MAX_CLIENTS:
             self._refuse(identity, None, "overloaded", f"{MAX_CLIENTS} clients are connected, which is the limit")
         else:
-            self._clients.setdefault(identity, _Client(now))
+            try:
+                self._clients.setdefault(identity, _Client(now, self._table.admission.tenant(hello.api_key)))
+            except RequestError as error:
+                return self._refuse(identity, None, error.code, str(error))
             self._reply(identity, {"type": "welcome", "version": VERSION, "lease": LEASE_SECONDS})
+        return None
 
     def _open(self, identity: bytes, client: _Client, command: Generate, size: int) -> None:
         if command.id in client.requests:
             return self._refuse(identity, None, "protocol", f"the id {command.id} is that of an open request")
         try:
-            self._table.check_size(size)
+            self._table.admission.check_size(size, self._table.model)
             listener = partial(self._forward, identity, client, command.id)
-            client.requests[command.id] = self._table.open(Ask.model_validate(command.request), listener, client.heard)
+            ask, caller = Ask.model_validate(command.request), Caller(client.tenant, command.traceparent)
+            client.requests[command.id] = self._table.open(ask, listener, client.heard, caller)
         except ValidationError as error:
             return self._refuse(identity, command.id, "invalid_request", explain(error))
         except RequestError as error:
@@ -137,8 +148,12 @@ class SdkPort:
         if isinstance(event, RequestError):
             del client.requests[request_id]
             self._refuse(identity, request_id, event.code, str(event))
-        elif event.token_ids:
+        elif not event.opening:
             reply = {"type": "piece", "id": request_id, "text": event.text, "token_ids": event.token_ids}
+            if event.extra is not NO_EXTRA:
+                reply |= event.extra.model_dump(exclude_defaults=True)
+            if event.vector:
+                reply["vector"] = event.vector
             if event.usage:
                 del client.requests[request_id]
                 reply |= {"finish_reason": event.finish_reason, "usage": vars(event.usage)}

@@ -6,7 +6,7 @@ import signal
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import uvicorn
 import uvloop
@@ -22,6 +22,7 @@ from tokenbus_gateway.http.app import create_app
 from tokenbus_gateway.sdk_port import SdkPort
 from tokenbus_gateway.table import RequestTable
 
+STALL_SECONDS = 60  # a client that takes nothing of what waits for it for this long is cut off
 KEEP_ALIVE_SECONDS = 75  # past the idle time of common proxies, which would otherwise send into a closing connection
 
 
@@ -30,9 +31,19 @@ def run_gateway(settings: GatewaySettings, address: BusAddress, pulse: Pulse) ->
 
 
 class _HttpServer(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.drained = asyncio.Event()
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # uvicorn would stop listening at once, and a drain answers 503
+
+    async def main_loop(self) -> None:
+        """uvicorn's own wakes ten times a second, which would be most of what an idle server does."""
+        while not await self.on_tick(0):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.drained.wait(), 1)
 
 
 async def _serve(settings: GatewaySettings, address: BusAddress, pulse: Pulse) -> None:
@@ -42,10 +53,14 @@ async def _serve(settings: GatewaySettings, address: BusAddress, pulse: Pulse) -
     except OSError as error:
         cause = str(error.strerror).partition(" (")[0]
         raise FatalError(f"cannot listen on {settings.host}:{settings.port} (--port): {cause}") from None
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # each connection inherits it
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * STALL_SECONDS)
     table = RequestTable(settings, random.SystemRandom(), time.monotonic())
     sdk_port, shell = SdkPort(table, settings), MemberShell("gateway", table, address, pulse)
     options = uvicorn.Config(
-        create_app(table),
+        create_app(table, settings),
+        ssl_certfile=settings.ssl_certfile,
+        ssl_keyfile=settings.ssl_keyfile,
         log_config=None,
         access_log=False,
         lifespan="off",
@@ -54,6 +69,10 @@ async def _serve(settings: GatewaySettings, address: BusAddress, pulse: Pulse) -
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=2,
     )
+    try:
+        options.load()
+    except OSError as error:
+        raise FatalError(f"cannot use --ssl-certfile and --ssl-keyfile: {error}") from None
     http = _HttpServer(options)
     tasks = [
         asyncio.create_task(each)
@@ -90,14 +109,14 @@ async def _follow_bus(shell: MemberShell, table: RequestTable) -> None:
             timer.cancel()
 
 
-async def _drain(table: RequestTable, settings: GatewaySettings, http: uvicorn.Server) -> None:
+async def _drain(table: RequestTable, settings: GatewaySettings, http: _HttpServer) -> None:
     signalled = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     await signalled.wait()
     signalled.clear()  # from here on only SIGINT ends the wait: systemd and the supervisor both send SIGTERM
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, lambda: None)
-    table.draining, deadline = True, time.monotonic() + settings.graceful_termination_timeout
+    table.admission.draining, deadline = True, time.monotonic() + settings.graceful_termination_timeout
     if table.requests:
         log.info("draining", requests=len(table.requests), seconds=settings.graceful_termination_timeout)
     while table.requests and time.monotonic() < deadline and not signalled.is_set():
@@ -105,3 +124,4 @@ async def _drain(table: RequestTable, settings: GatewaySettings, http: uvicorn.S
     for request in list(table.requests):
         table.fail(request, RequestError("the server shut down before the reply was complete", "draining"))
     http.should_exit = True
+    http.drained.set()

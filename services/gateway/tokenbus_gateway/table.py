@@ -5,52 +5,48 @@ import math
 import random
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tokenbus_common.errors import RequestError
 from tokenbus_common.logs import log
 from tokenbus_common.messages import (
     HUB,
     Accepted,
+    Answer,
     Cancel,
     Encode,
+    Extra,
     Failed,
     Mail,
     Message,
+    Notice,
     Output,
     Ready,
     Role,
     Roster,
     Route,
     Welcome,
-    encode,
 )
 from tokenbus_common.model_files import ModelCard
-from tokenbus_common.request import DEFAULT_COMPLETION_TOKENS, MAX_REQUEST_BYTES, Ask, FinishReason
+from tokenbus_common.request import DEFAULT_COMPLETION_TOKENS, Ask
 from tokenbus_common.settings import GatewaySettings
 from tokenbus_common.shell import Core
+from tokenbus_common.tracing import Span
+from tokenbus_gateway.admission import Admission
+from tokenbus_gateway.metrics import Metrics
+from tokenbus_gateway.pieces import NO_EXTRA, Piece, Usage
 
 NEEDED: list[Role] = ["scheduler", "tokenizer", "worker", "detokenizer"]
 MAX_FRUITLESS_ATTEMPTS = 10
 
 
 @dataclass(frozen=True)
-class Usage:
-    prompt_tokens: int
-    completion_tokens: int
-    cached_tokens: int
+class Caller:
+    tenant: str = ""
+    traceparent: str | None = None
 
 
-@dataclass
-class Piece:
-    """The first piece has no tokens, and says that the request has passed every check. The last has the usage."""
-
-    text: str = ""
-    token_ids: list[int] = field(default_factory=list)
-    finish_reason: FinishReason | None = None
-    usage: Usage | None = None
-
-
+ANYONE = Caller()
 Listener = Callable[[Piece | RequestError], None]
 
 
@@ -59,12 +55,15 @@ class Request:
     id: str
     ask: Ask
     listener: Listener
+    tenant: str
+    span: Span
     opened: float
     heard: float  # when its last token came
     output: list[int]
     prompt_tokens: int | None = None
     route: Route | None = None  # of the attempt under way
     tokenizer: str | None = None  # until that attempt has reached the scheduler
+    reasoning_tokens: int = 0
     fruitless: int = 0  # attempts since its last token
 
 
@@ -73,7 +72,7 @@ class RequestTable(Core):
         self.model: ModelCard | None = None
         self.roster = Roster(members=[])
         self.missing = NEEDED
-        self.draining = False
+        self.admission, self.metrics = Admission(settings), Metrics()
         self.requests: dict[Request, None] = {}
         self.id = ""  # on the bus
         self.wake: Callable[[], None] = lambda: None  # asks the shell for a tick
@@ -82,37 +81,33 @@ class RequestTable(Core):
         self._by_attempt: dict[int, Request] = {}
         self._attempts = itertools.count(rng.getrandbits(62))
         self._load: Counter[str] = Counter()  # attempts by tokenizer and detokenizer
+        self._deadlines: dict[Request, float] = {}
+        self._next_deadline = math.inf  # or earlier
         self._outbox: Mail = []
         self._missing_since = now
 
-    def check_size(self, size: int) -> None:
-        """Parsing a request holds every stream up, so its limit follows the context."""
-        limit = min(MAX_REQUEST_BYTES, (4 << 20) + 16 * self.model.max_total_tokens if self.model else math.inf)
-        if size > limit:
-            raise RequestError(f"the request is larger than the limit of {limit} bytes", "too_large")
-
-    def open(self, ask: Ask, listener: Listener, now: float) -> Request:
-        """The listener gets pieces up to one with a finish reason, or up to one error."""
-        if self.draining:
-            raise RequestError("the server is shutting down", "draining")
-        if len(self.requests) >= self._settings.max_concurrent_requests:
-            raise RequestError(f"{len(self.requests)} requests are open, which is the limit", "overloaded")
-        if self.model and isinstance(ask.prompt, list) and len(ask.prompt) > self.model.max_total_tokens:
-            raise RequestError(
-                f"the prompt has {len(ask.prompt)} tokens; the context has {self.model.max_total_tokens}"
-            )
+    def open(self, ask: Ask, listener: Listener, now: float, caller: Caller = ANYONE) -> Request:
+        """The listener gets pieces up to one with the usage, or up to one error."""
         try:
-            encode(ask)
-        except UnicodeEncodeError:
-            raise RequestError("the request has a lone surrogate, which is no Unicode text") from None
+            self.admission.check(ask, caller.tenant, self.model)
+        except RequestError as error:
+            self.metrics.requests.labels(error.code).inc()
+            raise
         seed, most = ask.sampling.seed, ask.sampling.max_tokens
         defaults = {
             "seed": self._rng.getrandbits(63) if seed is None else seed,
-            "max_tokens": most or (None if ask.messages else DEFAULT_COMPLETION_TOKENS),
+            "max_tokens": DEFAULT_COMPLETION_TOKENS if most is None and not ask.chat else most,
         }
+        if ask.task == "embed":
+            defaults["max_tokens"] = 1
         ask = ask.model_copy(update={"sampling": ask.sampling.model_copy(update=defaults)})
-        request = Request(f"{self._rng.getrandbits(96):024x}", ask, listener, now, now, list(ask.output))
+        name, span = f"{self._rng.getrandbits(96):024x}", Span(ask.task, caller.traceparent)
+        request = Request(name, ask, listener, caller.tenant, span, now, now, list(ask.output))
         self.requests[request] = self.unsent[request] = None
+        self.admission.open[caller.tenant] += 1
+        if ask.sampling.deadline:
+            self._deadlines[request] = now + ask.sampling.deadline
+            self._next_deadline = min(self._next_deadline, self._deadlines[request])
         self.wake()
         return request
 
@@ -120,13 +115,15 @@ class RequestTable(Core):
         """Does nothing to a request that has ended."""
         if request in self.requests:
             log.info("cancelled", request=request.id, completion_tokens=len(request.output))
-            self._close(request, tell_scheduler=True)
+            self._close(request, "cancelled")
             self.wake()
 
     def fail(self, request: Request, error: RequestError) -> None:
         # What is wrong with a request is for its client alone, since a template's complaint may quote the prompt.
-        log.info("failed", request=request.id, code=error.code, cause=error.code != "invalid_request" and str(error))
-        self._close(request, tell_scheduler=True)
+        log.info(
+            "failed", request=request.id, code=error.code, cause="" if error.code == "invalid_request" else str(error)
+        )
+        self._close(request, error.code)
         request.listener(error)
 
     def receive(self, sender: str, message: Message, now: float) -> Mail:
@@ -135,6 +132,10 @@ class RequestTable(Core):
                 self._deliver(message, now)
             case Accepted():
                 self._accept(message)
+            case Notice() if message.attempt in self._by_attempt:
+                self.metrics.note(message)
+            case Answer() if message.attempt in self._by_attempt:
+                self._answer(self._by_attempt[message.attempt], message, now)
             case Failed() if message.attempt in self._by_attempt:
                 self.fail(self._by_attempt[message.attempt], RequestError(message.message, message.code))
             case Roster():
@@ -156,8 +157,17 @@ class RequestTable(Core):
             error = RequestError(f"waited {patience:g} s for a {self.missing[0]}, and none has joined", "unavailable")
             for request in [each for each in self.requests if now - each.heard > patience]:
                 self.fail(request, error)
+        if now >= self._next_deadline:
+            for request in [each for each, deadline in self._deadlines.items() if now >= deadline]:
+                self.fail(
+                    request, RequestError(f"the deadline of {request.ask.sampling.deadline:g} s has passed", "deadline")
+                )
+            self._next_deadline = min(self._deadlines.values(), default=math.inf)
         mail, self._outbox = self._outbox, []
         return mail
+
+    def patience(self) -> float:
+        return 0.05 if self._deadlines else math.inf
 
     def reset(self, now: float) -> None:
         self._follow(Roster(members=[]), now)
@@ -167,7 +177,12 @@ class RequestTable(Core):
         del self.unsent[request]
         request.tokenizer, detokenizer = self._pick("tokenizer"), self._pick("detokenizer")
         request.route = Route(
-            request=request.id, attempt=next(self._attempts), gateway=self.id, detokenizer=detokenizer
+            request=request.id,
+            attempt=next(self._attempts),
+            gateway=self.id,
+            detokenizer=detokenizer,
+            tenant=request.tenant,
+            traceparent=request.span.traceparent,
         )
         self._by_attempt[request.route.attempt] = request
         ask = request.ask.model_copy(update={"output": list(request.output)})
@@ -192,19 +207,38 @@ class RequestTable(Core):
 
     def _deliver(self, output: Output, now: float) -> None:
         last_rows = {attempt: row for row, attempt in enumerate(output.attempts)} if output.ends else {}
+        delivered = 0
         for row, (attempt, token, text) in enumerate(zip(output.attempts, output.tokens, output.texts, strict=True)):
             if (request := self._by_attempt.get(attempt)) is None:
                 continue  # cancelled since it was accepted, and the scheduler has been told
-            request.output.append(token)
-            request.fruitless, request.heard = 0, now
-            piece = Piece(text, [token])
+            piece = Piece(text, [token], output.extras.get(row, NO_EXTRA))
+            (self.metrics.token_gap if request.output else self.metrics.first_token).observe(now - request.heard)
+            if request.ask.sampling.max_tokens == 0:  # only its prompt's scores were wanted
+                piece = Piece(extra=Extra(echo=piece.extra.echo, prompt_logprobs=piece.extra.prompt_logprobs))
+            request.output += piece.token_ids
+            request.fruitless, request.heard, delivered = 0, now, delivered + len(piece.token_ids)
+            request.reasoning_tokens += bool(piece.extra.reasoning)
             if (end := output.ends.get(attempt)) and last_rows[attempt] == row:
-                usage = Usage(request.prompt_tokens or 0, len(request.output), end.cached_tokens)
-                piece.finish_reason, piece.usage = end.reason, usage
-                seconds = round(now - request.opened, 3)
-                log.info("finished", request=request.id, reason=end.reason, **vars(usage), seconds=seconds)
-                self._close(request, tell_scheduler=False)
+                piece.finish_reason, piece.at_stop_string = (
+                    end.reason if piece.token_ids else "length",
+                    end.at_stop_string,
+                )
+                piece.usage = self._finish(request, end.cached_tokens, now)
             request.listener(piece)
+        self.metrics.generation_tokens.inc(delivered)
+
+    def _answer(self, request: Request, answer: Answer, now: float) -> None:
+        usage = self._finish(request, 0, now)
+        request.listener(Piece(answer.text, answer.tokens, finish_reason="stop", usage=usage, vector=answer.vector))
+
+    def _finish(self, request: Request, cached_tokens: int, now: float) -> Usage:
+        usage = Usage(request.prompt_tokens or 0, len(request.output), cached_tokens, request.reasoning_tokens)
+        self.metrics.prompt_tokens.inc(usage.prompt_tokens)
+        self.metrics.cached_tokens.inc(cached_tokens)
+        counts = {"prompt_tokens": usage.prompt_tokens, "completion_tokens": usage.completion_tokens}
+        log.info("finished", request=request.id, **counts, seconds=round(now - request.opened, 3))
+        self._close(request, "finished")
+        return usage
 
     def _follow(self, roster: Roster, now: float) -> None:
         lost = {member.id for member in self.roster.members} - {member.id for member in roster.members}
@@ -225,13 +259,19 @@ class RequestTable(Core):
             self.fail(request, RequestError(cause, "internal"))
         else:
             log.info("recovering", request=request.id, completion_tokens=len(request.output))
+            self.metrics.recoveries.inc()
             self._end_attempt(request, tell_scheduler=True)
             self.unsent[request] = None
 
-    def _close(self, request: Request, tell_scheduler: bool) -> None:
+    def _close(self, request: Request, outcome: str) -> None:
         del self.requests[request]
         self.unsent.pop(request, None)
-        self._end_attempt(request, tell_scheduler)
+        self._deadlines.pop(request, None)
+        self.admission.open[request.tenant] -= 1
+        self.metrics.requests.labels(outcome).inc()
+        error = None if outcome in ("finished", "cancelled") else outcome
+        request.span.end(error, request=request.id, outcome=outcome, completion_tokens=len(request.output))
+        self._end_attempt(request, tell_scheduler=outcome != "finished")
 
     def _end_attempt(self, request: Request, tell_scheduler: bool) -> None:
         if route := request.route:

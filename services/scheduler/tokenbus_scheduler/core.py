@@ -9,6 +9,7 @@ from tokenbus_common.errors import ErrorCode
 from tokenbus_common.logs import log
 from tokenbus_common.messages import (
     Accepted,
+    Answer,
     Cancel,
     Close,
     Failed,
@@ -17,8 +18,8 @@ from tokenbus_common.messages import (
     Mail,
     Member,
     Message,
+    Notice,
     Offer,
-    Open,
     Ready,
     StepResult,
     Submit,
@@ -26,6 +27,7 @@ from tokenbus_common.messages import (
     Welcome,
 )
 from tokenbus_common.shell import Core
+from tokenbus_common.tracing import Span
 from tokenbus_scheduler.group import Group
 from tokenbus_scheduler.membership import Membership, Seat
 from tokenbus_scheduler.roster import draw_roster
@@ -41,7 +43,7 @@ class Scheduler(Core):
         self._welcome, self._own = welcome, own
         self.membership = Membership(welcome.model.weights)
         self.sequences: dict[int, Sequence] = {}  # by attempt
-        self._queue: list[tuple[int, Sequence]] = []  # a heap by arrival; those that have ended are skipped
+        self._queue: list[tuple[tuple[int, int], Sequence]] = []  # a heap; those that have ended are skipped
         self._placed: dict[Sequence, Group] = {}
         self._stranded: dict[Sequence, float] = {}  # until when
         self._largest = 0  # the longest sequence that a group can hold, counting groups that may yet come back
@@ -54,7 +56,7 @@ class Scheduler(Core):
             case StepResult():
                 return self._take_result(self.membership.groups[sender], message, now)
             case Submit():
-                return self._submit(message)
+                return self._submit(message, now)
             case Cancel() if message.attempt in self.sequences:
                 return self._abandon(self.sequences[message.attempt])
             case Hello():
@@ -74,8 +76,11 @@ class Scheduler(Core):
         for group in self.membership.groups.values():
             while step := group.plan(now):
                 mail += [(rank, step) for rank in group.ranks]
+            while group.started:
+                mail.append(self._start(group.started.pop(), now))
             while group.preempted:
-                self._enqueue(group.preempted.pop())
+                self._enqueue(sequence := group.preempted.pop())
+                mail.append((sequence.route.gateway, Notice(attempt=sequence.attempt, event="preempted")))
         for sequence in [each for each, deadline in self._stranded.items() if now > deadline]:
             self._largest = self._room()
             cause = f"no worker that can hold {sequence.need} tokens has joined in {sequence.patience:g} s"
@@ -89,12 +94,13 @@ class Scheduler(Core):
     def patience(self) -> float:
         return ROSTER_INTERVAL if self._roster_due < math.inf else math.inf
 
-    def _submit(self, submit: Submit) -> Mail:
+    def _submit(self, submit: Submit, now: float) -> Mail:
         route, wanted = submit.route, submit.sampling.max_tokens
         if route.gateway not in self.membership.seats or route.detokenizer not in self.membership.seats:
             return []  # the gateway, if it lives, hears of that and tries again
-        limit = len(submit.prompt) + wanted if wanted else self._welcome.model.max_total_tokens
-        sequence = Sequence(submit, next(self._arrivals), limit)
+        model = self._welcome.model  # with a max_tokens of 0, the gateway drops the one token
+        limit = model.max_total_tokens if wanted is None else len(submit.prompt) + max(1, wanted)
+        sequence = Sequence(submit, next(self._arrivals), limit, model.embeds, now)
         if 0 < self._largest < sequence.need and not submit.output:  # a stream under way waits for its large group
             cause = f"the prompt and its reply need {sequence.need} tokens, and the KV cache holds {self._largest}"
             return [(route.gateway, Failed(attempt=route.attempt, code="invalid_request", message=cause))]
@@ -107,7 +113,7 @@ class Scheduler(Core):
 
     def _enqueue(self, sequence: Sequence) -> None:
         self._placed.pop(sequence, None)
-        heapq.heappush(self._queue, (sequence.arrival, sequence))
+        heapq.heappush(self._queue, (sequence.turn, sequence))
 
     def _place(self, now: float) -> None:
         """Give the oldest sequences to the groups where they start soonest, while any group has room."""
@@ -134,20 +140,27 @@ class Scheduler(Core):
 
         return min(bids, key=cost, default=None)
 
+    def _start(self, sequence: Sequence, now: float) -> tuple[str, Message]:
+        sequence.span.end()
+        sequence.span = Span("compute", sequence.route.traceparent)
+        return sequence.route.gateway, Notice(attempt=sequence.attempt, event="started", seconds=now - sequence.queued)
+
     def _take_result(self, group: Group, result: StepResult, now: float) -> Mail:
         group.land(now)
-        mail: Mail = []
-        batches: dict[str, Tokens] = defaultdict(lambda: Tokens(attempts=[], tokens=[], ends={}))
+        mail = self._take_extras(group, result)
+        batches: dict[str, Tokens] = defaultdict(lambda: Tokens(attempts=[], tokens=[], ends={}, scores={}))
         stopped = set(result.stopped)
         for sequence_id, token in zip(result.sequences, result.tokens, strict=True):
             if (sequence := group.running.get(sequence_id)) is None:
                 continue
             detokenizer = sequence.route.detokenizer
             if not sequence.opened:
-                mail.append((detokenizer, self._open(sequence)))
+                mail.append((detokenizer, sequence.open()))
             group.extend(sequence, token)
             sequence.strikes, sequence.arithmetic = 0, group.arithmetic
             batch = batches[detokenizer]
+            if score := result.scores.get(sequence_id):
+                batch.scores[len(batch.tokens)] = score
             batch.attempts.append(sequence.attempt)
             batch.tokens.append(token)
             length = len(sequence.tokens)
@@ -159,16 +172,27 @@ class Scheduler(Core):
                 self._enqueue(sequence)
         return [*mail, *batches.items()]
 
-    def _open(self, sequence: Sequence) -> Open:
-        sequence.opened = True
-        output, cached = sequence.tokens[sequence.prompt_length :], sequence.cached_tokens or 0
-        return Open(route=sequence.route, output=output, sampling=sequence.sampling, cached_tokens=cached)
+    def _take_extras(self, group: Group, result: StepResult) -> Mail:
+        """What a result has besides tokens."""
+        mail: Mail = []
+        for sequence_id, scores in result.prompt_scores.items():
+            if sequence := group.running.get(sequence_id):
+                sequence.prompt_scores += scores
+        for sequence_id, vector in result.vectors.items():
+            if sequence := group.running.get(sequence_id):
+                self._remove(sequence)
+                mail.append((sequence.route.gateway, Answer(attempt=sequence.attempt, vector=vector)))
+        for sequence_id, cause in result.failures.items():
+            if sequence := group.running.get(sequence_id):
+                mail += self._fail(sequence, "invalid_request", cause)
+        return mail
 
     def _remove(self, sequence: Sequence) -> None:
         del self.sequences[sequence.attempt]
         self._stranded.pop(sequence, None)
         if group := self._placed.pop(sequence, None):
             group.remove(sequence)
+        sequence.span.end(group=group.name if group else "", cached_tokens=sequence.cached_tokens or 0)
         if not self.sequences:
             self._roster_due = 0.0
 
@@ -202,6 +226,7 @@ class Scheduler(Core):
                 sequence.strikes += 1
             for sequence in [*group.running.values(), *group.waiting]:
                 self._enqueue(sequence)
+                mail.append((sequence.route.gateway, Notice(attempt=sequence.attempt, event="recovered")))
                 if sequence.strikes >= ENDED_AT:
                     mail += self._fail(sequence, "internal", f"a worker failed {ENDED_AT} times on this request")
         for sequence in list(self.sequences.values()):

@@ -6,6 +6,7 @@ There are no prefill and decode phases. Each sequence's `computed` chases its le
 import itertools
 from collections import deque
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from tokenbus_common.messages import BLOCK_TOKENS, Capacity, Join, Step
 from tokenbus_scheduler.blocks import BlockPool
@@ -37,6 +38,7 @@ class Group:
         self.running: dict[int, Sequence] = {}  # by id, the longest-running first
         self.waiting: dict[Sequence, None] = {}  # placed here, to join as soon as a step has room
         self.preempted: list[Sequence] = []  # for the scheduler to collect
+        self.started: list[Sequence] = []  # likewise: those that have joined a group for the first time
         self.seconds_per_token: float | None = None
         self._flights: deque[_Plan] = deque()
         self._leaves: list[int] = []
@@ -128,7 +130,7 @@ class Group:
             self._advance(sequence, plan)
         carried = 0
         while self.waiting and plan.budget and carried < JOIN_TOKENS and not self.preempted:
-            sequence = next(iter(self.waiting))
+            sequence = min(self.waiting, key=attrgetter("turn"))
             if not self._join(sequence, plan):
                 break
             carried += len(sequence.tokens)
@@ -156,13 +158,15 @@ class Group:
 
     def _join(self, sequence: Sequence, plan: _Plan) -> bool:
         hits, length = self._hits(sequence), blocks_for(len(sequence.tokens))
-        if self.pool.cost(hits, length) > self.pool.free:
+        if self.pool.cost(hits, length) > self.pool.free or (sequence.embeds and len(sequence.tokens) > plan.budget):
             return False
         self.remove(sequence)
         self.pool.share(hits)
         sequence.table = hits + [self.pool.take() for _ in range(length - len(hits))]
         sequence.id, sequence.computed, sequence.named = next(self._ids), len(hits) * BLOCK_TOKENS, len(hits)
+        sequence.prompt_scores = []
         if sequence.cached_tokens is None:
+            self.started.append(sequence)
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
         self.running[sequence.id] = sequence
         plan.joins.append(
@@ -174,6 +178,8 @@ class Group:
                 blocks=sequence.table,
                 sampling=sequence.sampling,
                 stop_tokens=sequence.stop_tokens,
+                grammar=sequence.grammar,
+                score_prompt=sequence.scores_prompt,
             )
         )
         self._advance(sequence, plan)
@@ -186,6 +192,8 @@ class Group:
         return youngest
 
     def _hits(self, sequence: Sequence) -> list[int]:
+        if sequence.embeds or sequence.scores_prompt:  # the cache has no logits
+            return []
         return self.pool.lookup(sequence.keys(len(sequence.tokens) - 1))  # the last token is computed, for its logits
 
     def _cost(self, sequence: Sequence, hits: list[int]) -> tuple[int, int]:
@@ -193,7 +201,7 @@ class Group:
         return self.pool.cost(hits, blocks_for(length)), length - len(hits) * BLOCK_TOKENS
 
     def _name_blocks(self, sequence: Sequence, tokens: int) -> None:
-        if tokens // BLOCK_TOKENS > sequence.named:
+        if tokens // BLOCK_TOKENS > sequence.named and not sequence.embeds:
             keys = sequence.keys(tokens)
             for index in range(sequence.named, len(keys)):
                 self.pool.name(sequence.table[index], keys[index])

@@ -3,7 +3,8 @@
 from array import array
 from hashlib import blake2b
 
-from tokenbus_common.messages import BLOCK_TOKENS, Submit
+from tokenbus_common.messages import BLOCK_TOKENS, Open, Score, Submit
+from tokenbus_common.tracing import Span
 
 ALONE_FROM = 2  # strikes. The first is free, since most workers die of other causes than a request.
 ENDED_AT = 4
@@ -14,11 +15,14 @@ def blocks_for(tokens: int) -> int:
 
 
 class Sequence:
-    def __init__(self, submit: Submit, arrival: int, limit: int) -> None:
+    def __init__(self, submit: Submit, arrival: int, limit: int, embeds: bool, now: float) -> None:
         self.route, self.sampling, self.patience = submit.route, submit.sampling, submit.patience
-        self.stop_tokens = submit.stop_tokens
+        self.stop_tokens, self.grammar, self.reading = submit.stop_tokens, submit.grammar, submit.reading
         self.attempt = submit.route.attempt
-        self.arrival = arrival
+        self.turn = submit.sampling.priority, arrival  # its place in the queue
+        self.queued = now
+        self.span = Span("queue", submit.route.traceparent)
+        self.embeds = embeds  # its tokens all see each other, so they are computed in one step and never cached
         self.tokens = submit.prompt + submit.output
         self.prompt_length = len(submit.prompt)
         self.limit = limit  # the length at which it ends
@@ -33,6 +37,7 @@ class Sequence:
         self.table: list[int] = []
         self.computed = 0  # tokens in steps that were sent, so up to two more than it has yet
         self.named = 0  # blocks of the table that were offered to the cache
+        self.prompt_scores: list[Score] = []
         self.pending_cost = (0, 0)  # the blocks and tokens that its group expects it to take on joining
 
     @property
@@ -40,14 +45,36 @@ class Sequence:
         return self.strikes >= ALONE_FROM
 
     @property
+    def echoes(self) -> bool:
+        """The prompt goes back with the first token."""
+        return self.sampling.echo and len(self.tokens) == self.prompt_length
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.echoes and self.sampling.logprobs is not None
+
+    @property
     def need(self) -> int:
         """The length that a group must be able to hold. With no max_tokens, it moves on when it outgrows a group."""
-        return self.limit if self.sampling.max_tokens else len(self.tokens) + 1
+        return len(self.tokens) + 1 if self.sampling.max_tokens is None else self.limit
+
+    def open(self) -> Open:
+        self.opened, scores, self.prompt_scores = True, self.prompt_scores, []
+        return Open(
+            route=self.route,
+            output=self.tokens[self.prompt_length :],
+            sampling=self.sampling,
+            cached_tokens=self.cached_tokens or 0,
+            reading=self.reading,
+            echo=self.tokens if self.echoes else [],
+            prompt_scores=scores,
+        )
 
     def keys(self, tokens: int) -> list[bytes]:
-        """A key for each full block among the first `tokens`. It stands for the block and all before it."""
+        """A key for each full block of the first `tokens`. It covers the block, all before it, and the tenant."""
         count = tokens // BLOCK_TOKENS
         for index in range(len(self._keys), count):
             contents = array("i", self.tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS]).tobytes()
-            self._keys.append(blake2b((self._keys[-1] if index else b"") + contents, digest_size=20).digest())
+            before = self._keys[-1] if index else self.route.tenant.encode()
+            self._keys.append(blake2b(before + contents, digest_size=20).digest())
         return self._keys[:count]

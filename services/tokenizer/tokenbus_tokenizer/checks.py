@@ -1,12 +1,15 @@
 """The checks on a request that need the vocabulary or the context length."""
 
+from collections.abc import Iterable
+
 from tokenbus_common.errors import RequestError
 from tokenbus_common.messages import Submit
 from tokenbus_common.model_files import ModelCard
 
 
 def prompt_limit(model: ModelCard) -> str:
-    return f"the limit is {model.max_input_tokens} tokens, of a context of {model.max_total_tokens}"
+    context = "" if model.embeds else f", of a context of {model.max_total_tokens}"
+    return f"the limit is {model.max_input_tokens} tokens{context}"
 
 
 def check(submit: Submit, model: ModelCard) -> None:
@@ -16,7 +19,7 @@ def check(submit: Submit, model: ModelCard) -> None:
     if length > model.max_input_tokens:
         raise RequestError(f"the prompt has {length} tokens; {prompt_limit(model)}")
     room = model.max_total_tokens - length
-    most = sampling.max_tokens or room
+    most = room if sampling.max_tokens is None else sampling.max_tokens
     if most > room:
         raise RequestError(
             f"max_tokens is {most}, but a prompt of {length} tokens leaves {room} "
@@ -24,13 +27,13 @@ def check(submit: Submit, model: ModelCard) -> None:
         )
     if sampling.min_tokens > most:
         raise RequestError(f"min_tokens is {sampling.min_tokens}, but the reply can have only {most} tokens")
-    if len(submit.output) >= most:
+    if len(submit.output) >= max(1, most):
         raise RequestError(f"the reply to continue is already complete, with {most} tokens")
-    for field, tokens in (
-        ("prompt", submit.prompt),
-        ("output", submit.output),
-        ("logit_bias", sampling.logit_bias),
-        ("stop_token_ids", sampling.stop_token_ids),
-    ):
-        if (highest := max(tokens, default=0)) >= model.vocabulary:
-            raise RequestError(f"{field}: there is no token {highest} in a vocabulary of {model.vocabulary}")
+    check_tokens("output", submit.output, model)
+    check_tokens("logit_bias", sampling.logit_bias, model)
+    check_tokens("stop_token_ids", sampling.stop_token_ids, model)
+
+
+def check_tokens(field: str, tokens: Iterable[int], model: ModelCard) -> None:
+    if (highest := max(tokens, default=0)) >= model.vocabulary:
+        raise RequestError(f"{field}: there is no token {highest} in a vocabulary of {model.vocabulary}")

@@ -1,11 +1,9 @@
-"""From a prompt or a chat to token ids, as the model's own tokenizer and template do it."""
+"""From text to token ids and back, as the model's own tokenizer does it."""
 
-import jinja2
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from tokenbus_common.errors import FatalError, RequestError
+from tokenbus_common.errors import FatalError
 from tokenbus_common.model_files import ModelFiles
-from tokenbus_common.request import ChatMessage
 from tokenbus_common.vocabulary import STAND_IN_TEMPLATE, has_tokenizer, read_tokenizer
 
 
@@ -14,39 +12,32 @@ class Encoder:
 
     def __init__(self, files: ModelFiles) -> None:
         try:
-            self._tokenizer = (
+            self.tokenizer = (
                 AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
                 if has_tokenizer(files)
                 else PreTrainedTokenizerFast(tokenizer_object=read_tokenizer(files), chat_template=STAND_IN_TEMPLATE)
             )
         except Exception as error:  # transformers passes on whatever its parsers raise
             raise FatalError(f"cannot load the tokenizer.json of {files.source}: {error}") from None
-        self._backend = self._tokenizer.backend_tokenizer
+        self._backend = self.tokenizer.backend_tokenizer
+        self.lowercase = bool(files.json("sentence_bert_config.json").get("do_lower_case"))
         self._backend.no_truncation()
         self._backend.no_padding()
         self.longest_token: int = max(map(len, self._backend.get_vocab()))  # in characters, at most
-        end = self._tokenizer.eos_token_id
+        end = self.tokenizer.eos_token_id
         self.end_tokens: list[int] = [] if end is None else [end]
 
-    def render(self, messages: list[ChatMessage]) -> str:
-        if not self._tokenizer.chat_template:
-            raise RequestError("this model has no chat template; send it a prompt instead of messages")
-        try:
-            chat = [_as_templates_expect(message) for message in messages]
-            return str(self._tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise RequestError(f"the model's chat template refuses these messages: {error}") from None
+    def added_token(self, text: str) -> int | None:
+        return self.tokenizer.get_added_vocab().get(text)
 
-    def encode(self, text: str, templated: bool) -> list[int]:
-        # A template writes its own special tokens. Of the calls that encode, only those for batches release the GIL.
-        tokens: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=not templated)[0].ids
-        start = self._tokenizer.bos_token_id
-        if not templated and tokens[:2] == [start, start] and self._backend.encode("").ids[:1] == [start]:
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._backend.decode(tokens, skip_special_tokens=False))
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        text = text.lower() if self.lowercase else text
+        # Of the calls that encode, only those for batches release the GIL.
+        tokens: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        start = self.tokenizer.bos_token_id
+        if add_special_tokens and tokens[:2] == [start, start] and self._backend.encode("").ids[:1] == [start]:
             return tokens[1:]  # the text began with the start token that the tokenizer adds
         return tokens
-
-
-def _as_templates_expect(message: ChatMessage) -> dict[str, str]:
-    content = message.content if isinstance(message.content, str) else "\n".join(part.text for part in message.content)
-    fields = {"role": "system" if message.role == "developer" else message.role, "content": content}
-    return {**fields, "name": message.name} if message.name else fields

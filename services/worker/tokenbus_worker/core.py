@@ -12,8 +12,10 @@ from tokenbus_common.model_files import ModelFiles
 from tokenbus_common.settings import ModelSource, RankSettings, WorkerSettings
 from tokenbus_common.shell import Core
 from tokenbus_worker.devices import open_device
+from tokenbus_worker.embedder import Embedded
+from tokenbus_worker.flight import Flight
 from tokenbus_worker.ranks import Ranks
-from tokenbus_worker.runner import Flight
+from tokenbus_worker.runner import Runner
 from tokenbus_worker.startup import Loaded, load
 
 RANK_PATIENCE = 3  # member timeouts that a rank waits for another; the hub notices a loss well before
@@ -26,7 +28,7 @@ class Worker(Core):
         self._device = open_device(settings)
         self._ranks = Ranks(ranks, self._device.collectives)
         self._loaded: Loaded | None = None
-        self._flights: deque[Flight] = deque()
+        self._flights: deque[Flight | Embedded] = deque()
         self._next_step, self._launched = 0, 0.0
 
     @torch.inference_mode()
@@ -50,7 +52,7 @@ class Worker(Core):
         if not self._flights:
             return []
         # With the next step queued behind it, waiting for this one leaves the device no gap.
-        if len(self._flights) == 1 and not self._flights[0].tokens.done() and now - self._launched < WATCH_SECONDS:
+        if len(self._flights) == 1 and not self._flights[0].done() and now - self._launched < WATCH_SECONDS:
             return []
         result = self._flights.popleft().land()
         return [(HUB, result)] if self._ranks.rank == 0 else []
@@ -61,10 +63,8 @@ class Worker(Core):
     def reset(self, now: float) -> None:
         self._flights.clear()
         self._next_step = 0
-        if self._loaded:
-            self._loaded.runner.slots.clear()
-            if self._ranks.size > 1:
-                self._loaded.runner.graphs.clear()  # they hold the old meeting's collectives
+        if self._loaded and isinstance(self._loaded.runner, Runner):
+            self._loaded.runner.clear(ranks_change=self._ranks.size > 1)
         self._ranks.part()
 
     def _load(self, welcome: Welcome) -> Loaded:
@@ -79,7 +79,7 @@ class Worker(Core):
     def _meet(self, meet: Meet) -> Capacity:
         assert self._loaded
         self._ranks.meet(meet.meeting, RANK_PATIENCE * self._loaded.welcome.settings.member_timeout)
-        if not self._loaded.runner.graphs.covers(1):
+        if isinstance(self._loaded.runner, Runner):
             self._loaded.runner.capture(self._loaded.graph_sizes)
         return self._loaded.capacity
 
@@ -92,7 +92,8 @@ class Worker(Core):
             self._flights.append(self._loaded.runner.launch(step))
         except torch.OutOfMemoryError:
             # The scheduler counts this step's blocks as written, so the whole pool must go: join again, smaller.
-            tokens = max(1, min(self._loaded.capacity.batch_tokens, sum(step.counts)) // 2)
+            least = self._loaded.welcome.model.max_input_tokens if self._loaded.welcome.model.embeds else 1
+            tokens = max(least, min(self._loaded.capacity.batch_tokens, sum(step.counts)) // 2)
             self._loaded.capacity = self._loaded.capacity.model_copy(update={"batch_tokens": tokens})
             raise LinkLostError(f"out of memory in a step; from now on steps have {tokens} tokens at most") from None
 

@@ -12,6 +12,7 @@ from tokenbus_common.messages import BLOCK_TOKENS, Join, Step
 from tokenbus_common.request import Sampling
 from tokenbus_worker.batch import Batch, Ints, pack
 from tokenbus_worker.devices.interface import Device
+from tokenbus_worker.guide import Guide
 
 
 @dataclass
@@ -21,8 +22,10 @@ class Sequence:
     prompt_length: int
     blocks: int  # in its table
     sampling: Sampling
+    scores_prompt: bool
     stop_tokens: frozenset[int]
     stopped: bool = False
+    grammar: Guide | None = None
 
 
 class Slots:
@@ -71,6 +74,8 @@ class Slots:
         slot = self._free.pop()
         self.computed[slot], self.given[slot] = join.computed, len(join.tokens)
         stops = frozenset(join.stop_tokens)
-        sequence = Sequence(join.sequence, slot, join.prompt_length, len(join.blocks), join.sampling, stops)
+        sequence = Sequence(
+            join.sequence, slot, join.prompt_length, len(join.blocks), join.sampling, join.score_prompt, stops
+        )
         self.sequences[join.sequence] = sequence
         return sequence

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from tokenbus_common.errors import FatalError
+from tokenbus_common.grammar import Matchers
 from tokenbus_common.logs import log
 from tokenbus_common.messages import BLOCK_TOKENS, Capacity, Offer, Welcome
 from tokenbus_common.model_files import ModelFiles
@@ -15,6 +16,7 @@ from tokenbus_worker.backends.interface import Backend
 from tokenbus_worker.checkpoint import Checkpoint, RandomCheckpoint, SafetensorsCheckpoint
 from tokenbus_worker.config import Config
 from tokenbus_worker.devices.interface import Device
+from tokenbus_worker.embedder import BATCH_TOKENS, Embedder
 from tokenbus_worker.loader import Loader
 from tokenbus_worker.models import read_family
 from tokenbus_worker.ranks import Ranks
@@ -27,13 +29,15 @@ from tokenbus_worker.sizing import GIB, check_weights_fit, count_blocks
 @dataclass
 class Loaded:
     welcome: Welcome
-    runner: Runner
+    runner: Runner | Embedder
     offer: Offer
     capacity: Capacity
     graph_sizes: list[int]
 
 
 def load(welcome: Welcome, files: ModelFiles, settings: WorkerSettings, device: Device, ranks: Ranks) -> Loaded:
+    if welcome.model.embeds:
+        return _load_embedder(welcome, files, settings, device, ranks)
     started, card, family = time.monotonic(), welcome.model, read_family(files)
     checkpoint = _checkpoint(files, family, settings, device, card.random_weights)
     backend = open_backend(
@@ -51,8 +55,9 @@ def load(welcome: Welcome, files: ModelFiles, settings: WorkerSettings, device: 
     def rehearse(lengths: list[int]) -> None:
         for step in rehearsal(lengths, card.vocabulary, blocks=1):
             runner.launch(step).land()
-        runner.slots.clear()
+        runner.clear()
 
+    runner.matchers = Matchers(files, card) if card.end_tokens else None  # now, so that no stream waits for it later
     runner.allocate(1)
     block_bytes = sum(cache.keys[0].nbytes + cache.values[0].nbytes for cache in runner.caches)
     rehearse([2])
@@ -83,6 +88,31 @@ def load(welcome: Welcome, files: ModelFiles, settings: WorkerSettings, device: 
     )
     capacity = Capacity(blocks=blocks, batch_size=batch_size, batch_tokens=batch_tokens)
     return Loaded(welcome, runner, offer, capacity, graph_sizes)
+
+
+def _load_embedder(
+    welcome: Welcome, files: ModelFiles, settings: WorkerSettings, device: Device, ranks: Ranks
+) -> Loaded:
+    card, shared = welcome.model, welcome.settings
+    unusable = {
+        "--tensor-parallel": ranks.size > 1,
+        "--load-format random": card.random_weights,
+        "--backend": settings.backend not in (None, "reference"),
+        "--kv-cache-tokens": settings.kv_cache_tokens,
+        "--cuda-graphs": settings.cuda_graphs,
+        "so small a --max-batch-tokens": (shared.max_batch_tokens or card.max_input_tokens) < card.max_input_tokens,
+    }
+    if flags := [flag for flag, given in unusable.items() if given]:
+        raise FatalError(f"{flags[0]} cannot be used with an embedding model")
+    embedder, batch_size = Embedder(files, device, settings.dtype), shared.max_batch_size or device.batch_size
+    log.info("loaded", device=str(device.place), threads=device.threads)
+    capacity = Capacity(
+        blocks=batch_size * (card.max_total_tokens // BLOCK_TOKENS + 2),  # there is no cache, so these never run out
+        batch_size=batch_size,
+        batch_tokens=shared.max_batch_tokens or max(device.batch_tokens, BATCH_TOKENS, card.max_input_tokens),
+    )
+    offer = Offer(group=ranks.group, rank=0, ranks=1, weights=files.weights_digest(), arithmetic=device.name)
+    return Loaded(welcome, embedder, offer, capacity, [])
 
 
 def _checkpoint(

@@ -1,41 +1,39 @@
-"""The HTTP application: its routes, and the limit on a request's body."""
+"""The HTTP application, put together."""
 
 from importlib.metadata import version
+from pathlib import Path
 
 from fastapi import FastAPI
-from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
 
-from tokenbus_common.errors import RequestError
+from tokenbus_common.settings import GatewaySettings
+from tokenbus_gateway.http import status, tgi, tokens
 from tokenbus_gateway.http.errors import handle_errors
-from tokenbus_gateway.http.openai import add_openai_routes
-from tokenbus_gateway.http.status import add_status_routes
+from tokenbus_gateway.http.guard import guard
+from tokenbus_gateway.http.openai import chat, completions, embeddings, models, responses
 from tokenbus_gateway.table import RequestTable
 
+PAGE = Path(__file__).with_name("page")
 
-def create_app(table: RequestTable) -> FastAPI:
+
+def create_app(table: RequestTable, settings: GatewaySettings) -> FastAPI:
     app = FastAPI(title="tokenbus", version=version("tokenbus"), docs_url=None, redoc_url=None)  # those pages use a CDN
     handle_errors(app)
-    add_openai_routes(app, table)
-    add_status_routes(app, table)
-    app.add_middleware(_limit_body, table)
+    for face in (completions, chat, responses, embeddings, models, tokens, status):
+        face.add_routes(app, table)
+    tgi.add_routes(app, table, settings)
+
+    @app.get("/", include_in_schema=False)
+    async def page() -> FileResponse:
+        return FileResponse(
+            PAGE / "index.html", headers={"Content-Security-Policy": "default-src 'self'; img-src data:"}
+        )
+
+    app.mount("/page", StaticFiles(directory=PAGE))
+    app.add_middleware(guard, table)
+    if settings.allowed_origin:  # outermost, since a browser's preflight has no key
+        anything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["Retry-After"]}
+        app.add_middleware(CORSMiddleware, allow_origins=settings.allowed_origin, **anything)  # type: ignore[arg-type]
     return app
-
-
-def _limit_body(app: ASGIApp, table: RequestTable) -> ASGIApp:
-    async def limited(scope: Scope, receive: Receive, send: Send) -> None:
-        size = 0
-
-        async def counting() -> Message:
-            nonlocal size
-            message = await receive()
-            size += len(message.get("body", b""))
-            try:
-                table.check_size(size)
-            except RequestError as error:  # FastAPI lets no other kind of error out of reading a body
-                raise HTTPException(413, str(error)) from None
-            return message
-
-        await app(scope, counting, send)
-
-    return limited

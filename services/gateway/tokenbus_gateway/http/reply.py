@@ -4,15 +4,21 @@ import asyncio
 import json
 import time
 from collections.abc import Iterable
-from typing import Any, Protocol
+from functools import partial
+from typing import Any
 
-from fastapi.responses import JSONResponse, Response
+from fastapi.responses import Response
+from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from tokenbus_common.errors import RequestError
 from tokenbus_common.request import Ask
-from tokenbus_gateway.http.errors import error_body, error_response
-from tokenbus_gateway.table import Piece, RequestTable
+from tokenbus_gateway.http.errors import error_body
+from tokenbus_gateway.pieces import Piece, join
+from tokenbus_gateway.table import Caller, Request, RequestTable
+
+Json = dict[str, Any]
+MAX_BACKLOG = 32768  # pieces that a streaming client has yet to read
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -22,74 +28,95 @@ _STREAM_HEADERS = [
 _to_json = json.JSONEncoder(separators=(",", ":")).encode  # ASCII: some clients end a line at U+2028 or U+0085
 
 
-class Format(Protocol):
-    def whole(self, request_id: str, reply: Piece) -> dict[str, Any]: ...
+def event(data: Json, name: str | None = None) -> str:
+    return f"event: {name}\ndata: {_to_json(data)}\n\n" if name else f"data: {_to_json(data)}\n\n"
 
-    def chunks(self, request_id: str, piece: Piece) -> Iterable[dict[str, Any]]: ...
+
+class Format:
+    """How one route words its reply. Each of its asks is a choice."""
+
+    id = ""  # of the first request, from its opening on
+
+    def whole(self, replies: list[Piece]) -> Any:
+        raise NotImplementedError
+
+    def events(self, choice: int, piece: Piece) -> Iterable[str]:
+        raise NotImplementedError
+
+    def closing(self, error: RequestError | None) -> Iterable[str]:
+        if error:
+            yield event(error_body(str(error), error.code))
+        yield "data: [DONE]\n\n"
 
 
 class Reply(Response):
-    def __init__(self, table: RequestTable, ask: Ask, form: Format, stream: bool) -> None:
+    def __init__(self, table: RequestTable, asks: list[Ask], form: Format, stream: bool = False) -> None:
         super().__init__()
-        self._table, self._ask, self._form, self._stream = table, ask, form, stream
-        self._events: list[Piece | RequestError] = []  # a slow reader's backlog is one reply at most
+        self._table, self._asks, self._form, self._stream = table, asks, form, stream
+        self._requests: list[Request] = []
+        self._pieces: list[tuple[int, Piece]] = []
+        self._unchecked = self._unfinished = len(asks)
+        self._error: RequestError | None = None
         self._changed = asyncio.Event()
         self._left = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = self._table.open(self._ask, self._listen, time.monotonic())
-
-        async def watch() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            self._table.cancel(request)
-            self._left = True
-            self._changed.set()
-
-        watcher = asyncio.create_task(watch())
+        caller, now = Caller(scope["tenant"], Headers(scope=scope).get("traceparent")), time.monotonic()
+        watcher = asyncio.create_task(self._watch(receive))
         try:
-            await self._changed.wait()  # a stream's status, too, waits until the request has passed its checks
+            for choice, ask in enumerate(self._asks):
+                self._requests.append(self._table.open(ask, partial(self._listen, choice), now, caller))
+            self._form.id = self._requests[0].id
+            await self._changed.wait()  # a stream's status, too, waits until every ask has passed its checks
             if self._left:
                 return
-            if self._stream and isinstance(self._events[0], Piece):
-                await self._send_stream(request.id, send)
-            else:
-                await self._whole(request.id)(scope, receive, send)
+            if self._error and (self._unchecked or not self._stream):
+                raise self._error
+            await (self._send_stream(send) if self._stream else self._whole()(scope, receive, send))
         finally:
             watcher.cancel()
+            self._cancel()
+
+    async def _watch(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._left = True
+        self._cancel()
+        self._changed.set()
+
+    def _cancel(self) -> None:
+        for request in self._requests:
             self._table.cancel(request)
 
-    def _listen(self, event: Piece | RequestError) -> None:
-        self._events.append(event)
-        if self._stream or _is_last(event):
+    def _listen(self, choice: int, news: Piece | RequestError) -> None:
+        if self._stream and len(self._pieces) >= MAX_BACKLOG:
+            news = RequestError(f"the client has fallen {MAX_BACKLOG} tokens behind", "overloaded")
+        if isinstance(news, RequestError):
+            self._error = self._error or news
+            asyncio.get_running_loop().call_soon(self._cancel)  # not now, while the table goes through its requests
+        else:
+            self._pieces.append((choice, news))
+            self._unchecked -= news.opening
+            self._unfinished -= news.usage is not None
+        if self._error or not (self._unchecked if self._stream else self._unfinished):
             self._changed.set()
 
-    def _whole(self, request_id: str) -> Response:
-        last, pieces = self._events[-1], [event for event in self._events if isinstance(event, Piece)]
-        if isinstance(last, RequestError):
-            return error_response(last)
-        text, tokens = "".join(piece.text for piece in pieces), [token for piece in pieces for token in piece.token_ids]
-        return JSONResponse(self._form.whole(request_id, Piece(text, tokens, last.finish_reason, last.usage)))
+    def _whole(self) -> Response:
+        replies: list[list[Piece]] = [[] for _ in self._asks]
+        for choice, piece in self._pieces:
+            replies[choice].append(piece)
+        return Response(_to_json(self._form.whole(list(map(join, replies)))), media_type="application/json")
 
-    async def _send_stream(self, request_id: str, send: Send) -> None:
+    async def _send_stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         while not self._left:
-            events, self._events = self._events, []
+            pieces, self._pieces = self._pieces, []
             self._changed.clear()
-            lines = [f"data: {_to_json(chunk)}\n\n" for event in events for chunk in self._chunks(request_id, event)]
-            done = _is_last(events[-1])
-            if lines:
-                body = "".join([*lines, "data: [DONE]\n\n"] if done else lines).encode()
-                await send({"type": "http.response.body", "body": body, "more_body": not done})
+            lines = [line for choice, piece in pieces for line in self._form.events(choice, piece)]
+            if done := bool(self._error or not self._unfinished):
+                lines += self._form.closing(self._error)
+            if lines or done:
+                await send({"type": "http.response.body", "body": "".join(lines).encode(), "more_body": not done})
             if done:
                 return
             await self._changed.wait()
-
-    def _chunks(self, request_id: str, event: Piece | RequestError) -> Iterable[dict[str, Any]]:
-        return (
-            self._form.chunks(request_id, event) if isinstance(event, Piece) else [error_body(str(event), event.code)]
-        )
-
-
-def _is_last(event: Piece | RequestError) -> bool:
-    return isinstance(event, RequestError) or event.finish_reason is not None

@@ -68,7 +68,7 @@ class CudaDevice(Device):
         numbers.record_stream(self._copy_out)
         arrived = self._copy_out.record_event()
 
-        def wait() -> list[int]:
+        def wait() -> list[Any]:
             arrived.synchronize()
             return pinned.tolist()
 

@@ -18,7 +18,7 @@ class Download:
     """Numbers on their way to the host."""
 
     done: Callable[[], bool]
-    wait: Callable[[], list[int]]
+    wait: Callable[[], list[Any]]
 
 
 class Device(ABC):

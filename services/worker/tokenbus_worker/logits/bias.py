@@ -25,5 +25,5 @@ def _add(logits: Tensor, entries: list[tuple[int, int, float]], device: Device) 
         logits[places[0], places[1]] += device.upload(np.array(amounts, np.float32))
 
 
-LOGIT_BIAS = LogitsStep(lambda sampling: bool(sampling.logit_bias), _bias)
-MIN_TOKENS = LogitsStep(lambda sampling: sampling.min_tokens > 0, _hold_stop_tokens_off)
+LOGIT_BIAS = LogitsStep(lambda sequence: bool(sequence.sampling.logit_bias), _bias)
+MIN_TOKENS = LogitsStep(lambda sequence: sequence.sampling.min_tokens > 0, _hold_stop_tokens_off)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from tokenbus_common.request import Sampling
 from tokenbus_worker.devices.interface import Device
 from tokenbus_worker.slots import Sequence
 
@@ -19,7 +18,7 @@ class Row:
 
 @dataclass(frozen=True)
 class LogitsStep:
-    """`apply(logits, rows, tokens, device)` changes its rows in place, and never waits for the device."""
+    """`apply(logits, rows, tokens, device)` changes its rows in place."""
 
-    wanted: Callable[[Sampling], bool]
+    wanted: Callable[[Sequence], bool]
     apply: Callable[[Tensor, list[Row], Tensor, Device], None]

@@ -28,4 +28,4 @@ def _penalize(logits: Tensor, rows: list[Row], tokens: Tensor, device: Device) -
     logits[index, seen] = values - frequency * counts - presence * (counts > 0)  # a token's copies write one value
 
 
-PENALTIES = LogitsStep(lambda sampling: _amounts(sampling) != (1, 0, 0), _penalize)
+PENALTIES = LogitsStep(lambda sequence: _amounts(sequence.sampling) != (1, 0, 0), _penalize)

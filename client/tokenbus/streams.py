@@ -1,0 +1,76 @@
+"""A reply that is read piece by piece, by a thread or by a task."""
+
+import asyncio
+import queue
+from contextlib import suppress
+from typing import Self
+
+from tokenbus.connection import Connection, Request
+from tokenbus.dispatcher import Call, Event
+from tokenbus.errors import TokenbusError
+from tokenbus.piece import Piece
+
+
+class _Pieces:
+    _open = False
+
+    def _start(self, client: Connection, call: Call) -> None:
+        self._client, self._call, self._open = client, call, True
+
+    def cancel(self) -> None:
+        """End the request and the iteration, from any thread. Dropping the stream does the same."""
+        if self._open:
+            self._open = False
+            self._client._dispatcher.cancel(self._call)
+
+    __del__ = cancel
+
+    def _unwrap(self, event: Event, end: type[Exception]) -> Piece:
+        self._open = self._open and isinstance(event, Piece) and event.finish_reason is None
+        if isinstance(event, TokenbusError):
+            raise event
+        if event is None:
+            raise end
+        return event
+
+
+class Stream(_Pieces):
+    def __init__(self, client: Connection, request: Request) -> None:
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._start(client, client._call(request, self._events.put))
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Piece:
+        return self._unwrap(self._events.get() if self._open else None, StopIteration)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+
+class AsyncStream(_Pieces):
+    def __init__(self, client: Connection, request: Request) -> None:
+        self._events = events = asyncio.Queue[Event]()
+        loop = asyncio.get_running_loop()
+
+        def deliver(event: Event) -> None:
+            with suppress(RuntimeError):  # the loop is closed, and nobody waits
+                loop.call_soon_threadsafe(events.put_nowait, event)
+
+        self._start(client, client._call(request, deliver))
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Piece:
+        return self._unwrap(await self._events.get() if self._open else None, StopAsyncIteration)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.cancel()

@@ -1,0 +1,18 @@
+"""llguidance as the tokenizer, which vets a grammar, and the worker, which follows it, must both set it up."""
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from tokenbus_common.model_files import ModelCard, ModelFiles
+from tokenbus_common.vocabulary import read_tokenizer
+
+
+class Matchers:
+    def __init__(self, files: ModelFiles, model: ModelCard) -> None:
+        """The model must have an end token: a finished grammar allows nothing else."""
+        tokenizer = read_tokenizer(files)
+        size = max(model.vocabulary, tokenizer.get_vocab_size())
+        self._tokenizer = LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=model.end_tokens)
+
+    def start(self, grammar: str) -> LLMatcher:
+        """llguidance's default limits bound the work of one step to about 15 ms; past them the matcher fails."""
+        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))

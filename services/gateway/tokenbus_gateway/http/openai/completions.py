@@ -1,0 +1,72 @@
+"""/v1/completions"""
+
+from collections import Counter
+from itertools import accumulate
+
+from fastapi import FastAPI
+
+from tokenbus_common.errors import RequestError
+from tokenbus_common.messages import TokenDetail
+from tokenbus_common.request import Ask
+from tokenbus_gateway.http.openai.choices import MAX_CHOICES, Body, ChoicesFormat, Prompts
+from tokenbus_gateway.http.openai.models import check_model
+from tokenbus_gateway.http.reply import Json, Reply
+from tokenbus_gateway.pieces import Piece
+from tokenbus_gateway.table import RequestTable
+
+
+class CompletionBody(Body):
+    prompt: Prompts
+    add_special_tokens: bool = True
+    best_of: int | None = None
+
+
+class CompletionFormat(ChoicesFormat):
+    prefix = "cmpl"
+    objects = "text_completion", "text_completion"
+
+    def __init__(self, body: Body, table: RequestTable) -> None:
+        super().__init__(body, table)
+        self._offsets: Counter[int] = Counter()  # by choice
+
+    def content(self, choice: int, piece: Piece, streamed: bool) -> Json | None:
+        if piece.opening:
+            return None
+        logprobs = None if self.body.logprobs is None else self._logprobs(choice, piece)
+        return {"text": piece.extra.echo + piece.text, "logprobs": logprobs}
+
+    def _logprobs(self, choice: int, piece: Piece) -> Json:
+        details = piece.extra.prompt_logprobs + piece.extra.logprobs
+        # A character counts where its first byte is.
+        lengths = (sum(byte & 0xC0 != 0x80 for byte in detail.bytes) for detail in details)
+        *offsets, self._offsets[choice] = accumulate(lengths, initial=self._offsets[choice])
+        return {
+            "tokens": list(map(_name, details)),
+            "token_logprobs": [detail.logprob for detail in details],
+            "top_logprobs": [
+                None if detail.logprob is None else {_name(each): each.logprob for each in (*detail.top, detail)}
+                for detail in details
+            ],
+            "text_offset": offsets,
+        }
+
+
+def _name(detail: TokenDetail) -> str:
+    """Parts of characters keep their bytes, so that two of them are not one key."""
+    return detail.bytes.decode(errors="backslashreplace")
+
+
+def add_routes(app: FastAPI, table: RequestTable) -> None:
+    @app.post("/v1/completions")
+    async def completions(body: CompletionBody) -> Reply:
+        check_model(table, body.model)
+        if body.best_of not in (None, body.n):
+            raise RequestError("best_of: only a value equal to n is supported")
+        if len(body.prompt) * body.n > MAX_CHOICES:
+            raise RequestError(f"{len(body.prompt)} prompts times n is more than the limit of {MAX_CHOICES} choices")
+        asks = [
+            Ask.model_construct(prompt=prompt, add_special_tokens=body.add_special_tokens, sampling=sampling)
+            for prompt in body.prompt
+            for sampling in body.samplings()
+        ]
+        return Reply(table, asks, CompletionFormat(body, table), body.stream)
