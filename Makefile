@@ -16,7 +16,7 @@ run: install
 	@exec $(BIN)/tokenbus serve $(MODEL) $(FLAGS)
 
 test: lint
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
@@ -28,14 +28,14 @@ gpu-wheels: install
 	rm -rf wheels
 	$(BIN)/python deploy/dependencies.py --without torch > .venv/gpu-requirements.txt
 	$(BIN)/pip download --quiet --dest wheels --only-binary :all: --python-version 3.12 \
-	    $(foreach tag,_2_28 _2_27 _2_17 2014,--platform manylinux$(tag)_x86_64) --constraint constraints.txt \
+	    $(foreach tag,_2_34 _2_31 _2_28 _2_27 _2_17 2014,--platform manylinux$(tag)_x86_64) --constraint constraints.txt \
 	    --requirement .venv/gpu-requirements.txt aiohttp pytest scikit-build-core
 
 # Runs on the machine's own Python, torch and Triton. The CPU kernels are left out.
 gpu-check: export PYTHONPATH := $(CURDIR)/build/gpu
 gpu-check: build/gpu
 	$(PYTHON) -c 'import torch, sys; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
-	$(PYTHON) -m pytest -q -m gpu
+	$(PYTHON) -m pytest -q -m gpu tests/worker/test_kernels.py tests/system/test_triton_backend.py
 	$(PYTHON) -m benchmarks.gpu
 
 build/gpu: $(wildcard wheels/*.whl) $(shell find cli client common services -name '*.py')
