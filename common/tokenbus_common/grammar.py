@@ -1,9 +1,13 @@
 """llguidance as the tokenizer, which vets a grammar, and the worker, which follows it, must both set it up."""
 
+import functools
+
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from tokenbus_common.model_files import ModelCard, ModelFiles
 from tokenbus_common.vocabulary import read_tokenizer
+
+CACHED_GRAMMARS = 32
 
 
 class Matchers:
@@ -12,7 +16,13 @@ class Matchers:
         tokenizer = read_tokenizer(files)
         size = max(model.vocabulary, tokenizer.get_vocab_size())
         self._tokenizer = LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=model.end_tokens)
+        self._compiled = functools.lru_cache(CACHED_GRAMMARS)(self.compile)
 
     def start(self, grammar: str) -> LLMatcher:
+        return self._compiled(grammar).deep_copy()
+
+    def compile(self, grammar: str) -> LLMatcher:
         """llguidance's default limits bound the work of one step to about 15 ms; past them the matcher fails."""
-        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher.compute_bitmask()  # its copies inherit what this builds
+        return matcher

@@ -17,6 +17,7 @@ from pydantic import (
     Tag,
     model_validator,
 )
+from pydantic_core import from_json
 
 MAX_REQUEST_BYTES = 16 << 20  # for any model; the gateway lowers it to suit the context
 MAX_FIELDS = 128
@@ -26,6 +27,7 @@ MAX_LISTED_TOKENS = 4096  # in logit_bias, and in stop_token_ids
 MAX_MESSAGES = 16384
 MAX_TOOLS = 128
 MAX_TOP_LOGPROBS = 20
+MAX_SCORES = 1 << 17  # log-probabilities in one message or body; other streams wait while it is worded
 MAX_JSON_BYTES, MAX_JSON_DEPTH = 256 << 10, 64  # of a schema, a grammar or the template's arguments
 DEFAULT_COMPLETION_TOKENS = 16  # as in the OpenAI API; a chat goes on to the end of the context
 
@@ -76,10 +78,16 @@ class Schema(BaseModel):
         return {name: value for name, value in at_most(MAX_FIELDS)(fields).items() if value is not None}
 
 
+def _parsed(schema: Any) -> Any:
+    return from_json(schema) if isinstance(schema, str) else schema
+
+
 class Structure(Schema):
     """What the reply must look like, in vLLM's terms."""
 
-    json_schema: Annotated[JsonObject | None, Field(validation_alias=AliasChoices("json", "json_schema"))] = None
+    json_schema: Annotated[
+        JsonObject | None, BeforeValidator(_parsed), Field(validation_alias=AliasChoices("json", "json_schema"))
+    ] = None
     json_object: Literal[True] | None = None
     regex: Annotated[str, Field(max_length=MAX_JSON_BYTES)] | None = None
     choice: (
@@ -212,6 +220,7 @@ class Ask(Schema):
     add_special_tokens: bool = True  # to a prompt that is text
     sampling: Sampling = Sampling()
     output: TokenIds = []
+    choices: Annotated[int, Field(ge=1, lt=2**31)] = 1  # of the HTTP request that it is one of; they share some limits
 
     @model_validator(mode="after")
     def _prompt_or_chat(self) -> "Ask":

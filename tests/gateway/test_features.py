@@ -66,6 +66,7 @@ def test_choices_of_several_prompts_come_in_order_streamed_or_not(real_server, s
     ("structure", "pattern"),
     [
         ({"json": SCHEMA}, r'\{"a": \d, "b": \d\}'),
+        ({"json": json.dumps(SCHEMA)}, r'\{"a": \d, "b": \d\}'),
         ({"regex": r"[0-9]{3}-[a-c]{2}"}, r"\d{3}-[a-c]{2}"),
         ({"choice": ['say "é"', "a\\b"]}, r'say "é"|a\\b'),
     ],
@@ -117,6 +118,7 @@ def test_the_tgi_routes(real_server):
         True,
         "eos_token",
     )
+    assert client.chat_completion(CHAT, max_tokens=1).usage.completion_tokens == 1
     with pytest.raises(ValidationError, match="typical_p"):
         client.text_generation("a", typical_p=0.5)
     body = {"inputs": "x 1, 2,", "parameters": {"max_new_tokens": 2, "return_full_text": True, "truncate": 5}}

@@ -51,6 +51,10 @@ def test_a_seed_gives_one_text_in_any_company(real_server):
         ('{"prompt": "a", "suffix": "b"}', 400, "suffix: this field is not supported"),
         ('{"prompt": ["a", "b"], "n": 100}', 400, "128 choices"),
         ('{"prompt": ["a", ""], "stream": true}', 400, "empty"),
+        pytest.param(
+            json.dumps({"prompt": [1] * 4000, "n": 8, "echo": True, "logprobs": 20}), 400, "131072", id="scores"
+        ),
+        pytest.param(json.dumps({"prompt": "a" * 100_000, "n": 128}), 413, "limit", id="copies"),
         ('{"prompt": "a", "priority": -1}', 400, "--allow-priority"),
         ('{"prompt": "a", "deadline": 0.001, "max_tokens": 8000, "ignore_eos": true}', 408, "deadline"),
         ('{"prompt": "a", "structured_outputs": {"json": {"const": 99999999999999999999}}}', 400, "64 bits"),

@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import math
 from collections import Counter
+from itertools import accumulate
 
 from tokenbus_common.errors import RequestError
 from tokenbus_common.messages import encode
@@ -46,12 +47,24 @@ class Admission:
         length = len(ask.prompt) if isinstance(ask.prompt, list) and not ask.sampling.truncate_prompt_tokens else 0
         if model and length > model.max_total_tokens:
             raise RequestError(f"the prompt has {length} tokens; the context has {model.max_total_tokens}")
-        try:
-            encode(ask)
-        except UnicodeEncodeError:
-            raise RequestError("the request has a lone surrogate, which is no Unicode text") from None
-        except (OverflowError, AttributeError):  # msgpack hands an integer that it cannot pack to our default
-            raise RequestError("the request has an integer of more than 64 bits") from None
+        _packed_size(ask)
+
+    def check_together(self, asks: list[Ask], model: ModelCard | None) -> None:
+        """Each choice travels with a copy of its prompt, so the limit on a body holds for their sum."""
+        most = min(self._settings.max_concurrent_requests, self._settings.max_concurrent_requests_per_key or math.inf)
+        if len(asks) > most:
+            raise RequestError(f"the request has {len(asks)} choices or inputs, and {most} may be open at once")
+        for size in accumulate(map(_packed_size, asks)):
+            self.check_size(size, model)
+
+
+def _packed_size(ask: Ask) -> int:
+    try:
+        return len(encode(ask))
+    except UnicodeEncodeError:
+        raise RequestError("the request has a lone surrogate, which is no Unicode text") from None
+    except (OverflowError, AttributeError):  # msgpack hands an integer that it cannot pack to our default
+        raise RequestError("the request has an integer of more than 64 bits") from None
 
 
 def _digest(key: str) -> str:

@@ -128,10 +128,11 @@ class Group:
             if not plan.budget or sequence.id not in self.running:
                 break
             self._advance(sequence, plan)
-        carried = 0
+        carried, grammar = 0, None
         while self.waiting and plan.budget and carried < JOIN_TOKENS and not self.preempted:
             sequence = min(self.waiting, key=attrgetter("turn"))
-            if not self._join(sequence, plan):
+            grammar = grammar or sequence.grammar  # a worker compiles it between two steps, so one at a time
+            if sequence.grammar not in (None, grammar) or not self._join(sequence, plan):
                 break
             carried += len(sequence.tokens)
         youngest = next(reversed(self.running.values()), None)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from tokenbus_common.errors import RequestError
 from tokenbus_common.messages import Submit
 from tokenbus_common.model_files import ModelCard
+from tokenbus_common.request import MAX_SCORES
 
 
 def prompt_limit(model: ModelCard) -> str:
@@ -12,7 +13,7 @@ def prompt_limit(model: ModelCard) -> str:
     return f"the limit is {model.max_input_tokens} tokens{context}"
 
 
-def check(submit: Submit, model: ModelCard) -> None:
+def check(submit: Submit, model: ModelCard, choices: int) -> None:
     sampling, length = submit.sampling, len(submit.prompt)
     if not length:
         raise RequestError("the prompt is empty")
@@ -27,6 +28,9 @@ def check(submit: Submit, model: ModelCard) -> None:
         )
     if sampling.min_tokens > most:
         raise RequestError(f"min_tokens is {sampling.min_tokens}, but the reply can have only {most} tokens")
+    scores = choices * length * (1 + sampling.logprobs) if sampling.echo and sampling.logprobs is not None else 0
+    if scores > MAX_SCORES:
+        raise RequestError(f"echo and logprobs ask for {scores} log-probabilities; the limit is {MAX_SCORES}")
     if len(submit.output) >= max(1, most):
         raise RequestError(f"the reply to continue is already complete, with {most} tokens")
     check_tokens("output", submit.output, model)

@@ -1,5 +1,6 @@
-"""Writing a request's grammar, and trying it out here so that no worker meets a broken or a slow one."""
+"""Writing a request's grammar, and compiling it here first, to refuse one that is broken or slow."""
 
+import functools
 import json
 import re
 import time
@@ -9,7 +10,7 @@ from typing import Any
 from llguidance import LLMatcher
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.grammar import Matchers
+from tokenbus_common.grammar import CACHED_GRAMMARS, Matchers
 from tokenbus_common.request import Structure, Tool
 from tokenbus_common.tool_formats.interface import ToolFormat
 
@@ -51,10 +52,10 @@ def call_grammar(tools: list[Tool], several: bool, form: ToolFormat, added_token
     return "\n".join(rules)
 
 
+@functools.lru_cache(CACHED_GRAMMARS)  # of those that have passed
 def vet(grammar: str, matchers: Matchers) -> None:
     began = time.thread_time()
-    matcher = matchers.start(grammar)
-    matcher.compute_bitmask()
+    matcher = matchers.compile(grammar)
     if matcher.is_error():
         raise RequestError(f"the schema or grammar cannot be used: {matcher.get_error()[:500]}")
     if (seconds := time.thread_time() - began) > MAX_SECONDS:

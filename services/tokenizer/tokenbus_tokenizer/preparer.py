@@ -48,7 +48,7 @@ class Preparer:
             grammar=grammar,
             reading=reading,
         )
-        check(submit, model)
+        check(submit, model, ask.choices)
         return submit
 
     def _tokens(self, text: str, ask: Ask) -> list[int]:

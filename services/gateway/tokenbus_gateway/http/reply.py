@@ -12,7 +12,7 @@ from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.request import Ask
+from tokenbus_common.request import MAX_SCORES, Ask
 from tokenbus_gateway.http.errors import error_body
 from tokenbus_gateway.pieces import Piece, join
 from tokenbus_gateway.table import Caller, Request, RequestTable
@@ -55,6 +55,7 @@ class Reply(Response):
         self._table, self._asks, self._form, self._stream = table, asks, form, stream
         self._requests: list[Request] = []
         self._pieces: list[tuple[int, Piece]] = []
+        self._scores = 0  # among those pieces
         self._unchecked = self._unfinished = len(asks)
         self._error: RequestError | None = None
         self._changed = asyncio.Event()
@@ -62,6 +63,8 @@ class Reply(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         caller, now = Caller(scope["tenant"], Headers(scope=scope).get("traceparent")), time.monotonic()
+        if len(self._asks) > 1:
+            self._table.admission.check_together(self._asks, self._table.model)
         watcher = asyncio.create_task(self._watch(receive))
         try:
             for choice, ask in enumerate(self._asks):
@@ -91,6 +94,12 @@ class Reply(Response):
     def _listen(self, choice: int, news: Piece | RequestError) -> None:
         if self._stream and len(self._pieces) >= MAX_BACKLOG:
             news = RequestError(f"the client has fallen {MAX_BACKLOG} tokens behind", "overloaded")
+        elif isinstance(news, Piece) and news.extra.logprobs:
+            self._scores += sum(1 + len(detail.top) for detail in news.extra.logprobs)
+            if self._scores > MAX_SCORES:
+                news = RequestError(
+                    f"over {MAX_SCORES} log-probabilities wait to be read; stream them, or ask for fewer"
+                )
         if isinstance(news, RequestError):
             self._error = self._error or news
             asyncio.get_running_loop().call_soon(self._cancel)  # not now, while the table goes through its requests
@@ -110,7 +119,7 @@ class Reply(Response):
     async def _send_stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         while not self._left:
-            pieces, self._pieces = self._pieces, []
+            pieces, self._pieces, self._scores = self._pieces, [], 0
             self._changed.clear()
             lines = [line for choice, piece in pieces for line in self._form.events(choice, piece)]
             if done := bool(self._error or not self._unfinished):

@@ -25,15 +25,19 @@ class CompletionFormat(ChoicesFormat):
     prefix = "cmpl"
     objects = "text_completion", "text_completion"
 
-    def __init__(self, body: Body, table: RequestTable) -> None:
+    def __init__(self, body: CompletionBody, table: RequestTable) -> None:
         super().__init__(body, table)
+        self._prompts = body.prompt
         self._offsets: Counter[int] = Counter()  # by choice
 
     def content(self, choice: int, piece: Piece, streamed: bool) -> Json | None:
         if piece.opening:
             return None
+        echo, prompt = piece.extra.echo, self._prompts[choice // self.body.n]
+        if echo and isinstance(prompt, str) and echo.endswith(prompt):  # less what the tokenizer has put ahead of it
+            self._offsets[choice], echo = len(prompt) - len(echo), prompt
         logprobs = None if self.body.logprobs is None else self._logprobs(choice, piece)
-        return {"text": piece.extra.echo + piece.text, "logprobs": logprobs}
+        return {"text": echo + piece.text, "logprobs": logprobs}
 
     def _logprobs(self, choice: int, piece: Piece) -> Json:
         details = piece.extra.prompt_logprobs + piece.extra.logprobs
@@ -47,7 +51,7 @@ class CompletionFormat(ChoicesFormat):
                 None if detail.logprob is None else {_name(each): each.logprob for each in (*detail.top, detail)}
                 for detail in details
             ],
-            "text_offset": offsets,
+            "text_offset": [max(0, offset) for offset in offsets],
         }
 
 
@@ -62,10 +66,12 @@ def add_routes(app: FastAPI, table: RequestTable) -> None:
         check_model(table, body.model)
         if body.best_of not in (None, body.n):
             raise RequestError("best_of: only a value equal to n is supported")
-        if len(body.prompt) * body.n > MAX_CHOICES:
+        if (choices := len(body.prompt) * body.n) > MAX_CHOICES:
             raise RequestError(f"{len(body.prompt)} prompts times n is more than the limit of {MAX_CHOICES} choices")
         asks = [
-            Ask.model_construct(prompt=prompt, add_special_tokens=body.add_special_tokens, sampling=sampling)
+            Ask.model_construct(
+                prompt=prompt, add_special_tokens=body.add_special_tokens, sampling=sampling, choices=choices
+            )
             for prompt in body.prompt
             for sampling in body.samplings()
         ]

@@ -9,9 +9,11 @@ from tokenbus_common.model_files import ModelCard
 from tokenbus_gateway.http.reply import Json
 from tokenbus_gateway.table import RequestTable
 
+PLACEHOLDERS = ("tgi", "dummy")  # what programs for TGI, and huggingface_hub's client, send for "the served one"
+
 
 def check_model(table: RequestTable, name: str | None) -> None:
-    if name and table.model and name != table.model.name:
+    if name and table.model and name != table.model.name and name not in PLACEHOLDERS:
         raise RequestError(f"there is no model {name[:200]}; this server has {table.model.name}", "unknown_model")
 
 

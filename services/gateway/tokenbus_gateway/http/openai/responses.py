@@ -26,6 +26,7 @@ class ResponsesFormat(Format):
         self._body, self._table, self._created = body, table, int(time.time())
         self._items: list[Json] = []
         self._numbers = itertools.count()
+        self._logprobs: list[Json] = []  # of tokens whose text is yet to come
         self._last = Piece()
 
     def whole(self, replies: list[Piece]) -> Json:
@@ -39,10 +40,14 @@ class ResponsesFormat(Format):
             yield from (self._event(name, response=self._response()) for name in ("created", "in_progress"))
         if piece.extra.reasoning:
             yield from self._add_text("reasoning", piece.extra.reasoning, [])
-        logprobs = list(map(logprob_entry, piece.extra.logprobs))
+        continuing = list(itertools.takewhile(lambda part: not part.name, piece.extra.calls))
+        for part in continuing:  # ahead of any text, which closes the call's item
+            yield from self._add_call(part)
+        self._logprobs += [] if piece.extra.reasoning or piece.extra.calls else map(logprob_entry, piece.extra.logprobs)
         if piece.text or (piece.usage and not self._items and not piece.extra.calls):
+            logprobs, self._logprobs = self._logprobs, []
             yield from self._add_text("message", piece.text, logprobs)
-        for part in piece.extra.calls:
+        for part in piece.extra.calls[len(continuing) :]:
             yield from self._add_call(part)
         if piece.usage:
             yield from self._close("incomplete" if piece.finish_reason == "length" else "completed")
