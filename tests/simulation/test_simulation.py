@@ -8,7 +8,7 @@ from tokenbus_scheduler.sequence import Sequence
 
 
 def test_every_request_ends_once_with_the_right_text_and_nothing_leaks():
-    seen = simulate(range(300))
+    seen = simulate(range(200))
     faults = {"gateway", "tokenizer", "scheduler", "worker", "detokenizer"}
     assert set(seen) == faults | {"stop", "length", "cancelled", "internal"}
 

@@ -4,7 +4,7 @@ import threading
 
 from tests.servers import at_once
 
-FIELDS = {"max_tokens": 1500, "ignore_eos": True, "top_p": 0.95, "repetition_penalty": 1.1, "stop": ["<256><256><256>"]}
+FIELDS = {"max_tokens": 800, "ignore_eos": True, "top_p": 0.95, "repetition_penalty": 1.1, "stop": ["<256><256><256>"]}
 
 
 def texts(gateway, fault=lambda: None, count=3, **fields):

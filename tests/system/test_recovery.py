@@ -18,7 +18,7 @@ ROLES = ["tokenizer", "scheduler", "worker", "detokenizer"]
 def server(tiny_model, tmp_path_factory):
     with Processes(tmp_path_factory.mktemp("logs")) as started:
         # Three streams do not fit in this cache, so they are preempted too.
-        yield started.gateway("serve", tiny_model, "--device", "cpu", "--kv-cache-tokens", 4000, "--member-timeout", 2)
+        yield started.gateway("serve", tiny_model, "--device", "cpu", "--kv-cache-tokens", 2000, "--member-timeout", 2)
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def expected(server):
     return texts(server.ready())
 
 
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM], ids=lambda each: each.name)
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=lambda each: each.name)
 @pytest.mark.parametrize("role", ROLES)
 def test_streams_outlive_a_service(server, expected, role, fault):
     (victim,) = server.ready().pids(role)

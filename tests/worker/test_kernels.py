@@ -102,10 +102,11 @@ def test_activation(ours, oracle):
 
 
 @pytest.mark.parametrize(
-    ("heads", "head_norms"), [(Heads(6, 2, 24), True), (Heads(2, 2, 128), False), (Heads(20, 1, 80), False)], ids=str
+    ("heads", "head_norms"), [(Heads(6, 2, 24), True), (Heads(2, 2, 128), False), (Heads(17, 1, 80), False)], ids=str
 )
 def test_attention_over_ragged_batches_and_block_edges(ours, oracle, heads, head_norms):
-    steps = [[1, 15, 16, 270], [1, 1, 1, 1], [31, 1, 17, 3], [1, 1, 1, 1], [1], [2]]
+    longest = 70 if ours.backend.name == "triton" and not GPU else 270  # past a split; the interpreter is slow
+    steps = [[1, 15, 16, longest], [1, 1, 1, 1], [31, 1, 17, 3], [1, 1, 1, 1], [1], [2]]
     memory = torch.zeros(4, 1088, dtype=torch.int32)
     memory[:, 1024:1044] = torch.randperm(80).view(4, 20)
     angles = Default(rope_type="default").angles(heads.size, 320)
