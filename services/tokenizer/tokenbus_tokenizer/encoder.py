@@ -28,7 +28,8 @@ class Encoder:
         self.end_tokens: list[int] = [] if end is None else [end]
 
     def added_token(self, text: str) -> int | None:
-        return self.tokenizer.get_added_vocab().get(text)
+        added: dict[str, int] = self.tokenizer.get_added_vocab()
+        return added.get(text)
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._backend.decode(tokens, skip_special_tokens=False))
