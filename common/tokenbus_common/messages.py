@@ -13,7 +13,7 @@ from tokenbus_common.model_files import ModelCard
 from tokenbus_common.request import Ask, FinishReason, Sampling
 from tokenbus_common.settings import SharedSettings
 
-PROTOCOL = 1
+PROTOCOL = 2
 BLOCK_TOKENS = 16
 MAX_MESSAGE_BYTES = 256 << 20
 HUB = "the-scheduler---"  # an address of a member id's length, since topics match by prefix
@@ -58,6 +58,10 @@ class Capacity(Record):
     blocks: int
     batch_size: int
     batch_tokens: int
+    host_blocks: int = 0
+    states: int = 0  # places in the state cache, for running sequences and for snapshots; 0 if the model keeps none
+    drafts: int = 0  # the most tokens that it drafts for one sequence in one step
+    draft_rows: int = 0  # it drafts only while a step has fewer rows than this
 
 
 # Between the hub and any member. Hello and Dismiss keep their shape in every version of the protocol.
@@ -127,6 +131,7 @@ class Submit(Record):
     patience: float  # seconds to wait for a group that can hold it
     grammar: str | None = None
     reading: Reading = Reading()
+    adapter: int | None = None  # its index in the model's card
 
 
 class Cancel(Record):
@@ -137,10 +142,11 @@ class Cancel(Record):
 class StepResult(Record):
     type: Literal["step_result"] = "step_result"
     number: int
-    sequences: list[int]
+    sequences: list[int]  # one that has had drafts accepted is here several times in a row
     tokens: list[int]
-    stopped: list[int]  # the sequences whose token here is a stop token
-    scores: dict[int, Score] = {}  # these four are by sequence, for those that have any
+    stopped: list[int]  # the sequences whose last token here is a stop token
+    scores: dict[int, Score] = {}  # by row
+    drafted: dict[int, int] = {}  # this and the following are by sequence, for those that have any
     prompt_scores: dict[int, list[Score]] = {}
     vectors: dict[int, list[float]] = {}
     failures: dict[int, str] = {}
@@ -176,6 +182,8 @@ class Join(Record):
     stop_tokens: list[int]
     grammar: str | None = None
     score_prompt: bool = False
+    adapter: int | None = None
+    state: int = 0  # its place in the state cache. A row at position 0 reads nothing from it.
 
 
 class Step(Record):
@@ -187,8 +195,12 @@ class Step(Record):
     joins: list[Join]
     grown: list[int]  # sequences, each of which gets the block beside it
     new_blocks: list[int]
+    swaps_out: list[tuple[int, int]] = []  # (block, host block), all at once
+    swaps_in: list[tuple[int, int]] = []  # (host block, block), all at once
+    state_copies: list[tuple[int, int]] = []  # (from, to), one after the other
     sequences: list[int]
     counts: list[int]  # tokens to compute
+    drafts: dict[int, int] = {}  # by sequence: the further tokens that the worker may try, after a count of 1
 
 
 # To a detokenizer

@@ -18,6 +18,15 @@ SENTENCE_FILES = ["modules.json", "sentence_bert_config.json", "*_Pooling/config
 SMALL_FILES = [*IDENTIFYING_FILES, *SENTENCE_FILES, "generation_config.json", "special_tokens_map.json", WEIGHT_INDEX]
 
 
+class Adapter(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: str  # as clients know it
+    source: str  # a Hub id, or an absolute path on the scheduler's host
+    commit: str | None
+    digest: str  # of its config and its weights
+
+
 class ModelCard(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -35,6 +44,8 @@ class ModelCard(BaseModel):
     embeds: bool = False  # a sentence-transformers model, which gives one vector in place of a reply
     chat_template: str | None = None  # in place of the model's own
     tool_call_format: str | None = None
+    rope: dict[str, str | float] = {}  # in place of those parameters of the config's rope
+    adapters: list[Adapter] = []
 
 
 class ModelFiles:
@@ -106,6 +117,10 @@ class ModelFiles:
             raise FatalError(f"cannot read a file of {name}: {error}") from None
         except ValidationError as error:
             raise FatalError(f"the config.json of {name} is broken: {explain(error)}") from None
+
+    def config(self) -> dict[str, Any]:
+        """config.json, as far as it concerns the model for text."""
+        return self.json("config.json")
 
     def json(self, name: str) -> dict[str, Any]:
         """A file's contents, or nothing if there is no such file."""

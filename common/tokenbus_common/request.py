@@ -131,6 +131,7 @@ class Sampling(Schema):
     logprobs: Annotated[StrictInt, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None  # how many of the likeliest, too
     echo: bool = False  # the prompt comes back, with its log-probabilities if those are asked for
     structured_outputs: Structure | None = None
+    watermark: bool = False
     priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0  # the lower starts sooner
     deadline: Annotated[float, Field(gt=0, le=86400)] | None = None  # seconds
 

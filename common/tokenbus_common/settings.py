@@ -38,11 +38,25 @@ class ModelSource(Settings):
     """This host's copy of the model, a Hub id or a folder. Default: the scheduler's."""
     revision: str | None = None
     """The Hub branch, tag or commit. Default: the scheduler's."""
+    download_dir: Path | None = None
+    """Where to keep what comes from the Hub. Default: huggingface_hub's cache."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model. Each host must be told so itself."""
 
 
 class ModelSettings(Settings):
     revision: str | None = None
     """The Hub branch, tag or commit. Default: main."""
+    download_dir: Path | None = None
+    """Where to keep what comes from the Hub. Default: huggingface_hub's cache."""
+    served_model_name: Annotated[str, Field(min_length=1, max_length=200)] | None = None
+    """The name by which clients know the model. Default: MODEL as it was given."""
+    lora_adapters: str | None = None
+    """NAME=PATH,... of LoRA adapters in peft's format, each a folder or a Hub id. A request's `model` picks one."""
+    rope_scaling: Literal["linear", "dynamic", "llama3", "yarn"] | None = None
+    """Stretch the context by --rope-factor in this way, in place of what config.json says."""
+    rope_factor: Annotated[float, Field(ge=1, le=1024)] | None = None
+    """How far to stretch it. Alone, it changes the factor of the config's own kind, or else means linear."""
     load_format: Literal["safetensors", "random"] = "safetensors"
     """`random` makes the weights up, for measuring speed from a config.json alone."""
     max_input_tokens: PositiveInt | None = None
@@ -66,6 +80,10 @@ class SharedSettings(Settings):
     """Seconds of silence after which a process counts as lost."""
     step_timeout: Seconds = 120.0
     """Seconds that a ready process may spend on one step or message before it ends itself as stuck."""
+    watermark_gamma: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    """The share of the vocabulary that a watermark favours at each token."""
+    watermark_delta: Annotated[float, Field(gt=0, le=100)] = 2.0
+    """What it adds to their logits."""
     otlp_endpoint: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
     """Where every service sends its traces, by OTLP over HTTP, such as http://collector:4318."""
     otlp_service_name: str = "tokenbus"
@@ -120,6 +138,16 @@ class WorkerSettings(Settings):
     """The same as --backend reference."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The type of the weights. `auto` keeps the checkpoint's."""
+    quantize: Literal["int8", "int4"] | None = None
+    """Round the weights to that type while loading them."""
+    kv_cache_dtype: Literal["auto", "int8", "fp8"] = "auto"
+    """The type of the KV cache. `auto` has 16 bits on a CPU, and the weights' type on a GPU."""
+    swap_space: Annotated[float, Field(ge=0, le=65536)] = 0
+    """GiB of host memory in which each worker process keeps the KV blocks that are evicted or preempted."""
+    speculate: Annotated[int, Field(ge=0, le=16)] = 0
+    """The most tokens to draft for a sequence in one step, by lookup in its own tokens or with --draft-model."""
+    draft_model: str | None = None
+    """A smaller model with the same tokenizer, a Hub id or a folder."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     """CPU threads of each worker process. Default: its share of the cores."""
     kv_cache_tokens: Annotated[int, Field(ge=16)] | None = None
@@ -132,7 +160,9 @@ class WorkerSettings(Settings):
     """The folder in which the workers of one host claim their GPUs."""
 
     @model_validator(mode="after")
-    def _one_backend(self) -> Self:
+    def _consistent(self) -> Self:
+        if self.draft_model and not self.speculate:
+            raise ValueError("--draft-model needs --speculate")
         if self.disable_custom_kernels and self.backend not in (None, "reference"):
             raise ValueError(f"--disable-custom-kernels contradicts --backend {self.backend}")
         return self

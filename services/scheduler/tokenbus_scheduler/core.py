@@ -150,7 +150,7 @@ class Scheduler(Core):
         mail = self._take_extras(group, result)
         batches: dict[str, Tokens] = defaultdict(lambda: Tokens(attempts=[], tokens=[], ends={}, scores={}))
         stopped = set(result.stopped)
-        for sequence_id, token in zip(result.sequences, result.tokens, strict=True):
+        for row, (sequence_id, token) in enumerate(zip(result.sequences, result.tokens, strict=True)):
             if (sequence := group.running.get(sequence_id)) is None:
                 continue
             detokenizer = sequence.route.detokenizer
@@ -159,7 +159,7 @@ class Scheduler(Core):
             group.extend(sequence, token)
             sequence.strikes, sequence.arithmetic = 0, group.arithmetic
             batch = batches[detokenizer]
-            if score := result.scores.get(sequence_id):
+            if score := result.scores.get(row):
                 batch.scores[len(batch.tokens)] = score
             batch.attempts.append(sequence.attempt)
             batch.tokens.append(token)

@@ -35,7 +35,8 @@ class Flight:
                 sequence.stopped = True
                 result.stopped.append(sequence.id)
         if self.scores:
-            result.scores.update(zip((each.id for each in self.scores[0]), self.scores[1].wait(), strict=True))
+            scores = dict(zip((each.id for each in self.scores[0]), self.scores[1].wait(), strict=True))
+            result.scores.update({row: scores[each] for row, each in enumerate(result.sequences) if each in scores})
         for sequence, scores in self.prompt_scores:
             result.prompt_scores.setdefault(sequence.id, []).extend(scores.wait())
         return result
