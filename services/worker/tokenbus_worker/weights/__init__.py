@@ -1,0 +1,1 @@
+"""Where weights come from, and the small forms that they may have."""

@@ -1,0 +1,191 @@
+"""Where weights come from: safetensors files, or a random generator."""
+
+import math
+import zlib
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from tokenbus_common.errors import FatalError
+from tokenbus_worker.weights.coded import CodeType, Weight
+from tokenbus_worker.weights.formats import choose_format
+
+FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+PREFIXES = {
+    "model.language_model.": "model.",
+    "language_model.model.": "model.",
+    "language_model.lm_head.": "lm_head.",
+    "transformer.": "",  # GPT-2 is published without it, and saved with it
+}
+TOWERS = {"visual", "vision_tower", "vision_model", "audio_tower", "multi_modal_projector", "mtp"}
+
+
+class Checkpoint(Protocol):
+    dtype: torch.dtype  # of the matrices that are not quantized
+    code_type: CodeType | None  # of those that are
+
+    def has(self, name: str) -> bool:
+        """Whether that tensor is stored. A quantized layer has a ".weight", whatever its format calls it."""
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """In its stored type, and mapped: only what is touched is read, and its pages go when the tensor does."""
+
+    def linear(self, name: str, outputs: int, inputs: int) -> Weight:
+        """The matrix of a layer, whose name has no ".weight"."""
+
+    def differ(self, first: str, second: str) -> bool:
+        """Whether both are stored, with other values. transformers then unties them, whatever the config says."""
+
+    def count(self) -> int | None:
+        """The number of weights in the stored matrices."""
+
+
+@dataclass(frozen=True)
+class _Entry:
+    path: Path
+    name: str
+    type: str
+    shape: tuple[int, ...]
+
+    def read(self) -> Tensor:
+        with _open(self.path) as file:  # each time, so that the tensor alone holds the mapping
+            tensor: Tensor = file.get_tensor(self.name)
+        return tensor
+
+
+class SafetensorsCheckpoint:
+    def __init__(
+        self, paths: list[Path], dtype: torch.dtype | None, quantization_config: dict[str, Any] | None = None
+    ) -> None:
+        self._format = choose_format(quantization_config) if quantization_config else None
+        self.code_type = self._format.code_type if self._format else None
+        self._entries = {_text_name(entry.name): entry for path in paths for entry in _list(path)}
+        self._refuse_strays()
+        types = Counter(e.type for name, e in self._entries.items() if len(e.shape) == 2 and name.endswith(".weight"))
+        stored = next((name for name, _ in types.most_common() if name in FLOAT_TYPES or not self._format), "none")
+        if stored not in FLOAT_TYPES:
+            raise FatalError(f"the weights in {paths[0].name} have the type {stored}; bf16, fp16 or fp32 is needed")
+        self.dtype = dtype or FLOAT_TYPES[stored]
+
+    def has(self, name: str) -> bool:
+        return _text_name(name) in self._entries or self._codes(name.removesuffix(".weight")) is not None
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if name.endswith(".weight") and self._codes(name.removesuffix(".weight")):
+            raise FatalError(f"{name} is quantized, which only the matrices of linear layers may be")
+        return self._read(name, shape)
+
+    def linear(self, name: str, outputs: int, inputs: int) -> Weight:
+        if self._format and self._codes(name):
+            return self._format.read(_Layer(self, name, outputs, inputs))
+        weight = self._read(f"{name}.weight", (outputs, inputs))
+        if weight.dtype not in FLOAT_TYPES.values():
+            raise FatalError(f"{name}.weight has the type {weight.dtype}, which no quantization_config explains")
+        return weight.to(self.dtype)
+
+    def differ(self, first: str, second: str) -> bool:
+        if not (self.has(first) and self.has(second)):
+            return False
+        one, other = (self._entries.get(_text_name(name)) for name in (first, second))
+        return not (one and other and one.type == other.type and torch.equal(one.read(), other.read()))
+
+    def count(self) -> int:
+        total = 0
+        for name, entry in self._entries.items():
+            layer, _, part = name.rpartition(".")
+            if self._format and entry is self._codes(layer):
+                total += math.prod(entry.shape) * self._format.codes_per_element
+            elif (len(entry.shape) == 2 and part == "weight") or (len(entry.shape) == 3 and layer.endswith("experts")):
+                total += math.prod(entry.shape)
+        return total
+
+    def _refuse_strays(self) -> None:
+        """Such as the scales that AWQ puts after some activations, without which the output is wrong."""
+        for name in self._entries:
+            layer, _, part = name.rpartition(".")
+            if part in ("qweight", "weight_packed", "scales") and not self._codes(layer):
+                raise FatalError(f"{name} is stored, but config.json has no quantization_config that applies it")
+
+    def _codes(self, layer: str) -> _Entry | None:
+        """The tensors say which layers were left alone: the lists in the config name them in too many ways."""
+        entry = self._format and self._entries.get(_text_name(f"{layer}.{self._format.codes_name}"))
+        return entry if entry and entry.type not in FLOAT_TYPES else None
+
+    def _read(self, name: str, *shapes: tuple[int, ...]) -> Tensor:
+        if (entry := self._entries.get(_text_name(name))) is None:
+            raise FatalError(f"the model's safetensors files lack {name}, which its config.json calls for")
+        if entry.shape not in shapes:
+            raise FatalError(
+                f"{name} has the shape {entry.shape} in {entry.path.name}, but config.json says {shapes[0]}"
+            )
+        return entry.read()
+
+
+@dataclass(frozen=True)
+class _Layer:
+    checkpoint: SafetensorsCheckpoint
+    name: str
+    outputs: int
+    inputs: int
+
+    def has(self, part: str) -> bool:
+        return self.checkpoint.has(f"{self.name}.{part}")
+
+    def read(self, part: str, *shapes: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
+        tensor = self.checkpoint._read(f"{self.name}.{part}", *shapes)
+        if dtype not in (None, tensor.dtype):
+            raise FatalError(f"{self.name}.{part} has the type {tensor.dtype}, but its format calls for {dtype}")
+        return tensor
+
+
+def _text_name(name: str) -> str:
+    for prefix, replacement in PREFIXES.items():
+        if name.startswith(prefix):
+            return replacement + name.removeprefix(prefix)
+    return name
+
+
+def _list(path: Path) -> list[_Entry]:
+    with _open(path) as file:
+        names = [name for name in file.keys() if TOWERS.isdisjoint(name.split(".")[:2])]  # noqa: SIM118 (no dict)
+        slices = {name: file.get_slice(name) for name in names}
+        return [_Entry(path, name, stored.get_dtype(), tuple(stored.get_shape())) for name, stored in slices.items()]
+
+
+def _open(path: Path) -> safe_open:
+    try:
+        return safe_open(path, "pt")
+    except (SafetensorError, OSError) as error:
+        raise FatalError(f"cannot read {path}: {error}") from None
+
+
+class RandomCheckpoint:
+    """The same weights in every process on the same kind of device."""
+
+    def __init__(self, dtype: torch.dtype, place: torch.device) -> None:
+        self.dtype, self._place = dtype, place
+        self.code_type: CodeType | None = None
+
+    def has(self, name: str) -> bool:
+        return False
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        generator = torch.Generator(self._place).manual_seed(zlib.crc32(name.encode()))
+        values = torch.randn(shape, generator=generator, device=self._place)
+        if len(shape) == 2:
+            return values.div_(math.sqrt(shape[1])).to(self.dtype)  # keeps activations near 1
+        return (0.1 * values + (len(shape) == 1 and name.endswith("weight"))).to(self.dtype)
+
+    def linear(self, name: str, outputs: int, inputs: int) -> Weight:
+        return self.tensor(f"{name}.weight", (outputs, inputs))
+
+    def differ(self, first: str, second: str) -> bool:
+        return False
+
+    def count(self) -> None:
+        return None
