@@ -16,7 +16,7 @@ from tokenbus_worker.weights.coded import Coded
 GPU = torch.cuda.is_available()
 TOLERANCE = {torch.float32: 2e-3, torch.float16: 4e-3, torch.bfloat16: 2e-2}  # the cpu backend's cache is fp16
 KV_SLACK = {"auto": 0, "int8": 8e-3, "fp8": 4e-2}  # a key on the edge between two codes may take either
-TRITON_TYPES = [torch.float32, torch.float16, *[torch.bfloat16] * GPU]
+TRITON_TYPES = [torch.float16, *[torch.float32, torch.bfloat16] * GPU]  # the interpreter has time for one
 KINDS = ["avx2", "portable", *(pytest.param(each, marks=pytest.mark.gpu, id=f"triton-{each}") for each in TRITON_TYPES)]
 STEPS = [[19, 1, 2, 35], [1, 1, 1, 1], [2, 5, 1], [1]]  # rows of each sequence, for the layers with a state
 
@@ -237,9 +237,9 @@ def test_activation(agree, activation, gated):
     ("heads", "rotated", "head_norms", "kv_type", "window", "softcap"),
     [
         (Heads(6, 2, 24), 24, True, "auto", None, None),
-        (Heads(1, 1, 128), 128, False, "auto", None, None),
-        (Heads(17, 1, 80), 20, True, "auto", 60, None),  # the window crosses a split
-        (Heads(2, 1, 256), 0, False, "int8", 7, 1.5),  # and here leaves one out
+        (Heads(1, 1, 128), 128, False, "auto", 7, None),  # the window leaves a split out
+        (Heads(17, 1, 80), 20, True, "auto", None, None),
+        (Heads(2, 1, 256), 0, False, "int8", 66, 1.5),  # and here crosses one
         (Heads(4, 2, 40), 40, True, "fp8", None, None),
     ],
     ids=str,
@@ -248,8 +248,8 @@ def test_attention_over_ragged_batches_and_block_edges(
     agree, ours, oracle, heads, rotated, head_norms, kv_type, window, softcap
 ):
     steps = [[270, 16, 15, 1], [1, 1, 1, 1], [3, 17, 1, 31], [1, 1, 1, 1], [1], [2]]
-    if ours.interpreted:
-        steps = [[70, 15], [1, 1], [3, 2, 1], [1], [2]]
+    if ours.interpreted:  # its splits are of 64 or less
+        steps = [[70, 2], [1, 1], [3, 1, 2], [1]] if window or heads.size == 24 else [[17, 3], [1, 1], [2]]
     memory, computed = torch.zeros(4, 1088, dtype=torch.int32), np.zeros(4, int)
     memory[:, 1024:1044] = torch.randperm(80).view(4, 20)
     turns = torch.rand(320, rotated // 2) * 7

@@ -1,21 +1,30 @@
-"""The backend for GPUs: Triton kernels around torch's matrix products. Its activations are contiguous."""
+"""The backend for GPUs: Triton kernels, and torch's products of plain matrices. No operation waits for the device."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 import triton
 from torch import Tensor
 
 from tokenbus_common.errors import FatalError
-from tokenbus_worker.backends.interface import Cache, Forward, Heads, Matrix, Rotation
+from tokenbus_worker.backends.interface import Activation, Cache, Delta, Focus, Forward, Heads, Matrix, Rotation, Scale
 from tokenbus_worker.backends.reference import ReferenceBackend
 from tokenbus_worker.backends.triton.attention import attention_kernel, merge_kernel
-from tokenbus_worker.backends.triton.rowwise import activate_kernel, norm_kernel, rotate_and_store_kernel
+from tokenbus_worker.backends.triton.matrices import DEPTH, lay_out
+from tokenbus_worker.backends.triton.products import embed_kernel, order_kernel, product_kernel
+from tokenbus_worker.backends.triton.recurrent import convolve_kernel, recur_kernel
+from tokenbus_worker.backends.triton.rope import rotate_and_store_kernel
+from tokenbus_worker.backends.triton.rowwise import activate_kernel, blend_kernel, norm_kernel, route_kernel
 from tokenbus_worker.backends.triton.sample import sample_kernel
 from tokenbus_worker.batch import Batch
 from tokenbus_worker.devices.interface import Device
+from tokenbus_worker.weights.coded import Coded, Weight
 
-MOST_SPLITS = 32
+MOST_SPLITS = 32  # of a context
+MOST_PARTS = 16  # of a product's depth
 
 
 @dataclass(frozen=True)
@@ -41,34 +50,102 @@ class TritonBackend(ReferenceBackend):
         else:
             self.processors, self.shared_memory = 2, 1 << 18
 
+    def matrix(self, weight: Weight, bias: Tensor | None) -> Matrix:
+        if isinstance(weight, Coded):
+            return lay_out([weight], None if bias is None else self._place(bias), self.device.place)
+        return super().matrix(weight, bias)
+
+    def stack(self, weights: Sequence[Weight]) -> Matrix:
+        coded = [each for each in weights if isinstance(each, Coded)]
+        return lay_out(coded, None, self.device.place) if coded else super().stack(weights)
+
+    def embed(self, indices: Tensor, matrix: Matrix, first: int = 0, scale: float = 1.0) -> Tensor:
+        if (coding := matrix.coding) is None:
+            return super().embed(indices, matrix, first, scale)
+        out = indices.new_empty(len(indices), matrix.inputs, dtype=self.dtype)
+        embed_kernel[len(indices), coding.columns // DEPTH](
+            indices, matrix.weight, coding.scales, coding.zeros, coding.sources, out, first, float(scale),
+            matrix.outputs, matrix.inputs, coding.columns, coding.type, coding.group_size, DEPTH, num_warps=1,
+        )  # fmt: skip
+        return out
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return self._multiply(x, matrix, None, self.dtype) if matrix.coding else super().linear(x, matrix)
+
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if matrix.coding:
+            return self._multiply(x, matrix, None, torch.float32)
         if x.is_cuda and self.dtype != torch.float32:  # rounded to 16 bits, the best logits would often tie
-            return torch.mm(x, matrix.weight.t(), out_dtype=torch.float32)
+            out = torch.mm(x, matrix.weight.t(), out_dtype=torch.float32)
+            return out if matrix.bias is None else out.add_(matrix.bias)
         return super().logits(x, matrix)
 
-    def norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
-        (rows, width), out = residual.shape, torch.empty_like(residual)
+    def linear_by_choice(self, x: Tensor, stack: Matrix, choices: Tensor) -> Tensor:
+        return self._multiply(x, stack, choices, self.dtype)
+
+    def _multiply(self, x: Tensor, matrix: Matrix, choices: Tensor | None, dtype: torch.dtype) -> Tensor:
+        count, matrices = len(x if choices is None else choices), len(matrix.weight)
+        rows, lines = 16 if count <= 16 * matrices else 64, min(64, _power_of_two(matrix.outputs))
+        if coding := matrix.coding:
+            columns, depth, sources = coding.columns, DEPTH, coding.sources
+        else:
+            columns, depth, sources = matrix.inputs, min(256 // self.dtype.itemsize, _power_of_two(matrix.inputs)), None
+        tiles, order, ends = -(-count // rows), None, None
+        if choices is not None:
+            order, ends = torch.empty_like(choices), choices.new_empty(matrices + 1)
+            order_kernel[matrices + 1,](choices, order, ends, count, 1024)
+            tiles = min(count, tiles + matrices)  # every choice but one may add a tile that is not full
+        elif sources is not None:  # once, rather than in every program. The source -1 finds the added zero.
+            x, sources = F.pad(x, (0, 1)).index_select(1, sources[0] % (matrix.inputs + 1)), None
+        grid = tiles, -(-matrix.outputs // lines)
+        splits = max(1, min(MOST_PARTS, columns // (2 * depth), 4 * self.processors // math.prod(grid)))
+        out = x.new_empty(count, matrix.outputs, dtype=dtype)
+        parts = x.new_empty(count * splits if splits > 1 else 1, matrix.outputs, dtype=torch.float32)
+        product_kernel[*grid, splits](
+            x, matrix.weight, coding and coding.scales, coding and coding.zeros, sources, matrix.bias, order, ends,
+            out, parts, count, count // len(x), x.stride(0), matrix.outputs, x.shape[1], columns,
+            coding and coding.type, coding and coding.group_size, matrices + 1, rows, lines, depth,
+            num_stages=3 if self.dtype.itemsize == 2 else 2,
+        )  # fmt: skip
+        return _blend(parts, None, splits, out) if splits > 1 else out
+
+    def route(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
+        rows, experts = logits.shape
+        choices, weights = (logits.new_empty(rows * count, dtype=each) for each in (torch.int32, torch.float32))
+        route_kernel[rows,](
+            logits, choices, weights, logits.stride(0), experts, _power_of_two(experts), count, normalize, num_warps=1
+        )
+        return choices, weights
+
+    def blend(self, x: Tensor, weights: Tensor, count: int) -> Tensor:
+        return _blend(x, weights, count, x.new_empty(len(x) // count, x.shape[1]))
+
+    def norm(self, residual: Tensor, update: Tensor | None, scale: Scale) -> Tensor:
+        (rows, width), out = residual.shape, residual.new_empty(residual.shape)
         lanes = _power_of_two(width)
         norm_kernel[rows,](
-            residual, update, weight, out, epsilon, width, lanes, num_warps=min(16, max(1, lanes // 256))
+            residual, update, scale.weight, scale.bias, out, scale.epsilon, residual.stride(0), _row_stride(update),
+            width, lanes, num_warps=min(16, max(1, lanes // 256)),
+        )  # fmt: skip
+        return out
+
+    def activate(self, x: Tensor, factor: Tensor | None, activation: Activation) -> Tensor:
+        (rows, width), out, lanes = x.shape, x.new_empty(x.shape), 1024
+        activate_kernel[rows, -(-width // lanes)](
+            x, factor, out, activation, x.stride(0), _row_stride(factor), width, lanes
         )
         return out
 
-    def activate(self, x: Tensor) -> Tensor:
-        rows, width, lanes = x.shape[0], x.shape[1] // 2, 1024
-        out = x.new_empty(rows, width)
-        activate_kernel[rows, -(-width // lanes)](x, out, width, lanes)
-        return out
-
     def rotate_and_store(self, batch: Batch, qkv: Tensor, rotation: Rotation, cache: Cache) -> None:
-        heads, together = cache.heads, 8
+        heads, together, rotated = cache.heads, 8, 0 if rotation.angles is None else rotation.angles.shape[1]
         rotate_and_store_kernel[batch.rows, -(-heads.queries // together) + -(-heads.kv // together)](
-            qkv, cache.keys, cache.values, rotation.angles, rotation.query_scale, rotation.key_scale, rotation.epsilon,
-            batch.slots, batch.positions, batch.tables, batch.tables.stride(0),
-            heads.queries, heads.kv, heads.size, _power_of_two(heads.size), together, num_warps=2,
+            qkv, cache.keys, cache.values, cache.scales,
+            rotation.angles, rotation.query_scale, rotation.key_scale, rotation.epsilon,
+            batch.slots, batch.positions, batch.tables, batch.tables.stride(0), qkv.stride(0),
+            heads.queries, heads.kv, heads.size, rotated, _power_of_two(heads.size), together, num_warps=2,
         )  # fmt: skip
 
-    def attend(self, batch: Batch, qkv: Tensor, cache: Cache, scale: float) -> Tensor:
+    def attend(self, batch: Batch, qkv: Tensor, cache: Cache, focus: Focus) -> Tensor:
         heads, decoding, lanes = cache.heads, batch.rows == batch.sequences, _power_of_two(cache.heads.size)
         tiling = self.tiling(heads, decoding)
         tokens = tiling.queries // (heads.queries // heads.kv)
@@ -78,10 +155,12 @@ class TritonBackend(ReferenceBackend):
         parts = qkv.new_empty(
             batch.rows * heads.queries * splits * (lanes + 4) if splits > 1 else 4, dtype=torch.float32
         )
+        scale, squeeze = (focus.softcap, focus.scale / focus.softcap) if focus.softcap else (focus.scale, None)
         attention_kernel[tiles * heads.kv, splits](
-            qkv, cache.keys, cache.values, out, parts,
-            batch.slots, batch.positions, batch.starts, batch.tables, batch.tables.stride(0), batch.sequences, scale,
-            heads.queries, heads.kv, heads.size, lanes, tiling.queries, tiling.stride, decoding,
+            qkv, cache.keys, cache.values, cache.scales, out, parts,
+            batch.slots, batch.positions, batch.starts, batch.tables, batch.tables.stride(0), batch.sequences,
+            float(scale), qkv.stride(0) - (heads.queries + 2 * heads.kv) * heads.size, heads.queries, heads.kv,
+            heads.size, lanes, tiling.queries, tiling.stride, focus.window or None, squeeze, decoding,
             num_warps=4, num_stages=tiling.stages,
         )  # fmt: skip
         if splits > 1:
@@ -99,10 +178,30 @@ class TritonBackend(ReferenceBackend):
         queries = max(group, min(128, 32768 // head_bytes))
         return Tiling(queries, stride, stages, programs=1)
 
+    def convolve(self, batch: Batch, x: Tensor, taps: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
+        (length, channels), out = taps.shape, x.new_empty(x.shape)
+        rows, lanes = (4, 256) if batch.rows == batch.sequences else (32, 64)
+        convolve_kernel[batch.sequences, -(-channels // lanes)](
+            x, taps, bias, states, out, batch.positions, batch.states, batch.starts,
+            x.stride(0), channels, length, max(rows, triton.next_power_of_2(length)), lanes,
+        )  # fmt: skip
+        return out
+
+    def recur(self, batch: Batch, qkv: Tensor, gates: Tensor, delta: Delta, states: Tensor) -> Tensor:
+        (_, heads, key_size, value_size), lanes = states.shape, 16
+        out = qkv.new_empty(batch.rows, heads * value_size)
+        recur_kernel[batch.sequences, heads, -(-value_size // lanes)](
+            qkv, gates, delta.rates, delta.biases, states, out, batch.positions, batch.states, batch.starts,
+            qkv.stride(0), gates.stride(0), delta.key_heads, heads, key_size, value_size,
+            _power_of_two(key_size), lanes, num_warps=1,  # so that the sums need no barrier
+        )  # fmt: skip
+        return out
+
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
         rows, vocabulary = logits.shape
         out = logits.new_empty(rows, dtype=torch.int32)
-        sample_kernel[rows,](logits, draws, out, vocabulary, min(8192, _power_of_two(vocabulary)), num_warps=16)
+        lanes = min(8192, _power_of_two(vocabulary))
+        sample_kernel[rows,](logits.contiguous(), draws, out, vocabulary, lanes, num_warps=16)
         return out
 
     def graph_sizes(self) -> list[int]:
@@ -110,6 +209,16 @@ class TritonBackend(ReferenceBackend):
 
     def capture(self, forward: Forward) -> Forward:
         return self.device.capture(forward)
+
+
+def _blend(x: Tensor, weights: Tensor | None, count: int, out: Tensor) -> Tensor:
+    (rows, width), lanes = out.shape, 256
+    blend_kernel[rows, -(-width // lanes)](x, weights, out, count, x.stride(0), width, _power_of_two(count), lanes)
+    return out
+
+
+def _row_stride(x: Tensor | None) -> int:
+    return 0 if x is None else x.stride(0)
 
 
 def _power_of_two(least: int) -> int:
