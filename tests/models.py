@@ -8,11 +8,11 @@ from tokenbus_common.model_files import ModelFiles
 from tokenbus_common.settings import RankSettings, WorkerSettings
 from tokenbus_common.vocabulary import STAND_IN_TEMPLATE, read_tokenizer
 from tokenbus_worker.batch import Batch, pack
-from tokenbus_worker.checkpoint import SafetensorsCheckpoint
 from tokenbus_worker.devices.cpu import CpuDevice
 from tokenbus_worker.loader import Loader
 from tokenbus_worker.models import read_family
 from tokenbus_worker.ranks import Ranks
+from tokenbus_worker.weights.checkpoint import SafetensorsCheckpoint
 
 TINY = {
     "vocab_size": 333,
@@ -25,6 +25,31 @@ TINY = {
     "max_position_embeddings": 4096,
     "initializer_range": 0.15,
     "eos_token_id": 332,
+}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2}
+FAMILY_SETTINGS = {  # each turns on what is particular to it
+    "gemma3_text": {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 20,
+        "query_pre_attn_scalar": 30,
+        "final_logit_softcapping": 3.0,
+    },
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True, "bos_token_id": 0},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "conv_bias": True, "block_multiple_of": 32},
+    "llama": {},
+    "mistral": {"sliding_window": 37},
+    "mixtral": {"num_local_experts": 4, "sliding_window": 270},
+    "phi3": {"pad_token_id": 0, "partial_rotary_factor": 0.75},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    "qwen3": {"num_key_value_heads": 1, "attention_bias": True},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 12,
+        "linear_value_head_dim": 20,
+    },
+    "qwen3_moe": {**EXPERTS, "moe_intermediate_size": 40, "mlp_only_layers": [0]},
 }
 
 
@@ -46,22 +71,24 @@ def cpu(threads=2):
     return CpuDevice(WorkerSettings(threads=threads), None)
 
 
-def loader_for(folder, backend, positions=1024):
+def loader_for(folder, backend, positions=1024, rope_flags=None, **options):
     files = ModelFiles(str(folder), None)
-    checkpoint = SafetensorsCheckpoint(files.weight_files(), None)
-    return read_family(files), Loader(
-        checkpoint, backend, Ranks(RankSettings(), "gloo"), torch.device("cpu"), positions
-    )
+    family = read_family(files, rope_flags)
+    checkpoint = SafetensorsCheckpoint(files.weight_files(), None, family.quantization_config)
+    return family, Loader(checkpoint, backend, Ranks(RankSettings(), "gloo"), cpu(), positions, **options)
 
 
-def our_logits(folder, backend, tokens):
-    """For every position, on the CPU."""
-    family, loader = loader_for(folder, backend, len(tokens))
-    model, blocks = family.build(loader), -(-len(tokens) // 16)
-    memory = torch.tensor([tokens + list(range(blocks))], dtype=torch.int32)
-    packed = torch.from_numpy(pack(*np.array([[0], [0], [len(tokens)]])))
-    batch = Batch.over(packed, len(tokens), 1, memory[:, : len(tokens)], memory[:, len(tokens) :])
-    return model.logits(model(batch, model.caches(blocks))).clone()
+def our_logits(folder, backend, tokens, adapter=-1, **options):
+    """For every position, on the CPU. The second half of the tokens comes in a step of its own."""
+    family, loader = loader_for(folder, backend, len(tokens), **options)
+    model, blocks, half = family.build(loader), -(-len(tokens) // 16), len(tokens) // 2
+    memory, parts = torch.tensor([tokens + list(range(blocks))], dtype=torch.int32), []
+    model.allocate(blocks, 1)
+    for computed, count in ((0, half), (half, len(tokens) - half)):
+        packed = torch.from_numpy(pack(*np.array([[0], [computed], [count], [adapter], [0]])))
+        batch = Batch.over(packed, count, 1, memory[:, : len(tokens)], memory[:, len(tokens) :])
+        parts.append(model.logits(model(batch)))
+    return torch.cat(parts)
 
 
 def transformers_logits(folder, tokens):

@@ -51,7 +51,7 @@ def test_without_its_kernels_it_runs_on_reference_and_says_why(tiny_model, monke
 
 @pytest.mark.parametrize(
     ("kernel", "fault"),
-    [("activate", lambda self, x: x[:, : x.shape[1] // 2]), ("sample", lambda self, x, _: x.argmax(1).int())],
+    [("activate", lambda self, x, *_: x), ("sample", lambda self, x, _: x.argmax(1).int())],
 )
 def test_wrong_kernels_are_refused(tiny_model, monkeypatch, kernel, fault):
     monkeypatch.setattr(CpuBackend, kernel, fault)

@@ -325,7 +325,8 @@ def test_delta_rule_goes_on_from_step_to_step(agree, ours, oracle, key_heads, he
 
 def test_sampling(ours, oracle):
     settings = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 40, 1, 0), (1, 0, 0.8, 0), (1.5, 0, 1, 0.05), (0.9, 300, 0.6, 0.01)]
-    draws = torch.tensor([(*each, uniform) for each in settings for uniform in (0, 0.31, 0.77)])
+    uniforms = (0, 0.77) if ours.interpreted else (0, 0.31, 0.77)
+    draws = torch.tensor([(*each, uniform) for each in settings for uniform in uniforms])
     logits = torch.randn(len(draws), 9001) * 4
     logits[:, ::7] = -torch.inf
     logits[0, [8500, 20]] = 30  # of equals, the first

@@ -13,7 +13,7 @@ from tokenbus_common.grammar import Matchers
 from tokenbus_common.messages import Join, Step
 from tokenbus_common.model_files import ModelFiles
 from tokenbus_common.request import Sampling
-from tokenbus_common.settings import ModelSettings
+from tokenbus_common.settings import ModelSettings, SharedSettings
 from tokenbus_worker.backends.cpu import CpuBackend, instruction_sets
 from tokenbus_worker.backends.reference import ReferenceBackend
 from tokenbus_worker.draws import Draws
@@ -24,14 +24,14 @@ TOKENS = torch.randint(333, (600,), generator=torch.Generator().manual_seed(0)).
 
 def runner_for(folder, backend, graphs=()):
     family, loader = loader_for(folder, backend)
-    runner = Runner(cpu(), loader, family.build(loader), 4)
-    runner.allocate(160)
+    runner = Runner(loader, family.build(loader), 4, SharedSettings())
+    runner.allocate(160, 4)
     runner.capture(graphs)
     return runner
 
 
 def join(sequence, tokens, stop_tokens=(), prompt_length=None, **fields):
-    place = {"computed": 0, "blocks": list(range(40 * sequence, 40 * sequence + 40))}
+    place = {"computed": 0, "state": sequence, "blocks": list(range(40 * sequence, 40 * sequence + 40))}
     lengths = {"tokens": tokens, "prompt_length": prompt_length or len(tokens)}
     return Join(sequence=sequence, sampling=Sampling(**fields), stop_tokens=stop_tokens, **lengths, **place)
 

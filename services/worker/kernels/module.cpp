@@ -9,7 +9,9 @@
 #include <utility>
 
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
+#include "recurrent.h"
 #include "sample.h"
 
 namespace nb = nanobind;
@@ -24,19 +26,35 @@ template <class T = float>
 T* at(Address address) { return reinterpret_cast<T*>(address); }
 
 Rows as_rows(Numbers<2> n) { return {at(n[0]), n[1]}; }
-Cache as_cache(Numbers<5> n) { return {at<Half>(n[0]), at<Half>(n[1]), n[2], n[3], n[4]}; }
 
-Batch as_batch(Numbers<8> n) {
-    return {n[0], n[1], at<int32_t>(n[2]), at<int32_t>(n[3]), at<int32_t>(n[4]), at<int32_t>(n[5]), at<int32_t>(n[6]), n[7]};
+Batch as_batch(Numbers<9> n) {
+    auto ints = [&](int index) { return at<int32_t>(n[index]); };
+    return {n[0], n[1], ints(2), ints(3), ints(4), ints(5), ints(6), ints(7), n[8]};
+}
+
+// The first number is the type, as tokenbus_worker.backends.cpu.arguments counts them.
+template <class Work>
+void with_matrix(Numbers<8> n, const Work& work) {
+    auto dense = [&]<class Weight>(Weight) { work(Dense<Weight>{at<Weight>(n[1]), at(n[2]), n[3], n[4]}); };
+    auto coded = [&]<class Code>(Code) {
+        work(Coded<Code>{at<char>(n[1]), at(n[2]), n[3], n[4], n[5], n[6], at<int32_t>(n[7])});
+    };
+    switch (n[0]) {
+        case 0: return dense(float{});
+        case 1: return dense(Half{});
+        case 2: return dense(BFloat{});
+        case 3: return coded(Integer<4>{});
+        case 4: return coded(Integer<8>{});
+        default: return coded(Float8{});
+    }
 }
 
 template <class Work>
-void with_matrix(Numbers<5> n, const Work& work) {
-    switch (n[0]) {
-        case 0: return work(Matrix<float>{at(n[1]), at(n[2]), n[3], n[4]});
-        case 1: return work(Matrix<Half>{at<Half>(n[1]), at(n[2]), n[3], n[4]});
-        default: return work(Matrix<BFloat>{at<BFloat>(n[1]), at(n[2]), n[3], n[4]});
-    }
+void with_cache(Numbers<7> n, const Work& work) {
+    auto of = [&]<class Element>(Element) {
+        work(Cache<Element>{at<Element>(n[1]), at<Element>(n[2]), at(n[3]), n[4], n[5], n[6]});
+    };
+    n[0] == 0 ? of(Half{}) : n[0] == 1 ? of(int8_t{}) : of(Fp8{});
 }
 
 struct Recording { std::vector<std::function<void(Pool&)>> kernels; };
@@ -80,41 +98,80 @@ DEFINE_MODULE(MODULE_NAME, module) {
             nb::gil_scoped_release released;
             for (auto& kernel : recording.kernels) kernel(engine.pool);
         })
-        .def("pack", [](Engine& engine, Address rows, long outputs, Numbers<5> packed) {
-            with_matrix(packed, [&](auto matrix) {
-                engine.submit([=](Pool& pool) { pack(pool, at<void>(rows), outputs, matrix); });
+        .def("pack", [](Engine& engine, Numbers<4> from, Numbers<8> packed, long choice) {
+            Source source{at<void>(from[0]), at<void>(from[1]), at<void>(from[2]), from[3]};
+            with_matrix(packed, [&](auto stack) { engine.submit([=](Pool& pool) { pack(pool, source, stack[choice]); }); });
+        })
+        .def("tokens", [](Engine& engine, Numbers<9> numbers, Address out) {
+            engine.submit([=, batch = as_batch(numbers)](Pool&) {
+                for (long row = 0; row < batch.rows; row++) at<int32_t>(out)[row] = batch.token(row);
             });
         })
-        .def("embed", [](Engine& engine, Numbers<8> batch, Numbers<5> packed, long first, long end, Numbers<2> out) {
+        .def("embed", [](Engine& engine, Address indices, long rows, Numbers<8> packed, long first, long end, float scale,
+                         Numbers<2> out) {
             with_matrix(packed, [&](auto matrix) {
-                engine.submit([=](Pool& pool) { embed(pool, as_batch(batch), matrix, first, end, as_rows(out)); });
+                engine.submit([=](Pool& pool) {
+                    embed(pool, at<int32_t>(indices), rows, matrix, first, end, scale, as_rows(out));
+                });
             });
         })
-        .def("linear", [](Engine& engine, Numbers<2> x, long rows, Numbers<5> packed, Numbers<2> out) {
+        .def("linear", [](Engine& engine, Numbers<2> x, long rows, Numbers<8> packed, Numbers<2> out) {
             with_matrix(packed, [&](auto matrix) {
                 engine.submit([=](Pool& pool) { linear(pool, as_rows(x), rows, matrix, as_rows(out)); });
             });
         })
+        .def("linear_by_choice", [](Engine& engine, Numbers<2> x, long uses, Address choices, long rows, Numbers<8> packed,
+                                    Numbers<2> out) {
+            with_matrix(packed, [&](auto stack) {
+                engine.submit([=](Pool& pool) {
+                    linear_by_choice(pool, as_rows(x), uses, at<int32_t>(choices), rows, stack, as_rows(out));
+                });
+            });
+        })
+        .def("route", [](Engine& engine, Numbers<2> logits, long rows, long experts, long count, bool normalize,
+                         Address choices, Address weights) {
+            engine.submit([=](Pool& pool) {
+                route(pool, as_rows(logits), rows, experts, count, normalize, at<int32_t>(choices), at(weights));
+            });
+        })
+        .def("blend", [](Engine& engine, Numbers<2> x, Address weights, long rows, long width, long count, Numbers<2> out) {
+            engine.submit([=](Pool& pool) { blend(pool, as_rows(x), at(weights), rows, count, width, as_rows(out)); });
+        })
+        .def("add", [](Engine& engine, Numbers<2> x, Numbers<2> update, long rows, long width) {
+            engine.submit([=](Pool& pool) { add(pool, as_rows(x), as_rows(update), rows, width); });
+        })
         .def("norm", [](Engine& engine, Numbers<2> residual, Numbers<2> update, long rows, long width, Address weight,
-                        float epsilon, Numbers<2> out) {
+                        Address bias, float epsilon, Numbers<2> out) {
             engine.submit([=](Pool& pool) {
-                norm(pool, as_rows(residual), as_rows(update), rows, width, at(weight), epsilon, as_rows(out));
+                norm(pool, as_rows(residual), as_rows(update), rows, width, {at(weight), at(bias), epsilon}, as_rows(out));
             });
         })
-        .def("activate", [](Engine& engine, Numbers<2> x, long rows, long width, Numbers<2> out) {
-            engine.submit([=](Pool& pool) { activate(pool, as_rows(x), rows, width, as_rows(out)); });
-        })
-        .def("rotate_and_store", [](Engine& engine, Numbers<8> batch, Numbers<2> qkv, Address angles,
-                                    Address query_scale, Address key_scale, float epsilon, Numbers<5> cache) {
-            Rotation rotation{at(angles), at(query_scale), at(key_scale), epsilon};
+        .def("activate", [](Engine& engine, Numbers<2> x, Numbers<2> factor, long rows, long width, int kind, Numbers<2> out) {
             engine.submit([=](Pool& pool) {
-                rotate_and_store(pool, as_batch(batch), as_rows(qkv), rotation, as_cache(cache));
+                activate(pool, as_rows(x), as_rows(factor), rows, width, Activation(kind), as_rows(out));
             });
         })
-        .def("attend", [](Engine& engine, Numbers<8> batch, Numbers<2> qkv, Numbers<5> cache, float scale,
-                          Numbers<2> out) {
-            Attention attention(as_batch(batch), as_rows(qkv), as_cache(cache), scale, as_rows(out));
-            engine.submit([=](Pool& pool) { attention.run(pool); });
+        .def("rotate_and_store", [](Engine& engine, Numbers<9> batch, Numbers<2> qkv, Numbers<2> angles,
+                                    Address query_scale, Address key_scale, float epsilon, Numbers<7> memory) {
+            Rotation rotation{at(angles[0]), angles[1], at(query_scale), at(key_scale), epsilon};
+            with_cache(memory, [&](auto cache) {
+                engine.submit([=](Pool& pool) { rotate_and_store(pool, as_batch(batch), as_rows(qkv), rotation, cache); });
+            });
+        })
+        .def("attend", [](Engine& engine, Numbers<9> batch, Numbers<2> qkv, Numbers<7> memory, float scale, long window,
+                          float softcap, Numbers<2> out) {
+            with_cache(memory, [&](auto cache) {
+                Attention attention(as_batch(batch), as_rows(qkv), cache, {scale, window, softcap}, as_rows(out));
+                engine.submit([=](Pool& pool) { attention.run(pool); });
+            });
+        })
+        .def("convolve", [](Engine& engine, Numbers<9> batch, Numbers<2> x, Numbers<5> n, Numbers<2> out) {
+            Convolution layer{at(n[0]), at(n[1]), n[2], n[3], at(n[4])};
+            engine.submit([=](Pool& pool) { convolve(pool, as_batch(batch), as_rows(x), layer, as_rows(out)); });
+        })
+        .def("recur", [](Engine& engine, Numbers<9> batch, Numbers<2> qkv, Numbers<2> gates, Numbers<7> n, Numbers<2> out) {
+            Delta layer{at(n[0]), at(n[1]), n[2], n[3], n[4], n[5], at(n[6])};
+            engine.submit([=](Pool& pool) { recur(pool, as_batch(batch), as_rows(qkv), as_rows(gates), layer, as_rows(out)); });
         })
         .def("sample", [](Engine& engine, Numbers<2> logits, long rows, long vocabulary, Address draws, Address out) {
             engine.submit([=](Pool& pool) {

@@ -7,7 +7,7 @@
 #include "pool.h"
 #include "tile.h"
 
-// One row of the array that tokenbus_worker.sampling builds.
+// One row of the array that tokenbus_worker.draws builds.
 struct Draw { float temperature, top_k, top_p, min_p, uniform; };
 
 // Adds `term(weight)` over the weights that reach `floor`. `count` is a multiple of 4 * WIDTH.

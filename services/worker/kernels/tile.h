@@ -4,7 +4,9 @@
 // row has the same bits alone and in any batch.
 #pragma once
 
-#include "vec.h"
+#include <vector>
+
+#include "types.h"
 
 // A row-major matrix of floats.
 struct Rows {
@@ -13,6 +15,14 @@ struct Rows {
     float* operator[](long row) const { return data + row * stride; }
     Rows from(long row, long column = 0) const { return {(*this)[row] + column, stride}; }
 };
+
+// Memory of the calling thread's own, which the next call with the same `Use` takes over.
+template <class Use, class T = float>
+T* scratch(size_t count) {
+    thread_local std::vector<T> memory;
+    if (memory.size() < count + 64) memory.resize(count + 64);
+    return memory.data() + -reinterpret_cast<uintptr_t>(memory.data()) % 64 / sizeof(T);
+}
 
 // Memory to fetch while a tile computes: `step` bytes further for each step of depth.
 struct Ahead {
@@ -66,11 +76,11 @@ INLINE void with_rows(long rows, const Work& work) {
 }
 
 // Calls `work(first row, rows)` for tiles of nearly equal height: 8 rows are 4 + 4, since 6 + 2 is slower.
-template <class Work>
+template <int MOST = TILE_ROWS, class Work>
 INLINE void for_each_tile(long rows, const Work& work) {
-    for (long first = 0, tiles = ceil_div(rows, TILE_ROWS); tiles; tiles--) {
-        long height = rows - first >= tiles * TILE_ROWS ? TILE_ROWS : ceil_div(rows - first, tiles);
-        with_rows(height, [&](auto constant) { work(first, constant); });
+    for (long first = 0, tiles = ceil_div(rows, MOST); tiles; tiles--) {
+        long height = ceil_div(rows - first, tiles);
+        with_rows<MOST>(height, [&](auto constant) { work(first, constant); });
         first += height;
     }
 }

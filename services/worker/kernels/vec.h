@@ -5,7 +5,6 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <type_traits>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -15,21 +14,21 @@
 
 // TILE_ROWS * PANEL accumulators, one panel row and one broadcast must fit the register file.
 #if defined(__AVX2__)
-constexpr int WIDTH = 8, TILE_ROWS = 6;
+constexpr int WIDTH = 8, TILE_ROWS = 6, INTEGER_TILE_ROWS = 4;
 #elif defined(__aarch64__)
-constexpr int WIDTH = 4, TILE_ROWS = 6;
+constexpr int WIDTH = 4, TILE_ROWS = 6, INTEGER_TILE_ROWS = 4;
 #else
-constexpr int WIDTH = 4, TILE_ROWS = 2;
+constexpr int WIDTH = 4, TILE_ROWS = 2, INTEGER_TILE_ROWS = 2;
 #endif
 constexpr int PANEL = 16;  // columns that are stored side by side
 constexpr int PANEL_VECS = PANEL / WIDTH;
 
 typedef float Vec __attribute__((vector_size(4 * WIDTH)));
 typedef uint32_t Bits __attribute__((vector_size(4 * WIDTH)));
+typedef int32_t Ints __attribute__((vector_size(4 * WIDTH)));
+typedef int16_t Pairs __attribute__((vector_size(4 * WIDTH)));  // two in each lane of a Vec
 typedef uint16_t Shorts __attribute__((vector_size(2 * WIDTH)));
-
-struct Half { uint16_t bits; };
-struct BFloat { uint16_t bits; };
+typedef int8_t Bytes __attribute__((vector_size(WIDTH)));
 
 constexpr long ceil_div(long count, long size) { return (count + size - 1) / size; }
 
@@ -44,6 +43,7 @@ INLINE void store(float* to, Vec value) { std::memcpy(to, &value, sizeof value);
 INLINE Vec splat(float value) { return value - Vec{}; }
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }  // b, where a is NaN
 INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+INLINE Vec abs(Vec value) { return (Vec)((Bits)value & 0x7fffffff); }
 
 // At most `left` values, for rows whose length is no multiple of WIDTH.
 INLINE Vec load(const float* from, long left, float filler = 0) {
@@ -69,6 +69,47 @@ INLINE Vec fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// Adds each lane's two products to its sum.
+INLINE Ints add_products(Ints sums, Pairs a, Pairs b) {
+#if defined(__AVX2__)
+    sums += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+    asm("" : "+x"(sums));  // else the compiler adds a tile's products in another order, for which it lacks registers
+    return sums;
+#else
+    return sums + ((Ints)a << 16 >> 16) * ((Ints)b << 16 >> 16) + ((Ints)a >> 16) * ((Ints)b >> 16);
+#endif
+}
+
+// The nearest integer, for sizes up to 2^22: adding this constant leaves it in the low bits.
+INLINE Ints nearest(Vec value) { return (Ints)(value + 0x1.8p23f) - (Ints)splat(0x1.8p23f); }
+
+INLINE Vec floats(Ints value) { return __builtin_convertvector(value, Vec); }
+
+INLINE Ints extend(const void* bytes) {
+#if defined(__AVX2__)
+    return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(bytes)));
+#else
+    return __builtin_convertvector(load<Bytes>(bytes), Ints);
+#endif
+}
+
+INLINE Shorts extend_to_shorts(const void* bytes) {
+#if defined(__AVX2__)
+    return (Shorts)_mm_cvtepi8_epi16(_mm_loadl_epi64(static_cast<const __m128i*>(bytes)));
+#else
+    return __builtin_convertvector(load<Bytes>(bytes), Shorts);
+#endif
+}
+
+INLINE Vec from_half(Shorts value) {
+#if defined(__AVX2__)
+    return _mm256_cvtph_ps((__m128i)value);
+#else
+    Bits bits = __builtin_convertvector(value, Bits);
+    return (Vec)((Bits)((Vec)((bits & 0x7fff) << 13) * 0x1p112f) | (bits & 0x8000) << 16);
+#endif
+}
+
 INLINE float sum_of(Vec value) {
     float total = 0;
     for (int lane = 0; lane < WIDTH; lane++) total += value[lane];
@@ -91,44 +132,17 @@ INLINE Vec exp(Vec x) {
     return x > -60.0f ? (Vec)((Bits)series + ((Bits)shifted << 23)) : Vec{};
 }
 
+INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(min(-x, splat(80)))); }
+INLINE Vec tanh(Vec x) { return 2.0f * sigmoid(2.0f * x) - 1.0f; }
+
 // Always finite, NaN included: attention multiplies stale values by zero.
 INLINE Shorts to_half(Vec value) {
     value = min(max(value, splat(-65504)), splat(65504));
 #if defined(__AVX2__)
     return (Shorts)_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
 #else
-    Bits size = (Bits)((Vec)((Bits)value & 0x7fffffff) * 0x1p-112f);
+    Bits size = (Bits)(abs(value) * 0x1p-112f);
     Bits rounded = (size + 0xfff + (size >> 13 & 1)) >> 13;
     return __builtin_convertvector(rounded | ((Bits)value >> 16 & 0x8000), Shorts);
 #endif
-}
-
-// One row of a panel, as floats.
-INLINE void widen(const float* row, Vec (&out)[PANEL_VECS]) {
-    for (int v = 0; v < PANEL_VECS; v++) out[v] = load(row + v * WIDTH);
-}
-
-INLINE void widen(const Half* row, Vec (&out)[PANEL_VECS]) {
-    for (int v = 0; v < PANEL_VECS; v++) {
-#if defined(__AVX2__)
-        out[v] = _mm256_cvtph_ps(load<__m128i>(row + v * WIDTH));
-#else
-        Bits bits = __builtin_convertvector(load<Shorts>(row + v * WIDTH), Bits);
-        out[v] = (Vec)((Bits)((Vec)((bits & 0x7fff) << 13) * 0x1p112f) | (bits & 0x8000) << 16);
-#endif
-    }
-}
-
-// In bf16, columns i and i + 8 share a 32-bit word, so that a shift gives one and a mask the other.
-template <class Weight>
-constexpr long place_in_row(long column) {
-    return std::is_same_v<Weight, BFloat> ? column % (PANEL / 2) * 2 + column / (PANEL / 2) : column;
-}
-
-INLINE void widen(const BFloat* row, Vec (&out)[PANEL_VECS]) {
-    for (int v = 0; v < PANEL_VECS / 2; v++) {
-        Bits words = load<Bits>(row + 2 * v * WIDTH);
-        out[v] = (Vec)(words << 16);
-        out[v + PANEL_VECS / 2] = (Vec)(words & 0xffff0000);
-    }
 }

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Ints = NDArray[np.signedinteger[Any]]
+SECTIONS = 4
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,8 @@ class Batch:
 
     slots: Tensor  # [rows]
     positions: Tensor  # [rows]
+    adapters: Tensor  # [rows], with -1 for none
+    states: Tensor  # [rows]: places in the state cache. A sequence that begins at position 0 reads zeros instead.
     starts: Tensor  # [sequences + 1]: each sequence's first row
     tokens: Tensor  # [slot, position]
     tables: Tensor  # [slot, position // BLOCK_TOKENS], with the same row stride as `tokens`
@@ -26,19 +29,20 @@ class Batch:
     def over(cls, packed: Tensor, rows: int, sequences: int, tokens: Tensor, tables: Tensor) -> "Batch":
         """Views of what `pack` made."""
         section = _aligned(rows)
-        starts = packed[2 * section : 2 * section + sequences + 1]
-        return cls(packed[:rows], packed[section : section + rows], starts, tokens, tables, rows, sequences)
+        slots, positions, adapters, states = (packed[index * section :][:rows] for index in range(SECTIONS))
+        return cls(slots, positions, adapters, states, packed[SECTIONS * section :], tokens, tables, rows, sequences)
 
 
-def pack(slots: Ints, computed: Ints, counts: Ints) -> Ints:
-    """One array, for one copy to the device, from each sequence's slot, tokens so far and tokens to compute."""
+def pack(slots: Ints, computed: Ints, counts: Ints, adapters: Ints, states: Ints) -> Ints:
+    """One array, for one copy to the device, from a column of each sequence's facts."""
     ends = counts.cumsum()
     rows = int(ends[-1])
     section = _aligned(rows)
-    packed = np.zeros(2 * section + len(slots) + 1, np.int32)
-    packed[:rows] = slots.repeat(counts)
-    packed[section : section + rows] = np.arange(rows) + (computed + counts - ends).repeat(counts)
-    packed[2 * section + 1 :] = ends
+    packed = np.zeros(SECTIONS * section + len(slots) + 1, np.int32)
+    by_row = packed[: SECTIONS * section].reshape(SECTIONS, section)[:, :rows]
+    by_row[:] = np.array([slots, computed + counts - ends, adapters, states]).repeat(counts, axis=1)
+    by_row[1] += np.arange(rows, dtype=np.int32)
+    packed[SECTIONS * section + 1 :] = ends
     return packed
 
 

@@ -8,7 +8,6 @@ import torch
 from tokenbus_common.errors import FatalError
 from tokenbus_common.link import LinkLostError
 from tokenbus_common.messages import HUB, Capacity, Mail, Meet, Message, Ready, Step, Welcome
-from tokenbus_common.model_files import ModelFiles
 from tokenbus_common.settings import ModelSource, RankSettings, WorkerSettings
 from tokenbus_common.shell import Core
 from tokenbus_worker.devices import open_device
@@ -69,8 +68,7 @@ class Worker(Core):
 
     def _load(self, welcome: Welcome) -> Loaded:
         if self._loaded is None:
-            files = ModelFiles.matching(welcome.model, self._source)
-            self._loaded = load(welcome, files, self._settings, self._device, self._ranks)
+            self._loaded = load(welcome, self._source, self._settings, self._device, self._ranks)
         elif _shape_of(welcome) != _shape_of(self._loaded.welcome):
             raise FatalError("the scheduler has come back with another model or other limits; start this worker again")
         self._loaded.welcome = welcome

@@ -1,30 +1,31 @@
-"""Decoding through captured graphs: one for each of a few batch sizes, with smaller batches padded up."""
+"""A model's forward passes. Single rows go through captured graphs, one for each of a few sizes, padded up."""
 
 import bisect
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 from torch import Tensor
 
 from tokenbus_worker.backends.interface import Backend, Forward
-from tokenbus_worker.batch import Batch, Ints, pack
-from tokenbus_worker.devices.interface import Device
+from tokenbus_worker.batch import Batch, Ints
+from tokenbus_worker.model import Model
 from tokenbus_worker.slots import Slots
 
 
 class Graphs:
-    def __init__(self, device: Device, slots: Slots) -> None:
-        self._device, self._slots = device, slots
+    def __init__(self, backend: Backend, slots: Slots, model: Model) -> None:
+        self.model, self._backend, self._slots = model, backend, slots
         self._sizes: list[int] = []
         self._graphs: dict[int, tuple[Tensor, Forward]] = {}  # each with the packed batch that it reads
 
-    def capture(self, backend: Backend, forward: Callable[[Batch], Tensor], sizes: list[int]) -> None:
+    def capture(self, sizes: list[int]) -> None:
+        if self._sizes or not self.model.capturable:
+            return
         nothing = np.zeros(0, np.int64)
         for size in sorted(sizes, reverse=True):  # the smaller ones fit in the memory of the larger
             packed = self._padded(nothing, nothing, size).clone()
             batch = Batch.over(packed, size, size, self._slots.tokens, self._slots.tables)
-            self._graphs[size] = packed, backend.capture(partial(forward, batch))
+            self._graphs[size] = packed, self._backend.capture(partial(self.model, batch))
         self._sizes = sorted(self._graphs)
 
     def clear(self) -> None:
@@ -33,15 +34,18 @@ class Graphs:
     def covers(self, rows: int) -> bool:
         return bool(self._sizes) and rows <= self._sizes[-1]
 
-    def run(self, slots: Ints, positions: Ints) -> Tensor:
-        """One token of each sequence. The result is valid until the next run."""
+    def run(self, slots: Ints, computed: Ints, counts: Ints) -> Tensor:
+        """The hidden state of each row, which is valid until the next run."""
+        if not self.covers(len(slots)) or counts.max() > 1:
+            packed = self._slots.pack(slots, computed, counts)
+            return self.model(Batch.over(packed, int(counts.sum()), len(slots), self._slots.tokens, self._slots.tables))
         size = self._sizes[bisect.bisect_left(self._sizes, len(slots))]
         packed, replay = self._graphs[size]
-        packed.copy_(self._padded(slots, positions, size))
+        packed.copy_(self._padded(slots, computed, size))
         return replay()[: len(slots)]
 
     def _padded(self, slots: Ints, positions: Ints, size: int) -> Tensor:
-        """The padding rows all compute position 0 of the spare slot, whose block is no sequence's."""
+        """The padding rows all compute position 0 of the spare slot, whose block and state are no sequence's."""
         columns = np.full((3, size), [[self._slots.spare], [0], [1]])
         columns[0, : len(slots)], columns[1, : len(slots)] = slots, positions
-        return self._device.upload(pack(*columns))
+        return self._slots.pack(*columns)

@@ -10,7 +10,7 @@ DEMANDING = Sampling(temperature=0.8, top_k=40, top_p=0.9, repetition_penalty=1.
 
 
 def rehearsal(lengths: list[int], vocabulary: int, blocks: int, sampling: Sampling = DEMANDING) -> Iterator[Step]:
-    """Prompts of these lengths, whole but for their last tokens, and then those. Too few blocks are shared."""
+    """Prompts of these lengths but for their last tokens, and then those. They share that many blocks and states."""
     numbers = itertools.cycle(reversed(range(blocks)))
     joins = [
         Join(
@@ -21,6 +21,7 @@ def rehearsal(lengths: list[int], vocabulary: int, blocks: int, sampling: Sampli
             blocks=list(itertools.islice(numbers, -(-length // BLOCK_TOKENS))),
             sampling=sampling,
             stop_tokens=[],
+            state=sequence % blocks,
         )
         for sequence, length in enumerate(lengths)
     ]

@@ -1,21 +1,20 @@
-"""Running steps. `launch` queues all of a step's work on the device and waits for none of it."""
+"""Running steps. `launch` queues all of a step's work on the device and, unless it drafts, waits for none of it."""
 
 import numpy as np
 from torch import Tensor
 
 from tokenbus_common.grammar import Matchers
 from tokenbus_common.messages import Step
-from tokenbus_worker.backends.interface import Cache
-from tokenbus_worker.batch import Batch, Ints
-from tokenbus_worker.devices.interface import Device
-from tokenbus_worker.draws import Draws
+from tokenbus_common.settings import SharedSettings
+from tokenbus_worker.batch import Ints
+from tokenbus_worker.copies import Copies
+from tokenbus_worker.drafts.speculation import Speculation
 from tokenbus_worker.flight import Flight
 from tokenbus_worker.graphs import Graphs
 from tokenbus_worker.guide import Guide
-from tokenbus_worker.layers import Decoder
 from tokenbus_worker.loader import Loader
-from tokenbus_worker.logits import LOGITS_STEPS
-from tokenbus_worker.logits.interface import Row
+from tokenbus_worker.model import Memory, Model
+from tokenbus_worker.sampler import Sampler
 from tokenbus_worker.scores import Scores
 from tokenbus_worker.slots import Sequence, Slots
 
@@ -23,86 +22,95 @@ SCORED_ROWS = 128  # of a prompt at a time, since each has logits for the whole 
 
 
 class Runner:
-    def __init__(self, device: Device, loader: Loader, model: Decoder, batch_size: int) -> None:
-        self._device, self._backend, self._ranks, self._model = device, loader.backend, loader.ranks, model
-        self.slots = Slots(device, batch_size, loader.positions)
-        self.graphs = Graphs(device, self.slots)
-        self.caches: list[Cache] = []
+    def __init__(self, loader: Loader, model: Model, batch_size: int, settings: SharedSettings) -> None:
+        self._device, self._model = loader.device, model
+        self.slots = Slots(loader.device, batch_size, loader.positions)
+        self.sampler = Sampler(loader, self.slots, model.vocabulary, settings)
+        self.graphs = [Graphs(loader.backend, self.slots, model)]  # and a draft model's, which computes every row too
         self.matchers: Matchers | None = None
-        self._prompt_scores: list[tuple[Sequence, Scores]] = []  # of the step being launched
-        self._tops = np.full(batch_size, -1)  # each slot's `logprobs`
-        self._draws = Draws(batch_size, model.config.vocab_size)
-        self._wanted = np.zeros((batch_size, len(LOGITS_STEPS)), bool)  # by each slot
+        self.speculation: Speculation | None = None
 
-    def allocate(self, blocks: int) -> None:
-        """A cache of that many blocks for the scheduler to give out, and a spare one for padding rows."""
-        self.graphs.clear()
-        self.caches = self._model.caches(blocks + 1)
-        self.slots.tables[self.slots.spare] = blocks
+    def allocate(self, blocks: int, states: int = 0, host_blocks: int = 0) -> Memory:
+        """That many for the scheduler to give out, and a spare block and state for padding rows."""
+        memory = Memory()
+        for graphs in self.graphs:
+            graphs.clear()
+            memory += graphs.model.allocate(blocks + 1, states + 1)
+        self.slots.tables[self.slots.spare], self.slots.states[self.slots.spare] = blocks, states
+        self._copies = Copies(self._device, memory, host_blocks)
+        return memory
 
     def capture(self, sizes: list[int]) -> None:
-        if not self.graphs.covers(1):
-            self.graphs.capture(self._backend, self._forward, sizes)
+        for graphs in self.graphs:
+            graphs.capture(sizes)
 
     def clear(self, ranks_change: bool = False) -> None:
         self.slots.clear()
-        if ranks_change:
-            self.graphs.clear()  # they hold the old meeting's collectives
+        if self.speculation:
+            self.speculation.clear()
+        for graphs in self.graphs if ranks_change else ():
+            graphs.clear()  # they hold the old meeting's collectives
 
     def launch(self, step: Step) -> Flight:
-        sequences, slots, positions, logits = self.compute(step)
+        flight, logits = self.compute(step)
         if logits is None:
-            nothing = self._device.download(self.slots.tokens[0, :0])
-            return Flight(step.number, [], positions, nothing, None, self._prompt_scores)
-        scored = np.flatnonzero(self._tops[slots] >= 0)
-        scored_rows = self._device.upload(scored) if len(scored) else None
-        logprobs = None if scored_rows is None else logits[scored_rows].log_softmax(1)
-        wanted = self._wanted[slots]
-        for index in np.flatnonzero(wanted.any(axis=0)):
-            rows = [Row(row, sequences[row], int(positions[row])) for row in wanted[:, index].nonzero()[0].tolist()]
-            LOGITS_STEPS[index].apply(logits, rows, self.slots.tokens, self._device)
-        tokens = self._backend.sample(logits, self._device.upload(self._draws.at(slots, positions)))
-        self._ranks.agree(tokens)
-        self.slots.append(slots, positions, tokens)
-        flight = Flight(step.number, sequences, positions, self._device.download(tokens), None, self._prompt_scores)
-        if logprobs is not None:
-            scores = Scores(logprobs, tokens[scored_rows], self._tops[slots[scored]].tolist(), self._device)
-            flight.scores = [sequences[row] for row in scored], scores
+            tokens = self.slots.tokens[0, :0]
+        else:
+            tokens, flight.scores = self.sampler.choose(logits, flight.sequences, flight.slots, flight.positions)
+        flight.tokens = self._device.download(tokens)
+        if self.speculation:
+            self.speculation.watch(flight)
         return flight
 
-    def compute(self, step: Step) -> tuple[list[Sequence], Ints, Ints, Tensor | None]:
-        """Run the model. Returns the sequences that are due a token, their slots, its positions, and its logits."""
-        for join, sequence in zip(step.joins, self.slots.apply(step), strict=True):
-            if join.grammar and self.matchers:
-                sequence.grammar = Guide(self.matchers.start(join.grammar), join.prompt_length)
-            self._draws.seat(sequence.slot, sequence.sampling)
-            self._wanted[sequence.slot] = [each.wanted(sequence) for each in LOGITS_STEPS]
-            self._tops[sequence.slot] = -1 if sequence.sampling.logprobs is None else sequence.sampling.logprobs
-        self._prompt_scores = []
+    def compute(self, step: Step) -> tuple[Flight, Tensor | None]:
+        """Run the model. The logits have a row for each token that the flight is due."""
+        drafts = self._prepare(step)
         # A stopped sequence's last row is computed all the same: ranks learn of a stop at different times.
         sequences = list(map(self.slots.sequences.__getitem__, step.sequences))
         slots, counts = np.array([sequence.slot for sequence in sequences]), np.array(step.counts)
         computed = self.slots.computed[slots]
+        due = (computed + counts >= self.slots.given[slots]).astype(np.int64)  # tokens, of each sequence
+        if drafts:
+            more = np.array([len(drafts.get(each, ())) for each in step.sequences])
+            counts, due = counts + more, due + more
         ends = self.slots.computed[slots] = computed + counts
-        due = (ends >= self.slots.given[slots]).nonzero()[0]
+        owners = np.arange(len(due)).repeat(due)
+        behind = due.cumsum()[owners] - 1 - np.arange(len(owners))  # each row's distance from its sequence's last
+        flight = Flight(step.number, [sequences[each] for each in owners], slots[owners], ends[owners] - behind, drafts)
 
-        if len(due) == sum(step.counts) and self.graphs.covers(len(due)):
-            return sequences, slots, ends, self._model.logits(self.graphs.run(slots, computed))
-        hidden = self._forward(self.slots.batch(slots, computed, counts))
+        if len(owners) == counts.sum() and self.graphs[0].covers(len(owners)):  # drafts too, as rows of their own
+            return flight, self._model.logits(self._forward(flight.slots, flight.positions - 1, np.ones_like(owners)))
+        hidden = self._forward(slots, computed, counts)
         for index, sequence in enumerate(sequences):
             if sequence.scores_prompt:
-                self._score_prompt(sequence, hidden[counts[:index].sum() :][: counts[index]], int(computed[index]))
-        logits = self._model.logits(hidden[self._device.upload(counts.cumsum()[due] - 1)]) if len(due) else None
-        return [sequences[index] for index in due], slots[due], ends[due], logits
+                own = hidden[counts[:index].sum() :][: counts[index]]
+                flight.prompt_scores += self._score_prompt(sequence, own, int(computed[index]))
+        if not len(owners):
+            return flight, None
+        return flight, self._model.logits(hidden[self._device.upload(counts.cumsum()[owners] - 1 - behind)])
 
-    def _score_prompt(self, sequence: Sequence, hidden: Tensor, first: int) -> None:
+    def _prepare(self, step: Step) -> dict[int, list[int]]:
+        """Take in the step's changes. Returns the drafts, by sequence, which are then in their slots."""
+        if self.speculation:
+            self.speculation.catch_up(step)
+        for join, sequence in zip(step.joins, self.slots.apply(step), strict=True):
+            if join.grammar and self.matchers:
+                sequence.grammar = Guide(self.matchers.start(join.grammar), join.prompt_length)
+            self.sampler.seat(sequence)
+        self._copies.apply(step)
+        return self.speculation.draft(step) if self.speculation else {}
+
+    def _forward(self, slots: Ints, computed: Ints, counts: Ints) -> Tensor:
+        for graphs in self.graphs[1:]:  # first, since all graphs share their memory
+            graphs.run(slots, computed, counts)
+        return self.graphs[0].run(slots, computed, counts)
+
+    def _score_prompt(self, sequence: Sequence, hidden: Tensor, first: int) -> list[tuple[Sequence, Scores]]:
         """The row at each position from `first` on scores the prompt's next token."""
-        following = self.slots.tokens[sequence.slot, first + 1 : sequence.prompt_length][: len(hidden)]
+        following, scores = self.slots.tokens[sequence.slot, first + 1 : sequence.prompt_length][: len(hidden)], []
         for start in range(0, len(following), SCORED_ROWS):
             chosen = following[start : start + SCORED_ROWS]
             logprobs = self._model.logits(hidden[start : start + len(chosen)]).log_softmax(1)
-            tops = [int(self._tops[sequence.slot])] * len(chosen)
-            self._prompt_scores.append((sequence, Scores(logprobs, chosen, tops, self._device)))
-
-    def _forward(self, batch: Batch) -> Tensor:
-        return self._model(batch, self.caches)
+            tops = [sequence.sampling.logprobs or 0] * len(chosen)
+            scores.append((sequence, Scores(logprobs, chosen, tops, self._device)))
+        return scores

@@ -7,42 +7,47 @@ import torch
 from torch import Tensor
 
 from tokenbus_common.errors import FatalError
-from tokenbus_common.settings import RankSettings
+from tokenbus_common.settings import RankSettings, SharedSettings
 from tokenbus_worker.backends.reference import ReferenceBackend
-from tokenbus_worker.checkpoint import RandomCheckpoint
-from tokenbus_worker.devices.interface import Device
-from tokenbus_worker.layers import Family
 from tokenbus_worker.loader import Loader
+from tokenbus_worker.model import Family
 from tokenbus_worker.ranks import Ranks
 from tokenbus_worker.rehearsal import rehearsal
 from tokenbus_worker.runner import Runner
+from tokenbus_worker.weights.checkpoint import RandomCheckpoint
 
 LENGTHS = [2, 17, 70]  # within a block, across its edge, and over several
 VOCABULARY, BLOCKS = 304, 8
 DRAWS = [[0, 0, 1, 0, 0], [0.7, 5, 1, 0, 0.6], [1.2, 0, 0.2, 0.05, 0.3]]
 TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}  # of the relative error of the logits
+KV_TOLERANCE = {"auto": 0, "int8": 1e-2, "fp8": 5e-2}  # more, since a value may round to the neighbouring code
 
 
-def check_kernels(family: Family, device: Device, real: Loader) -> None:
-    small = family.model_copy(
-        update={"num_hidden_layers": 1, "hidden_size": 96, "intermediate_size": 160, "vocab_size": VOCABULARY}
+def check_kernels(family: Family, real: Loader) -> None:
+    device, small, published = real.device, family.miniature(VOCABULARY), real.checkpoint.code_type
+    ours = Loader(
+        RandomCheckpoint(real.checkpoint.dtype, torch.device("cpu")),
+        real.backend,
+        Ranks(RankSettings(), device.collectives),
+        device,
+        max(LENGTHS),
+        real.quantize if published in (None, "fp8") else published,
+        real.kv_type,
     )
-    checkpoint = RandomCheckpoint(real.checkpoint.dtype, torch.device("cpu"))
-    ours = Loader(checkpoint, real.backend, Ranks(RankSettings(), device.collectives), device.place, max(LENGTHS))
     oracle = replace(ours, backend=ReferenceBackend(device, torch.float32))
-    got, expected = (_logits(small, device, loader) for loader in (ours, oracle))
+    got, expected = (_logits(small, loader) for loader in (ours, oracle))
     error = float((got - expected).norm() / expected.norm())
     advice = "--disable-custom-kernels serves without them"
-    if not error < TOLERANCE[real.backend.dtype]:
+    if not error < TOLERANCE[real.backend.dtype] + KV_TOLERANCE[real.kv_type]:
         raise FatalError(f"the {real.backend.name} kernels differ from `reference` by {error:.2%}; {advice}")
     draws = device.upload(np.array(DRAWS, np.float32))
     if not torch.equal(real.backend.sample(expected, draws), oracle.backend.sample(expected, draws)):
         raise FatalError(f"the {real.backend.name} kernels sample other tokens than `reference`; {advice}")
 
 
-def _logits(family: Family, device: Device, loader: Loader) -> Tensor:
-    runner = Runner(device, loader, family.build(loader), len(LENGTHS))
-    runner.allocate(BLOCKS)
+def _logits(family: Family, loader: Loader) -> Tensor:
+    runner = Runner(loader, family.build(loader), len(LENGTHS), SharedSettings())
+    runner.allocate(BLOCKS, BLOCKS)
     *_, logits = (runner.compute(step)[-1] for step in rehearsal(LENGTHS, VOCABULARY, BLOCKS))
     assert logits is not None
     return logits

@@ -1,9 +1,21 @@
-"""Whether the weights fit, and how many KV blocks go beside them."""
+"""Whether the weights fit, and how many KV blocks, states and host blocks go beside them."""
 
 from tokenbus_common.errors import FatalError
+from tokenbus_common.machine import free_memory
 from tokenbus_common.messages import BLOCK_TOKENS
+from tokenbus_worker.loader import Loader
+from tokenbus_worker.model import Family
 
 GIB = 1 << 30
+CODE_BYTES = {"int4": 0.53, "int8": 1.03, "fp8": 1.03}  # for each weight, with its share of a scale, at least
+
+
+def weight_bytes(family: Family, loader: Loader) -> int:
+    code_type, backend = loader.quantize or loader.checkpoint.code_type, loader.backend
+    each = CODE_BYTES[code_type] if code_type else loader.checkpoint.dtype.itemsize
+    if backend.name == "reference":  # it widens every weight
+        each = backend.dtype.itemsize
+    return int((loader.checkpoint.count() or family.count_weights()) * each / loader.ranks.size)
 
 
 def check_weights_fit(weight_bytes: int, room: int) -> None:
@@ -11,7 +23,7 @@ def check_weights_fit(weight_bytes: int, room: int) -> None:
         raise FatalError(
             f"the model does not fit: this rank's weights take {weight_bytes / GIB:.2f} GiB and "
             f"{max(room, 0) / GIB:.2f} GiB is free for them. Raise --tensor-parallel or, on a GPU, "
-            "--cuda-memory-fraction, or choose a smaller --dtype"
+            "--cuda-memory-fraction, or choose a smaller --dtype or --quantize"
         )
 
 
@@ -30,3 +42,24 @@ def count_blocks(block_bytes: int, room: int, usual_bytes: int | None, longest: 
             "--max-batch-tokens, or raise --tensor-parallel or, on a GPU, --cuda-memory-fraction"
         )
     return blocks
+
+
+def count_states(state_bytes: int, room: int, batch_size: int) -> tuple[int, int]:
+    """The places in the state cache, in up to half of the room, and the batch size that leaves some for snapshots."""
+    if not state_bytes:
+        return 0, batch_size
+    states = min(2 * batch_size + 8, room // 2 // state_bytes - 1)
+    if states < 2:
+        raise FatalError(
+            f"the state cache does not fit: one state takes {state_bytes / GIB:.2f} GiB, and the weights leave "
+            f"{max(room, 0) / GIB:.2f} GiB. Raise --tensor-parallel or, on a GPU, --cuda-memory-fraction"
+        )
+    return states, min(batch_size, states * 2 // 3)
+
+
+def count_host_blocks(block_bytes: int, swap_gib: float) -> int:
+    if swap_gib * GIB > (free := free_memory()):
+        raise FatalError(f"--swap-space is {swap_gib:g} GiB, but the host has {free / GIB:.2f} GiB free")
+    if 0 < swap_gib * GIB < block_bytes:
+        raise FatalError(f"--swap-space is {swap_gib:g} GiB, which holds no block of {block_bytes} bytes")
+    return int(swap_gib * GIB) // block_bytes

@@ -10,7 +10,7 @@ import torch
 
 from tokenbus_common.messages import BLOCK_TOKENS, Join, Step
 from tokenbus_common.request import Sampling
-from tokenbus_worker.batch import Batch, Ints, pack
+from tokenbus_worker.batch import Ints, pack
 from tokenbus_worker.devices.interface import Device
 from tokenbus_worker.guide import Guide
 
@@ -34,6 +34,7 @@ class Slots:
         self.spare = count  # a further slot, for the rows that pad a batch
         self.computed = np.zeros(count + 1, np.int64)
         self.given = np.zeros(count + 1, np.int64)  # the tokens that it joined with; only later ones are sampled
+        self.adapters, self.states = np.full(count + 1, -1), np.zeros(count + 1, np.int64)
         self._device, self._free = device, list(reversed(range(count)))
         self._table_start = -(-length // BLOCK_TOKENS) * BLOCK_TOKENS
         self._stride = self._table_start + -(-length // BLOCK_TOKENS**2) * BLOCK_TOKENS
@@ -63,16 +64,16 @@ class Slots:
             self._flat.index_copy_(0, uploaded[0], uploaded[1].int())
         return joined
 
-    def append(self, slots: Ints, positions: Ints, tokens: torch.Tensor) -> None:
+    def write(self, slots: Ints, positions: Ints, tokens: torch.Tensor) -> None:
         self._flat.index_copy_(0, self._device.upload(slots * self._stride + positions), tokens)
 
-    def batch(self, slots: Ints, computed: Ints, counts: Ints) -> Batch:
-        packed = self._device.upload(pack(slots, computed, counts))
-        return Batch.over(packed, int(counts.sum()), len(slots), self.tokens, self.tables)
+    def pack(self, slots: Ints, computed: Ints, counts: Ints) -> torch.Tensor:
+        return self._device.upload(pack(slots, computed, counts, self.adapters[slots], self.states[slots]))
 
     def _seat(self, join: Join) -> Sequence:
         slot = self._free.pop()
         self.computed[slot], self.given[slot] = join.computed, len(join.tokens)
+        self.adapters[slot], self.states[slot] = -1 if join.adapter is None else join.adapter, join.state
         stops = frozenset(join.stop_tokens)
         sequence = Sequence(
             join.sequence, slot, join.prompt_length, len(join.blocks), join.sampling, join.score_prompt, stops

@@ -3,27 +3,20 @@
 import time
 from dataclasses import dataclass
 
-import torch
-
 from tokenbus_common.errors import FatalError
 from tokenbus_common.grammar import Matchers
 from tokenbus_common.logs import log
 from tokenbus_common.messages import BLOCK_TOKENS, Capacity, Offer, Welcome
 from tokenbus_common.model_files import ModelFiles
-from tokenbus_common.settings import WorkerSettings
-from tokenbus_worker.backends import open_backend
+from tokenbus_common.settings import ModelSource, WorkerSettings
+from tokenbus_worker.assembly import Assembly
 from tokenbus_worker.backends.interface import Backend
-from tokenbus_worker.checkpoint import Checkpoint, RandomCheckpoint, SafetensorsCheckpoint
-from tokenbus_worker.config import Config
 from tokenbus_worker.devices.interface import Device
 from tokenbus_worker.embedder import BATCH_TOKENS, Embedder
-from tokenbus_worker.loader import Loader
-from tokenbus_worker.models import read_family
 from tokenbus_worker.ranks import Ranks
 from tokenbus_worker.rehearsal import rehearsal
 from tokenbus_worker.runner import Runner
-from tokenbus_worker.selfcheck import check_kernels
-from tokenbus_worker.sizing import GIB, check_weights_fit, count_blocks
+from tokenbus_worker.sizing import GIB, count_blocks, count_host_blocks, count_states
 
 
 @dataclass
@@ -35,22 +28,19 @@ class Loaded:
     graph_sizes: list[int]
 
 
-def load(welcome: Welcome, files: ModelFiles, settings: WorkerSettings, device: Device, ranks: Ranks) -> Loaded:
-    if welcome.model.embeds:
-        return _load_embedder(welcome, files, settings, device, ranks)
-    started, card, family = time.monotonic(), welcome.model, read_family(files)
-    checkpoint = _checkpoint(files, family, settings, device, card.random_weights)
-    backend = open_backend(
-        "reference" if settings.disable_custom_kernels else settings.backend, device, checkpoint.dtype
-    )
-    loader = Loader(checkpoint, backend, ranks, device.place, card.max_total_tokens)
+def load(welcome: Welcome, source: ModelSource, settings: WorkerSettings, device: Device, ranks: Ranks) -> Loaded:
+    started, card = time.monotonic(), welcome.model
+    if card.embeds:
+        return _load_embedder(welcome, ModelFiles.matching(card, source), settings, device, ranks)
+    assembly = Assembly(welcome, source, settings, device, ranks)
+    files, loader, backend = assembly.files, assembly.loader, assembly.loader.backend
     batch_size = welcome.settings.max_batch_size or device.batch_size
     batch_tokens = welcome.settings.max_batch_tokens or device.batch_tokens
-    graph_sizes = _graph_sizes(settings, backend, ranks, min(batch_size, batch_tokens))
-    check_weights_fit(family.count_weights() * checkpoint.dtype.itemsize // ranks.size, device.room())
-    if backend.name != "reference":
-        check_kernels(family, device, loader)
-    runner = Runner(device, loader, family.build(loader), batch_size)
+    most_rows = max(batch_size, device.draft_rows) if settings.speculate else batch_size
+    graph_sizes = _graph_sizes(settings, backend, ranks, min(most_rows, batch_tokens))
+    runner = assembly.runner(batch_size, batch_tokens)
+    if settings.cuda_graphs and graph_sizes and not runner.graphs[0].model.capturable:
+        raise FatalError("--cuda-graphs cannot be used with transformers' modelling code")
 
     def rehearse(lengths: list[int]) -> None:
         for step in rehearsal(lengths, card.vocabulary, blocks=1):
@@ -58,15 +48,26 @@ def load(welcome: Welcome, files: ModelFiles, settings: WorkerSettings, device: 
         runner.clear()
 
     runner.matchers = Matchers(files, card) if card.end_tokens else None  # now, so that no stream waits for it later
-    runner.allocate(1)
-    block_bytes = sum(cache.keys[0].nbytes + cache.values[0].nbytes for cache in runner.caches)
+    memory = runner.allocate(1, 1)
+    block_bytes, state_bytes = (sum(each[0].nbytes for each in part) for part in (memory.blocks, memory.states))
     rehearse([2])
     each = min(card.max_total_tokens - 1, -(-batch_tokens // batch_size) + 1)
     room = device.room(lambda: rehearse([max(2, each)] * batch_size))
+    states, seats = count_states(state_bytes, room, batch_size)
+    room -= states * state_bytes
     blocks = count_blocks(block_bytes, room, device.usual_cache_bytes, card.max_total_tokens, settings.kv_cache_tokens)
-    runner.allocate(blocks)
+    capacity = Capacity(
+        blocks=blocks,
+        batch_size=seats,
+        batch_tokens=batch_tokens,
+        host_blocks=count_host_blocks(block_bytes, settings.swap_space),
+        states=states,
+        drafts=settings.speculate,
+        draft_rows=runner.speculation.rows if runner.speculation else 0,
+    )
+    runner.allocate(blocks, states, capacity.host_blocks)
 
-    dtype = str(checkpoint.dtype).removeprefix("torch.")
+    dtype = "+".join(filter(None, (str(loader.checkpoint.dtype).removeprefix("torch."), settings.quantize)))
     log.info(
         "loaded",
         device=str(device.place),
@@ -77,6 +78,7 @@ def load(welcome: Welcome, files: ModelFiles, settings: WorkerSettings, device: 
         kv_tokens=blocks * BLOCK_TOKENS,
         kv_gib=round(blocks * block_bytes / GIB, 2),
         full_length_requests=round(blocks * BLOCK_TOKENS / card.max_total_tokens, 1),
+        **{name: count for name in ("host_blocks", "states") if (count := getattr(capacity, name))},
         seconds=round(time.monotonic() - started, 1),
     )
     offer = Offer(
@@ -84,9 +86,8 @@ def load(welcome: Welcome, files: ModelFiles, settings: WorkerSettings, device: 
         rank=ranks.rank,
         ranks=ranks.size,
         weights="random" if card.random_weights else files.weights_digest(),
-        arithmetic=f"{backend.name} {device.name} {dtype} x{ranks.size}",
+        arithmetic=f"{backend.name} {device.name} kv-{settings.kv_cache_dtype} {dtype} x{ranks.size}",
     )
-    capacity = Capacity(blocks=blocks, batch_size=batch_size, batch_tokens=batch_tokens)
     return Loaded(welcome, runner, offer, capacity, graph_sizes)
 
 
@@ -100,6 +101,10 @@ def _load_embedder(
         "--backend": settings.backend not in (None, "reference"),
         "--kv-cache-tokens": settings.kv_cache_tokens,
         "--cuda-graphs": settings.cuda_graphs,
+        "--quantize": settings.quantize,
+        "--kv-cache-dtype": settings.kv_cache_dtype != "auto",
+        "--swap-space": settings.swap_space,
+        "--speculate": settings.speculate,
         "so small a --max-batch-tokens": (shared.max_batch_tokens or card.max_input_tokens) < card.max_input_tokens,
     }
     if flags := [flag for flag, given in unusable.items() if given]:
@@ -113,16 +118,6 @@ def _load_embedder(
     )
     offer = Offer(group=ranks.group, rank=0, ranks=1, weights=files.weights_digest(), arithmetic=device.name)
     return Loaded(welcome, embedder, offer, capacity, [])
-
-
-def _checkpoint(
-    files: ModelFiles, config: Config, settings: WorkerSettings, device: Device, random: bool
-) -> Checkpoint:
-    dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    if random:
-        named = {"float16": torch.float16, "float32": torch.float32}.get(config.dtype, torch.bfloat16)
-        return RandomCheckpoint(dtype or named, device.place)
-    return SafetensorsCheckpoint(files.weight_files(), dtype)
 
 
 def _graph_sizes(settings: WorkerSettings, backend: Backend, ranks: Ranks, most: int) -> list[int]:

@@ -1,23 +1,56 @@
-"""What the layers ask of a backend. Activations are [rows, width], with rows of any stride."""
+"""What the layers ask of a backend.
+
+Activations are [rows, width], with rows of any stride. Small parameters (of norms, rope, convolutions) are
+contiguous and in fp32.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from tokenbus_worker.batch import Batch
+from tokenbus_worker.weights.coded import CodeType, Weight
 
 Forward = Callable[[], Tensor]
+Activation = Literal["identity", "silu", "sigmoid", "relu", "gelu", "gelu_tanh"]
+KvType = Literal["auto", "int8", "fp8"]
+KV_PEAKS = {"int8": 127.0, "fp8": 448.0}  # a head's largest value is stored as this
+
+
+@dataclass(frozen=True)
+class Coding:
+    """What a backend keeps of a `Coded` besides the codes, in its own layout."""
+
+    type: CodeType
+    group_size: int
+    columns: int
+    sources: Tensor | None
+    scales: Tensor | None = None
+    zeros: Tensor | None = None
 
 
 @dataclass(frozen=True)
 class Matrix:
+    """One matrix, or a stack of equal ones."""
+
     weight: Tensor  # in the backend's own layout
     bias: Tensor | None
     outputs: int
     inputs: int
+    coding: Coding | None = None
+
+
+@dataclass(frozen=True)
+class Scale:
+    """An RMSNorm's parameters or, with a bias, a LayerNorm's."""
+
+    weight: Tensor
+    epsilon: float
+    bias: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -36,14 +69,35 @@ class Cache:
     keys: Tensor
     values: Tensor
     heads: Heads
+    scales: Tensor | None = None  # of 8-bit keys and values: [block, kv head, keys | values, position] in fp32
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [each for each in (self.keys, self.values, self.scales) if each is not None]
 
 
 @dataclass(frozen=True)
 class Rotation:
-    angles: Tensor  # [position, cosines | sines], in fp32
+    angles: Tensor | None = None  # [position, cosines | sines]. A head's values past that width are not rotated.
     query_scale: Tensor | None = None  # the weights of an RMSNorm over each head, ahead of the rotation
     key_scale: Tensor | None = None
     epsilon: float = 0.0
+
+
+@dataclass(frozen=True)
+class Focus:
+    scale: float
+    window: int | None = None  # a row sees that many positions, its own included
+    softcap: float | None = None  # a score becomes softcap * tanh(score / softcap)
+
+
+@dataclass(frozen=True)
+class Delta:
+    """A gated delta rule's parameters. Neighbouring value heads share a key head."""
+
+    key_heads: int
+    rates: Tensor  # [value heads]: a state decays by exp(-rate * softplus(a + bias))
+    biases: Tensor
 
 
 class Backend(ABC):
@@ -51,15 +105,22 @@ class Backend(ABC):
     dtype: torch.dtype  # of activations
 
     @abstractmethod
-    def matrix(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        """Take in a weight of [outputs, inputs]."""
+    def matrix(self, weight: Weight, bias: Tensor | None) -> Matrix: ...
 
     @abstractmethod
-    def cache(self, blocks: int, heads: Heads) -> Cache: ...
+    def stack(self, weights: Sequence[Weight]) -> Matrix:
+        """Of one shape and type and, if coded, with as many columns and groups. Their sources may differ."""
 
     @abstractmethod
-    def embed(self, batch: Batch, matrix: Matrix, first_token: int) -> Tensor:
-        """The matrix's rows are the tokens from `first_token` on. Any other token gives zeros."""
+    def cache(self, blocks: int, heads: Heads, kv_type: KvType) -> Cache: ...
+
+    @abstractmethod
+    def tokens(self, batch: Batch) -> Tensor:
+        """Each row's, in int32."""
+
+    @abstractmethod
+    def embed(self, indices: Tensor, matrix: Matrix, first: int = 0, scale: float = 1.0) -> Tensor:
+        """The matrix's rows stand for the indices from `first` on. Any other gives zeros."""
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
@@ -69,20 +130,53 @@ class Backend(ABC):
         return self.linear(x, matrix).float()
 
     @abstractmethod
-    def norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
-        """Add the update to the residual, in place, and return the sum's RMSNorm."""
+    def linear_by_choice(self, x: Tensor, stack: Matrix, choices: Tensor) -> Tensor:
+        """A row for each of the int32 choices, through that matrix of the stack, or of zeros for -1.
+
+        Where there are k times as many choices as rows of x, each row serves k neighbouring choices.
+        """
 
     @abstractmethod
-    def activate(self, x: Tensor) -> Tensor:
-        """SiLU(gate) * up, for rows of [gate | up]."""
+    def route(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
+        """The likeliest `count` of each row's softmax, as int32 choices and fp32 weights, both [rows * count]."""
+
+    @abstractmethod
+    def blend(self, x: Tensor, weights: Tensor, count: int) -> Tensor:
+        """The weighted sum of each `count` neighbouring rows."""
+
+    @abstractmethod
+    def add(self, x: Tensor, update: Tensor) -> None:
+        """In place."""
+
+    @abstractmethod
+    def norm(self, residual: Tensor, update: Tensor | None, scale: Scale) -> Tensor:
+        """Add the update to the residual, in place, and return the sum's norm, contiguous."""
+
+    @abstractmethod
+    def activate(self, x: Tensor, factor: Tensor | None, activation: Activation) -> Tensor:
+        """activation(x) * factor"""
 
     @abstractmethod
     def rotate_and_store(self, batch: Batch, qkv: Tensor, rotation: Rotation, cache: Cache) -> None:
         """Apply rope, in place to the queries, and write keys and values to their blocks."""
 
     @abstractmethod
-    def attend(self, batch: Batch, qkv: Tensor, cache: Cache, scale: float) -> Tensor:
+    def attend(self, batch: Batch, qkv: Tensor, cache: Cache, focus: Focus) -> Tensor:
         """Each row's queries over its sequence's cache, up to its own position."""
+
+    @abstractmethod
+    def convolve(self, batch: Batch, x: Tensor, taps: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
+        """A causal convolution of each channel. `taps` is [tap, channel], the oldest first.
+
+        `states` is [state, taps - 1, channel] in fp32: a sequence's last inputs, which this moves on.
+        """
+
+    @abstractmethod
+    def recur(self, batch: Batch, qkv: Tensor, gates: Tensor, delta: Delta, states: Tensor) -> Tensor:
+        """The gated delta rule, for rows of `gates` that are [b | a], with one of each for a value head.
+
+        `states` is [state, value head, key size, value size] in fp32. The result is contiguous.
+        """
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:

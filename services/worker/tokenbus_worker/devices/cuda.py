@@ -22,6 +22,7 @@ class CudaDevice(Device):
     preference = 10
     batch_size = 256
     batch_tokens = 8192
+    draft_rows = 128
     graph_sizes = (1, 2, 4, 8, *range(16, 257, 16))
 
     def __init__(self, settings: WorkerSettings, index: int | None) -> None:
@@ -49,6 +50,11 @@ class CudaDevice(Device):
         torch.cuda.synchronize()
         free, total = torch.cuda.mem_get_info()
         return min(free, int(self._fraction * total) - torch.cuda.memory_reserved()) - HEADROOM
+
+    def host_memory(self, shape: tuple[int, ...]) -> Tensor:
+        memory = super().host_memory(shape)  # torch's own pinned memory would round the size up to a power of two
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
+        return memory
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         pinned = torch.from_numpy(array).pin_memory()  # from torch's pool, which reuses it once the copy is done

@@ -31,6 +31,7 @@ class Device(ABC):
     preference = 0  # with no --device, the present device with the highest is taken
     batch_size = 64
     batch_tokens = 256
+    draft_rows = 12  # drafts fill a step up to this many rows, past which a row costs about what it may save
     usual_cache_bytes: int | None = None  # None takes all the room that there is
     graph_sizes: tuple[int, ...] = ()
 
@@ -48,6 +49,10 @@ class Device(ABC):
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.place)
+
+    def host_memory(self, shape: tuple[int, ...]) -> Tensor:
+        """Bytes that the device can copy to and from."""
+        return torch.empty(shape, dtype=torch.uint8)
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         """Later work on the device sees the copy. The host need not wait for it."""

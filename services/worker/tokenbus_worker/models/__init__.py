@@ -1,22 +1,38 @@
 """The model families, by the `model_type` of their config.json."""
 
+from typing import Any
+
 from pydantic import ValidationError
 
 from tokenbus_common.errors import FatalError, explain
 from tokenbus_common.model_files import ModelFiles
-from tokenbus_worker.layers import Family
-from tokenbus_worker.models.llama import Llama
-from tokenbus_worker.models.qwen3 import Qwen3
+from tokenbus_worker.model import Family
+from tokenbus_worker.models import gemma3, gpt2, lfm2, llama, mistral, mixtral, phi3, qwen2, qwen3, qwen3_5, qwen3_moe
 
-FAMILIES: dict[str, type[Family]] = {"llama": Llama, "qwen3": Qwen3}
+FAMILIES: dict[str, type[Family]] = {
+    "gemma3_text": gemma3.Gemma3,
+    "gpt2": gpt2.Gpt2,
+    "lfm2": lfm2.Lfm2,
+    "llama": llama.Llama,
+    "mistral": mistral.Mistral,
+    "mixtral": mixtral.Mixtral,
+    "phi3": phi3.Phi3,
+    "qwen2": qwen2.Qwen2,
+    "qwen3": qwen3.Qwen3,
+    "qwen3_5_text": qwen3_5.Qwen35,
+    "qwen3_moe": qwen3_moe.Qwen3Moe,
+}
 
 
-def read_family(files: ModelFiles) -> Family:
-    raw = files.json("config.json")
+def read_family(files: ModelFiles, rope_flags: dict[str, Any] | None = None, trust_remote_code: bool = False) -> Family:
+    raw = files.config()
     kind = str(raw.get("model_type"))
-    if kind not in FAMILIES:
-        raise FatalError(f"config.json has the model_type {kind}; supported are {', '.join(FAMILIES)}")
+    own_code = trust_remote_code and "AutoModelForCausalLM" in str(raw.get("auto_map"))
     try:
-        return FAMILIES[kind].model_validate(raw)
+        if kind in FAMILIES and not own_code:
+            return FAMILIES[kind].model_validate(raw, context=rope_flags)
+        from tokenbus_worker.models.borrowed import borrow  # importing transformers would double a start-up
+
+        return borrow(files, rope_flags or {}, own_code)
     except ValidationError as error:
         raise FatalError(f"the config.json of {files.source} cannot be served: {explain(error)}") from None

@@ -1,25 +1,106 @@
-"""The Llama family."""
+"""The Llama family, of which most others change a method or two."""
 
-from tokenbus_worker.backends.interface import Rotation
-from tokenbus_worker.layers import Attention, Decoder, Family, GatedMlp, Layer, Norm
+from typing import ClassVar, Self
+
+from pydantic import model_validator
+
+from tokenbus_worker.backends.interface import Focus, Rotation, Scale
+from tokenbus_worker.config import Config, Json, NamedActivation, gather_rope
+from tokenbus_worker.layers.attention import Attention
+from tokenbus_worker.layers.decoder import Branch, Decoder, Ends, Layer
+from tokenbus_worker.layers.mlp import Mlp
 from tokenbus_worker.loader import Loader
+from tokenbus_worker.parts import Part, Split
+from tokenbus_worker.rope import Rope
 
 
-class Llama(Family):
+class Llama(Config):
+    usual_rope: ClassVar[Json] = {}  # a family that names a partial_rotary_factor here can have one
+
+    hidden_act: NamedActivation = "silu"
+    rms_norm_eps: float = 1e-6
+    attention_bias: bool = False
     mlp_bias: bool = False
+    rope_parameters: Rope
+
+    @classmethod
+    def respell(cls, fields: Json, rope_flags: Json) -> Json:
+        given = fields.get("rope_scaling") or fields.get("rope_parameters", {})
+        return {**fields, "rope_parameters": gather_rope(fields, given, cls.usual_rope, rope_flags)}
+
+    @model_validator(mode="after")
+    def _whole_rope(self) -> Self:
+        if self.rope_parameters.partial_rotary_factor < 1 and "partial_rotary_factor" not in self.usual_rope:
+            raise ValueError("this family has no partial_rotary_factor")
+        return self
 
     def build(self, loader: Loader) -> Decoder:
-        rotation = Rotation(self.rope_parameters.angles(self.head_dim, loader.positions).to(loader.place))
-        layers = [
-            Layer(
-                Norm(loader, f"{name}.input_layernorm", self),
-                self.attention(loader, f"{name}.self_attn", rotation),
-                Norm(loader, f"{name}.post_attention_layernorm", self),
-                GatedMlp(loader, f"{name}.mlp", self, self.mlp_bias),
-            )
-            for name in (f"model.layers.{index}" for index in range(self.num_hidden_layers))
-        ]
-        return Decoder(loader, self, layers)
+        layers = (self.layer(loader, f"model.layers.{index}", index) for index in range(self.num_hidden_layers))
+        return Decoder(loader, self.ends(), [branch for layer in layers for branch in layer], self.last_norm(loader))
 
-    def attention(self, loader: Loader, name: str, rotation: Rotation) -> Attention:
-        return Attention(loader, name, self, rotation)
+    def ends(self) -> Ends:
+        return Ends(self.vocab_size, self.hidden_size, self.tie_word_embeddings)
+
+    def layer(self, loader: Loader, name: str, index: int) -> list[Branch]:
+        return [
+            Branch(self.norm(loader, f"{name}.input_layernorm"), self.mixer(loader, name, index)),
+            Branch(self.norm(loader, f"{name}.post_attention_layernorm"), self.mlp(loader, name, index)),
+        ]
+
+    def norm(self, loader: Loader, name: str, width: int | None = None) -> Scale:
+        return Scale(loader.parameter(f"{name}.weight", width or self.hidden_size), self.rms_norm_eps)
+
+    def last_norm(self, loader: Loader) -> Scale:
+        return self.norm(loader, "model.norm")
+
+    def mixer(self, loader: Loader, name: str, index: int) -> Layer:
+        name, (heads, queries, kv) = f"{name}.self_attn", self.share_heads(loader)
+        qkv = loader.by_outputs(self.qkv_parts(name, queries, kv), self.hidden_size, self.qkv_bias())
+        out = loader.by_inputs(self.out_name(name), self.hidden_size, queries, self.attention_bias)
+        return Attention(loader, heads, qkv, out, self.rotation(loader, name, index), self.focus(index))
+
+    def qkv_parts(self, name: str, queries: Split, kv: Split) -> list[Part]:
+        return [Part.of(f"{name}.q_proj", queries), Part.of(f"{name}.k_proj", kv), Part.of(f"{name}.v_proj", kv)]
+
+    def qkv_bias(self) -> bool:
+        return self.attention_bias
+
+    def out_name(self, name: str) -> str:
+        return f"{name}.o_proj"
+
+    def rotation(self, loader: Loader, name: str, index: int) -> Rotation:
+        return Rotation(loader.angles(self.rope_parameters, self.head_dim))
+
+    def normed_rotation(self, loader: Loader, rope: Rope, pattern: str) -> Rotation:
+        """With an RMSNorm over each query head and key head, named by the pattern with a q and a k."""
+        query, key = (self.norm(loader, pattern.format(each), self.head_dim).weight for each in "qk")
+        return Rotation(loader.angles(rope, self.head_dim), query, key, self.rms_norm_eps)
+
+    def focus(self, index: int) -> Focus:
+        return Focus(self.head_dim**-0.5)
+
+    def mlp(self, loader: Loader, name: str, index: int) -> Layer:
+        inner = loader.split(self.intermediate_size)
+        ups, down = self.mlp_parts(name, inner)
+        up = loader.by_outputs(ups, self.hidden_size, self.mlp_bias)
+        return Mlp(up, loader.by_inputs(down, self.hidden_size, inner, self.mlp_bias), self.hidden_act)
+
+    def mlp_parts(self, name: str, inner: Split) -> tuple[list[Part], str]:
+        """Those of [gate | up], and the name of the way down."""
+        return [Part.of(f"{name}.mlp.{each}_proj", inner) for each in ("gate", "up")], f"{name}.mlp.down_proj"
+
+
+class Layered(Llama):
+    """A Llama whose layers are of several types."""
+
+    layer_types: tuple[str, ...]
+
+    @model_validator(mode="after")
+    def _a_type_for_each(self) -> Self:
+        if len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError("layer_types must have num_hidden_layers entries")
+        return self
+
+    def miniature(self, vocabulary: int) -> Self:
+        types = tuple(sorted(set(self.layer_types)))
+        return super().miniature(vocabulary).model_copy(update={"layer_types": types, "num_hidden_layers": len(types)})

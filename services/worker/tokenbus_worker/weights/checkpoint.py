@@ -64,7 +64,7 @@ class SafetensorsCheckpoint:
     ) -> None:
         self._format = choose_format(quantization_config) if quantization_config else None
         self.code_type = self._format.code_type if self._format else None
-        self._entries = {_text_name(entry.name): entry for path in paths for entry in _list(path)}
+        self._entries = {text_name(entry.name): entry for path in paths for entry in _list(path)}
         self._refuse_strays()
         types = Counter(e.type for name, e in self._entries.items() if len(e.shape) == 2 and name.endswith(".weight"))
         stored = next((name for name, _ in types.most_common() if name in FLOAT_TYPES or not self._format), "none")
@@ -73,7 +73,7 @@ class SafetensorsCheckpoint:
         self.dtype = dtype or FLOAT_TYPES[stored]
 
     def has(self, name: str) -> bool:
-        return _text_name(name) in self._entries or self._codes(name.removesuffix(".weight")) is not None
+        return text_name(name) in self._entries or self._codes(name.removesuffix(".weight")) is not None
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name.endswith(".weight") and self._codes(name.removesuffix(".weight")):
@@ -91,7 +91,7 @@ class SafetensorsCheckpoint:
     def differ(self, first: str, second: str) -> bool:
         if not (self.has(first) and self.has(second)):
             return False
-        one, other = (self._entries.get(_text_name(name)) for name in (first, second))
+        one, other = (self._entries.get(text_name(name)) for name in (first, second))
         return not (one and other and one.type == other.type and torch.equal(one.read(), other.read()))
 
     def count(self) -> int:
@@ -113,11 +113,11 @@ class SafetensorsCheckpoint:
 
     def _codes(self, layer: str) -> _Entry | None:
         """The tensors say which layers were left alone: the lists in the config name them in too many ways."""
-        entry = self._format and self._entries.get(_text_name(f"{layer}.{self._format.codes_name}"))
+        entry = self._format and self._entries.get(text_name(f"{layer}.{self._format.codes_name}"))
         return entry if entry and entry.type not in FLOAT_TYPES else None
 
     def _read(self, name: str, *shapes: tuple[int, ...]) -> Tensor:
-        if (entry := self._entries.get(_text_name(name))) is None:
+        if (entry := self._entries.get(text_name(name))) is None:
             raise FatalError(f"the model's safetensors files lack {name}, which its config.json calls for")
         if entry.shape not in shapes:
             raise FatalError(
@@ -143,7 +143,7 @@ class _Layer:
         return tensor
 
 
-def _text_name(name: str) -> str:
+def text_name(name: str) -> str:
     for prefix, replacement in PREFIXES.items():
         if name.startswith(prefix):
             return replacement + name.removeprefix(prefix)

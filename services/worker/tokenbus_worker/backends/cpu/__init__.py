@@ -1,10 +1,12 @@
-"""The backend on the C++ kernels: weights in their own type, fp32 arithmetic, and an fp16 KV cache.
+"""The backend on the C++ kernels: weights in their own type, fp32 activations, and an fp16 or 8-bit KV cache.
 
 A row gives the same bits alone and in any batch, with any number of threads.
 """
 
 import importlib
+from collections.abc import Sequence
 from types import ModuleType
+from typing import get_args
 
 import torch
 import torch.nn.functional as F
@@ -12,12 +14,36 @@ from torch import Tensor
 
 from tokenbus_common.errors import FatalError
 from tokenbus_common.messages import BLOCK_TOKENS
+from tokenbus_worker.backends.cpu.arguments import (
+    CACHE_TYPES,
+    address,
+    as_batch,
+    as_cache,
+    as_matrix,
+    as_rows,
+    stack_sources,
+)
 from tokenbus_worker.backends.cpu.memory import Arena, Scratch
-from tokenbus_worker.backends.interface import Backend, Cache, Forward, Heads, Matrix, Rotation
+from tokenbus_worker.backends.interface import (
+    Activation,
+    Backend,
+    Cache,
+    Coding,
+    Delta,
+    Focus,
+    Forward,
+    Heads,
+    KvType,
+    Matrix,
+    Rotation,
+    Scale,
+)
 from tokenbus_worker.batch import Batch
 from tokenbus_worker.devices.interface import Device
+from tokenbus_worker.weights.coded import Coded, Weight
 
-WEIGHT_TYPES = [torch.float32, torch.float16, torch.bfloat16]  # numbered as in module.cpp
+ACTIVATIONS = get_args(Activation)
+HEAD_BYTES = 4  # for each group and output: its scale and its zero
 
 
 def instruction_sets() -> list[str]:
@@ -47,53 +73,107 @@ class CpuBackend(Backend):
         self._arena, self._scratch = Arena(), Scratch()
         torch.set_num_threads(1)  # torch's own threads spin after each of its operations, on the kernels' cores
 
-    def matrix(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        (outputs, inputs), panel = weight.shape, self._kernels.PANEL
+    def matrix(self, weight: Weight, bias: Tensor | None) -> Matrix:
+        return self._pack([weight], bias)
+
+    def stack(self, weights: Sequence[Weight]) -> Matrix:
+        return self._pack(weights, None)
+
+    def _pack(self, weights: Sequence[Weight], bias: Tensor | None) -> Matrix:
+        first, (outputs, inputs), coding = weights[0], weights[0].shape, None
         padding = -outputs % self._kernels.PIECE_COLUMNS
-        packed = self._arena.take((outputs + padding) * inputs, weight.dtype).view(-1, inputs, panel)
-        matrix = Matrix(packed, None if bias is None else F.pad(bias.float(), (0, padding)), outputs, inputs)
-        weight = weight.contiguous()
-        self._engine.pack(weight.data_ptr(), outputs, _matrix(matrix))
+        if isinstance(first, Coded):
+            columns = first.codes.shape[1]
+            width, dtype = (
+                columns // (2 if first.type == "int4" else 1) + HEAD_BYTES * first.scales.shape[1],
+                torch.uint8,
+            )
+            coding = Coding(first.type, first.group_size, columns, stack_sources(weights))
+        else:
+            width, dtype = inputs, first.dtype
+        packed = self._arena.take(len(weights) * (outputs + padding) * width, dtype).view(len(weights), -1, width)
+        matrix = Matrix(packed, None if bias is None else F.pad(bias.float(), (0, padding)), outputs, inputs, coding)
+        for choice, weight in enumerate(weights):
+            parts = (weight.codes, weight.scales, weight.zeros) if isinstance(weight, Coded) else (weight, None, None)
+            held = [None if part is None else part.contiguous() for part in parts]
+            self._engine.pack((*map(address, held), outputs), as_matrix(matrix), choice)
         return matrix
 
-    def cache(self, blocks: int, heads: Heads) -> Cache:
+    def cache(self, blocks: int, heads: Heads, kv_type: KvType) -> Cache:
         shape = (blocks, heads.kv, BLOCK_TOKENS * (heads.size + -heads.size % self._kernels.PANEL))
-        return Cache(self._device.zeros(shape, torch.float16), self._device.zeros(shape, torch.float16), heads)
+        keys, values = (self._device.zeros(shape, CACHE_TYPES[kv_type]) for _ in "kv")
+        scales = None if kv_type == "auto" else self._device.zeros((blocks, heads.kv, 2, BLOCK_TOKENS), torch.float32)
+        return Cache(keys, values, heads, scales)
 
-    def embed(self, batch: Batch, matrix: Matrix, first_token: int) -> Tensor:
-        out = self._scratch.take(batch.rows, matrix.inputs)
-        self._engine.embed(_batch(batch), _matrix(matrix), first_token, first_token + matrix.outputs, _rows(out))
+    def tokens(self, batch: Batch) -> Tensor:
+        out = self._scratch.take(1, batch.rows)[0].view(torch.int32)
+        self._engine.tokens(as_batch(batch), out.data_ptr())
+        return out
+
+    def embed(self, indices: Tensor, matrix: Matrix, first: int = 0, scale: float = 1.0) -> Tensor:
+        out, end = self._scratch.take(len(indices), matrix.inputs), first + matrix.outputs
+        self._engine.embed(indices.data_ptr(), len(indices), as_matrix(matrix), first, end, scale, as_rows(out))
         return out
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        packed, rows = _matrix(matrix), x.shape[0]
+        packed, rows = as_matrix(matrix), x.shape[0]
         out = self._scratch.take(rows, packed[3])
-        self._engine.linear(_rows(x), rows, packed, _rows(out))
+        self._engine.linear(as_rows(x), rows, packed, as_rows(out))
         return out if packed[3] == matrix.outputs else out[:, : matrix.outputs]
 
-    def norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
-        rows, width = residual.shape
-        out, added = self._scratch.take(rows, width), (0, 0) if update is None else _rows(update)
-        self._engine.norm(_rows(residual), added, rows, width, weight.data_ptr(), epsilon, _rows(out))
+    def linear_by_choice(self, x: Tensor, stack: Matrix, choices: Tensor) -> Tensor:
+        packed, rows = as_matrix(stack), len(choices)
+        out = self._scratch.take(rows, packed[3])
+        self._engine.linear_by_choice(as_rows(x), rows // len(x), choices.data_ptr(), rows, packed, as_rows(out))
+        return out[:, : stack.outputs]
+
+    def route(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
+        choices, weights = self._scratch.take(2, len(logits) * count)
+        self._engine.route(as_rows(logits), *logits.shape, count, normalize, choices.data_ptr(), weights.data_ptr())
+        return choices.view(torch.int32), weights
+
+    def blend(self, x: Tensor, weights: Tensor, count: int) -> Tensor:
+        out = self._scratch.take(len(x) // count, x.shape[1])
+        self._engine.blend(as_rows(x), weights.data_ptr(), *out.shape, count, as_rows(out))
         return out
 
-    def activate(self, x: Tensor) -> Tensor:
-        out = self._scratch.take(x.shape[0], x.shape[1] // 2)
-        self._engine.activate(_rows(x), *out.shape, _rows(out))
+    def add(self, x: Tensor, update: Tensor) -> None:
+        self._engine.add(as_rows(x), as_rows(update), *x.shape)
+
+    def norm(self, residual: Tensor, update: Tensor | None, scale: Scale) -> Tensor:
+        out, parameters = self._scratch.take(*residual.shape), (address(scale.weight), address(scale.bias))
+        self._engine.norm(as_rows(residual), as_rows(update), *out.shape, *parameters, scale.epsilon, as_rows(out))
+        return out
+
+    def activate(self, x: Tensor, factor: Tensor | None, activation: Activation) -> Tensor:
+        out = self._scratch.take(*x.shape)
+        self._engine.activate(as_rows(x), as_rows(factor), *out.shape, ACTIVATIONS.index(activation), as_rows(out))
         return out
 
     def rotate_and_store(self, batch: Batch, qkv: Tensor, rotation: Rotation, cache: Cache) -> None:
-        tensors = map(_address, (rotation.angles, rotation.query_scale, rotation.key_scale))
-        self._engine.rotate_and_store(_batch(batch), _rows(qkv), *tensors, rotation.epsilon, _cache(cache))
+        norms = address(rotation.query_scale), address(rotation.key_scale), rotation.epsilon
+        self._engine.rotate_and_store(as_batch(batch), as_rows(qkv), as_rows(rotation.angles), *norms, as_cache(cache))
 
-    def attend(self, batch: Batch, qkv: Tensor, cache: Cache, scale: float) -> Tensor:
+    def attend(self, batch: Batch, qkv: Tensor, cache: Cache, focus: Focus) -> Tensor:
         out = self._scratch.take(batch.rows, cache.heads.queries * cache.heads.size)
-        self._engine.attend(_batch(batch), _rows(qkv), _cache(cache), scale, _rows(out))
+        numbers = focus.scale, focus.window or 1 << 31, focus.softcap or 0
+        self._engine.attend(as_batch(batch), as_rows(qkv), as_cache(cache), *numbers, as_rows(out))
+        return out
+
+    def convolve(self, batch: Batch, x: Tensor, taps: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
+        out, layer = self._scratch.take(*x.shape), (address(taps), address(bias), *taps.shape, address(states))
+        self._engine.convolve(as_batch(batch), as_rows(x), layer, as_rows(out))
+        return out
+
+    def recur(self, batch: Batch, qkv: Tensor, gates: Tensor, delta: Delta, states: Tensor) -> Tensor:
+        out = self._scratch.take(batch.rows, states.shape[1] * states.shape[3])
+        layer = address(delta.rates), address(delta.biases), delta.key_heads, *states.shape[1:], address(states)
+        self._engine.recur(as_batch(batch), as_rows(qkv), as_rows(gates), layer, as_rows(out))
         return out
 
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
         out = torch.empty(logits.shape[0], dtype=torch.int32)
-        self._engine.sample(_rows(logits), *logits.shape, draws.data_ptr(), out.data_ptr())
+        self._engine.sample(as_rows(logits), *logits.shape, draws.data_ptr(), out.data_ptr())
         return out
 
     def graph_sizes(self) -> list[int]:
@@ -112,25 +192,3 @@ class CpuBackend(Backend):
             return result
 
         return replay
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def _rows(x: Tensor) -> tuple[int, int]:
-    return x.data_ptr(), x.stride()[0]
-
-
-def _matrix(matrix: Matrix) -> tuple[int, int, int, int, int]:
-    weight, (panels, inputs, panel) = matrix.weight, matrix.weight.shape
-    return WEIGHT_TYPES.index(weight.dtype), weight.data_ptr(), _address(matrix.bias), panels * panel, inputs
-
-
-def _cache(cache: Cache) -> tuple[int, ...]:
-    return cache.keys.data_ptr(), cache.values.data_ptr(), cache.heads.queries, cache.heads.kv, cache.heads.size
-
-
-def _batch(batch: Batch) -> tuple[int, ...]:
-    tensors = batch.slots, batch.positions, batch.starts, batch.tokens, batch.tables
-    return batch.rows, batch.sequences, *map(Tensor.data_ptr, tensors), batch.tokens.stride()[0]

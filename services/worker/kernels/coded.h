@@ -1,0 +1,213 @@
+// Quantized matrices, which are read in their small form.
+//
+// Integer codes meet inputs that are rounded to 16 bits, group by group. Those sums are exact, and a CPU does twice as
+// many of them as of floats.
+#pragma once
+
+#include "matrix.h"
+#include "rowwise.h"
+
+template <int WIDE>
+struct Integer {
+    static constexpr int BITS = WIDE, IN_A_WORD = 16 / BITS, TILE_ROWS = INTEGER_TILE_ROWS;
+    using Input = int16_t;
+    struct Head { Half scales[PANEL], zeros[PANEL]; };
+
+    // The 16-bit words of a group are [2 * IN_A_WORD inputs][column][even | odd input].
+    static long word(long input, long column) { return (input / (2 * IN_A_WORD) * PANEL + column) * 2 + input % 2; }
+    static long shift(long input) { return input / 2 % IN_A_WORD * BITS; }
+};
+
+struct Float8 {
+    static constexpr int BITS = 8, TILE_ROWS = ::TILE_ROWS;
+    using Input = float;
+    struct Head { float scales[PANEL]; };  // its codes are [input][column]
+};
+
+template <class Code>
+constexpr bool IS_INTEGER = !std::is_same_v<Code, Float8>;
+
+template <class Code>
+struct Coded {
+    using Head = typename Code::Head;
+
+    char* panels;  // [outputs / PANEL][group][head | codes]
+    float* bias;
+    long outputs, inputs, columns, group_size;
+    const int32_t* sources;  // [columns], or null
+
+    long groups() const { return columns / group_size; }
+    long group_bytes() const { return sizeof(Head) + group_size * PANEL * Code::BITS / 8; }
+    Head* at(long column, long group) const {
+        return reinterpret_cast<Head*>(panels + (column / PANEL * groups() + group) * group_bytes());
+    }
+    long source(long column) const { return sources ? sources[column] : column < inputs ? column : -1; }
+    Coded operator[](long choice) const {
+        auto own = reinterpret_cast<char*>(at(choice * outputs, 0));
+        return {own, bias, outputs, inputs, columns, group_size, sources ? sources + choice * columns : nullptr};
+    }
+};
+
+template <class Code>
+void pack(Pool& pool, const Source& source, const Coded<Code>& matrix) {
+    long groups = matrix.groups(), size = matrix.group_size;
+    pool.run(ceil_div(source.outputs, PANEL), [&](long panel) {
+        for (long output = panel * PANEL; output < std::min(source.outputs, (panel + 1) * PANEL); output++)
+            for (long column = output % PANEL, group = 0; group < groups; group++) {
+                long index = output * groups + group;
+                auto head = matrix.at(output, group);
+                auto codes = static_cast<const uint8_t*>(source.weights) + index * size;
+                if constexpr (IS_INTEGER<Code>) {
+                    head->scales[column] = static_cast<const Half*>(source.scales)[index];
+                    head->zeros[column] = static_cast<const Half*>(source.zeros)[index];
+                    auto words = reinterpret_cast<uint16_t*>(head + 1);
+                    for (long k = 0; k < size; k++) words[Code::word(k, column)] |= codes[k] << Code::shift(k);
+                } else {
+                    head->scales[column] = static_cast<const float*>(source.scales)[index] * FP8_SHORTFALL;
+                    for (long k = 0; k < size; k++) reinterpret_cast<uint8_t*>(head + 1)[k * PANEL + column] = codes[k];
+                }
+            }
+    });
+}
+
+template <class Code>
+void read_weights(const Coded<Code>& matrix, long output, float* out) {
+    for (long column = output % PANEL, group = 0; group < matrix.groups(); group++) {
+        auto head = matrix.at(output, group);
+        float scale = widen_one(head->scales, column), value;
+        for (long k = 0; k < matrix.group_size; k++) {
+            if constexpr (IS_INTEGER<Code>) {
+                int word = reinterpret_cast<const uint16_t*>(head + 1)[Code::word(k, column)];
+                value = (word >> Code::shift(k) & ((1 << Code::BITS) - 1)) - widen_one(head->zeros, column);
+            } else {
+                value = widen_one(reinterpret_cast<const Fp8*>(head + 1) + k * PANEL, column);
+            }
+            if (long input = matrix.source(group * matrix.group_size + k); input >= 0) out[input] = value * scale;
+        }
+    }
+}
+
+// The inputs in the order of a matrix's columns.
+template <class Input>
+struct Prepared {
+    struct Group { float scale, sum; };  // of rounded inputs
+
+    Input* values;  // [row][columns]
+    Group* groups;  // [row][group]
+    long columns, count;
+
+    Prepared from(long row) const { return {values + row * columns, groups + row * count, columns, count}; }
+};
+
+inline Prepared<int16_t>::Group round_group(const float* x, long size, int16_t* out) {
+    float scale = std::max(peak_of(x, size) / 32767, 1e-30f), factor = 1 / scale;
+    Vec sums{};  // exact, like all the rest
+    for (long i = 0; i < size; i += WIDTH) {
+        Ints rounded = nearest(load(x + i) * factor);
+        Shorts narrowed = __builtin_convertvector(rounded, Shorts);
+        std::memcpy(out + i, &narrowed, sizeof narrowed);
+        sums += floats(rounded);
+    }
+    return {scale, sum_of(sums)};
+}
+
+template <class Code>
+auto prepare(Pool& pool, Rows x, const std::vector<Band>& bands, const Coded<Code>& stack) {
+    using Input = typename Code::Input;
+    using Result = Prepared<Input>;
+    long rows = bands.back().row + bands.back().height, groups = stack.groups(), size = stack.group_size;
+    Result all{scratch<Result, Input>(rows * stack.columns), scratch<Result, typename Result::Group>(rows * groups),
+               stack.columns, groups};
+    for_each_row(pool, rows, stack.columns, [&](long row) {
+        auto band = std::partition_point(bands.begin(), bands.end(), [&](auto& band) { return band.row <= row; }) - 1;
+        auto matrix = stack[band->choice];
+        Result own = all.from(row);
+        for (long group = 0, first = 0; group < groups; group++, first += size) {
+            float gathered[128];
+            const float* inputs = x[row] + first;
+            if (matrix.sources || first + size > matrix.inputs) {
+                for (long k = 0; k < size; k++) gathered[k] = matrix.source(first + k) < 0 ? 0 : x[row][matrix.source(first + k)];
+                inputs = gathered;
+            }
+            if constexpr (IS_INTEGER<Code>) own.groups[group] = round_group(inputs, size, own.values + first);
+            else std::copy_n(inputs, size, own.values + first);
+        }
+    });
+    return all;
+}
+
+// Adds one group's products to `out`.
+template <int ROWS, int BITS>
+INLINE void add_group(Prepared<int16_t> x, const Coded<Integer<BITS>>& matrix, const typename Integer<BITS>::Head* head,
+                      long group, Ahead ahead, Rows out) {
+    constexpr int IN_A_WORD = Integer<BITS>::IN_A_WORD;
+    typedef uint16_t Words __attribute__((vector_size(sizeof(Pairs))));
+    Ints sums[ROWS][PANEL_VECS] = {};
+    auto words = reinterpret_cast<const Words*>(head + 1);
+    auto wanted = static_cast<const char*>(ahead.address);
+    const int16_t *inputs = x.values + group * matrix.group_size, *end = inputs + matrix.group_size;
+    for (; inputs < end; words += PANEL_VECS, wanted += ahead.step) {
+        __builtin_prefetch(wanted, 0, 2);
+#pragma GCC unroll 4
+        for (int part = 0; part < IN_A_WORD; part++, inputs += 2) {
+            Pairs codes[PANEL_VECS];
+            for (int v = 0; v < PANEL_VECS; v++) codes[v] = (Pairs)(words[v] >> uint16_t(part * BITS) & uint16_t((1 << BITS) - 1));
+#pragma GCC unroll 12
+            for (int row = 0; row < ROWS; row++) {
+                Pairs pair = (Pairs)(load<int32_t>(inputs + row * x.columns) - Ints{});
+                for (int v = 0; v < PANEL_VECS; v++) sums[row][v] = add_products(sums[row][v], pair, codes[v]);
+            }
+        }
+    }
+    Vec scales[PANEL_VECS], zeros[PANEL_VECS];
+    widen(head->scales, scales);
+    widen(head->zeros, zeros);
+#pragma GCC unroll 12
+    for (int row = 0; row < ROWS; row++)
+        for (int v = 0; v < PANEL_VECS; v++) {
+            auto [scale, sum] = x.from(row).groups[group];
+            Vec centred = fma(zeros[v], splat(-sum), floats(sums[row][v]));
+            store(out[row] + v * WIDTH, fma(centred, scales[v] * scale, load(out[row] + v * WIDTH)));
+        }
+}
+
+template <int ROWS>
+INLINE void add_group(Prepared<float> x, const Coded<Float8>& matrix, const Float8::Head* head, long group, Ahead ahead,
+                      Rows out) {
+    Tile<ROWS> tile;
+    Rows inputs{x.values + group * matrix.group_size, x.columns};
+    tile.accumulate(inputs, reinterpret_cast<const Fp8*>(head + 1), matrix.group_size, {ahead.address, ahead.step / 4});
+#pragma GCC unroll 12
+    for (int row = 0; row < ROWS; row++)
+        for (int v = 0; v < PANEL_VECS; v++)
+            store(out[row] + v * WIDTH, fma(tile.sums[row][v], load(head->scales + v * WIDTH), load(out[row] + v * WIDTH)));
+}
+
+// `ahead` moves one step for each 64 bytes of the panel.
+template <int ROWS, class Code>
+__attribute__((noinline)) void multiply_panel(Prepared<typename Code::Input> x, const Coded<Code> matrix, Rows out,
+                                              long column, Ahead ahead) {
+    for (int row = 0; row < ROWS; row++)
+        for (int v = 0; v < PANEL; v += WIDTH) store(out[row] + column + v, matrix.bias ? load(matrix.bias + column + v) : Vec{});
+    auto head = reinterpret_cast<const char*>(matrix.at(column, 0)), wanted = static_cast<const char*>(ahead.address);
+    for (long group = 0; group < x.count; group++) {
+        __builtin_prefetch(wanted, 0, 2);
+        add_group<ROWS>(x, matrix, reinterpret_cast<const typename Code::Head*>(head), group,
+                        {wanted + ahead.step, ahead.step}, out.from(0, column));
+        head += matrix.group_bytes(), wanted += matrix.group_bytes() / 64 * ahead.step;
+    }
+}
+
+// A lone tile fetches a little ahead of itself. Several each fetch their part of the next panel.
+template <class Code>
+void multiply_piece(Prepared<typename Code::Input> x, long rows, const Coded<Code>& matrix, Rows out, long first) {
+    constexpr long LEAD_BYTES = 4096;
+    long tiles = ceil_div(rows, Code::TILE_ROWS), step = ceil_div(64, tiles), bytes = x.count * matrix.group_bytes();
+    for (long column = first; column < first + PIECE_COLUMNS; column += PANEL) {
+        auto next = reinterpret_cast<const char*>(matrix.at(column, 0)) + (tiles == 1 ? LEAD_BYTES : bytes);
+        for_each_tile<Code::TILE_ROWS>(rows, [&](long row, auto height) {
+            multiply_panel<height>(x.from(row), matrix, out.from(row), column, {next, step});
+            next += bytes / 64 * step;
+        });
+    }
+}

@@ -1,0 +1,84 @@
+// Matrices of floats, packed in panels.
+#pragma once
+
+#include "matrix.h"
+
+template <class Weight>
+struct Dense {
+    Weight* panels;  // [outputs / PANEL][inputs][PANEL]
+    float* bias;     // [outputs], or null
+    long outputs, inputs;
+
+    Weight* at(long column, long depth) const { return panels + column * inputs + depth * PANEL; }
+    Dense operator[](long choice) const { return {at(choice * outputs, 0), bias, outputs, inputs}; }
+};
+
+// Fills a zeroed matrix from row-major weights.
+template <class Weight>
+void pack(Pool& pool, const Source& source, const Dense<Weight>& matrix) {
+    pool.run(ceil_div(source.outputs, PANEL), [&](long panel) {
+        for (long column = 0; column < std::min<long>(PANEL, source.outputs - panel * PANEL); column++) {
+            auto from = static_cast<const Weight*>(source.weights) + (panel * PANEL + column) * matrix.inputs;
+            Weight* to = matrix.at(panel * PANEL, 0) + place_in_row<Weight>(column);
+            for (long k = 0; k < matrix.inputs; k++) to[k * PANEL] = from[k];
+        }
+    });
+}
+
+template <class Weight>
+void read_weights(const Dense<Weight>& matrix, long output, float* out) {
+    for (long lane = output % PANEL, k = 0; k < matrix.inputs; k++) out[k] = widen_one(matrix.at(output - lane, k), lane);
+}
+
+template <class Weight>
+Rows prepare(Pool&, Rows x, const std::vector<Band>&, const Dense<Weight>&) { return x; }
+
+// Continues the sums in `out` over `depth` inputs from `start` on.
+template <int ROWS, int PANELS, class Weight>
+__attribute__((noinline)) void multiply_tile(Rows x, const Dense<Weight>& matrix, Rows out, long column, long start,
+                                             long depth, Ahead ahead) {
+    Tile<ROWS, PANELS> tile;
+    if (start) tile.read(out.from(0, column));
+    else if (matrix.bias) tile.read({matrix.bias + column, 0});
+    tile.accumulate(x.from(0, start), matrix.at(column, start), depth, ahead, matrix.inputs * PANEL);
+    tile.write(out.from(0, column));
+}
+
+// Few rows are bound by memory: read the weights once, several panels at a time where registers allow.
+template <class Weight>
+void stream_piece(Rows x, long rows, const Dense<Weight>& matrix, Rows out, long first) {
+    constexpr long LEAD = 32;  // panel rows between a prefetch and its use
+    with_rows(rows, [&](auto height) {
+        constexpr int PANELS = height * 4 <= TILE_ROWS ? 4 : height * 2 <= TILE_ROWS ? 2 : 1;
+        for (long column = first; column < first + PIECE_COLUMNS; column += PANELS * PANEL) {
+            Ahead ahead{matrix.at(column, LEAD * 4 / PANELS), PANEL * sizeof(Weight)};
+            multiply_tile<height, PANELS>(x, matrix, out, column, 0, matrix.inputs, ahead);
+        }
+    });
+}
+
+// Many rows are bound by arithmetic: a stretch of one panel stays in L1 for all the tiles, each of which fetches
+// its part of the next stretch.
+template <class Weight>
+void block_piece(Rows x, long rows, const Dense<Weight>& matrix, Rows out, long first) {
+    constexpr long STRETCH_BYTES = 20 << 10, ROW_BYTES = PANEL * sizeof(Weight);
+    long stretch = ceil_div(matrix.inputs, ceil_div(matrix.inputs * ROW_BYTES, STRETCH_BYTES));
+    long step = ceil_div(ROW_BYTES, ceil_div(rows, TILE_ROWS)), end = first + PIECE_COLUMNS;
+    for (long start = 0; start < matrix.inputs; start += stretch) {
+        long depth = std::min(stretch, matrix.inputs - start);
+        for (long column = first; column < end; column += PANEL) {
+            auto next = reinterpret_cast<const char*>(column + PANEL < end            ? matrix.at(column + PANEL, start)
+                                                      : start + depth < matrix.inputs ? matrix.at(first, start + depth)
+                                                                                      : matrix.at(end, 0));
+            for_each_tile(rows, [&](long row, auto height) {
+                multiply_tile<height, 1>(x.from(row), matrix, out.from(row), column, start, depth, {next, step});
+                next += step * depth;
+            });
+        }
+    }
+}
+
+template <class Weight>
+void multiply_piece(Rows x, long rows, const Dense<Weight>& matrix, Rows out, long first) {
+    (rows <= TILE_ROWS ? stream_piece<Weight> : block_piece<Weight>)(x, rows, matrix, out, first);
+}

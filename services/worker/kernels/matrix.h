@@ -1,0 +1,17 @@
+// What the kinds of matrix share. Each kind has `pack`, `read_weights`, `prepare` and `multiply_piece`.
+#pragma once
+
+#include "pool.h"
+#include "tile.h"
+
+constexpr int PIECE_PANELS = 4;
+constexpr int PIECE_COLUMNS = PIECE_PANELS * PANEL;  // packed matrices are padded to a multiple of this
+
+// A matrix to pack: row-major weights, or the tensors of a tokenbus_worker.weights.coded.Coded.
+struct Source {
+    const void *weights, *scales, *zeros;
+    long outputs;
+};
+
+// Neighbouring rows that go through one matrix of a stack.
+struct Band { long row, height, choice; };

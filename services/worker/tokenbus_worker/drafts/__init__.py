@@ -1,0 +1,1 @@
+"""Speculation, and the drafters that guess tokens for it."""

@@ -1,0 +1,69 @@
+"""A decoder: an embedding, branches that each add to the residual, and an output head."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tokenbus_worker.backends.interface import Matrix, Scale
+from tokenbus_worker.batch import Batch
+from tokenbus_worker.loader import Loader
+from tokenbus_worker.model import Memory
+from tokenbus_worker.parts import Part
+
+
+class Layer(ABC):
+    @abstractmethod
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...
+
+    def allocate(self, blocks: int, states: int) -> Memory:
+        return Memory()
+
+
+@dataclass(frozen=True)
+class Branch:
+    before: Scale
+    layer: Layer
+    after: Scale | None = None
+
+
+@dataclass(frozen=True)
+class Ends:
+    """How tokens go in and logits come out."""
+
+    vocabulary: int
+    width: int
+    tied: bool
+    embedding: str = "model.embed_tokens"
+    scale: float = 1.0
+    positions: Matrix | None = None  # learned ones
+    softcap: float | None = None
+
+
+class Decoder:
+    capturable = True
+
+    def __init__(self, loader: Loader, ends: Ends, branches: list[Branch], norm: Scale) -> None:
+        self.vocabulary, self._ends, self._branches, self._norm = ends.vocabulary, ends, branches, norm
+        self._backend, self._ranks, tokens = loader.backend, loader.ranks, loader.split(ends.vocabulary)
+        self._first_token = tokens.own.start
+        self._embedding = loader.table(Part.of(ends.embedding, tokens), ends.width)
+        tied = ends.tied and not loader.checkpoint.differ("lm_head.weight", f"{ends.embedding}.weight")
+        self._head = self._embedding if tied else loader.table(Part.of("lm_head", tokens), ends.width)
+
+    def allocate(self, blocks: int, states: int) -> Memory:
+        return sum((branch.layer.allocate(blocks, states) for branch in self._branches), Memory())
+
+    def __call__(self, batch: Batch) -> Tensor:
+        backend, ends = self._backend, self._ends
+        residual = self._ranks.sum(backend.embed(backend.tokens(batch), self._embedding, self._first_token, ends.scale))
+        update = backend.embed(batch.positions, ends.positions) if ends.positions else None
+        for branch in self._branches:  # each norm adds the last update to the residual
+            update = branch.layer(backend.norm(residual, update, branch.before), batch)
+            if branch.after:
+                update = backend.norm(update, None, branch.after)
+        return backend.norm(residual, update, self._norm)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits, cap = self._backend.logits(hidden, self._head), self._ends.softcap
+        return self._ranks.join_columns(logits.div_(cap).tanh_().mul_(cap) if cap else logits, self.vocabulary)

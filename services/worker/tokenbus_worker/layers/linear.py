@@ -1,0 +1,25 @@
+"""A linear layer, with each row's adapter applied."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tokenbus_worker.backends.interface import Backend, Matrix
+from tokenbus_worker.batch import Batch
+from tokenbus_worker.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Linear:
+    backend: Backend
+    matrix: Matrix
+    low_rank: list[Matrix]  # the stacks of the adapters' two factors, or nothing
+    ranks: Ranks | None  # whose results are to be summed
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        out = self.backend.linear(x, self.matrix)
+        if self.low_rank:
+            for factors in self.low_rank:
+                x = self.backend.linear_by_choice(x, factors, batch.adapters)
+            self.backend.add(out, x)
+        return self.ranks.sum(out) if self.ranks else out
