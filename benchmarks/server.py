@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 
 import httpx
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 @contextmanager
 def serving(model: str, flags: str = "") -> Iterator[tuple[str, int]]:

@@ -14,7 +14,7 @@ from typing import Any
 import httpx
 import psutil
 
-from benchmarks.server import serving
+from benchmarks.server import MODEL, serving
 
 IDLE_SECONDS = 20
 
@@ -36,7 +36,7 @@ def longest_pause(http: httpx.Client, role: str, expected_workers: int) -> float
     return max(later - earlier for earlier, later in pairwise(arrivals))
 
 
-def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
+def main(model: str = MODEL) -> None:
     began = time.perf_counter()
     with serving(model) as (url, pid), httpx.Client(base_url=url, timeout=120, trust_env=False) as http:
         print(f"| ready after | {time.perf_counter() - began:.1f} s |")

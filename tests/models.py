@@ -67,6 +67,17 @@ def save_tiny_model(folder, family="llama", dtype=torch.bfloat16, shard_size="1G
     return folder
 
 
+def save_adapter(folder, model_folder, seed=0, **settings):
+    """Returns the adapted model."""
+    import peft  # the GPU's checks run without it
+
+    torch.manual_seed(seed)
+    base = transformers.AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
+    model = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False, **settings))
+    model.save_pretrained(folder, save_embedding_layers=False)
+    return model.eval().requires_grad_(False)
+
+
 def cpu(threads=2):
     return CpuDevice(WorkerSettings(threads=threads), None)
 

@@ -6,7 +6,15 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    AutoConfig,
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+    WatermarkDetector,
+    WatermarkingConfig,
+)
 
 from tests.models import cpu, loader_for, transformers_logits
 from tokenbus_common.grammar import Matchers
@@ -118,3 +126,13 @@ def test_a_grammar_that_breaks_under_way_ends_its_sequence_alone(tiny_model):
     strayed = join(0, [1, 2], prompt_length=1).model_copy(update={"grammar": 'start: "abc"'})
     result = runner.launch(step({0: 2, 1: 1}, [strayed, join(1, [1])])).land()
     assert (result.sequences, list(result.failures)) == ([1], [0])
+
+
+def test_transformers_finds_the_watermark(tiny_model, runner):
+    config = AutoConfig.from_pretrained(tiny_model)
+    detector = WatermarkDetector(config, "cpu", WatermarkingConfig(greenlist_ratio=0.5), ignore_repeated_ngrams=True)
+    marked, plain = (
+        detector(torch.tensor([generate(runner, join(0, [1], seed=1, watermark=each), 120)]), return_dict=True).z_score
+        for each in (True, False)
+    )
+    assert marked > 4 > plain

@@ -83,7 +83,7 @@ class Config(Family):
 
 def gather_rope(fields: Json, given: Json, defaults: Json, flags: Json) -> Json:
     """One rope's parameters, which older configs spread over the top level."""
-    outer = {name: fields[name] for name in ("rope_theta", "partial_rotary_factor") if name in fields}
+    outer: Json = {name: fields[name] for name in ("rope_theta", "partial_rotary_factor") if name in fields}
     inner = {name: value for name, value in given.items() if value is not None}
     original, context = "original_max_position_embeddings", fields.get("max_position_embeddings")
     lengths = {"max_position_embeddings": context, original: fields.get(original) or inner.get(original) or context}

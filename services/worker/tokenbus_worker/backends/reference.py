@@ -83,7 +83,7 @@ class ReferenceBackend(Backend):
         return choices.int().flatten(), (weights / weights.sum(1, keepdim=True) if normalize else weights).flatten()
 
     def blend(self, x: Tensor, weights: Tensor, count: int) -> Tensor:
-        return (x * weights[:, None]).unflatten(0, (-1, count)).sum(1).to(self.dtype)
+        return (x * weights[:, None]).reshape(-1, count, x.shape[1]).sum(1).to(self.dtype)
 
     def add(self, x: Tensor, update: Tensor) -> None:
         x += update

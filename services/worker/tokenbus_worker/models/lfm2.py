@@ -26,7 +26,7 @@ class Lfm2(Layered):
 
     @classmethod
     def respell(cls, fields: Json, rope_flags: Json) -> Json:
-        inner, layers = fields.get("block_ff_dim", fields.get("intermediate_size")), fields.get("num_hidden_layers", 0)
+        inner, layers = fields.get("block_ff_dim", fields.get("intermediate_size", 0)), fields.get("num_hidden_layers", 0)
         if fields.get("block_auto_adjust_ff_dim", True):
             inner, unit = int(2 * inner / 3), fields.get("block_multiple_of", 256)
             if multiplier := fields.get("block_ffn_dim_multiplier", 1):

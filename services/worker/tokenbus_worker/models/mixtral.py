@@ -1,6 +1,6 @@
 """The Mixtral family: Mistral with a mixture of experts."""
 
-from pydantic import Field, PositiveInt
+from pydantic import PositiveInt
 
 from tokenbus_worker.config import Json
 from tokenbus_worker.layers.decoder import Layer
@@ -17,12 +17,12 @@ class Mixtral(Mixture, Mistral):
     rms_norm_eps: float = 1e-5
     sliding_window: PositiveInt | None = None
     num_experts_per_tok: PositiveInt = 2
-    moe_intermediate_size: PositiveInt = Field(validation_alias="intermediate_size")
     norm_topk_prob: bool = True
 
     @classmethod
     def respell(cls, fields: Json, rope_flags: Json) -> Json:
-        return {"num_local_experts": 8, **super().respell(fields, rope_flags)}
+        inner = {"moe_intermediate_size": fields.get("intermediate_size")}
+        return {"num_local_experts": 8, **super().respell(fields, rope_flags), **inner}
 
     def mlp(self, loader: Loader, name: str, index: int) -> Layer:
         return self.experts(loader, f"{name}.block_sparse_moe", "w1", "w3", "w2")
