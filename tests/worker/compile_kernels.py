@@ -96,7 +96,7 @@ def coded(kind, group_size, shuffled):
 def for_sm_80():
     calls = Calls(80, torch.float16)
     calls.attention(1, 80, 20, "fp8", Focus(1.0, 100))
-    calls.attention(2, 32, 32, "auto", Focus(1.0, 100, 30.0))
+    calls.attention(2, 16, 16, "auto", Focus(1.0, 100, 30.0))
     calls.products(1, coded("fp8", 128, True), stacked=False)
     calls.products(1, torch.zeros(16, 512), stacked=True)
     calls.others(1, "gelu", biased=True)

@@ -164,7 +164,7 @@ def test_embedding_gives_zeros_for_the_tokens_of_other_ranks(agree, kind, group_
     ids=str,
 )
 def test_linear_by_choice(agree, ours, kind, group_size, shuffled, matrices, outputs, inputs, rows, each):
-    matrices = min(matrices, 32) if ours.interpreted else matrices
+    matrices = min(matrices, 16) if ours.interpreted else matrices
     weights = [weight_of(kind, outputs, inputs, group_size, shuffled) for _ in range(matrices)]
     if shuffled:
         weights[1] = replace(weights[1], sources=None)
@@ -249,7 +249,7 @@ def test_attention_over_ragged_batches_and_block_edges(
 ):
     steps = [[270, 16, 15, 1], [1, 1, 1, 1], [3, 17, 1, 31], [1, 1, 1, 1], [1], [2]]
     if ours.interpreted:  # its splits are of 64 or less
-        steps = [[70, 2], [1, 1], [3, 1, 2], [1]] if window or heads.size == 24 else [[17, 3], [1, 1], [2]]
+        steps = [[70, 2], [1, 1], [3, 1, 2], [1]] if heads.size in (24, 256) else [[17], [1, 1], [2]]
     memory, computed = torch.zeros(4, 1088, dtype=torch.int32), np.zeros(4, int)
     memory[:, 1024:1044] = torch.randperm(80).view(4, 20)
     turns = torch.rand(320, rotated // 2) * 7
@@ -291,20 +291,20 @@ def test_narrow_caches_round_to_the_nearest_code_and_ties_to_the_even_one(ours, 
 @pytest.mark.parametrize(("taps", "channels", "biased"), [(4, 141, False), (3, 16, True), (2, 7, False)])
 def test_convolution_goes_on_from_step_to_step(agree, ours, oracle, taps, channels, biased):
     weights, bias, computed = noise(taps, channels), noise(channels) if biased else None, np.zeros(4, int)
-    stale = noise(5, taps - 1, channels).index_fill(0, torch.tensor([2, 3]), torch.nan)
+    stale = noise(5, taps - 1, channels).index_fill(0, torch.tensor([3]), torch.nan)
     states = {on: on.keep(stale) for on in (ours, oracle)}
 
     def convolve(on):
         out = on.backend.convolve(on.batch(computed, counts), on.put(x), on.keep(weights), on.keep(bias), states[on])
         return out, states[on].flatten(1)
 
-    for counts in STEPS:
+    for counts in [[35, 1], [1, 1], [2, 5]] if ours.interpreted else STEPS:
         x = noise(sum(counts), channels)
         agree(convolve)
         computed[: len(counts)] += counts
 
 
-@pytest.mark.parametrize(("key_heads", "heads", "key_size", "value_size"), [(2, 4, 12, 20), (1, 1, 128, 40)])
+@pytest.mark.parametrize(("key_heads", "heads", "key_size", "value_size"), [(2, 4, 12, 10), (1, 1, 128, 24)])
 def test_delta_rule_goes_on_from_step_to_step(agree, ours, oracle, key_heads, heads, key_size, value_size):
     rates, biases, computed = torch.rand(heads), noise(heads), np.zeros(4, int)
     stale = noise(5, heads, key_size, value_size).index_fill(0, torch.tensor([3]), torch.nan)

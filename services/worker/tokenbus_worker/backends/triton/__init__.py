@@ -85,11 +85,12 @@ class TritonBackend(ReferenceBackend):
 
     def _multiply(self, x: Tensor, matrix: Matrix, choices: Tensor | None, dtype: torch.dtype) -> Tensor:
         count, matrices = len(x if choices is None else choices), len(matrix.weight)
-        rows, lines = 16 if count <= 16 * matrices else 64, min(64, _power_of_two(matrix.outputs))
         if coding := matrix.coding:
             columns, depth, sources = coding.columns, DEPTH, coding.sources
         else:
             columns, depth, sources = matrix.inputs, min(256 // self.dtype.itemsize, _power_of_two(matrix.inputs)), None
+        roomy = self.dtype.itemsize == 2 and (sources is None or choices is None)  # else 64 rows spill registers
+        rows, lines = 64 if roomy and count > 16 * matrices else 16, min(64, _power_of_two(matrix.outputs))
         tiles, order, ends = -(-count // rows), None, None
         if choices is not None:
             order, ends = torch.empty_like(choices), choices.new_empty(matrices + 1)
