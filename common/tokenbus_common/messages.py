@@ -18,7 +18,7 @@ BLOCK_TOKENS = 16
 MAX_MESSAGE_BYTES = 256 << 20
 HUB = "the-scheduler---"  # an address of a member id's length, since topics match by prefix
 
-Role = Literal["gateway", "tokenizer", "scheduler", "worker", "detokenizer"]
+Role = Literal["gateway", "tokenizer", "scheduler", "worker", "detokenizer", "operator"]
 
 
 class Record(BaseModel):
@@ -139,6 +139,12 @@ class Cancel(Record):
     attempt: int
 
 
+class ResetCache(Record):
+    """From an operator, who gets a CacheReset."""
+
+    type: Literal["reset_cache"] = "reset_cache"
+
+
 class StepResult(Record):
     type: Literal["step_result"] = "step_result"
     number: int
@@ -248,8 +254,10 @@ class Notice(Record):
 
     type: Literal["notice"] = "notice"
     attempt: int
-    event: Literal["started", "preempted", "recovered"]
+    event: Literal["started", "preempted", "recovered", "drafted"]
     seconds: float = 0  # that it waited to start
+    drafted: int = 0  # tokens, since the last such notice
+    accepted: int = 0  # of those
 
 
 class Answer(Record):
@@ -338,13 +346,22 @@ class Roster(Record):
     blocks: Blocks = Blocks()
 
 
+# To an operator, who also gets a Roster once it is ready
+
+
+class CacheReset(Record):
+    type: Literal["cache_reset"] = "cache_reset"
+    blocks: int  # that the prefix cache has forgotten
+
+
 Message = (
     Hello | Welcome | Heartbeat | Dismiss
-    | Ready | Gone | Offer | Submit | Cancel | StepResult
+    | Ready | Gone | Offer | Submit | Cancel | ResetCache | StepResult
     | Encode
     | Meet | Step
     | Open | Tokens | Close
     | Accepted | Notice | Answer | Output | Failed | Roster
+    | CacheReset
 )  # fmt: skip
 Mail = list[tuple[str, Message]]  # each with its receiver's id
 
