@@ -1,7 +1,7 @@
 """A model card and a welcome for tests that need no model."""
 
 from tokenbus_common.messages import Welcome
-from tokenbus_common.model_files import ModelCard
+from tokenbus_common.model_files import Adapter, ModelCard
 from tokenbus_common.settings import SharedSettings
 
 CARD = ModelCard(
@@ -17,3 +17,16 @@ CARD = ModelCard(
     max_total_tokens=200,
 )
 WELCOME = Welcome(model=CARD, settings=SharedSettings())
+
+
+def with_adapters(**digests):
+    adapters = [Adapter(name=name, source=name, commit=None, digest=digest) for name, digest in digests.items()]
+    return WELCOME.model_copy(update={"model": CARD.model_copy(update={"adapters": adapters})})
+
+
+def save_adapter(folder, weights=b"weights"):
+    """Enough for a card, though not for a worker."""
+    folder.mkdir(exist_ok=True)
+    (folder / "adapter_config.json").write_text("{}")
+    (folder / "adapter_model.safetensors").write_bytes(weights)
+    return folder

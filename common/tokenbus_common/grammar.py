@@ -3,9 +3,10 @@
 import functools
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from tokenizers import decoders
 
 from tokenbus_common.model_files import ModelCard, ModelFiles
-from tokenbus_common.vocabulary import read_tokenizer
+from tokenbus_common.vocabulary import decoder_steps, read_tokenizer
 
 CACHED_GRAMMARS = 32
 
@@ -14,6 +15,10 @@ class Matchers:
     def __init__(self, files: ModelFiles, model: ModelCard) -> None:
         """The model must have an end token: a finished grammar allows nothing else."""
         tokenizer = read_tokenizer(files)
+        for step in decoder_steps(tokenizer):
+            if step["type"] == "Metaspace":  # llguidance would take its mark for a character, and not for a space
+                spaces = decoders.Replace(step["replacement"], " ")
+                tokenizer.decoder = decoders.Sequence([spaces, decoders.ByteFallback(), decoders.Fuse()])
         size = max(model.vocabulary, tokenizer.get_vocab_size())
         self._tokenizer = LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=model.end_tokens)
         self._compiled = functools.lru_cache(CACHED_GRAMMARS)(self.compile)

@@ -9,7 +9,7 @@ import msgpack
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from tokenbus_common.errors import ErrorCode
-from tokenbus_common.model_files import ModelCard
+from tokenbus_common.model_card import ModelCard
 from tokenbus_common.request import Ask, FinishReason, Sampling
 from tokenbus_common.settings import SharedSettings
 
@@ -19,6 +19,7 @@ MAX_MESSAGE_BYTES = 256 << 20
 HUB = "the-scheduler---"  # an address of a member id's length, since topics match by prefix
 
 Role = Literal["gateway", "tokenizer", "scheduler", "worker", "detokenizer", "operator"]
+SERVICES: list[Role] = ["gateway", "tokenizer", "scheduler", "worker", "detokenizer"]  # in a request's order
 
 
 class Record(BaseModel):
@@ -44,6 +45,7 @@ class Reading(Record):
     tools: list[str] = []
     parallel_calls: bool = True
     call_salt: int = 0  # tells this reply's call ids from those of other turns
+    new_text: bool = False  # the reply begins a text of its own, where a completion continues its prompt
 
 
 class Score(Record):
@@ -209,6 +211,18 @@ class Step(Record):
     drafts: dict[int, int] = {}  # by sequence: the further tokens that the worker may try, after a count of 1
 
 
+class Profile(Record):
+    """From an operator, who gets the trace in parts."""
+
+    type: Literal["profile"] = "profile"
+    steps: int
+    seconds: float  # after which the trace ends with the steps that it has
+
+
+class CancelProfile(Record):
+    type: Literal["cancel_profile"] = "cancel_profile"
+
+
 # To a detokenizer
 
 
@@ -346,7 +360,7 @@ class Roster(Record):
     blocks: Blocks = Blocks()
 
 
-# To an operator, who also gets a Roster once it is ready
+# To an operator, who also gets a Roster for each Ready that it sends
 
 
 class CacheReset(Record):
@@ -354,14 +368,22 @@ class CacheReset(Record):
     blocks: int  # that the prefix cache has forgotten
 
 
+class TracePart(Record):
+    type: Literal["trace_part"] = "trace_part"
+    steps: int = 0
+    gzipped: bytes = b""  # a Chrome trace of those steps
+    last: bool
+    failure: str | None = None
+
+
 Message = (
     Hello | Welcome | Heartbeat | Dismiss
     | Ready | Gone | Offer | Submit | Cancel | ResetCache | StepResult
     | Encode
-    | Meet | Step
+    | Meet | Step | Profile | CancelProfile
     | Open | Tokens | Close
     | Accepted | Notice | Answer | Output | Failed | Roster
-    | CacheReset
+    | CacheReset | TracePart
 )  # fmt: skip
 Mail = list[tuple[str, Message]]  # each with its receiver's id
 

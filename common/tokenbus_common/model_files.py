@@ -1,16 +1,20 @@
-"""Finding a model's files, on the Hub or in a folder, and the card by which every process knows the model."""
+"""Finding a model's files, on the Hub or in a folder, and drawing its card up from them."""
 
 import hashlib
 import json
-import os
-import warnings
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import ValidationError
 
+from tokenbus_common.adapter_files import read_adapters
+from tokenbus_common.download import fetch_file, fetch_snapshot, local_folder
 from tokenbus_common.errors import FatalError, explain
-from tokenbus_common.settings import ModelSettings, ModelSource
+from tokenbus_common.model_card import Adapter, ModelCard
+from tokenbus_common.model_config import Context, read_context, text_config
+from tokenbus_common.settings import ModelCopy, ModelSettings
+
+__all__ = ["Adapter", "ModelCard", "ModelFiles"]
 
 WEIGHT_INDEX = "model.safetensors.index.json"
 IDENTIFYING_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
@@ -18,62 +22,36 @@ SENTENCE_FILES = ["modules.json", "sentence_bert_config.json", "*_Pooling/config
 SMALL_FILES = [*IDENTIFYING_FILES, *SENTENCE_FILES, "generation_config.json", "special_tokens_map.json", WEIGHT_INDEX]
 
 
-class Adapter(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    name: str  # as clients know it
-    source: str  # a Hub id, or an absolute path on the scheduler's host
-    commit: str | None
-    digest: str  # of its config and its weights
-
-
-class ModelCard(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    name: str  # as clients know it
-    source: str  # a Hub id, or an absolute path on the scheduler's host
-    commit: str | None  # None for a folder
-    snapshot: str | None = None  # where the scheduler's host keeps that commit
-    fingerprint: str  # of IDENTIFYING_FILES
-    weights: str | None  # a digest, where the scheduler has the weights at hand
-    random_weights: bool
-    vocabulary: int
-    end_tokens: list[int]
-    max_input_tokens: int
-    max_total_tokens: int
-    embeds: bool = False  # a sentence-transformers model, which gives one vector in place of a reply
-    chat_template: str | None = None  # in place of the model's own
-    tool_call_format: str | None = None
-    rope: dict[str, str | float] = {}  # in place of those parameters of the config's rope
-    adapters: list[Adapter] = []
-
-
 class ModelFiles:
     """A model's folder on this host. From the Hub, the weights come only when they are asked for."""
 
-    def __init__(self, model: str, revision: str | None, snapshot: str | None = None) -> None:
+    def __init__(
+        self, model: str, revision: str | None, snapshot: str | None = None, download_dir: Path | None = None
+    ) -> None:
         """`snapshot` is where this host may have that revision already, which saves asking huggingface_hub."""
         self.commit: str | None = None
-        if Path(model).is_dir():
+        self._cache = download_dir and download_dir.expanduser().resolve()
+        if folder := local_folder(model):
             if revision:
                 raise FatalError(f"--revision is for Hub models, and {model} is a folder")
-            self.folder = Path(model).resolve()
-            self.source = str(self.folder)
-        elif model.startswith((".", "/", "~")):
-            raise FatalError(f"there is no folder {model}")
+            self.folder, self.source = folder, str(folder)
         else:
-            self.source = model
-            self.folder = Path(snapshot) if snapshot and os.path.isdir(snapshot) else _download(model, revision)
-            self.commit = self.folder.name
+            if snapshot and Path(snapshot).is_dir() and self._cache in (None, _cache_of(Path(snapshot))):
+                self.folder = Path(snapshot)
+            else:
+                self.folder = fetch_snapshot(model, revision, SMALL_FILES, self._cache)
+            self.source, self.commit = model, self.folder.name
+            self._cache = _cache_of(self.folder)  # so that later files land in the same folder
         if not (self.folder / "config.json").exists():
             raise FatalError(f"{model} is no model: it has no config.json")
 
     @classmethod
-    def matching(cls, card: ModelCard, own: ModelSource) -> "ModelFiles":
+    def matching(cls, card: ModelCard, own: ModelCopy) -> "ModelFiles":
         """This host's copy of the model that the scheduler serves."""
         model = own.model or card.source
         same = model == card.source and not own.revision
-        files = cls(model, card.commit, card.snapshot) if same else cls(model, own.revision)
+        revision, snapshot = (card.commit, card.snapshot) if same else (own.revision, None)
+        files = cls(model, revision, snapshot, own.download_dir)
         if files.commit and card.commit and files.commit != card.commit:
             raise FatalError(f"refused: this is {model} at {files.commit}; the bus serves {card.name} at {card.commit}")
         if files.fingerprint() != card.fingerprint:
@@ -81,20 +59,25 @@ class ModelFiles:
         return files
 
     def card(self, name: str, settings: ModelSettings) -> ModelCard:
-        config, random = self.json("config.json"), settings.load_format == "random"
-        context = config.get("max_position_embeddings")
-        if not isinstance(context, int):
-            raise FatalError(f"{name} cannot be served: its config.json has no max_position_embeddings")
-        if embeds := (self.folder / "modules.json").exists():  # its vector counts as a reply of one token
-            context = 1 + min(context, self.json("sentence_bert_config.json").get("max_seq_length") or context)
-        total = settings.max_total_tokens or context
-        if total > context:
-            raise FatalError(f"--max-total-tokens is {total}, but the model's context length is {context}")
+        config, random = self.config(), settings.load_format == "random"
+        name, embeds = settings.served_model_name or name, (self.folder / "modules.json").exists()
+        if embeds and (settings.lora_adapters or settings.rope_factor):
+            flag = "--lora-adapters" if settings.lora_adapters else "--rope-factor"
+            raise FatalError(f"{flag} cannot be used with an embedding model")
+        context = read_context(name, config, settings)
+        if embeds:  # its vector counts as a reply of one token
+            most = min(context.usual, self.json("sentence_bert_config.json").get("max_seq_length") or context.usual)
+            context = Context(1 + most, 1 + most)
+        total = settings.max_total_tokens or context.usual
+        if total > context.longest:
+            raise FatalError(f"--max-total-tokens is {total}, but the model's context length is {context.longest}")
         if (settings.max_input_tokens or 0) >= total:
             raise FatalError(f"--max-input-tokens must be less than --max-total-tokens, which is {total}")
         if not random and not (self.folder / "tokenizer.json").exists():
             raise FatalError(f"{name} has no tokenizer.json")
-        ends = [each.get("eos_token_id") for each in (config, self.json("generation_config.json"))]
+        adapters = read_adapters(settings.lora_adapters, name, settings.download_dir) if settings.lora_adapters else []
+        configs = config, self.json("config.json"), self.json("generation_config.json")  # a wrapper may name more
+        ends = [each.get("eos_token_id") for each in configs]
         listed = [token for end in ends if end is not None for token in (end if isinstance(end, list) else [end])]
         try:
             return ModelCard(
@@ -106,12 +89,14 @@ class ModelFiles:
                 weights=None if random or self.commit else self.weights_digest(),
                 random_weights=random,
                 vocabulary=config.get("vocab_size", "missing"),
-                end_tokens=listed,
+                end_tokens=[token for index, token in enumerate(listed) if token not in listed[:index]],
                 max_input_tokens=settings.max_input_tokens or total - 1,
                 max_total_tokens=total,
                 embeds=embeds,
                 chat_template=settings.chat_template.read_text() if settings.chat_template else None,
                 tool_call_format=settings.tool_call_format,
+                rope=context.rope,
+                adapters=adapters,
             )
         except (OSError, UnicodeError) as error:
             raise FatalError(f"cannot read a file of {name}: {error}") from None
@@ -120,7 +105,12 @@ class ModelFiles:
 
     def config(self) -> dict[str, Any]:
         """config.json, as far as it concerns the model for text."""
-        return self.json("config.json")
+        return text_config(self.json("config.json"))
+
+    def fetch_code(self) -> None:
+        """Bring the repository's Python files into the folder. Only for a process with --trust-remote-code."""
+        if self.commit:
+            fetch_snapshot(self.source, self.commit, ["*.py"], self._cache)
 
     def json(self, name: str) -> dict[str, Any]:
         """A file's contents, or nothing if there is no such file."""
@@ -142,7 +132,7 @@ class ModelFiles:
             if not self.commit and not (self.folder / name).is_file():
                 raise FatalError(f"{self.source} has no {name}; weights must be in the safetensors format")
         return [
-            path if (path := self.folder / name).is_file() else _download(self.source, self.commit, name)
+            path if (path := self.folder / name).is_file() else fetch_file(self.source, self.commit, name, self._cache)
             for name in names
         ]
 
@@ -162,20 +152,6 @@ class ModelFiles:
         return digest.hexdigest()[:16]
 
 
-def _download(model: str, revision: str | None, weight_file: str | None = None) -> Path:
-    """Fetch one weight file, with a progress bar, or else the small files, without one."""
-    from huggingface_hub import hf_hub_download, snapshot_download  # a process that reads a folder saves the import
-    from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
-
-    try:
-        if weight_file:
-            return Path(hf_hub_download(model, weight_file, revision=revision))
-        with warnings.catch_warnings(action="ignore"):  # HF_HUB_DISABLE_PROGRESS_BARS overrules these, and warns
-            disable_progress_bars()
-            folder = snapshot_download(model, revision=revision, allow_patterns=SMALL_FILES)
-            enable_progress_bars()
-        return Path(folder)
-    except Exception as error:  # the Hub's errors and its HTTP client's have no common base
-        cause = " ".join(str(error).split())
-        wanted = f"{weight_file} of {model}" if weight_file else f"{model}, which is no folder,"
-        raise FatalError(f"cannot get {wanted} from the Hugging Face Hub: {cause}") from None
+def _cache_of(snapshot: Path) -> Path:
+    """A snapshot is CACHE/models--NAME/snapshots/COMMIT."""
+    return snapshot.parent.parent.parent.resolve()

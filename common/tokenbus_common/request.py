@@ -216,6 +216,8 @@ class Ask(Schema):
     """One request: a prompt or a chat, and the tokens that an earlier attempt at it gave."""
 
     task: Literal["generate", "embed", "tokenize", "detokenize"] = "generate"
+    model: str | None = None  # an adapter's name, or the model's
+    adapter_digest: str | None = None  # of the adapter that gave the output
     prompt: Prompt | None = None
     chat: Chat | None = None
     add_special_tokens: bool = True  # to a prompt that is text

@@ -31,7 +31,7 @@ class BusSettings(Settings):
     """Allow a bus beyond loopback with no key: whoever reaches it can read and alter every request."""
 
 
-class ModelSource(Settings):
+class ModelCopy(Settings):
     """Where a member finds the model. What is left out comes from the scheduler."""
 
     model: str | None = None
@@ -39,7 +39,12 @@ class ModelSource(Settings):
     revision: str | None = None
     """The Hub branch, tag or commit. Default: the scheduler's."""
     download_dir: Path | None = None
-    """Where to keep what comes from the Hub. Default: huggingface_hub's cache."""
+    """Where to keep what comes from the Hub. Default: the scheduler's if it is here, else huggingface_hub's cache."""
+
+
+class ModelSource(ModelCopy):
+    """The same, for the members that have a use for the model's code."""
+
     trust_remote_code: bool = False
     """Run the Python code that comes with the model. Each host must be told so itself."""
 
@@ -67,6 +72,12 @@ class ModelSettings(Settings):
     """A Jinja file to use in place of the model's chat template."""
     tool_call_format: Literal["hermes", "llama3", "mistral"] | None = None
     """How the model writes tool calls. Default: what its chat template shows, or else hermes."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.rope_scaling and not self.rope_factor:
+            raise ValueError("--rope-scaling needs --rope-factor")
+        return self
 
 
 class SharedSettings(Settings):
@@ -183,6 +194,17 @@ class RankSettings(Settings):
         if self.rank >= self.world_size:
             raise ValueError(f"--rank must be less than --world-size, which is {self.world_size}")
         return self
+
+
+class ProfileSettings(Settings):
+    output: Path = Path("trace.json.gz")
+    """Where to write the trace, which is gzipped if the name ends in .gz."""
+    steps: Annotated[int, Field(ge=1, le=1000)] = 20
+    """The steps to record."""
+    timeout: Annotated[float, Field(gt=0, le=3600)] = 60.0
+    """Seconds after which the trace ends with the steps that have come."""
+    worker: str | None = None
+    """The worker's id, as `tokenbus status` shows it. Default: rank 0 of the busiest group."""
 
 
 class Replicas(Settings):

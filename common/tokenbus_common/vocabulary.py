@@ -1,5 +1,8 @@
 """Reading a model's tokenizer.json, or standing in for it beside random weights."""
 
+import json
+from typing import Any
+
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tokenbus_common.errors import FatalError
@@ -14,11 +17,17 @@ def has_tokenizer(files: ModelFiles) -> bool:
 
 def read_tokenizer(files: ModelFiles) -> Tokenizer:
     if not has_tokenizer(files):
-        return _stand_in(files.json("config.json")["vocab_size"])
+        return _stand_in(files.config()["vocab_size"])
     try:
         return Tokenizer.from_file(str(files.folder / "tokenizer.json"))
     except Exception as error:  # tokenizers raises nothing narrower
         raise FatalError(f"cannot read the tokenizer.json of {files.source}: {error}") from None
+
+
+def decoder_steps(tokenizer: Tokenizer) -> list[dict[str, Any]]:
+    """As tokenizer.json describes them."""
+    decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {"type": "none"}
+    return list(decoder.get("decoders", [decoder]))
 
 
 def _stand_in(size: int) -> Tokenizer:

@@ -1,0 +1,50 @@
+"""The card by which every process knows the model and its adapters."""
+
+from pydantic import BaseModel, ConfigDict
+
+from tokenbus_common.errors import RequestError
+
+PLACEHOLDERS = ("tgi", "dummy")  # what programs for TGI, and huggingface_hub's client, send for "the served one"
+
+
+class Adapter(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: str  # as clients know it
+    source: str  # a Hub id, or an absolute path on the scheduler's host
+    commit: str | None
+    digest: str  # of its config and its weights
+
+
+class ModelCard(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: str  # as clients know it
+    source: str  # a Hub id, or an absolute path on the scheduler's host
+    commit: str | None  # None for a folder
+    snapshot: str | None = None  # where the scheduler's host keeps that commit
+    fingerprint: str  # of its config and its tokenizer
+    weights: str | None  # a digest, where the scheduler has the weights at hand
+    random_weights: bool
+    vocabulary: int
+    end_tokens: list[int]
+    max_input_tokens: int
+    max_total_tokens: int
+    embeds: bool = False  # a sentence-transformers model, which gives one vector in place of a reply
+    chat_template: str | None = None  # in place of the model's own
+    tool_call_format: str | None = None
+    rope: dict[str, str | int | float] = {}  # in place of those parameters of the config's rope
+    adapters: list[Adapter] = []
+
+    def adapter_named(self, name: str | None) -> Adapter | None:
+        """What a request's `model` picks. None is the model itself."""
+        if not name or name == self.name or name in PLACEHOLDERS:
+            return None
+        for adapter in self.adapters:
+            if adapter.name == name:
+                return adapter
+        served = ", ".join([self.name, *(adapter.name for adapter in self.adapters)])
+        raise RequestError(f"there is no model {name[:200]}; this server has {served}", "unknown_model")
+
+    def adapter_digest(self, name: str | None) -> str | None:
+        return next((adapter.digest for adapter in self.adapters if adapter.name == name), None)
