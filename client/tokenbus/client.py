@@ -13,8 +13,8 @@ from tokenbus.streams import AsyncStream, Stream
 class Client(Connection):
     """Safe to share between threads.
 
-    `fields` are the sampling fields of the HTTP routes, a chat's tools and template arguments, `traceparent`, and
-    `timeout`: the seconds that the whole reply may take.
+    `fields` are the sampling fields of the HTTP routes, a chat's tools and template arguments, `model` to pick an
+    adapter, `traceparent`, and `timeout`: the seconds that the whole reply may take.
     """
 
     def generate(self, prompt: Prompt, **fields: Any) -> Piece:

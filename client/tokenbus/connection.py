@@ -25,7 +25,7 @@ Request = dict[str, Any]
 def request_for(given: Prompt | Messages, fields: dict[str, Any], chat: bool, task: str = "generate") -> Request:
     """`timeout` and `traceparent` stay in it until it becomes a call."""
     sampling = dict(fields)
-    request = {name: sampling.pop(name, None) for name in ("timeout", "traceparent", "add_special_tokens")}
+    request = {name: sampling.pop(name, None) for name in ("timeout", "traceparent", "add_special_tokens", "model")}
     if sampling.get("seed") is None:  # another gateway must be able to go on with the same text
         sampling["seed"] = secrets.randbits(63)
     if chat:

@@ -185,6 +185,8 @@ class Dispatcher:
     def _take(self, call: Call, reply: dict[str, Any], now: float) -> None:
         if reply["type"] == "piece":
             call.output += reply["token_ids"]
+            if "adapter_digest" in reply:  # so that no other adapter of that name continues it
+                call.request["adapter_digest"] = reply["adapter_digest"]
             if "usage" in reply:
                 self._end(call, read_piece(reply))
             else:

@@ -31,6 +31,7 @@ class ServerError(TokenbusError):
 
 BY_CODE: dict[str, type[TokenbusError]] = {
     "invalid_request": InvalidRequestError,
+    "unknown_model": InvalidRequestError,
     "too_large": InvalidRequestError,
     "deadline": RequestTimeoutError,
     "overloaded": OverloadedError,

@@ -4,6 +4,7 @@ import pytest
 import transformers
 from tokenizers import processors
 
+from tests.cards import save_adapter
 from tests.servers import REAL_MODEL, until
 from tokenbus_common.errors import FatalError
 from tokenbus_common.messages import Encode, Route, Welcome
@@ -155,3 +156,10 @@ def test_a_feature_that_cannot_work_is_refused(core, ask, cause):
 def test_a_grammar_that_is_slow_to_compile_is_refused(core, monkeypatch):
     monkeypatch.setattr("tokenbus_tokenizer.grammars.MAX_SECONDS", -1)
     assert "to compile" in answer(core, prompt="a", sampling={"structured_outputs": {"json_object": True}}).message
+
+
+def test_an_adapter_goes_on_by_its_index_unless_it_has_changed(tiny_model, tmp_path):
+    core = welcomed(tiny_model, lora_adapters=f"a={save_adapter(tmp_path)},b={tmp_path}")
+    assert [answer(core, prompt="x", model=name).adapter for name in (None, "model", "a", "b")] == [None, None, 0, 1]
+    assert answer(core, prompt="x", model="c").code == "unknown_model"
+    assert answer(core, prompt="x", model="a", output=[1], adapter_digest="another").code == "unavailable"

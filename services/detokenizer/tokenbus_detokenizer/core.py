@@ -37,11 +37,13 @@ class Detokenizer(Core):
     def _decode(self, batch: Tokens) -> Mail:
         outputs: dict[str, Output] = defaultdict(lambda: Output(attempts=[], tokens=[], texts=[], ends={}, extras={}))
         cancels: Mail = []
+        last_rows = {attempt: row for row, attempt in enumerate(batch.attempts)} if batch.ends else {}
         for row, (attempt, token) in enumerate(zip(batch.attempts, batch.tokens, strict=True)):
             if (reply := self.replies.get(attempt)) is None:
                 continue  # its text has ended it, and the scheduler has yet to hear
             output = outputs[reply.gateway]
-            text, extra = reply.add(token, batch.ends.get(attempt), batch.scores.get(row))
+            end = batch.ends.get(attempt) if last_rows.get(attempt) == row else None  # drafts give it several rows
+            text, extra = reply.add(token, end, batch.scores.get(row))
             if extra:
                 output.extras[len(output.tokens)] = extra
             if reply.end:

@@ -1,6 +1,6 @@
 """One attempt's reply: from each token to its text, and to what else the request has asked for."""
 
-from tokenbus_common.messages import End, Extra, Open, Reading, Score, TokenDetail
+from tokenbus_common.messages import End, Extra, Open, Score, TokenDetail
 from tokenbus_common.request import FinishReason
 from tokenbus_common.tool_formats import TOOL_FORMATS
 from tokenbus_common.tracing import Span
@@ -15,10 +15,10 @@ class Reply:
         self.end: End | None = None
         self._spelling, self._cached_tokens, reading = spelling, opening.cached_tokens, opening.reading
         self._echo = opening if opening.echo else None
-        self._splitter = Splitter(reading) if reading != Reading() else None
+        self._splitter = Splitter(reading) if reading.reasoning != "off" or reading.tool_format else None
         markers = [*THINK_MARKERS] if reading.reasoning != "off" else []
         markers += TOOL_FORMATS[reading.tool_format].markers if reading.tool_format else ()
-        self._text = Text(spelling, opening.sampling, opening.output, markers)
+        self._text = Text(spelling, opening.sampling, opening.output, markers, reading.new_text)
         if self._splitter:
             self._splitter.add(self._text.replayed)
 
@@ -37,7 +37,8 @@ class Reply:
                 reason = "tool_calls"
         if echo := self._echo:
             self._echo = None
-            extra["echo"] = b"".join(map(self._spelling.__getitem__, echo.echo)).decode(errors="replace")
+            spelled = b"".join(map(self._spelling.__getitem__, echo.echo))
+            extra["echo"] = spelled.removeprefix(self._spelling.prefix).decode(errors="replace")
             if score:
                 extra["prompt_logprobs"] = list(map(self._detail, echo.echo, [None, *echo.prompt_scores]))
         if reason:

@@ -1,6 +1,5 @@
 """The bytes that each token stands for."""
 
-import json
 import re
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from tokenbus_common.errors import FatalError
+from tokenbus_common.vocabulary import decoder_steps
 
 # Byte-level vocabularies write a printable Latin-1 byte as itself, and the others in order from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -23,7 +23,9 @@ class Spelling(dict[int, bytes]):
         added = tokenizer.get_added_tokens_decoder()
         self.special = {token for token, entry in added.items() if entry.special}
         self._tokenizer = tokenizer
-        self._spell = _speller(json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {"type": "none"})
+        steps = decoder_steps(tokenizer)
+        self._spell = _speller(steps)
+        self.prefix = b" " if any(map(_strips, steps)) else b""  # what the tokenizer puts ahead of a text's first word
         self.update({token: entry.content.encode() for token, entry in added.items() if entry.special})
 
     def __missing__(self, token: int) -> bytes:
@@ -31,16 +33,21 @@ class Spelling(dict[int, bytes]):
         return spelled
 
 
-def _speller(decoder: dict[str, Any]) -> Callable[[str], bytes]:
+def _strips(step: dict[str, Any]) -> bool:
+    if step["type"] == "Metaspace":
+        return bool(step["prepend_scheme"] != "never")
+    return bool(step["type"] == "Strip" and step["content"] == " " and step["start"])
+
+
+def _speller(steps: list[dict[str, Any]]) -> Callable[[str], bytes]:
     replacements: list[tuple[str, str]] = []
     kinds = set()
-    for step in decoder.get("decoders", [decoder]):
+    for step in steps:
         kinds.add(step["type"])
         if step["type"] == "Metaspace":
             replacements.append((step["replacement"], " "))
         elif step["type"] == "Replace" and "String" in step["pattern"]:
             replacements.append((step["pattern"]["String"], step["content"]))
-        # Strip takes the space off the start of a text, and a reply continues one.
         elif step["type"] not in ("ByteLevel", "ByteFallback", "Fuse", "Strip"):
             raise FatalError(f"tokenizer.json has a decoder of the kind {step['type']}, which is not supported")
 

@@ -11,7 +11,12 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 class Text:
     def __init__(
-        self, spelling: Spelling, sampling: Sampling, delivered: list[int], markers: Collection[str] = ()
+        self,
+        spelling: Spelling,
+        sampling: Sampling,
+        delivered: list[int],
+        markers: Collection[str] = (),
+        new: bool = False,
     ) -> None:
         self.stopped = False  # at a stop string
         self._spelling, self._stops = spelling, sampling.stop
@@ -22,12 +27,13 @@ class Text:
         self._unstoppable = sampling.min_tokens - len(delivered)  # tokens yet to come that cannot stop it
         self._utf8 = _Utf8Decoder("replace")
         self._held = ""  # might be the start of a stop string
-        spelled = b"".join(spelling[token] for token in delivered if token not in self._hidden)
+        self._prefix = spelling.prefix if new else b""  # until the first bytes have come
+        spelled = b"".join(map(self._spell, delivered))
         self.replayed = self._hold(self._utf8.decode(spelled))  # what the delivered tokens have released
 
     def add(self, token: int) -> str:
         """The text that this token releases."""
-        fresh = "" if token in self._hidden else self._utf8.decode(self._spelling[token])
+        fresh = self._utf8.decode(self._spell(token))
         if not self._stops:
             return fresh
         text, seen = self._held + fresh, len(self._held)
@@ -38,6 +44,12 @@ class Text:
                 self.stopped = True
                 return text[: sum(first) if self._keeps_stop else first[0]]
         return self._hold(text)
+
+    def _spell(self, token: int) -> bytes:
+        spelled = b"" if token in self._hidden else self._spelling[token]
+        if self._prefix and spelled:
+            spelled, self._prefix = spelled.removeprefix(self._prefix), b""
+        return spelled
 
     def _hold(self, text: str) -> str:
         """Keep back the longest end of the text that begins a stop string, and return the rest."""

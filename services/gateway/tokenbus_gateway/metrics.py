@@ -1,11 +1,10 @@
 """A gateway's Prometheus metrics. Counters and histograms cover its own requests, so they add up over gateways."""
 
 from collections import Counter as Tally
-from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from tokenbus_common.messages import Notice, Role, Roster
+from tokenbus_common.messages import SERVICES, Notice, Roster
 
 SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2, 5)]
 
@@ -29,6 +28,8 @@ class Metrics:
         self.cached_tokens = counter("cached_prompt_tokens", "Those of them that came from the prefix cache.")
         self.recoveries = counter("recoveries", "Times that a request went on after a service was lost.")
         self._preemptions = counter("preemptions", "Times that a request gave its KV blocks back.")
+        self._drafted = counter("draft_tokens", "Tokens that workers have drafted.")
+        self._accepted = counter("accepted_draft_tokens", "Those of them that the model has confirmed.")
         self.first_token = histogram("time_to_first_token", "From a request's arrival to its first token.")
         self.token_gap = histogram("inter_token_latency", "Between two tokens of a reply.")
         self._queue_time = histogram("queue_time", "From reaching the scheduler to joining a worker.")
@@ -40,13 +41,16 @@ class Metrics:
     def note(self, notice: Notice) -> None:
         if notice.event == "started":
             self._queue_time.observe(notice.seconds)
+        elif notice.event == "drafted":
+            self._drafted.inc(notice.drafted)
+            self._accepted.inc(notice.accepted)
         else:
             (self._preemptions if notice.event == "preempted" else self.recoveries).inc()
 
     def render(self, roster: Roster, open_requests: int) -> bytes:
         self._open.set(open_requests)
         roles = Tally(member.role for member in roster.members)
-        for role in get_args(Role):
+        for role in SERVICES:
             self._members.labels(role).set(roles[role])
         for state in ("running", "waiting"):
             self._sequences.labels(state).set(getattr(roster, state))

@@ -152,6 +152,9 @@ class SdkPort:
             reply = {"type": "piece", "id": request_id, "text": event.text, "token_ids": event.token_ids}
             if event.extra is not NO_EXTRA:
                 reply |= event.extra.model_dump(exclude_defaults=True)
+            model, ask = self._table.model, client.requests[request_id].ask
+            if model and ask.model and (digest := model.adapter_digest(ask.model)):
+                reply["adapter_digest"] = digest
             if event.vector:
                 reply["vector"] = event.vector
             if event.usage:

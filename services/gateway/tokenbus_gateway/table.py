@@ -90,6 +90,7 @@ class RequestTable(Core):
         """The listener gets pieces up to one with the usage, or up to one error."""
         try:
             self.admission.check(ask, caller.tenant, self.model)
+            adapter = self.model and self.model.adapter_named(ask.model)
         except RequestError as error:
             self.metrics.requests.labels(error.code).inc()
             raise
@@ -100,7 +101,8 @@ class RequestTable(Core):
         }
         if ask.task == "embed":
             defaults["max_tokens"] = 1
-        ask = ask.model_copy(update={"sampling": ask.sampling.model_copy(update=defaults)})
+        model = None if self.model and not adapter else ask.model  # it may come back under another name
+        ask = ask.model_copy(update={"model": model, "sampling": ask.sampling.model_copy(update=defaults)})
         name, span = f"{self._rng.getrandbits(96):024x}", Span(ask.task, caller.traceparent)
         request = Request(name, ask, listener, caller.tenant, span, now, now, list(ask.output))
         self.requests[request] = self.unsent[request] = None
@@ -132,7 +134,7 @@ class RequestTable(Core):
                 self._deliver(message, now)
             case Accepted():
                 self._accept(message)
-            case Notice() if message.attempt in self._by_attempt:
+            case Notice() if message.attempt in self._by_attempt or message.event == "drafted":  # it may trail the end
                 self.metrics.note(message)
             case Answer() if message.attempt in self._by_attempt:
                 self._answer(self._by_attempt[message.attempt], message, now)
@@ -141,8 +143,8 @@ class RequestTable(Core):
             case Roster():
                 self._follow(message, now)
             case Welcome():
-                if self.model and _identity(self.model) != _identity(message.model):
-                    for request in [each for each in self.requests if each.output]:
+                for request in [each for each in self.requests if each.output]:
+                    if self.model and _identity(self.model, request.ask) != _identity(message.model, request.ask):
                         self.fail(request, RequestError("the server now serves another model", "unavailable"))
                 self.model, self.id = message.model, message.member
                 return [(HUB, Ready())]
@@ -282,5 +284,6 @@ class RequestTable(Core):
                 self._outbox.append((HUB, Cancel(attempt=route.attempt)))
 
 
-def _identity(model: ModelCard) -> tuple[str | None, ...]:
-    return model.fingerprint, model.commit, model.weights
+def _identity(model: ModelCard, ask: Ask) -> tuple[object, ...]:
+    """What must stay the same for a reply to go on."""
+    return model.fingerprint, model.commit, model.weights, model.rope, model.adapter_digest(ask.model)

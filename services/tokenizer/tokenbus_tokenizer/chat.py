@@ -54,15 +54,20 @@ class Template:
             raise RequestError(f"the chat template refuses these messages: {error}") from None
 
     def reading(self, chat: Chat, prompt: str, constrained: bool, salt: int) -> Reading:
-        """A grammar rules from the first token on, which leaves no room for reasoning."""
+        """A grammar rules from the first token on, which leaves no room for reasoning, and its spaces must stay."""
         thinks = "</think>" in self._source and not constrained
         reasoning = "off" if not thinks else "begun" if prompt.rstrip().endswith("<think>") else "possible"
         tools = [tool.function.name for tool in chat.tools if chat.tool_choice != "none"]
         if not tools:
-            return Reading(reasoning=reasoning)
+            return Reading(reasoning=reasoning, new_text=not constrained)
         parallel = chat.parallel_tool_calls and not isinstance(chat.tool_choice, NamedTool)
         return Reading(
-            reasoning=reasoning, tool_format=self.tool_format, tools=tools, parallel_calls=parallel, call_salt=salt
+            reasoning=reasoning,
+            tool_format=self.tool_format,
+            tools=tools,
+            parallel_calls=parallel,
+            call_salt=salt,
+            new_text=not constrained,
         )
 
     def _spell_tools_out(self, messages: list[Json], tools: list[Json]) -> list[Json]:

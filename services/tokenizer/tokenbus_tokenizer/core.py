@@ -32,7 +32,8 @@ class Tokenizer(Core):
                 self._in_slow_lane.append(self._slow_lane.submit(self._answer, message))
             case Welcome():
                 if not self._preparer or self._preparer.model != message.model:
-                    self._preparer = Preparer(ModelFiles.matching(message.model, self._source), message.model)
+                    files = ModelFiles.matching(message.model, self._source)
+                    self._preparer = Preparer(files, message.model, self._source.trust_remote_code)
                 return [(HUB, Ready())]
         return []
 

@@ -10,15 +10,21 @@ from tokenbus_common.vocabulary import STAND_IN_TEMPLATE, has_tokenizer, read_to
 class Encoder:
     """Safe to share between threads."""
 
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, trust_remote_code: bool = False) -> None:
+        if trust_remote_code:
+            files.fetch_code()
         try:
             self.tokenizer = (
-                AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
+                AutoTokenizer.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
                 if has_tokenizer(files)
                 else PreTrainedTokenizerFast(tokenizer_object=read_tokenizer(files), chat_template=STAND_IN_TEMPLATE)
             )
         except Exception as error:  # transformers passes on whatever its parsers raise
+            if not trust_remote_code and "trust_remote_code" in str(error):
+                raise FatalError(f"the tokenizer of {files.source} is its own code: see --trust-remote-code") from None
             raise FatalError(f"cannot load the tokenizer.json of {files.source}: {error}") from None
+        if not hasattr(self.tokenizer, "backend_tokenizer"):
+            raise FatalError(f"{type(self.tokenizer).__name__} is not supported: it does not use its tokenizer.json")
         self._backend = self.tokenizer.backend_tokenizer
         self.lowercase = bool(files.json("sentence_bert_config.json").get("do_lower_case"))
         self._backend.no_truncation()

@@ -16,12 +16,15 @@ from tokenbus_tokenizer.grammars import call_grammar, structure_grammar, vet
 
 
 class Preparer:
-    def __init__(self, files: ModelFiles, model: ModelCard) -> None:
-        self.model, self._files, self._encoder = model, files, Encoder(files)
+    def __init__(self, files: ModelFiles, model: ModelCard, trust_remote_code: bool = False) -> None:
+        self.model, self._files, self._encoder = model, files, Encoder(files, trust_remote_code)
         self._template = Template(self._encoder, model)
 
     def prepare(self, request: Encode) -> Submit | Answer:
         ask, model, attempt = request.ask, self.model, request.route.attempt
+        if ask.adapter_digest not in (None, model.adapter_digest(ask.model)):
+            raise RequestError("the adapter has changed since the reply began", "unavailable")
+        adapter = model.adapter_named(ask.model)
         given = self._template.render(ask.chat) if ask.chat else ask.prompt or []
         prompt = self._tokens(given, ask) if isinstance(given, str) else given
         check_tokens("prompt", prompt, model)
@@ -47,6 +50,7 @@ class Preparer:
             patience=request.patience,
             grammar=grammar,
             reading=reading,
+            adapter=model.adapters.index(adapter) if adapter else None,
         )
         check(submit, model, ask.choices)
         return submit

@@ -46,7 +46,8 @@ class Parameters(Schema):
     decoder_input_details: bool = False
     top_n_tokens: int = 0
     best_of: Literal[1] = 1
-    watermark: Literal[False] = False
+    watermark: bool = False
+    adapter_id: str | None = None
 
 
 class GenerateBody(Schema):
@@ -67,6 +68,7 @@ class TgiFormat(Format):
             **given.model_dump(include={"top_k", "top_p", "repetition_penalty", "frequency_penalty", "stop"}),
             "temperature": given.temperature if samples else 0,
             "seed": self._seed,
+            "watermark": given.watermark,
             "max_tokens": given.max_new_tokens,
             "include_stop_str_in_output": True,
             "truncate_prompt_tokens": given.truncate,
@@ -76,7 +78,7 @@ class TgiFormat(Format):
         }
         if stream and given.decoder_input_details:
             raise RequestError("decoder_input_details cannot be used with a stream")
-        self.ask = Ask.model_validate({"prompt": body.inputs, "sampling": sampling})
+        self.ask = Ask.model_validate({"model": given.adapter_id, "prompt": body.inputs, "sampling": sampling})
         self._pieces: list[Piece] = []
 
     def whole(self, replies: list[Piece]) -> Any:

@@ -75,5 +75,5 @@ def add_routes(app: FastAPI, table: RequestTable) -> None:
             max_tokens=body.max_completion_tokens or body.max_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
         )
-        asks = [Ask.model_construct(chat=chat, sampling=sampling) for sampling in samplings]
+        asks = [Ask.model_construct(model=body.model, chat=chat, sampling=sampling) for sampling in samplings]
         return Reply(table, asks, ChatFormat(body, table), body.stream)

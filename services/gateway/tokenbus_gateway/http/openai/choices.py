@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from tokenbus_common.errors import RequestError
 from tokenbus_common.request import Ignored, JsonObject, Prompt, Sampling, Schema, Structure
-from tokenbus_gateway.http.openai.models import served_model
+from tokenbus_gateway.http.openai.models import served_name
 from tokenbus_gateway.http.reply import Format, Json, event
 from tokenbus_gateway.pieces import Piece, Usage
 from tokenbus_gateway.table import RequestTable
@@ -26,7 +26,7 @@ Prompts = Annotated[
 
 
 class Harmless(Schema):
-    """Clients send these by habit, and they change no reply."""
+    """The model, and what clients send by habit and changes no reply."""
 
     model: str | None = None
     user: Ignored = None
@@ -108,7 +108,7 @@ class ChoicesFormat(Format):
         yield from super().closing(error)
 
     def _head(self, streamed: bool) -> Json:
-        model = served_model(self._table).name
+        model = served_name(self._table, self.body.model)
         return {
             "id": f"{self.prefix}-{self.id}",
             "object": self.objects[streamed],

@@ -34,16 +34,17 @@ class CompletionFormat(ChoicesFormat):
         if piece.opening:
             return None
         echo, prompt = piece.extra.echo, self._prompts[choice // self.body.n]
-        if echo and isinstance(prompt, str) and echo.endswith(prompt):  # less what the tokenizer has put ahead of it
-            self._offsets[choice], echo = len(prompt) - len(echo), prompt
+        # Tokenizers add start tokens and spaces, and a text is to come back as it was given.
+        if echo and isinstance(prompt, str) and (echo.endswith(prompt) or not self.body.truncate_prompt_tokens):
+            echo = prompt
+        if piece.extra.prompt_logprobs:
+            self._offsets[choice] = min(0, len(echo) - sum(map(_length, piece.extra.prompt_logprobs)))
         logprobs = None if self.body.logprobs is None else self._logprobs(choice, piece)
         return {"text": echo + piece.text, "logprobs": logprobs}
 
     def _logprobs(self, choice: int, piece: Piece) -> Json:
         details = piece.extra.prompt_logprobs + piece.extra.logprobs
-        # A character counts where its first byte is.
-        lengths = (sum(byte & 0xC0 != 0x80 for byte in detail.bytes) for detail in details)
-        *offsets, self._offsets[choice] = accumulate(lengths, initial=self._offsets[choice])
+        *offsets, self._offsets[choice] = accumulate(map(_length, details), initial=self._offsets[choice])
         return {
             "tokens": list(map(_name, details)),
             "token_logprobs": [detail.logprob for detail in details],
@@ -53,6 +54,11 @@ class CompletionFormat(ChoicesFormat):
             ],
             "text_offset": [max(0, offset) for offset in offsets],
         }
+
+
+def _length(detail: TokenDetail) -> int:
+    """A character counts where its first byte is."""
+    return sum(byte & 0xC0 != 0x80 for byte in detail.bytes)
 
 
 def _name(detail: TokenDetail) -> str:
@@ -70,7 +76,11 @@ def add_routes(app: FastAPI, table: RequestTable) -> None:
             raise RequestError(f"{len(body.prompt)} prompts times n is more than the limit of {MAX_CHOICES} choices")
         asks = [
             Ask.model_construct(
-                prompt=prompt, add_special_tokens=body.add_special_tokens, sampling=sampling, choices=choices
+                model=body.model,
+                prompt=prompt,
+                add_special_tokens=body.add_special_tokens,
+                sampling=sampling,
+                choices=choices,
             )
             for prompt in body.prompt
             for sampling in body.samplings()

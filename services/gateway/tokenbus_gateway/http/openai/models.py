@@ -5,16 +5,20 @@ import time
 from fastapi import FastAPI
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.model_files import ModelCard
+from tokenbus_common.model_card import PLACEHOLDERS, ModelCard
 from tokenbus_gateway.http.reply import Json
 from tokenbus_gateway.table import RequestTable
 
-PLACEHOLDERS = ("tgi", "dummy")  # what programs for TGI, and huggingface_hub's client, send for "the served one"
-
 
 def check_model(table: RequestTable, name: str | None) -> None:
-    if name and table.model and name != table.model.name and name not in PLACEHOLDERS:
-        raise RequestError(f"there is no model {name[:200]}; this server has {table.model.name}", "unknown_model")
+    if table.model:
+        table.model.adapter_named(name)
+
+
+def served_name(table: RequestTable, asked: str | None) -> str:
+    """For a reply, even one whose adapter has gone meanwhile."""
+    model = served_model(table)
+    return asked if asked and asked not in PLACEHOLDERS else model.name
 
 
 def served_model(table: RequestTable) -> ModelCard:
@@ -28,10 +32,12 @@ def add_routes(app: FastAPI, table: RequestTable) -> None:
 
     @app.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [await model("")]}
+        names = ["", *(adapter.name for adapter in served_model(table).adapters)]
+        return {"object": "list", "data": [await model(name) for name in names]}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
-        check_model(table, name)
         card = served_model(table)
-        return {"id": card.name, **facts, "max_model_len": card.max_total_tokens}
+        adapter = card.adapter_named(name)
+        names = {"id": adapter.name, "parent": card.name} if adapter else {"id": card.name}
+        return {**names, **facts, "max_model_len": card.max_total_tokens}

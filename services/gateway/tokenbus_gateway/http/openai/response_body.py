@@ -118,6 +118,7 @@ class ResponseBody(Harmless):
     temperature: float = 1.0
     top_p: float = 1.0
     seed: int | None = None
+    watermark: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
     include: Annotated[
         list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]], Field(fail_fast=True)
@@ -141,9 +142,9 @@ class ResponseBody(Harmless):
             "max_tokens": self.max_output_tokens,
             "structured_outputs": structures[form.type],
             "logprobs": self.top_logprobs or (0 if "message.output_text.logprobs" in self.include else None),
-            **self.model_dump(include={"temperature", "top_p", "seed"}),
+            **self.model_dump(include={"temperature", "top_p", "seed", "watermark"}),
         }
-        return Ask.model_validate({"chat": chat, "sampling": sampling})
+        return Ask.model_validate({"model": self.model, "chat": chat, "sampling": sampling})
 
     def _messages(self) -> list[Json]:
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []

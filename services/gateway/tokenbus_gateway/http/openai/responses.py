@@ -9,7 +9,7 @@ from fastapi import FastAPI
 from tokenbus_common.errors import RequestError
 from tokenbus_common.messages import CallPart
 from tokenbus_gateway.http.openai.chat import logprob_entry
-from tokenbus_gateway.http.openai.models import check_model, served_model
+from tokenbus_gateway.http.openai.models import check_model, served_name
 from tokenbus_gateway.http.openai.response_body import ResponseBody
 from tokenbus_gateway.http.reply import Format, Json, Reply, event
 from tokenbus_gateway.pieces import Piece
@@ -105,7 +105,7 @@ class ResponsesFormat(Format):
             "id": f"resp_{self.id}",
             "object": "response",
             "created_at": self._created,
-            "model": served_model(self._table).name,
+            "model": served_name(self._table, self._body.model),
             "status": "incomplete" if cut_off else "completed" if usage else "in_progress",
             "incomplete_details": {"reason": "max_output_tokens"} if cut_off else None,
             "error": None,
