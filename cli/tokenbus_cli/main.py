@@ -13,21 +13,26 @@ from pydantic import ValidationError
 
 from tokenbus import Client, TokenbusError
 from tokenbus_cli.chat import converse
-from tokenbus_cli.serve import announce, own_bus, worker_processes
+from tokenbus_cli.private_bus import find_bus, own_bus
+from tokenbus_cli.profile import write_profile
+from tokenbus_cli.serve import announce, worker_processes
 from tokenbus_cli.service import Service, run_service
 from tokenbus_cli.supervisor import Supervisor
+from tokenbus_cli.visit import visit_bus
 from tokenbus_common.address import BusAddress
 from tokenbus_common.errors import FatalError
 from tokenbus_common.keys import generate_keys
 from tokenbus_common.logs import configure_logging
-from tokenbus_common.messages import Welcome
+from tokenbus_common.messages import HUB, CacheReset, ResetCache, Welcome
 from tokenbus_common.model_files import ModelFiles
 from tokenbus_common.settings import (
     BusSettings,
     GatewaySettings,
+    ModelCopy,
     ModelSettings,
     ModelSource,
     ProcessSettings,
+    ProfileSettings,
     RankSettings,
     Replicas,
     SharedSettings,
@@ -46,9 +51,11 @@ app = App(
 )
 
 Bus = Annotated[BusSettings, Parameter(name="*", group="Bus")]
+Copy = Annotated[ModelCopy, Parameter(name="*", group="Model")]
 Gateway = Annotated[GatewaySettings, Parameter(name="*", group="Gateway")]
 Model = Annotated[ModelSettings, Parameter(name="*", group="Model")]
 Process = Annotated[ProcessSettings, Parameter(name="*", group="Process")]
+Profiling = Annotated[ProfileSettings, Parameter(name="*", group="Profile")]
 Ranks = Annotated[RankSettings, Parameter(name="*", group="Ranks on several hosts")]
 Counts = Annotated[Replicas, Parameter(name="*", group="Replicas")]
 Shared = Annotated[SharedSettings, Parameter(name="*", group="Scheduling")]
@@ -61,6 +68,7 @@ def serve(
     model: str,
     *,
     loading: Model = ModelSettings(),
+    trust_remote_code: Annotated[bool, Parameter(group="Model")] = False,
     gateway: Gateway = GatewaySettings(),
     replicas: Counts = Replicas(),
     worker: Worker = WorkerSettings(),
@@ -72,16 +80,18 @@ def serve(
 
     Args:
         model: A Hugging Face Hub id, or a folder.
+        trust_remote_code: Run the Python code that comes with the model.
     """
     configure_logging("supervisor", process)
     if not replicas.workers and not bus.bus:
         raise FatalError("--workers 0 needs a --bus that other hosts' workers can join")
     with own_bus(bus) as bus:
-        files = ModelFiles(model, loading.revision)
+        files = ModelFiles(model, loading.revision, download_dir=loading.download_dir)
         welcome = Welcome(model=files.card(model, loading), settings=shared)
         if replicas.workers and not welcome.model.random_weights:
             files.weight_files()  # here, where the progress bar has the terminal
-        service = partial(Service, process=process, bus=bus)
+        source = ModelSource(download_dir=loading.download_dir, trust_remote_code=trust_remote_code)
+        service = partial(Service, process=process, bus=bus, source=source)
         services = [
             *worker_processes(service(role="worker", worker=worker), replicas.workers, replicas.tensor_parallel),
             service(role="scheduler", welcome=welcome),
@@ -135,6 +145,20 @@ def status(*, url: str = "http://127.0.0.1:8000", api_key: str | None = None) ->
 
 
 @app.command(sort_key=3)
+def reset_cache(*, bus: Bus = BusSettings()) -> None:
+    """Empty a running server's prefix cache. Without --bus, that of your one `tokenbus serve` on this host."""
+    with visit_bus(find_bus(bus)) as visit:
+        visit.send(HUB, ResetCache())
+        print(f"the prefix cache has forgotten {visit.expect(CacheReset).blocks} blocks")
+
+
+@app.command(sort_key=4)
+def profile(*, settings: Profiling = ProfileSettings(), bus: Bus = BusSettings()) -> None:
+    """Record a torch trace of a worker's next steps. Without --bus, in your one `tokenbus serve` on this host."""
+    write_profile(find_bus(bus), settings)
+
+
+@app.command(sort_key=5)
 def keygen(folder: Path = Path("keys")) -> None:
     """Make the keys: bus.key for every service, sdk.key for gateways, and sdk.pub for their clients.
 
@@ -161,7 +185,8 @@ def scheduler(
     """
     configure_logging("scheduler", process)
     BusAddress.parse(bus)
-    welcome = Welcome(model=ModelFiles(model, loading.revision).card(model, loading), settings=shared)
+    files = ModelFiles(model, loading.revision, download_dir=loading.download_dir)
+    welcome = Welcome(model=files.card(model, loading), settings=shared)
     run_service(Service(role="scheduler", process=process, bus=bus, welcome=welcome))
 
 
@@ -182,11 +207,9 @@ def tokenizer(
 
 
 @app.command(group="Single services")
-def detokenizer(
-    *, source: Source = ModelSource(), bus: Bus = BusSettings(), process: Process = ProcessSettings()
-) -> None:
+def detokenizer(*, copy: Copy = ModelCopy(), bus: Bus = BusSettings(), process: Process = ProcessSettings()) -> None:
     """Join a bus, and turn tokens into text."""
-    run_service(Service(role="detokenizer", process=process, bus=bus, source=source))
+    run_service(Service(role="detokenizer", process=process, bus=bus, source=ModelSource(**dict(copy))))
 
 
 @app.command(group="Single services")

@@ -3,27 +3,14 @@
 import json
 import shlex
 import socket
-import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 from tokenbus_cli.service import Service
-from tokenbus_common.address import BusAddress
 from tokenbus_common.errors import FatalError
 from tokenbus_common.logs import log
 from tokenbus_common.machine import cores
 from tokenbus_common.model_files import ModelCard
-from tokenbus_common.settings import BusSettings, GatewaySettings, RankSettings
-
-
-@contextmanager
-def own_bus(settings: BusSettings) -> Iterator[BusSettings]:
-    """The given bus or else a private one, in /tmp since a Unix socket's path must be short."""
-    with ExitStack() as stack:
-        folder = settings.bus or "ipc://" + stack.enter_context(tempfile.TemporaryDirectory(None, "tokenbus-", "/tmp"))
-        settings = settings.model_copy(update={"bus": folder})
-        BusAddress.parse(settings)
-        yield settings
+from tokenbus_common.settings import GatewaySettings, RankSettings
 
 
 def worker_processes(worker: Service, groups: int, ranks: int) -> list[Service]:

@@ -63,7 +63,8 @@ def _core(service: Service) -> Core:
 
         return Worker(service.source, service.worker, service.ranks)
     if service.role == "tokenizer":
-        sys.modules["torch"] = None  # type: ignore[assignment]  # else transformers imports it: 2 s and 200 MB
+        if not service.source.trust_remote_code:  # a repository's code may need it
+            sys.modules["torch"] = None  # type: ignore[assignment]  # else transformers imports it: 2 s and 200 MB
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         from tokenbus_tokenizer.core import Tokenizer
 

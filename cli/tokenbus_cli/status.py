@@ -6,9 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tokenbus_common.errors import FatalError
-from tokenbus_common.messages import Roster
-
-ORDER = ["gateway", "tokenizer", "scheduler", "worker", "detokenizer"]
+from tokenbus_common.messages import SERVICES, Roster
 
 
 def show_status(url: str, api_key: str | None) -> bool:
@@ -22,7 +20,7 @@ def show_status(url: str, api_key: str | None) -> bool:
     except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
         raise FatalError(f"cannot get the status from {url}: {str(error).splitlines()[0]}") from None
     table = Table("role", "id", "host", "pid", "requests", "blocks used", "group", "rank", box=None)
-    for member in sorted(roster.members, key=lambda each: ORDER.index(each.role)):
+    for member in sorted(roster.members, key=lambda each: SERVICES.index(each.role)):
         blocks = member.blocks and f"{member.blocks.used}/{member.blocks.total}"
         cells = member.role, member.id, member.host, member.pid, member.running, blocks, member.group, member.rank
         table.add_row(*(Text("" if cell is None else str(cell)) for cell in cells))

@@ -7,13 +7,14 @@ import torch
 
 from tokenbus_common.errors import FatalError
 from tokenbus_common.link import LinkLostError
-from tokenbus_common.messages import HUB, Capacity, Mail, Meet, Message, Ready, Step, Welcome
+from tokenbus_common.messages import HUB, CancelProfile, Capacity, Mail, Meet, Message, Profile, Ready, Step, Welcome
 from tokenbus_common.model_files import ModelFiles
 from tokenbus_common.settings import ModelSource, RankSettings, WorkerSettings
 from tokenbus_common.shell import Core
 from tokenbus_worker.devices import open_device
 from tokenbus_worker.embedder import Embedded
 from tokenbus_worker.flight import Flight
+from tokenbus_worker.profiler import Profiler
 from tokenbus_worker.ranks import Ranks
 from tokenbus_worker.runner import Runner
 from tokenbus_worker.startup import Loaded, load
@@ -27,6 +28,7 @@ class Worker(Core):
         self._source, self._settings = source, settings
         self._device = open_device(settings)
         self._ranks = Ranks(ranks, self._device.collectives)
+        self._profiler = Profiler(self._device.place)
         self._loaded: Loaded | None = None
         self._flights: deque[Flight | Embedded] = deque()
         self._next_step, self._launched = 0, 0.0
@@ -36,11 +38,16 @@ class Worker(Core):
         try:
             match message:
                 case Step():
-                    self._launch(message, now)
+                    with self._profiler.watching(message):
+                        self._launch(message, now)
                 case Welcome():
                     return [(HUB, self._load(message).offer)]
                 case Meet():
                     return [(HUB, Ready(capacity=self._meet(message)))]
+                case Profile() if self._loaded:
+                    return self._profiler.begin(sender, message, self._loaded.welcome.settings.member_timeout, now)
+                case CancelProfile():
+                    self._profiler.cancel(sender)
         except torch.OutOfMemoryError as error:
             raise FatalError(
                 f"the model does not fit: {' '.join(str(error).split('. ')[:3])}. Lower --max-batch-tokens, "
@@ -49,6 +56,20 @@ class Worker(Core):
         return []
 
     def tick(self, now: float) -> Mail:
+        return [*self._land(now), *self._profiler.tick(now)]
+
+    def patience(self) -> float:
+        return 0 if self._flights else math.inf
+
+    def reset(self, now: float) -> None:
+        self._flights.clear()
+        self._profiler.drop()
+        self._next_step = 0
+        if self._loaded and isinstance(self._loaded.runner, Runner):
+            self._loaded.runner.clear(ranks_change=self._ranks.size > 1)
+        self._ranks.part()
+
+    def _land(self, now: float) -> Mail:
         if not self._flights:
             return []
         # With the next step queued behind it, waiting for this one leaves the device no gap.
@@ -57,22 +78,14 @@ class Worker(Core):
         result = self._flights.popleft().land()
         return [(HUB, result)] if self._ranks.rank == 0 else []
 
-    def patience(self) -> float:
-        return 0 if self._flights else math.inf
-
-    def reset(self, now: float) -> None:
-        self._flights.clear()
-        self._next_step = 0
-        if self._loaded and isinstance(self._loaded.runner, Runner):
-            self._loaded.runner.clear(ranks_change=self._ranks.size > 1)
-        self._ranks.part()
-
     def _load(self, welcome: Welcome) -> Loaded:
         if self._loaded is None:
             files = ModelFiles.matching(welcome.model, self._source)
-            self._loaded = load(welcome, files, self._settings, self._device, self._ranks)
+            self._loaded = load(welcome, files, self._settings, self._device, self._ranks, self._source)
         elif _shape_of(welcome) != _shape_of(self._loaded.welcome):
-            raise FatalError("the scheduler has come back with another model or other limits; start this worker again")
+            raise FatalError(
+                "the scheduler has come back with another model or other settings; start this worker again"
+            )
         self._loaded.welcome = welcome
         return self._loaded
 
@@ -103,5 +116,6 @@ def _shape_of(welcome: Welcome) -> tuple[object, ...]:
     model, settings = welcome.model, welcome.settings
     return (
         (model.fingerprint, model.commit, model.weights, model.random_weights, model.max_total_tokens),
-        (settings.max_batch_size, settings.max_batch_tokens),
+        (model.rope, [adapter.digest for adapter in model.adapters]),
+        (settings.max_batch_size, settings.max_batch_tokens, settings.watermark_gamma, settings.watermark_delta),
     )

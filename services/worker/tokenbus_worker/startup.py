@@ -10,7 +10,7 @@ from tokenbus_common.grammar import Matchers
 from tokenbus_common.logs import log
 from tokenbus_common.messages import BLOCK_TOKENS, Capacity, Offer, Welcome
 from tokenbus_common.model_files import ModelFiles
-from tokenbus_common.settings import WorkerSettings
+from tokenbus_common.settings import ModelSource, WorkerSettings
 from tokenbus_worker.backends import open_backend
 from tokenbus_worker.backends.interface import Backend
 from tokenbus_worker.checkpoint import Checkpoint, RandomCheckpoint, SafetensorsCheckpoint
@@ -35,7 +35,9 @@ class Loaded:
     graph_sizes: list[int]
 
 
-def load(welcome: Welcome, files: ModelFiles, settings: WorkerSettings, device: Device, ranks: Ranks) -> Loaded:
+def load(
+    welcome: Welcome, files: ModelFiles, settings: WorkerSettings, device: Device, ranks: Ranks, source: ModelSource
+) -> Loaded:
     if welcome.model.embeds:
         return _load_embedder(welcome, files, settings, device, ranks)
     started, card, family = time.monotonic(), welcome.model, read_family(files)
