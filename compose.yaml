@@ -5,6 +5,7 @@ x-environment: &environment
   TOKENBUS_BUS: tcp://scheduler:5600
   TOKENBUS_BUS_KEY: /keys/bus.key
   TOKENBUS_HEALTH_FILE: /tmp/healthy
+  TOKENBUS_DOWNLOAD_DIR: ${TOKENBUS_DOWNLOAD_DIR:-}
   HF_HOME: /models
   HF_HUB_OFFLINE: ${HF_HUB_OFFLINE:-0}
   HF_TOKEN: ${HF_TOKEN:-}
@@ -49,10 +50,21 @@ services:
   tokenizer:
     <<: *service
     command: [tokenizer]
+    environment:
+      <<: *environment
+      TOKENBUS_TRUST_REMOTE_CODE: ${TOKENBUS_TRUST_REMOTE_CODE:-}
 
   scheduler:
     <<: *service
     command: [scheduler, "${TOKENBUS_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}", --bus, "tcp://0.0.0.0:5600"]
+    environment:
+      <<: *environment
+      TOKENBUS_SERVED_MODEL_NAME: ${TOKENBUS_SERVED_MODEL_NAME:-}
+      TOKENBUS_LORA_ADAPTERS: ${TOKENBUS_LORA_ADAPTERS:-}
+      TOKENBUS_ROPE_SCALING: ${TOKENBUS_ROPE_SCALING:-}
+      TOKENBUS_ROPE_FACTOR: ${TOKENBUS_ROPE_FACTOR:-}
+      TOKENBUS_WATERMARK_GAMMA: ${TOKENBUS_WATERMARK_GAMMA:-}
+      TOKENBUS_WATERMARK_DELTA: ${TOKENBUS_WATERMARK_DELTA:-}
 
   worker:
     <<: *service
@@ -63,6 +75,14 @@ services:
       args:
         TORCH_INDEX_URL: ${TORCH_INDEX_URL:-}
     command: [worker, --gpu-lock-dir, /gpus]
+    environment:
+      <<: *environment
+      TOKENBUS_TRUST_REMOTE_CODE: ${TOKENBUS_TRUST_REMOTE_CODE:-}
+      TOKENBUS_QUANTIZE: ${TOKENBUS_QUANTIZE:-}
+      TOKENBUS_KV_CACHE_DTYPE: ${TOKENBUS_KV_CACHE_DTYPE:-}
+      TOKENBUS_SWAP_SPACE: ${TOKENBUS_SWAP_SPACE:-}
+      TOKENBUS_SPECULATE: ${TOKENBUS_SPECULATE:-}
+      TOKENBUS_DRAFT_MODEL: ${TOKENBUS_DRAFT_MODEL:-}
 
   detokenizer:
     <<: *service
