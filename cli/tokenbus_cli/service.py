@@ -59,6 +59,7 @@ def run_service(service: Service, lifeline: socket.socket | None = None) -> None
 def _core(service: Service) -> Core:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if service.role == "worker":
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else the profiler writes lines of its own into the log
         from tokenbus_worker.core import Worker
 
         return Worker(service.source, service.worker, service.ranks)

@@ -18,6 +18,7 @@ from tokenbus_common.messages import (
     HUB,
     PROTOCOL,
     Dismiss,
+    Excuse,
     Gone,
     Heartbeat,
     Hello,
@@ -38,6 +39,7 @@ class _Peer:
     hello: Hello | None = None
     subscribed: bool = False
     loading: bool = True  # loading a library or a model can hold even the heartbeat's thread up
+    excused: float = 0.0
 
     @property
     def admitted(self) -> bool:
@@ -133,6 +135,8 @@ class Hub:
         if isinstance(message, Hello):
             self._peers.setdefault(sender, _Peer(now)).hello = message
             yield from self._admit(sender)
+        elif peer and isinstance(message, Excuse):
+            peer.excused = message.seconds
         elif peer and peer.admitted and not isinstance(message, Heartbeat):
             if isinstance(message, Ready):
                 peer.loading = False
@@ -170,7 +174,8 @@ class Hub:
                 continue
             if stalled:  # the silence was ours
                 peer.heard = now
-            if now - peer.heard > self._timeout + (LOADING_PATIENCE if peer.admitted and peer.loading else 0):
+            extra = LOADING_PATIENCE if peer.admitted and peer.loading else peer.excused
+            if now - peer.heard > self._timeout + extra:
                 yield from self._evict(member, f"it was silent for {now - peer.heard:.1f} s")
             elif peer.admitted and self._beats:
                 self.send(member, Heartbeat())

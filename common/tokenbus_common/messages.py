@@ -88,6 +88,13 @@ class Heartbeat(Record):
     type: Literal["heartbeat"] = "heartbeat"
 
 
+class Excuse(Record):
+    """Until its next excuse, the member may be silent for that much longer than the member timeout."""
+
+    type: Literal["excuse"] = "excuse"
+    seconds: float
+
+
 class Dismiss(Record):
     """The member is off the bus. Unless that is final, it joins again."""
 
@@ -377,7 +384,7 @@ class TracePart(Record):
 
 
 Message = (
-    Hello | Welcome | Heartbeat | Dismiss
+    Hello | Welcome | Heartbeat | Excuse | Dismiss
     | Ready | Gone | Offer | Submit | Cancel | ResetCache | StepResult
     | Encode
     | Meet | Step | Profile | CancelProfile

@@ -110,7 +110,7 @@ class ModelFiles:
     def fetch_code(self) -> None:
         """Bring the repository's Python files into the folder. Only for a process with --trust-remote-code."""
         if self.commit:
-            fetch_snapshot(self.source, self.commit, ["*.py"], self._cache)
+            fetch_snapshot(self.source, self.commit, ["*.py", "config.json"], self._cache)  # it warns of no match
 
     def json(self, name: str) -> dict[str, Any]:
         """A file's contents, or nothing if there is no such file."""

@@ -24,6 +24,7 @@ class Pulse:
         self.on_beat: Callable[[], None] | None = None
         self._health_file, self._lifeline = settings.health_file, lifeline
         self._stuck_for = 0.0  # counted in beats, so that time in which the whole process stood still is left out
+        self._excused, self._telling = 0.0, threading.Lock()
         self._hurry = threading.Event()
         threading.Thread(target=self._run, name="pulse", daemon=True).start()
 
@@ -38,6 +39,17 @@ class Pulse:
         self.ready = ready
         self._hurry.set()
 
+    def excuse(self, seconds: float) -> None:
+        """From the caller's thread, since the silence may begin before the next beat."""
+        self._excused = seconds
+        self._tell_supervisor()
+
+    def _tell_supervisor(self) -> None:
+        with self._telling, suppress(OSError):  # if it misses these beats, it reports that
+            if self._lifeline:
+                line = json.dumps({"ready": self.ready, "timeout": self.shared.member_timeout + self._excused}) + "\n"
+                self._lifeline.send(line.encode(), socket.MSG_DONTWAIT)
+
     def _run(self) -> None:
         while True:
             self._hurry.wait(self.interval)
@@ -48,9 +60,7 @@ class Pulse:
                 os._exit(EXIT_STUCK)
             if beat := self.on_beat:
                 beat()
+            self._tell_supervisor()
             with suppress(OSError):  # whoever misses these beats reports it
-                if self._lifeline:
-                    line = json.dumps({"ready": self.ready, "timeout": self.shared.member_timeout}) + "\n"
-                    self._lifeline.send(line.encode(), socket.MSG_DONTWAIT)
                 if self._health_file and self.ready:
                     self._health_file.touch()

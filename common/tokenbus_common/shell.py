@@ -17,6 +17,7 @@ from tokenbus_common.messages import (
     HUB,
     PROTOCOL,
     Dismiss,
+    Excuse,
     Gone,
     Heartbeat,
     Hello,
@@ -124,6 +125,8 @@ class MemberShell:
             if isinstance(message, Ready):
                 _settle_heap()
                 self._pulse.set_ready(True)
+            elif isinstance(message, Excuse):
+                self._pulse.excuse(message.seconds)
             self._link.send(receiver, message)
 
     def _drop(self, error: LinkLostError) -> None:
@@ -137,6 +140,7 @@ class MemberShell:
             self._welcomed, self._complaint = False, ""
             self._core.reset(time.monotonic())
             self._pulse.set_ready(False)
+            self._pulse.excuse(0)
         elif self._complaint != str(error):
             _settle_heap()  # the wait may be long
             self._complaint = str(error)

@@ -9,7 +9,7 @@ from tokenbus_common.errors import FatalError
 from tokenbus_common.hub import Hub
 from tokenbus_common.keys import generate_keys
 from tokenbus_common.link import Link, LinkLostError
-from tokenbus_common.messages import HUB, PROTOCOL, Cancel, Gone, Hello, Ready, decode
+from tokenbus_common.messages import HUB, PROTOCOL, Cancel, Excuse, Gone, Hello, Ready, decode
 from tokenbus_common.settings import BusSettings
 
 
@@ -79,6 +79,18 @@ def test_a_silent_member_is_dismissed_and_then_ignored(bus):
     assert bus.dial().id == bus.heard()[0]
 
 
+def test_an_excused_member_may_be_silent_for_that_much_longer(bus):
+    link = bus.member()
+    for message in (Excuse(seconds=3), Cancel(attempt=5)):
+        link.send(HUB, message)
+    assert bus.heard()[1] == Cancel(attempt=5)
+    for _ in range(8):
+        assert bus.inbox == []
+        bus.now += 1
+        bus.turn()
+    assert bus.heard()[1].type == "gone"
+
+
 def test_a_hub_that_stood_still_blames_nobody(bus):
     bus.member()
     bus.now += 1000
@@ -87,7 +99,7 @@ def test_a_hub_that_stood_still_blames_nobody(bus):
 
 def test_another_protocol_is_refused_with_the_reason(bus):
     _, dismissal = bus.next_for(bus.dial(protocol=PROTOCOL + 1))
-    assert (dismissal.final, "protocol 2" in dismissal.reason, bus.inbox) == (True, True, [])
+    assert (dismissal.final, f"protocol {PROTOCOL + 1}" in dismissal.reason, bus.inbox) == (True, True, [])
 
 
 def test_knowing_the_public_key_is_not_enough(bus, tmp_path):

@@ -4,11 +4,13 @@ import json
 import pytest
 import torch
 
-from tokenbus_common.messages import Profile
+from tokenbus_common.messages import HUB, Excuse, Profile
+from tokenbus_common.settings import SharedSettings
 from tokenbus_worker.profiler import Profiler
 from tokenbus_worker.rehearsal import rehearsal
 
 STEP = next(rehearsal([4, 3], 10, 2))
+HASTY, PATIENT = SharedSettings.model_construct(member_timeout=0), SharedSettings(member_timeout=3600)
 
 
 @pytest.fixture
@@ -21,11 +23,11 @@ def profiler():
 def step(profiler, now=0):
     with profiler.watching(STEP):
         torch.ones(2).sum()
-    return [part for _, part in profiler.tick(now)]
+    return [part for receiver, part in profiler.tick(now) if receiver != HUB]
 
 
 def test_steps_that_are_long_for_the_member_timeout_go_in_parts(profiler):
-    profiler.begin("operator", Profile(steps=2, seconds=9), member_timeout=0, now=0)
+    profiler.begin("operator", Profile(steps=2, seconds=9), HASTY, 0)
     parts = [part for _ in range(3) for part in step(profiler)]
     assert [(part.steps, part.last) for part in parts] == [(1, False), (1, True)]
     names = {event["name"] for event in json.loads(gzip.decompress(parts[1].gzipped))["traceEvents"]}
@@ -34,17 +36,19 @@ def test_steps_that_are_long_for_the_member_timeout_go_in_parts(profiler):
 
 @pytest.mark.parametrize("steps", [0, 1])
 def test_the_deadline_ends_a_trace_with_what_it_has(profiler, steps):
-    profiler.begin("operator", Profile(steps=5, seconds=9), 3600, 0)
+    profiler.begin("operator", Profile(steps=5, seconds=9), PATIENT, 0)
     assert not [part for _ in range(steps) for part in step(profiler, 8)]
-    assert [(part.steps, part.last) for _, part in profiler.tick(9)] == [(steps, True)]
+    (_, part), revoked = profiler.tick(9)
+    assert (part.steps, part.last, revoked) == (steps, True, (HUB, Excuse(seconds=0)))
     assert (step(profiler, 10), torch.autograd._profiler_enabled()) == ([], False)
 
 
 def test_a_later_operator_takes_over_and_only_that_one_can_cancel(profiler):
-    profiler.begin("first", Profile(steps=5, seconds=9), 3600, 0)
+    profiler.begin("first", Profile(steps=5, seconds=9), PATIENT, 0)
     step(profiler)
-    ((receiver, news),) = profiler.begin("second", Profile(steps=5, seconds=9), 3600, 0)
+    (receiver, news), excuse = profiler.begin("second", Profile(steps=5, seconds=9), PATIENT, 0)
     assert (receiver, "took over" in news.failure) == ("first", True)
+    assert excuse == (HUB, Excuse(seconds=PATIENT.step_timeout))
     step(profiler)
     for operator, recording in (("first", True), ("second", False)):
         profiler.cancel(operator)
@@ -53,5 +57,5 @@ def test_a_later_operator_takes_over_and_only_that_one_can_cancel(profiler):
 
 def test_a_trace_that_is_too_large_ends_with_the_reason(profiler, monkeypatch):
     monkeypatch.setattr("tokenbus_worker.profiler.MAX_PART_BYTES", 1)
-    profiler.begin("operator", Profile(steps=5, seconds=9), 0, 0)
+    profiler.begin("operator", Profile(steps=5, seconds=9), HASTY, 0)
     assert ["too much" in part.failure for part in step(profiler) + step(profiler)] == [True]

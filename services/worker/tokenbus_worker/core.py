@@ -45,9 +45,9 @@ class Worker(Core):
                 case Meet():
                     return [(HUB, Ready(capacity=self._meet(message)))]
                 case Profile() if self._loaded:
-                    return self._profiler.begin(sender, message, self._loaded.welcome.settings.member_timeout, now)
+                    return self._profiler.begin(sender, message, self._loaded.welcome.settings, now)
                 case CancelProfile():
-                    self._profiler.cancel(sender)
+                    return self._profiler.cancel(sender)
         except torch.OutOfMemoryError as error:
             raise FatalError(
                 f"the model does not fit: {' '.join(str(error).split('. ')[:3])}. Lower --max-batch-tokens, "

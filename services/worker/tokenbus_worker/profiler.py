@@ -1,7 +1,8 @@
 """Recording a torch trace of the next steps, for an operator.
 
-Ending a recording holds the GIL, and with it the heartbeat, for a time that grows with the events recorded. So a
-trace is made in short parts, each sent as it ends, and the operator joins them.
+Ending a recording holds the GIL, and with it the heartbeat, for a time that grows with the events recorded. So the
+worker is excused from its heartbeat while it profiles. And since its streams and the other ranks wait as well, a trace
+is made in short parts, each sent as it ends.
 """
 
 import gzip
@@ -16,7 +17,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from tokenbus_common.logs import log
-from tokenbus_common.messages import MAX_MESSAGE_BYTES, Mail, Profile, Step, TracePart
+from tokenbus_common.messages import HUB, MAX_MESSAGE_BYTES, Excuse, Mail, Profile, Step, TracePart
+from tokenbus_common.settings import SharedSettings
 
 PART_SHARE = 1 / 16  # of the member timeout, that the steps of one part may take to launch
 MAX_PART_BYTES = MAX_MESSAGE_BYTES // 2
@@ -44,17 +46,22 @@ class Profiler:
         self._order: _Order | None = None
         self._part: _Part | None = None
 
-    def begin(self, operator: str, asked: Profile, member_timeout: float, now: float) -> Mail:
+    def begin(self, operator: str, asked: Profile, shared: SharedSettings, now: float) -> Mail:
         """The latest order wins: a worker cannot tell whether the operator of an earlier one is still there."""
         earlier = self._order
         self.drop()
-        self._order = _Order(operator, asked.steps, now + asked.seconds, PART_SHARE * member_timeout)
+        self._order = _Order(operator, asked.steps, now + asked.seconds, PART_SHARE * shared.member_timeout)
         log.info("profiling", steps=asked.steps)
-        return [(earlier.operator, TracePart(last=True, failure="another operator took over"))] if earlier else []
+        ousted: Mail = (
+            [(earlier.operator, TracePart(last=True, failure="another operator took over"))] if earlier else []
+        )
+        return [*ousted, (HUB, Excuse(seconds=shared.step_timeout))]
 
-    def cancel(self, operator: str) -> None:
-        if self._order and self._order.operator == operator:
-            self.drop()
+    def cancel(self, operator: str) -> Mail:
+        if self._order is None or self._order.operator != operator:
+            return []
+        self.drop()
+        return [(HUB, Excuse(seconds=0))]
 
     def drop(self) -> None:
         part, self._order, self._part = self._part, None, None
@@ -87,14 +94,15 @@ class Profiler:
                 news = TracePart(last=True, failure=str(error))
         elif not (last or order.failure):
             return []
-        if news.last:
-            self._order = None
-        return [(order.operator, news)]
+        if not news.last:
+            return [(order.operator, news)]
+        self._order = None
+        return [(order.operator, news), (HUB, Excuse(seconds=0))]
 
     def _open_part(self, order: _Order) -> _Part | None:
         if self._part is None and not order.failure:
             try:
-                recording = profile(activities=self._activities, record_shapes=True, acc_events=False)
+                recording = profile(activities=self._activities)
                 recording.start()
                 self._part = _Part(recording)
             except RuntimeError as error:
