@@ -1,7 +1,10 @@
-"""One group's KV blocks: who holds them, and which prefixes the others still cache."""
+"""A pool of numbered blocks: who holds them, and which keys the others still cache.
+
+Device blocks, host blocks and the places of the state cache are each such a pool.
+"""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable
 
 from tokenbus_common.messages import Blocks
 
@@ -9,13 +12,17 @@ from tokenbus_common.messages import Blocks
 class BlockPool:
     """A block is held while its reference count is above zero. A free block keeps its key until it is taken."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, on_evict: Callable[[int, bytes], None] | None = None) -> None:
         self.size = size
+        self._on_evict = on_evict
         self._references = [0] * size
         self._free = OrderedDict.fromkeys(range(size))  # the front goes first: empty blocks, then the least recent
         self._keys: dict[int, bytes] = {}
         self._by_key: dict[bytes, int] = {}
         self._free_with_key = 0
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._by_key
 
     @property
     def free(self) -> int:
@@ -24,38 +31,41 @@ class BlockPool:
     def usage(self) -> Blocks:
         return Blocks(used=self.size - self.free, cached=self._free_with_key, total=self.size)
 
-    def lookup(self, keys: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest cached prefix."""
-        blocks = []
-        for key in keys:
-            if (block := self._by_key.get(key)) is None:
-                break
-            blocks.append(block)
-        return blocks
+    def held(self, keys: list[bytes]) -> int:
+        """How many of these keys can be shared without using up a free block."""
+        return sum(1 for block in map(self._by_key.get, keys) if block is not None and self._references[block])
 
-    def cost(self, hits: list[int], length: int) -> int:
-        """How many free blocks a table of `length` blocks takes, if it begins with those hits."""
-        return length - sum(1 for block in hits if self._references[block])
-
-    def share(self, hits: list[int]) -> None:
-        for block in hits:
-            if not self._references[block]:
-                del self._free[block]
-                self._free_with_key -= 1
-            self._references[block] += 1
+    def share(self, key: bytes) -> int:
+        block = self._by_key[key]
+        if not self._references[block]:
+            del self._free[block]
+            self._free_with_key -= 1
+        self._references[block] += 1
+        return block
 
     def take(self) -> int:
         block, _ = self._free.popitem(last=False)
         if (key := self._keys.pop(block, None)) is not None:
             del self._by_key[key]
             self._free_with_key -= 1
+            if self._on_evict:
+                self._on_evict(block, key)
         self._references[block] = 1
         return block
 
     def name(self, block: int, key: bytes) -> None:
-        """Offer a held, full block to later lookups. Of two with the same contents, the first keeps the key."""
+        """Offer a held, full block. Of two with the same contents, the first keeps the key unless it is free."""
+        self.drop(key)
         if key not in self._by_key:
             self._by_key[key], self._keys[block] = block, key
+
+    def store(self, key: bytes) -> int | None:
+        """Make the key the most recent. If it is new, returns the free block that the caller must fill."""
+        known = key in self._by_key
+        block = self.share(key) if known else self.take()
+        self.name(block, key)
+        self.release([block])
+        return None if known else block
 
     def release(self, table: list[int]) -> None:
         for block in reversed(table):  # a prefix is of use without its tail, so the tail is evicted first
@@ -66,3 +76,16 @@ class BlockPool:
                     self._free_with_key += 1
                 else:
                     self._free.move_to_end(block, last=False)
+
+    def drop(self, key: bytes) -> None:
+        """Empty the key's block, if it has one that is free."""
+        if (block := self._by_key.get(key)) is not None and not self._references[block]:
+            del self._by_key[key], self._keys[block]
+            self._free_with_key -= 1
+            self._free.move_to_end(block, last=False)
+
+    def forget(self) -> int:
+        """Drop every key, and say how many there were."""
+        count = len(self._keys)
+        self._keys, self._by_key, self._free_with_key = {}, {}, 0
+        return count

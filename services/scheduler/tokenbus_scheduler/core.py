@@ -10,6 +10,7 @@ from tokenbus_common.logs import log
 from tokenbus_common.messages import (
     Accepted,
     Answer,
+    CacheReset,
     Cancel,
     Close,
     Failed,
@@ -21,6 +22,8 @@ from tokenbus_common.messages import (
     Notice,
     Offer,
     Ready,
+    ResetCache,
+    Roster,
     StepResult,
     Submit,
     Tokens,
@@ -65,7 +68,11 @@ class Scheduler(Core):
             case Offer():
                 return self.membership.offer(sender, message)
             case Ready():
-                self._set_ready(sender, message)
+                return self._set_ready(sender, message)
+            case ResetCache():
+                blocks = sum(group.reset_cache() for group in self.membership.groups.values())
+                log.info("the prefix cache was reset", blocks=blocks)
+                return [(sender, CacheReset(blocks=blocks))]
             case Gone():
                 return self._lose(sender, message)
         return []
@@ -87,20 +94,24 @@ class Scheduler(Core):
             mail += self._fail(sequence, "unavailable", cause)
         if now >= self._roster_due:
             self._roster_due = math.inf
-            roster = draw_roster(self._own, self.membership, self.sequences.values())
+            roster = self._roster()
             mail += [(gateway, roster) for gateway in self.membership.ready("gateway")]
         return mail
 
     def patience(self) -> float:
         return ROSTER_INTERVAL if self._roster_due < math.inf else math.inf
 
+    def _roster(self) -> Roster:
+        return draw_roster(self._own, self.membership, self.sequences.values())
+
     def _submit(self, submit: Submit, now: float) -> Mail:
-        route, wanted = submit.route, submit.sampling.max_tokens
+        route, model = submit.route, self._welcome.model
         if route.gateway not in self.membership.seats or route.detokenizer not in self.membership.seats:
             return []  # the gateway, if it lives, hears of that and tries again
-        model = self._welcome.model  # with a max_tokens of 0, the gateway drops the one token
-        limit = model.max_total_tokens if wanted is None else len(submit.prompt) + max(1, wanted)
-        sequence = Sequence(submit, next(self._arrivals), limit, model.embeds, now)
+        if submit.adapter is not None and not 0 <= submit.adapter < len(model.adapters):
+            cause = f"the model has no adapter number {submit.adapter}"
+            return [(route.gateway, Failed(attempt=route.attempt, code="invalid_request", message=cause))]
+        sequence = Sequence(submit, next(self._arrivals), model, now)
         if 0 < self._largest < sequence.need and not submit.output:  # a stream under way waits for its large group
             cause = f"the prompt and its reply need {sequence.need} tokens, and the KV cache holds {self._largest}"
             return [(route.gateway, Failed(attempt=route.attempt, code="invalid_request", message=cause))]
@@ -146,10 +157,11 @@ class Scheduler(Core):
         return sequence.route.gateway, Notice(attempt=sequence.attempt, event="started", seconds=now - sequence.queued)
 
     def _take_result(self, group: Group, result: StepResult, now: float) -> Mail:
-        group.land(now)
+        group.land(result, now)
         mail = self._take_extras(group, result)
         batches: dict[str, Tokens] = defaultdict(lambda: Tokens(attempts=[], tokens=[], ends={}, scores={}))
-        stopped = set(result.stopped)
+        last_rows = {each: row for row, each in enumerate(result.sequences)} if result.stopped else {}
+        stops = {last_rows.get(each) for each in result.stopped}
         for row, (sequence_id, token) in enumerate(zip(result.sequences, result.tokens, strict=True)):
             if (sequence := group.running.get(sequence_id)) is None:
                 continue
@@ -164,9 +176,9 @@ class Scheduler(Core):
             batch.attempts.append(sequence.attempt)
             batch.tokens.append(token)
             length = len(sequence.tokens)
-            if sequence_id in stopped or length >= sequence.limit or length >= self._largest:
-                batch.ends[sequence.attempt] = "stop" if sequence_id in stopped else "length"
-                self._remove(sequence)
+            if row in stops or length >= sequence.limit or length >= self._largest:
+                batch.ends[sequence.attempt] = "stop" if row in stops else "length"
+                mail += self._remove(sequence)
             elif length >= group.max_length:
                 group.remove(sequence)
                 self._enqueue(sequence)
@@ -180,14 +192,14 @@ class Scheduler(Core):
                 sequence.prompt_scores += scores
         for sequence_id, vector in result.vectors.items():
             if sequence := group.running.get(sequence_id):
-                self._remove(sequence)
+                mail += self._remove(sequence)
                 mail.append((sequence.route.gateway, Answer(attempt=sequence.attempt, vector=vector)))
         for sequence_id, cause in result.failures.items():
             if sequence := group.running.get(sequence_id):
                 mail += self._fail(sequence, "invalid_request", cause)
         return mail
 
-    def _remove(self, sequence: Sequence) -> None:
+    def _remove(self, sequence: Sequence) -> Mail:
         del self.sequences[sequence.attempt]
         self._stranded.pop(sequence, None)
         if group := self._placed.pop(sequence, None):
@@ -195,18 +207,24 @@ class Scheduler(Core):
         sequence.span.end(group=group.name if group else "", cached_tokens=sequence.cached_tokens or 0)
         if not self.sequences:
             self._roster_due = 0.0
+        if not sequence.drafted:
+            return []
+        notice = Notice(attempt=sequence.attempt, event="drafted", drafted=sequence.drafted, accepted=sequence.accepted)
+        return [(sequence.route.gateway, notice)]
 
     def _abandon(self, sequence: Sequence) -> Mail:
-        self._remove(sequence)
-        return [(sequence.route.detokenizer, Close(attempt=sequence.attempt))] if sequence.opened else []
+        mail = self._remove(sequence)
+        return [*mail, (sequence.route.detokenizer, Close(attempt=sequence.attempt))] if sequence.opened else mail
 
     def _fail(self, sequence: Sequence, code: ErrorCode, cause: str) -> Mail:
         failed = Failed(attempt=sequence.attempt, code=code, message=cause)
         return [*self._abandon(sequence), (sequence.route.gateway, failed)]
 
-    def _set_ready(self, member: str, ready: Ready) -> None:
+    def _set_ready(self, member: str, ready: Ready) -> Mail:
         self.membership.set_ready(member, ready)
         hello = self.membership.seats[member].hello
+        if hello.role == "operator":
+            return [(member, self._roster())]
         log.info(f"{hello.role} joined", id=member, host=hello.host, pid=hello.pid)
         self._roster_due = 0.0
         room = self._room()
@@ -215,9 +233,13 @@ class Scheduler(Core):
             if sequence.need <= room:
                 del self._stranded[sequence]
                 self._enqueue(sequence)
+        return []
 
     def _lose(self, member: str, gone: Gone) -> Mail:
         role = self.membership.seats[member].hello.role
+        if role == "operator":
+            self.membership.remove(member)
+            return []
         (log.info if gone.orderly else log.warning)(f"{role} left", id=member, cause=gone.reason)
         self._roster_due = 0.0
         group, mail = self.membership.remove(member)

@@ -13,7 +13,7 @@ def draw_roster(scheduler: Member, membership: Membership, sequences: Iterable[S
     load = Counter(member for route in routes for member in (route.gateway, route.detokenizer))
     members = [scheduler.model_copy(update={"running": len(routes)})]
     for member, seat in membership.seats.items():
-        if seat.ready and seat.hello.role != "worker":
+        if seat.ready and seat.hello.role not in ("worker", "operator"):
             members.append(
                 Member(role=seat.hello.role, id=member, host=seat.hello.host, pid=seat.hello.pid, running=load[member])
             )

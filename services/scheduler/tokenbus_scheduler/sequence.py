@@ -1,9 +1,11 @@
 """What the scheduler knows of one attempt at a request."""
 
+import json
 from array import array
 from hashlib import blake2b
 
-from tokenbus_common.messages import BLOCK_TOKENS, Open, Score, Submit
+from tokenbus_common.messages import BLOCK_TOKENS, Join, Open, Score, Submit
+from tokenbus_common.model_card import ModelCard
 from tokenbus_common.tracing import Span
 
 ALONE_FROM = 2  # strikes. The first is free, since most workers die of other causes than a request.
@@ -15,28 +17,44 @@ def blocks_for(tokens: int) -> int:
 
 
 class Sequence:
-    def __init__(self, submit: Submit, arrival: int, limit: int, embeds: bool, now: float) -> None:
+    # Past 30 attributes, instances stop sharing their dictionaries' keys, and every step pays for that.
+    __slots__ = (
+        "_keys", "_owner", "accepted", "adapter", "arithmetic", "attempt", "cached_tokens", "computed", "cuts",
+        "drafted", "embeds", "grammar", "id", "limit", "named", "offers", "opened", "patience", "pending_cost",
+        "prompt_length", "prompt_scores", "queued", "reading", "reply_snapshot", "route", "sampling", "span", "state",
+        "stop_tokens", "strikes", "table", "tokens", "turn",
+    )  # fmt: skip
+
+    def __init__(self, submit: Submit, arrival: int, model: ModelCard, now: float) -> None:
         self.route, self.sampling, self.patience = submit.route, submit.sampling, submit.patience
         self.stop_tokens, self.grammar, self.reading = submit.stop_tokens, submit.grammar, submit.reading
         self.attempt = submit.route.attempt
         self.turn = submit.sampling.priority, arrival  # its place in the queue
         self.queued = now
         self.span = Span("queue", submit.route.traceparent)
-        self.embeds = embeds  # its tokens all see each other, so they are computed in one step and never cached
+        self.embeds = model.embeds  # its tokens all see each other, so they are computed in one step and never cached
+        self.adapter = submit.adapter
         self.tokens = submit.prompt + submit.output
         self.prompt_length = len(submit.prompt)
-        self.limit = limit  # the length at which it ends
+        wanted = submit.sampling.max_tokens  # if that is 0, the gateway drops the one token
+        self.limit = model.max_total_tokens if wanted is None else self.prompt_length + max(1, wanted)  # its end
         self.cached_tokens: int | None = None  # of its prompt, when it first joined a group
         self.opened = False  # its detokenizer knows it
         self.strikes = 0  # steps with it that were lost since its last token
         self.arithmetic: str | None = None  # of the group that gave its last token
+        self.drafted = self.accepted = 0
+        self.reply_snapshot: bytes | None = None  # the key of the one snapshot that is kept of its reply
+        self._owner = submit.route.tenant, None if submit.adapter is None else model.adapters[submit.adapter].digest
         self._keys: list[bytes] = []
 
         # Its place in a group; each join sets these anew.
         self.id = -1
         self.table: list[int] = []
-        self.computed = 0  # tokens in steps that were sent, so up to two more than it has yet
+        self.computed = 0  # tokens in steps that were sent, with all their drafts, so maybe more than it has yet
         self.named = 0  # blocks of the table that were offered to the cache
+        self.offers = False  # others may reuse what it computes
+        self.state = 0  # its place in the state cache
+        self.cuts: list[int] = []  # the positions ahead at which a chunk must end, for a snapshot
         self.prompt_scores: list[Score] = []
         self.pending_cost = (0, 0)  # the blocks and tokens that its group expects it to take on joining
 
@@ -58,6 +76,25 @@ class Sequence:
         """The length that a group must be able to hold. With no max_tokens, it moves on when it outgrows a group."""
         return len(self.tokens) + 1 if self.sampling.max_tokens is None else self.limit
 
+    @property
+    def unsent(self) -> int:
+        return max(0, len(self.tokens) - self.computed)
+
+    def join(self) -> Join:
+        return Join(
+            sequence=self.id,
+            tokens=self.tokens,
+            prompt_length=self.prompt_length,
+            computed=self.computed,
+            blocks=self.table,
+            sampling=self.sampling,
+            stop_tokens=self.stop_tokens,
+            grammar=self.grammar,
+            score_prompt=self.scores_prompt,
+            adapter=self.adapter,
+            state=self.state,
+        )
+
     def open(self) -> Open:
         self.opened, scores, self.prompt_scores = True, self.prompt_scores, []
         return Open(
@@ -71,10 +108,10 @@ class Sequence:
         )
 
     def keys(self, tokens: int) -> list[bytes]:
-        """A key for each full block of the first `tokens`. It covers the block, all before it, and the tenant."""
+        """A key for each full block of the first `tokens`. It covers all tokens so far, tenant and adapter."""
         count = tokens // BLOCK_TOKENS
         for index in range(len(self._keys), count):
             contents = array("i", self.tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS]).tobytes()
-            before = self._keys[-1] if index else self.route.tenant.encode()
+            before = self._keys[-1] if index else blake2b(json.dumps(self._owner).encode()).digest()
             self._keys.append(blake2b(before + contents, digest_size=20).digest())
         return self._keys[:count]
