@@ -1,3 +1,4 @@
+import itertools
 import random
 from collections import Counter
 
@@ -16,12 +17,11 @@ def test_invariants_hold_over_a_long_random_run(seed):
         else:
             word = bytes(rng.choices(b"ab", k=rng.randint(1, 7)))
             keys = [word[: end + 1] for end in range(len(word))]
-            hits, free = pool.lookup(keys), pool.free
-            assert [contents[block] for block in hits] == keys[: len(hits)]
-            if (cost := pool.cost(hits, len(keys))) > free:
+            hits, free = list(itertools.takewhile(pool.__contains__, keys)), pool.free
+            if (cost := len(keys) - pool.held(hits)) > free:
                 continue
-            pool.share(hits)
-            table = list(hits)
+            table = [pool.share(key) for key in hits]
+            assert [contents[block] for block in table] == hits
             for key in keys[len(hits) :]:
                 block = pool.take()
                 assert all(block not in other for other in [*tables, table])
@@ -32,9 +32,9 @@ def test_invariants_hold_over_a_long_random_run(seed):
             tables.append(table)
             assert pool.free == free - cost
         held = Counter(block for table in tables for block in table)
-        findable = {block for key in set(contents.values()) for block in pool.lookup([key])}
+        findable = [key for key in set(contents.values()) if key in pool]
         usage = pool.usage()
-        assert (usage.used, usage.cached, usage.total) == (len(held), len(findable - set(held)), 24)
+        assert (usage.used, usage.cached, usage.total) == (len(held), len(findable) - pool.held(findable), 24)
 
 
 def test_empty_blocks_go_first_and_then_the_tails_of_the_oldest_prefixes():

@@ -1,9 +1,13 @@
 """A model small enough to simulate, the tokenizer and worker that run it, and what its replies must be.
 
 Its KV cells really live in blocks, and each token depends on every cell before it. So a block that is shared wrongly,
-freed too soon or never written changes the text.
+freed too soon, swapped out of turn or never written changes the text. With a state cache, a cell is computed from the
+recurrent state and not from the cell before, so a wrong snapshot changes it too.
 """
 
+import random
+
+from tests.cards import with_adapters
 from tokenbus_common.messages import (
     BLOCK_TOKENS,
     HUB,
@@ -18,6 +22,7 @@ from tokenbus_common.messages import (
 )
 from tokenbus_common.shell import Core
 
+ADAPTED = with_adapters(a="a", b="b")
 END, POISON = 0, 255
 LETTERS = [b"a", b"b", b" ", b"ab", b"\xc3", b"\xa9", b"\xe2\x82", b"\xac"]  # some are parts of characters
 
@@ -33,6 +38,15 @@ def next_token(cells, seed):
     return hash((seed, *cells)) % 97
 
 
+def adapter_of(sampling):
+    """The seed stands in for the name of a model."""
+    return [None, 0, 1][sampling.seed // 3]
+
+
+def first_state(adapter):
+    return -7 if adapter is None else adapter
+
+
 def expected_reply(ask):
     """Tokens, text and finish reason, worked out with no blocks and no incremental decoding."""
     cells, tokens, sampling = [], [], ask.sampling
@@ -41,7 +55,7 @@ def expected_reply(ask):
         return b"".join(Spelling()[token] for token in some).decode(errors="replace")
 
     for token in ask.prompt:
-        cells.append(hash((*cells[-1:], token)))
+        cells.append(hash((cells[-1] if cells else first_state(adapter_of(sampling)), token)))
     while len(tokens) < sampling.max_tokens:
         tokens.append(next_token(cells, sampling.seed))
         cells.append(hash((cells[-1], tokens[-1])))
@@ -60,18 +74,20 @@ class FakeTokenizer(Core):
     def receive(self, sender, message, now):
         if isinstance(message, Encode):
             ask = {"prompt": message.ask.prompt, "output": message.ask.output, "sampling": message.ask.sampling}
+            ask["adapter"] = adapter_of(message.ask.sampling)
             return [(HUB, Submit(route=message.route, stop_tokens=[END], patience=message.patience, **ask))]
         return [(HUB, Ready())]
 
 
 class FakeWorker(Core):
-    def __init__(self, group, rank, ranks, capacity):
+    def __init__(self, group, rank, ranks, capacity, seen):
         self.offer = Offer(group=group, rank=rank, ranks=ranks, weights="0", arithmetic=str(ranks))
-        self.capacity = capacity
+        self.capacity, self.seen = capacity, seen
         self.reset(0)
 
     def reset(self, now):
-        self.memory, self.sequences, self.next_step = {}, {}, 0
+        self.device, self.host, self.states, self.sequences, self.next_step = {}, {}, {}, {}, 0
+        self.rng = random.Random(self.offer.group)  # the ranks of a group draft alike
 
     def receive(self, sender, message, now):
         match message:
@@ -86,7 +102,25 @@ class FakeWorker(Core):
     def run(self, step):
         assert step.number == self.next_step
         assert sum(step.counts) <= self.capacity.batch_tokens
+        assert not step.drafts or sum(step.counts) < self.capacity.draft_rows
         self.next_step += 1
+        self.apply(step)
+        for each, count in zip(step.sequences, step.counts, strict=True):
+            sequence = self.sequences[each]
+            assert count > 0
+            for token in sequence["tokens"][sequence["computed"] :][:count]:
+                self.compute(sequence, token)
+            if allowed := step.drafts.get(each):
+                assert (count, sequence["computed"]) == (1, len(sequence["tokens"]))
+                assert allowed <= self.capacity.drafts
+                assert sequence["computed"] + allowed <= len(sequence["blocks"]) * BLOCK_TOKENS
+        result = StepResult(number=step.number, sequences=[], tokens=[], stopped=[], drafted={})
+        for each in step.sequences:
+            if self.sequences[each]["computed"] == len(self.sequences[each]["tokens"]):
+                self.sample(each, step.drafts.get(each, 0), result)
+        return result
+
+    def apply(self, step):
         for each in step.leaves:
             del self.sequences[each]
         for join in step.joins:
@@ -94,29 +128,56 @@ class FakeWorker(Core):
         for each, block in zip(step.grown, step.new_blocks, strict=True):
             self.sequences[each]["blocks"].append(block)
         assert len(self.sequences) <= self.capacity.batch_size
+        for swaps, source, target, size in (
+            (step.swaps_out, self.device, self.host, self.capacity.host_blocks),
+            (step.swaps_in, self.host, self.device, self.capacity.blocks),
+        ):
+            assert len({to for _, to in swaps if to < size}) == len(swaps)
+            target.update({to: list(source[block]) for block, to in swaps})
+        for place, to in step.state_copies:
+            assert to < self.capacity.states
+            self.states[to] = self.states[place]
+        self.seen["swapped in"] += len(step.swaps_in)
+        self.seen["resumed"] += sum(bool(self.capacity.states and join.computed) for join in step.joins)
 
-        def place(sequence, position):
-            block = sequence["blocks"][position // BLOCK_TOKENS]
-            assert block < self.capacity.blocks
-            return block, position % BLOCK_TOKENS
+    def block(self, sequence, position):
+        block = sequence["blocks"][position // BLOCK_TOKENS]
+        assert block < self.capacity.blocks
+        return self.device.setdefault(block, [0] * BLOCK_TOKENS)
 
-        for each, count in zip(step.sequences, step.counts, strict=True):
-            sequence = self.sequences[each]
-            for position in range(sequence["computed"], sequence["computed"] + count):
-                if sequence["tokens"][position] == POISON:
-                    raise Crash
-                before = [self.memory[place(sequence, position - 1)]] if position else []
-                self.memory[place(sequence, position)] = hash((*before, sequence["tokens"][position]))
-            sequence["computed"] += count
-        result = StepResult(number=step.number, sequences=[], tokens=[], stopped=[])
-        for each in step.sequences:
-            sequence = self.sequences[each]
-            if sequence["computed"] == len(sequence["tokens"]):
-                cells = [self.memory[place(sequence, position)] for position in range(sequence["computed"])]
-                sequence["tokens"].append(token := next_token(cells, sequence["sampling"].seed))
-                if not sequence["stopped"]:
-                    result.sequences.append(each)
-                    result.tokens.append(token)
-                    sequence["stopped"] = token == END
-                    result.stopped.extend([each] * sequence["stopped"])
-        return result
+    def compute(self, sequence, token):
+        position = sequence["computed"]
+        if token == POISON:
+            raise Crash
+        if position == 0:
+            before = first_state(sequence["adapter"])
+        elif self.capacity.states:
+            before = self.states[sequence["state"]]
+        else:
+            before = self.block(sequence, position - 1)[(position - 1) % BLOCK_TOKENS]
+        self.block(sequence, position)[position % BLOCK_TOKENS] = self.states[sequence["state"]] = hash((before, token))
+        sequence["computed"] += 1
+
+    def sample(self, each, allowed, result):
+        sequence = self.sequences[each]
+        assert len(sequence["tokens"]) + allowed < sequence["prompt_length"] + sequence["sampling"].max_tokens
+        drafted = self.rng.choice([allowed, self.rng.randint(0, allowed)]) if allowed else 0
+        accepted = self.rng.choice([drafted, self.rng.randint(0, drafted)]) if drafted else 0
+        for position in range(sequence["computed"], sequence["computed"] + drafted):  # what wrong drafts leave behind
+            self.block(sequence, position)[position % BLOCK_TOKENS] = 0
+        if drafted:
+            result.drafted[each] = drafted
+        for index in range(1 + accepted):
+            if index:
+                self.compute(sequence, sequence["tokens"][-1])
+                self.seen["accepted"] += 1
+            starts = range(0, sequence["computed"], BLOCK_TOKENS)
+            cells = [cell for start in starts for cell in self.block(sequence, start)][: sequence["computed"]]
+            sequence["tokens"].append(token := next_token(cells, sequence["sampling"].seed))
+            if not sequence["stopped"]:
+                result.sequences.append(each)
+                result.tokens.append(token)
+                sequence["stopped"] = token == END
+                result.stopped.extend([each] * sequence["stopped"])
+            if sequence["stopped"]:
+                break

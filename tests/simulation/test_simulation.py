@@ -5,12 +5,15 @@ from tokenbus_detokenizer.text import Text
 from tokenbus_gateway.table import RequestTable
 from tokenbus_scheduler.blocks import BlockPool
 from tokenbus_scheduler.sequence import Sequence
+from tokenbus_scheduler.states import States
+from tokenbus_scheduler.tiers import Tiers
 
 
 def test_every_request_ends_once_with_the_right_text_and_nothing_leaks():
-    seen = simulate(range(200))
+    seen = simulate(range(170))
     faults = {"gateway", "tokenizer", "scheduler", "worker", "detokenizer"}
-    assert set(seen) == faults | {"stop", "length", "cancelled", "internal"}
+    features = {"accepted", "swapped in", "resumed", "reset"}
+    assert set(seen) == faults | features | {"stop", "length", "cancelled", "internal"}
 
 
 def replay_nothing(self, spelling, sampling, delivered, original=Text.__init__):
@@ -25,6 +28,15 @@ def leak_the_last_block(self, table, original=BlockPool.release):
     original(self, table[:-1] if len(table) > 6 else table)
 
 
+def forget_to_swap_out(self, block, key):
+    if self.host.free:
+        self.host.store(key)
+
+
+def resume_from_an_earlier_snapshot(self, sequence, hits, cached, original=States.admit):
+    original(self, sequence, self.resumable(hits[:-1]) or hits, cached)
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "bug"),
     [
@@ -32,6 +44,8 @@ def leak_the_last_block(self, table, original=BlockPool.release):
         (Sequence, "keys", keys_without_a_chain),
         (Sequence, "suspect", False),
         (BlockPool, "release", leak_the_last_block),
+        (Tiers, "_swap_out", forget_to_swap_out),
+        (States, "admit", resume_from_an_earlier_snapshot),
         (RequestTable, "_retry", lambda self, request: None),
     ],
 )

@@ -1,4 +1,4 @@
-"""The real cores of gateway, scheduler and detokenizer on a simulated bus, with crashes, delays and cancels.
+"""The real cores of gateway, scheduler and detokenizer on a simulated bus, with crashes, delays, cancels and resets.
 
 python -m tests.simulation.world FIRST_SEED END_SEED
 """
@@ -9,11 +9,10 @@ import sys
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from tests.cards import WELCOME
-from tests.simulation.fakes import POISON, Crash, FakeTokenizer, FakeWorker, Spelling, expected_reply
+from tests.simulation.fakes import ADAPTED, POISON, Crash, FakeTokenizer, FakeWorker, Spelling, expected_reply
 from tokenbus_common.errors import RequestError
 from tokenbus_common.logs import configure_logging
-from tokenbus_common.messages import HUB, PROTOCOL, Capacity, Dismiss, Gone, Hello, Member, decode, encode
+from tokenbus_common.messages import HUB, PROTOCOL, Capacity, Dismiss, Gone, Hello, Member, ResetCache, decode, encode
 from tokenbus_common.request import Ask, Sampling
 from tokenbus_common.settings import GatewaySettings, ProcessSettings
 from tokenbus_detokenizer.core import Detokenizer
@@ -51,6 +50,7 @@ class Client:
     ends: list = field(default_factory=list)
     table: RequestTable | None = None
     request: object = None
+    after: "Client | None" = None  # it starts once that one has ended
 
     def listen(self, event):
         assert not self.ends, "something came after the end"
@@ -73,29 +73,47 @@ class World:
             "detokenizer": lambda: Detokenizer(lambda _: Spelling()),
         }
         self.processes = [Process(role, new) for role, new in roles.items() for _ in range(rng.randint(1, 2))]
-        for group in range(rng.randint(1, 3)):
-            sizes = {"batch_size": rng.randint(1, 8), "batch_tokens": rng.choice([5, 16, 40, 200])}
-            capacity, ranks = Capacity(blocks=rng.randint(8, 16), **sizes), rng.choice([1, 1, 2])
+        for group in range(rng.choice([1, 1, 2, 3])):
+            capacity, ranks = self.new_capacity(), rng.choice([1, 1, 2])
             for rank in range(ranks):
-                place = str(group), rank, ranks, capacity
+                place = str(group), rank, ranks, capacity, self.seen
                 self.processes.append(Process("worker", lambda place=place: FakeWorker(*place)))
+        self.adapters = rng.choice([1, 1, 3])  # counting none as one
         blocks = [rng.choices(range(1, 9), k=16) for _ in range(2)]  # so that like blocks follow unlike ones
         prefixes = [[*itertools.chain(*rng.choices(blocks, k=3))][: rng.choice([0, 16, 33, 48])] for _ in range(3)]
-        self.clients = [Client(self.new_ask(rng.choice(prefixes))) for _ in range(rng.randint(1, 14))]
+        self.clients = [Client(self.new_ask(rng.choice(prefixes))) for _ in range(rng.randint(1, 10))]
+        for earlier in rng.choices(self.clients, k=rng.choice([0, 3, 6])):  # by then their blocks may be on the host
+            self.clients.append(Client(self.next_turn(earlier.ask), after=self.clients[-1]))
         # Three strikes on a bystander would rightly end it, so a run has either a poisoned request or few crashes.
         self.poisoned = rng.choice(self.clients) if rng.random() < 0.15 else None
         if self.poisoned:
             self.poisoned.ask.prompt.append(POISON)
         self.faults_left = {"worker": 0 if self.poisoned else 3, "other": 0 if self.poisoned else 8}
         self.fault_rate = rng.choice([0, 0.002, 0.02])
+        self.reset_rate = rng.choice([0, 0, 0.005])
 
     def new_scheduler(self):
-        return Scheduler(WELCOME, Member(role="scheduler", id=HUB, host="here", pid=0))
+        return Scheduler(ADAPTED, Member(role="scheduler", id=HUB, host="here", pid=0))
+
+    def new_capacity(self):
+        rng, batch_size = self.rng, self.rng.randint(1, 8)
+        drafts = {"drafts": rng.choice([1, 3, 20]), "draft_rows": rng.choice([2, 8, 64])}
+        return Capacity(
+            blocks=rng.choice([8, 8, 10, 16]),
+            batch_size=batch_size,
+            batch_tokens=rng.choice([5, 16, 40, 200]),
+            host_blocks=rng.choice([0, 2, 5, 30]),
+            **rng.choice([{}, drafts, {"states": batch_size + rng.choice([1, 2, 12])}]),
+        )
 
     def new_ask(self, prefix):
         rng, stops = self.rng, self.rng.choice([[], [], ["b a", "ab a"], ["é"]])
-        sampling = Sampling(max_tokens=rng.randint(1, 60), seed=rng.randrange(3), stop=stops)
+        sampling = Sampling(max_tokens=rng.randint(1, 60), seed=rng.randrange(3 * self.adapters), stop=stops)
         return Ask(prompt=prefix + rng.choices(range(1, 3), k=rng.choice([1, 1, 2, 16, 19])), sampling=sampling)
+
+    def next_turn(self, ask):
+        prompt = (ask.prompt + expected_reply(ask)[0])[:118] + self.rng.choices(range(1, 3), k=self.rng.randint(0, 3))
+        return Ask(prompt=prompt, sampling=ask.sampling.model_copy(update={"max_tokens": self.rng.randint(1, 6)}))
 
     def run(self):
         for _ in range(MOST_EVENTS):
@@ -104,6 +122,9 @@ class World:
                 return self.check()
             if self.rng.random() < self.fault_rate:
                 self.fault()
+            if self.rng.random() < self.reset_rate:
+                self.seen["reset"] += 1
+                self.scheduler.receive("operator", ResetCache(), self.now)
             self.rng.choices([self.run_hub, self.run_member, self.run_client], [4, 12, 1])[0]()
         raise AssertionError("it never ends")
 
@@ -179,7 +200,7 @@ class World:
     def run_client(self):
         client = self.rng.choice(self.clients)
         tables = [each.core for each in self.processes if each.role == "gateway" and each.core]
-        if client.ends or not tables:
+        if client.ends or not tables or (client.after and not client.after.ends):
             return
         if client.table not in tables:
             client.table = self.rng.choice(tables)
@@ -207,6 +228,8 @@ class World:
         assert not self.scheduler.sequences
         for group in self.scheduler.membership.groups.values():
             assert (group.pool.usage().used, group.running, group.waiting) == (0, {}, {})
+            assert group.cache.tiers.host.usage().used == 0
+            assert not group.cache.states or group.cache.states.pool.usage().used == 0
         for process in self.processes:
             assert not getattr(process.core, "replies", None)
             assert not getattr(process.core, "requests", None)

@@ -1,0 +1,74 @@
+"""A scheduler with a gateway and a detokenizer, driven message by message."""
+
+import itertools
+
+from tests.simulation.fakes import ADAPTED
+from tokenbus_common.messages import (
+    HUB,
+    PROTOCOL,
+    Capacity,
+    Hello,
+    Member,
+    Offer,
+    Ready,
+    Route,
+    Step,
+    StepResult,
+    Submit,
+)
+from tokenbus_common.request import Sampling
+from tokenbus_scheduler.core import Scheduler
+
+
+class Driver:
+    def __init__(self):
+        self.core = Scheduler(ADAPTED, Member(role="scheduler", id=HUB, host="", pid=0))
+        self.now, self.mail, self.attempts = 0.0, [], itertools.count()
+        for role in ("gateway", "detokenizer"):
+            self.send(role, Hello(protocol=PROTOCOL, role=role, host="", pid=0), Ready())
+
+    def send(self, sender, *messages):
+        for message in messages:
+            self.mail += self.core.receive(sender, message, self.now)
+
+    def offer(self, name, **fields):
+        offer = Offer(**{"group": name, "rank": 0, "ranks": 1, "weights": "0", "arithmetic": "same", **fields})
+        self.send(name, Hello(protocol=PROTOCOL, role="worker", host="", pid=0), offer)
+
+    def worker(self, name, arithmetic="same", **sizes):
+        self.offer(name, arithmetic=arithmetic)
+        self.send(name, Ready(capacity=Capacity(**{"blocks": 50, "batch_size": 8, "batch_tokens": 64, **sizes})))
+        return self
+
+    def submit(self, prompt, max_tokens=10, tenant="", adapter=None, **fields):
+        route = Route(
+            request="", attempt=next(self.attempts), gateway="gateway", detokenizer="detokenizer", tenant=tenant
+        )
+        sampling = Sampling(max_tokens=max_tokens, **fields)
+        ask = {"prompt": prompt, "output": [], "sampling": sampling, "adapter": adapter}
+        self.send("", Submit(route=route, stop_tokens=[], patience=60, **ask))
+
+    def take(self, kind, receiver=None):
+        self.mail += self.core.tick(self.now)
+        taken = [each for each in self.mail if isinstance(each[1], kind) and receiver in (None, each[0])]
+        self.mail = [each for each in self.mail if each not in taken]
+        return [message for _, message in taken]
+
+    def answer(self, worker, *sequences, stopped=(), **fields):
+        tokens = [7] * len(sequences)
+        self.send(worker, StepResult(number=0, sequences=sequences, tokens=tokens, stopped=stopped, **fields))
+
+    def finish(self, worker="a"):
+        """Answer every step, with no drafts, until there are no more. Returns those steps."""
+        steps, unsent = self.take(Step), {}
+        for step in steps:
+            unsent.update({join.sequence: len(join.tokens) - join.computed for join in step.joins})
+            for sequence, count in zip(step.sequences, step.counts, strict=True):
+                unsent[sequence] -= count
+            self.answer(worker, *(sequence for sequence in step.sequences if unsent[sequence] <= 0))
+            steps += self.take(Step)
+        return steps
+
+    def serve(self, prompt, max_tokens=1, **fields):
+        self.submit(prompt, max_tokens, **fields)
+        return self.finish()
