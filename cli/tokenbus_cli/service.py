@@ -59,11 +59,13 @@ def run_service(service: Service, lifeline: socket.socket | None = None) -> None
 def _core(service: Service) -> Core:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if service.role == "worker":
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else the profiler writes lines of its own into the log
         from tokenbus_worker.core import Worker
 
         return Worker(service.source, service.worker, service.ranks)
     if service.role == "tokenizer":
-        sys.modules["torch"] = None  # type: ignore[assignment]  # else transformers imports it: 2 s and 200 MB
+        if not service.source.trust_remote_code:  # a repository's code may need it
+            sys.modules["torch"] = None  # type: ignore[assignment]  # else transformers imports it: 2 s and 200 MB
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         from tokenbus_tokenizer.core import Tokenizer
 

@@ -9,7 +9,7 @@ import msgpack
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from tokenbus_common.errors import ErrorCode
-from tokenbus_common.model_files import ModelCard
+from tokenbus_common.model_card import ModelCard
 from tokenbus_common.request import Ask, FinishReason, Sampling
 from tokenbus_common.settings import SharedSettings
 
@@ -18,7 +18,8 @@ BLOCK_TOKENS = 16
 MAX_MESSAGE_BYTES = 256 << 20
 HUB = "the-scheduler---"  # an address of a member id's length, since topics match by prefix
 
-Role = Literal["gateway", "tokenizer", "scheduler", "worker", "detokenizer"]
+Role = Literal["gateway", "tokenizer", "scheduler", "worker", "detokenizer", "operator"]
+SERVICES: list[Role] = ["gateway", "tokenizer", "scheduler", "worker", "detokenizer"]  # in a request's order
 
 
 class Record(BaseModel):
@@ -44,6 +45,7 @@ class Reading(Record):
     tools: list[str] = []
     parallel_calls: bool = True
     call_salt: int = 0  # tells this reply's call ids from those of other turns
+    new_text: bool = False  # the reply begins a text of its own, where a completion continues its prompt
 
 
 class Score(Record):
@@ -84,6 +86,13 @@ class Welcome(Record):
 
 class Heartbeat(Record):
     type: Literal["heartbeat"] = "heartbeat"
+
+
+class Excuse(Record):
+    """Until its next excuse, the member may be silent for that much longer than the member timeout."""
+
+    type: Literal["excuse"] = "excuse"
+    seconds: float
 
 
 class Dismiss(Record):
@@ -137,6 +146,12 @@ class Submit(Record):
 class Cancel(Record):
     type: Literal["cancel"] = "cancel"
     attempt: int
+
+
+class ResetCache(Record):
+    """From an operator, who gets a CacheReset."""
+
+    type: Literal["reset_cache"] = "reset_cache"
 
 
 class StepResult(Record):
@@ -203,6 +218,18 @@ class Step(Record):
     drafts: dict[int, int] = {}  # by sequence: the further tokens that the worker may try, after a count of 1
 
 
+class Profile(Record):
+    """From an operator, who gets the trace in parts."""
+
+    type: Literal["profile"] = "profile"
+    steps: int
+    seconds: float  # after which the trace ends with the steps that it has
+
+
+class CancelProfile(Record):
+    type: Literal["cancel_profile"] = "cancel_profile"
+
+
 # To a detokenizer
 
 
@@ -248,8 +275,10 @@ class Notice(Record):
 
     type: Literal["notice"] = "notice"
     attempt: int
-    event: Literal["started", "preempted", "recovered"]
+    event: Literal["started", "preempted", "recovered", "drafted"]
     seconds: float = 0  # that it waited to start
+    drafted: int = 0  # tokens, since the last such notice
+    accepted: int = 0  # of those
 
 
 class Answer(Record):
@@ -338,13 +367,30 @@ class Roster(Record):
     blocks: Blocks = Blocks()
 
 
+# To an operator, who also gets a Roster for each Ready that it sends
+
+
+class CacheReset(Record):
+    type: Literal["cache_reset"] = "cache_reset"
+    blocks: int  # that the prefix cache has forgotten
+
+
+class TracePart(Record):
+    type: Literal["trace_part"] = "trace_part"
+    steps: int = 0
+    gzipped: bytes = b""  # a Chrome trace of those steps
+    last: bool
+    failure: str | None = None
+
+
 Message = (
-    Hello | Welcome | Heartbeat | Dismiss
-    | Ready | Gone | Offer | Submit | Cancel | StepResult
+    Hello | Welcome | Heartbeat | Excuse | Dismiss
+    | Ready | Gone | Offer | Submit | Cancel | ResetCache | StepResult
     | Encode
-    | Meet | Step
+    | Meet | Step | Profile | CancelProfile
     | Open | Tokens | Close
     | Accepted | Notice | Answer | Output | Failed | Roster
+    | CacheReset | TracePart
 )  # fmt: skip
 Mail = list[tuple[str, Message]]  # each with its receiver's id
 

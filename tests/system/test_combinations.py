@@ -13,7 +13,19 @@ import pytest
 import torch
 
 from tests.models import FAMILY_SETTINGS, save_adapter, save_tiny_model
-from tokenbus_common.messages import HUB, PROTOCOL, Gone, Hello, Member, Ready, ResetCache, Route, Submit, Tokens, Welcome
+from tokenbus_common.messages import (
+    HUB,
+    PROTOCOL,
+    Gone,
+    Hello,
+    Member,
+    Ready,
+    ResetCache,
+    Route,
+    Submit,
+    Tokens,
+    Welcome,
+)
 from tokenbus_common.model_files import ModelFiles
 from tokenbus_common.request import Sampling
 from tokenbus_common.settings import ModelSettings, ModelSource, RankSettings, SharedSettings, WorkerSettings

@@ -1,7 +1,15 @@
 import pytest
 import torch
 
-from tests.models import FAMILY_SETTINGS, cpu, loader_for, our_logits, save_adapter, save_tiny_model, transformers_logits
+from tests.models import (
+    FAMILY_SETTINGS,
+    cpu,
+    loader_for,
+    our_logits,
+    save_adapter,
+    save_tiny_model,
+    transformers_logits,
+)
 from tokenbus_common.errors import FatalError
 from tokenbus_worker.backends.cpu import CpuBackend
 from tokenbus_worker.backends.reference import ReferenceBackend

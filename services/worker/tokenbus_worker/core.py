@@ -13,6 +13,7 @@ from tokenbus_common.shell import Core
 from tokenbus_worker.devices import open_device
 from tokenbus_worker.embedder import Embedded
 from tokenbus_worker.flight import Flight
+from tokenbus_worker.profiler import Profiler
 from tokenbus_worker.ranks import Ranks
 from tokenbus_worker.runner import Runner
 from tokenbus_worker.startup import Loaded, load
@@ -26,6 +27,7 @@ class Worker(Core):
         self._source, self._settings = source, settings
         self._device = open_device(settings)
         self._ranks = Ranks(ranks, self._device.collectives)
+        self._profiler = Profiler(self._device.place)
         self._loaded: Loaded | None = None
         self._flights: deque[Flight | Embedded] = deque()
         self._next_step, self._launched = 0, 0.0
@@ -35,11 +37,16 @@ class Worker(Core):
         try:
             match message:
                 case Step():
-                    self._launch(message, now)
+                    with self._profiler.watching(message):
+                        self._launch(message, now)
                 case Welcome():
                     return [(HUB, self._load(message).offer)]
                 case Meet():
                     return [(HUB, Ready(capacity=self._meet(message)))]
+                case Profile() if self._loaded:
+                    return self._profiler.begin(sender, message, self._loaded.welcome.settings, now)
+                case CancelProfile():
+                    return self._profiler.cancel(sender)
         except torch.OutOfMemoryError as error:
             raise FatalError(
                 f"the model does not fit: {' '.join(str(error).split('. ')[:3])}. Lower --max-batch-tokens, "
@@ -48,6 +55,20 @@ class Worker(Core):
         return []
 
     def tick(self, now: float) -> Mail:
+        return [*self._land(now), *self._profiler.tick(now)]
+
+    def patience(self) -> float:
+        return 0 if self._flights else math.inf
+
+    def reset(self, now: float) -> None:
+        self._flights.clear()
+        self._profiler.drop()
+        self._next_step = 0
+        if self._loaded and isinstance(self._loaded.runner, Runner):
+            self._loaded.runner.clear(ranks_change=self._ranks.size > 1)
+        self._ranks.part()
+
+    def _land(self, now: float) -> Mail:
         if not self._flights:
             return []
         # With the next step queued behind it, waiting for this one leaves the device no gap.
@@ -56,21 +77,13 @@ class Worker(Core):
         result = self._flights.popleft().land()
         return [(HUB, result)] if self._ranks.rank == 0 else []
 
-    def patience(self) -> float:
-        return 0 if self._flights else math.inf
-
-    def reset(self, now: float) -> None:
-        self._flights.clear()
-        self._next_step = 0
-        if self._loaded and isinstance(self._loaded.runner, Runner):
-            self._loaded.runner.clear(ranks_change=self._ranks.size > 1)
-        self._ranks.part()
-
     def _load(self, welcome: Welcome) -> Loaded:
         if self._loaded is None:
             self._loaded = load(welcome, self._source, self._settings, self._device, self._ranks)
         elif _shape_of(welcome) != _shape_of(self._loaded.welcome):
-            raise FatalError("the scheduler has come back with another model or other limits; start this worker again")
+            raise FatalError(
+                "the scheduler has come back with another model or other settings; start this worker again"
+            )
         self._loaded.welcome = welcome
         return self._loaded
 
@@ -101,5 +114,6 @@ def _shape_of(welcome: Welcome) -> tuple[object, ...]:
     model, settings = welcome.model, welcome.settings
     return (
         (model.fingerprint, model.commit, model.weights, model.random_weights, model.max_total_tokens),
-        (settings.max_batch_size, settings.max_batch_tokens),
+        (model.rope, [adapter.digest for adapter in model.adapters]),
+        (settings.max_batch_size, settings.max_batch_tokens, settings.watermark_gamma, settings.watermark_delta),
     )

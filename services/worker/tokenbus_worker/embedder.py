@@ -38,7 +38,7 @@ class Embedded:
 class Embedder:
     """Each sequence is whole in the step in which it joins, and keeps no state."""
 
-    def __init__(self, files: ModelFiles, device: Device, dtype: str) -> None:
+    def __init__(self, files: ModelFiles, device: Device, dtype: str, trust_remote_code: bool) -> None:
         from transformers import AutoModel  # a worker for text never pays for this import
         from transformers.utils.logging import disable_progress_bar
 
@@ -46,8 +46,12 @@ class Embedder:
         self._place = device.place
         self._poolings, self._normalizes = _read_modules(files)
         files.weight_files()
+        if trust_remote_code:
+            files.fetch_code()
         try:
-            model = AutoModel.from_pretrained(files.folder, dtype=dtype, trust_remote_code=False, use_safetensors=True)
+            model = AutoModel.from_pretrained(
+                files.folder, dtype=dtype, trust_remote_code=trust_remote_code, use_safetensors=True
+            )
         except Exception as error:  # transformers passes on whatever its parsers raise
             raise FatalError(f"cannot load {files.source}: {' '.join(str(error).split())}") from None
         self._model = model.to(device.place).eval()

@@ -31,7 +31,7 @@ class Loaded:
 def load(welcome: Welcome, source: ModelSource, settings: WorkerSettings, device: Device, ranks: Ranks) -> Loaded:
     started, card = time.monotonic(), welcome.model
     if card.embeds:
-        return _load_embedder(welcome, ModelFiles.matching(card, source), settings, device, ranks)
+        return _load_embedder(welcome, source, settings, device, ranks)
     assembly = Assembly(welcome, source, settings, device, ranks)
     files, loader, backend = assembly.files, assembly.loader, assembly.loader.backend
     batch_size = welcome.settings.max_batch_size or device.batch_size
@@ -50,7 +50,8 @@ def load(welcome: Welcome, source: ModelSource, settings: WorkerSettings, device
     runner.matchers = Matchers(files, card) if card.end_tokens else None  # now, so that no stream waits for it later
     memory = runner.allocate(1, 1)
     block_bytes, state_bytes = (sum(each[0].nbytes for each in part) for part in (memory.blocks, memory.states))
-    rehearse([2])
+    for rows in (2, 40):  # some kernels have one form for few rows and another for many
+        rehearse([max(2, min(rows, card.max_total_tokens - 1))])
     each = min(card.max_total_tokens - 1, -(-batch_tokens // batch_size) + 1)
     room = device.room(lambda: rehearse([max(2, each)] * batch_size))
     states, seats = count_states(state_bytes, room, batch_size)
@@ -92,9 +93,9 @@ def load(welcome: Welcome, source: ModelSource, settings: WorkerSettings, device
 
 
 def _load_embedder(
-    welcome: Welcome, files: ModelFiles, settings: WorkerSettings, device: Device, ranks: Ranks
+    welcome: Welcome, source: ModelSource, settings: WorkerSettings, device: Device, ranks: Ranks
 ) -> Loaded:
-    card, shared = welcome.model, welcome.settings
+    card, shared, files = welcome.model, welcome.settings, ModelFiles.matching(welcome.model, source)
     unusable = {
         "--tensor-parallel": ranks.size > 1,
         "--load-format random": card.random_weights,
@@ -109,7 +110,8 @@ def _load_embedder(
     }
     if flags := [flag for flag, given in unusable.items() if given]:
         raise FatalError(f"{flags[0]} cannot be used with an embedding model")
-    embedder, batch_size = Embedder(files, device, settings.dtype), shared.max_batch_size or device.batch_size
+    embedder = Embedder(files, device, settings.dtype, source.trust_remote_code)
+    batch_size = shared.max_batch_size or device.batch_size
     log.info("loaded", device=str(device.place), threads=device.threads)
     capacity = Capacity(
         blocks=batch_size * (card.max_total_tokens // BLOCK_TOKENS + 2),  # there is no cache, so these never run out
