@@ -90,9 +90,13 @@ def loader_for(folder, backend, positions=1024, rope_flags=None, **options):
 
 
 def our_logits(folder, backend, tokens, adapter=-1, **options):
-    """For every position, on the CPU. The second half of the tokens comes in a step of its own."""
     family, loader = loader_for(folder, backend, len(tokens), **options)
-    model, blocks, half = family.build(loader), -(-len(tokens) // 16), len(tokens) // 2
+    return logits_of(family.build(loader), tokens, adapter)
+
+
+def logits_of(model, tokens, adapter=-1):
+    """For every position, on the CPU. The second half of the tokens comes in a step of its own."""
+    blocks, half = -(-len(tokens) // 16), len(tokens) // 2
     memory, parts = torch.tensor([tokens + list(range(blocks))], dtype=torch.int32), []
     model.allocate(blocks, 1)
     for computed, count in ((0, half), (half, len(tokens) - half)):

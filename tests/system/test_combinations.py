@@ -76,18 +76,20 @@ class Bus:
             self.replies[attempt] = []
             route = Route(request="", attempt=attempt, gateway="gateway", detokenizer="detokenizer")
             self.tell("gateway", Submit(route=route, output=[], patience=9, **request))
-        for turn in itertools.count():
-            if turn == kill_at:
+        turns = itertools.count()
+        while self.scheduler.sequences or self.inbox or self.worker.patience() == 0:
+            if next(turns) == kill_at:
                 self.kill_worker()
             if self.inbox:
                 letter = self.inbox.popleft()
                 seen.update(name for name in ("swaps_in", "state_copies") if getattr(letter, name, None))
                 mail = self.worker.receive(HUB, letter, 0)
-            elif not (mail := self.worker.tick(0)):
-                assert not self.scheduler.sequences
-                return [self.replies[attempt] for attempt in attempts]
+            else:
+                mail = self.worker.tick(0)
+                assert mail, "requests are left, and nothing is under way"
             for _, letter in mail:
                 self.tell(self.worker_id, letter)
+        return [self.replies[attempt] for attempt in attempts]
 
 
 @pytest.fixture(scope="module")

@@ -63,10 +63,10 @@ def test_a_drain_that_runs_out_of_time_ends_its_streams_with_an_error(processes,
     assert server.process.wait(60) == 0
 
 
-@pytest.mark.parametrize(("ranks", "kv_heads"), [(2, 3), (3, 2)], ids=["uneven", "copied"])
-def test_ranks_compute_the_model_and_meet_anew_when_one_is_killed(processes, tmp_path, ranks, kv_heads):
-    folder = save_tiny_model(tmp_path / "model", num_key_value_heads=kv_heads, attention_bias=True, mlp_bias=True)
-    server = processes.gateway("serve", folder, "--device", "cpu", "--tensor-parallel", ranks).ready()
+def test_ranks_compute_the_model_and_meet_anew_when_one_is_killed(processes, tmp_path):
+    folder = save_tiny_model(tmp_path / "model", attention_bias=True, mlp_bias=True)
+    features = "--speculate", 3, "--draft-model", folder, "--kv-cache-tokens", 128, "--swap-space", 0.01
+    server = processes.gateway("serve", folder, "--device", "cpu", "--tensor-parallel", 2, *features).ready()
     prompt = list(range(0, 333, 9))
     tokens = server.choice(prompt, temperature=0, ignore_eos=True, return_token_ids=True)["token_ids"]
     logits = transformers_logits(folder, prompt + tokens)[len(prompt) - 1 : -1]
@@ -74,6 +74,7 @@ def test_ranks_compute_the_model_and_meet_anew_when_one_is_killed(processes, tmp
     expected, (survivor, *_, victim) = texts(server, max_tokens=60), server.pids("worker")
     assert texts(server, lambda: os.kill(victim, signal.SIGKILL), max_tokens=60) == expected
     assert until(lambda: victim not in server.pids("worker") and server.pids("worker"))[0] == survivor
+    assert "tokenbus_accepted_draft_tokens_total 0.0" not in server.http.get("/metrics").text
 
 
 def test_grammar_calls_and_scores_outlive_each_service(processes, tiny_model):

@@ -3,9 +3,16 @@
 import pytest
 import torch
 
-from tests.models import cpu, our_logits, save_tiny_model
+from tests.models import FAMILY_SETTINGS, TINY, cpu, our_logits, save_tiny_model
 from tests.servers import at_once
+from tokenbus_common.settings import RankSettings, WorkerSettings
+from tokenbus_worker import selfcheck
 from tokenbus_worker.backends.reference import ReferenceBackend
+from tokenbus_worker.devices import open_device
+from tokenbus_worker.loader import Loader
+from tokenbus_worker.models import FAMILIES
+from tokenbus_worker.ranks import Ranks
+from tokenbus_worker.weights.checkpoint import RandomCheckpoint
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.gpu
@@ -36,6 +43,28 @@ def test_served_tokens_are_those_of_the_reference_backend(processes, tmp_path, d
             logits, seen = every[len(prompt) + index - 1], prompt + reply[:index]
             logits[seen] = torch.minimum(logits[seen] / 1.3, logits[seen] * 1.3)
             assert logits.max() - logits[token] < slack
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("gpt2", {"quantize": "int8"}),
+        ("gemma3_text", {"kv_type": "fp8"}),
+        ("lfm2", {"kv_type": "int8"}),
+        ("mixtral", {"quantize": "int4"}),
+        ("qwen3_5_text", {}),
+    ],
+)
+def test_other_layers_agree_with_the_reference_backend(family, options, monkeypatch):
+    from tokenbus_worker.backends.triton import TritonBackend
+
+    device, dtype = (open_device(WorkerSettings(device="cuda:0")), torch.bfloat16) if GPU else (cpu(), torch.float16)
+    if not GPU:
+        monkeypatch.setattr(selfcheck, "LENGTHS", [2, 3, 2])  # the interpreter is slow
+    config = FAMILIES[family].model_validate({**TINY, **FAMILY_SETTINGS[family]})
+    ranks, checkpoint = Ranks(RankSettings(), "gloo"), RandomCheckpoint(dtype, device.place)
+    loader = Loader(checkpoint, TritonBackend(device, dtype), ranks, device, 128, **options)
+    assert 0 < selfcheck.check_kernels(config, loader) < 0.05
 
 
 @ON_A_GPU

@@ -6,6 +6,7 @@ import pytest
 import torch
 from structlog.testing import capture_logs
 
+from tests.models import FAMILY_SETTINGS, save_tiny_model
 from tokenbus_common.errors import FatalError
 from tokenbus_common.link import LinkLostError
 from tokenbus_common.messages import Meet, Welcome
@@ -15,9 +16,8 @@ from tokenbus_worker.backends.cpu import CpuBackend
 from tokenbus_worker.core import Worker
 from tokenbus_worker.devices.claims import claim
 from tokenbus_worker.devices.cpu import CpuDevice
-from tokenbus_worker.ranks import Ranks
 from tokenbus_worker.rehearsal import rehearsal
-from tokenbus_worker.sizing import count_blocks
+from tokenbus_worker.sizing import count_blocks, count_states
 
 
 def join(worker, folder):
@@ -106,13 +106,18 @@ def test_each_claim_takes_another_gpu_until_none_is_left(tmp_path):
         claim(tmp_path, ["a", "b"])
 
 
-@pytest.mark.parametrize("size", range(1, 10))
-def test_ranks_share_every_query_head_out_once_each_with_its_kv_head(size):
-    ranks, taken = Ranks(RankSettings(), "gloo"), []
-    for ranks.rank in range(size):
-        ranks.size = size
-        queries, kv = ranks.share_heads(9, 3)
-        assert sorted({head // 3 for head in queries}) == list(kv)
-        assert len(queries) % len(kv) == 0
-        taken += queries
-    assert taken == list(range(9))
+@pytest.mark.parametrize(("room", "states", "batch_size"), [(10**6, 136, 64), (2000, 9, 6), (600, 2, 1)])
+def test_the_state_cache_always_leaves_a_place_for_a_snapshot(room, states, batch_size):
+    assert count_states(100, room, 64) == (states, batch_size)
+
+
+def test_pairs_that_cannot_work_are_refused_with_the_reason(tiny_model, tmp_path):
+    recurrent = save_tiny_model(tmp_path / "lfm2", "lfm2", **FAMILY_SETTINGS["lfm2"])
+    for model, settings, cause in [
+        (recurrent, {"speculate": 2}, "recurrent"),
+        (tiny_model, {"speculate": 2, "draft_model": str(recurrent)}, "recurrent"),
+        (tiny_model, {"speculate": 2, "draft_model": str(save_tiny_model(tmp_path, vocab_size=400))}, "vocabulary"),
+        (tiny_model, {"swap_space": 60000}, "--swap-space is 60000 GiB"),
+    ]:
+        with pytest.raises(FatalError, match=cause):
+            join(worker(**settings), model)

@@ -7,7 +7,7 @@ import torch
 
 from tokenbus_common.errors import FatalError
 from tokenbus_common.link import LinkLostError
-from tokenbus_common.messages import HUB, Capacity, Mail, Meet, Message, Ready, Step, Welcome
+from tokenbus_common.messages import HUB, CancelProfile, Capacity, Mail, Meet, Message, Profile, Ready, Step, Welcome
 from tokenbus_common.settings import ModelSource, RankSettings, WorkerSettings
 from tokenbus_common.shell import Core
 from tokenbus_worker.devices import open_device

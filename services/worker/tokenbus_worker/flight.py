@@ -26,7 +26,7 @@ class Flight:
 
     @cached_property
     def valid(self) -> dict[int, int]:
-        """The tokens that stand, by row: a sequence's first, and each that follows a draft equal to what was sampled."""
+        """The tokens that stand, by row: a sequence's first, and each after a draft that equals the sample."""
         tokens = self.tokens.wait()
         valid, row = dict(enumerate(tokens)), 0
         while self.drafts and row < len(tokens):

@@ -23,7 +23,8 @@ TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}  # 
 KV_TOLERANCE = {"auto": 0, "int8": 1e-2, "fp8": 5e-2}  # more, since a value may round to the neighbouring code
 
 
-def check_kernels(family: Family, real: Loader) -> None:
+def check_kernels(family: Family, real: Loader) -> float:
+    """Returns the relative error of the logits, unless that is too large."""
     device, small, published = real.device, family.miniature(VOCABULARY), real.checkpoint.code_type
     ours = Loader(
         RandomCheckpoint(real.checkpoint.dtype, torch.device("cpu")),
@@ -43,6 +44,7 @@ def check_kernels(family: Family, real: Loader) -> None:
     draws = device.upload(np.array(DRAWS, np.float32))
     if not torch.equal(real.backend.sample(expected, draws), oracle.backend.sample(expected, draws)):
         raise FatalError(f"the {real.backend.name} kernels sample other tokens than `reference`; {advice}")
+    return error
 
 
 def _logits(family: Family, loader: Loader) -> Tensor:
