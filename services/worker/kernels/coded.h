@@ -146,19 +146,23 @@ INLINE void add_group(Prepared<int16_t> x, const Coded<Integer<BITS>>& matrix, c
     auto words = reinterpret_cast<const Words*>(head + 1);
     auto wanted = static_cast<const char*>(ahead.address);
     const int16_t *inputs = x.values + group * matrix.group_size, *end = inputs + matrix.group_size;
-    for (; inputs < end; words += PANEL_VECS, wanted += ahead.step) {
+    do {
         __builtin_prefetch(wanted, 0, 2);
 #pragma GCC unroll 4
-        for (int part = 0; part < IN_A_WORD; part++, inputs += 2) {
+        for (int part = 0; part < IN_A_WORD; part++) {
             Pairs codes[PANEL_VECS];
-            for (int v = 0; v < PANEL_VECS; v++) codes[v] = (Pairs)(words[v] >> uint16_t(part * BITS) & uint16_t((1 << BITS) - 1));
+            for (int v = 0; v < PANEL_VECS; v++) {
+                Words shifted = words[v] >> uint16_t(part * BITS);
+                codes[v] = (Pairs)(part + 1 < IN_A_WORD ? shifted & uint16_t((1 << BITS) - 1) : shifted);
+            }
 #pragma GCC unroll 12
             for (int row = 0; row < ROWS; row++) {
-                Pairs pair = (Pairs)(load<int32_t>(inputs + row * x.columns) - Ints{});
-                for (int v = 0; v < PANEL_VECS; v++) sums[row][v] = add_products(sums[row][v], pair, codes[v]);
+                Pairs pair = (Pairs)(load<int32_t>(inputs + row * x.columns + 2 * part) - Ints{});
+                for (int v = 0; v < PANEL_VECS; v++) add_products(sums[row][v], pair, codes[v]);
             }
         }
-    }
+        words += PANEL_VECS, wanted += ahead.step, inputs += 2 * IN_A_WORD;
+    } while (inputs < end);
     Vec scales[PANEL_VECS], zeros[PANEL_VECS];
     widen(head->scales, scales);
     widen(head->zeros, zeros);

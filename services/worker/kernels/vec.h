@@ -14,7 +14,7 @@
 
 // TILE_ROWS * PANEL accumulators, one panel row and one broadcast must fit the register file.
 #if defined(__AVX2__)
-constexpr int WIDTH = 8, TILE_ROWS = 6, INTEGER_TILE_ROWS = 4;
+constexpr int WIDTH = 8, TILE_ROWS = 6, INTEGER_TILE_ROWS = 5;
 #elif defined(__aarch64__)
 constexpr int WIDTH = 4, TILE_ROWS = 6, INTEGER_TILE_ROWS = 4;
 #else
@@ -70,13 +70,12 @@ INLINE Vec fma(Vec a, Vec b, Vec c) {
 }
 
 // Adds each lane's two products to its sum.
-INLINE Ints add_products(Ints sums, Pairs a, Pairs b) {
+INLINE void add_products(Ints& sums, Pairs a, Pairs b) {
 #if defined(__AVX2__)
-    sums += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-    asm("" : "+x"(sums));  // else the compiler adds a tile's products in another order, for which it lacks registers
-    return sums;
+    Ints products;  // given intrinsics, the compiler reorders a tile's sums and runs out of registers
+    asm("vpmaddwd %2, %3, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
 #else
-    return sums + ((Ints)a << 16 >> 16) * ((Ints)b << 16 >> 16) + ((Ints)a >> 16) * ((Ints)b >> 16);
+    sums += ((Ints)a << 16 >> 16) * ((Ints)b << 16 >> 16) + ((Ints)a >> 16) * ((Ints)b >> 16);
 #endif
 }
 
