@@ -13,8 +13,9 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks.load import Job, Load, run_jobs
 from benchmarks.server import serving
+from tokenbus_cli.bench.load import Job, Load
+from tokenbus_cli.bench.run import run_load
 
 LLAMA_8B = {
     "model_type": "llama", "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336,
@@ -44,13 +45,13 @@ def serving_shape(config: dict[str, Any]) -> Iterator[str]:
 
 def served_seconds(url: str, load: Load, rounds: int) -> list[tuple[list[Job], float]]:
     """After a first round that is not counted."""
-    runs = [load.jobs(random.Random(f"{load} {each}")) for each in range(rounds + 1)]
-    return [(jobs, _tokens(jobs) / run_jobs(url, jobs, load.concurrency).tokens_per_second) for jobs in runs][1:]
+    seeds = [f"{load} {each}" for each in range(rounds + 1)]
+    return [(load.jobs(random.Random(seed)), run_load(url, load, random.Random(seed)).seconds) for seed in seeds][1:]
 
 
 def generate_seconds(model: Any, jobs: list[Job]) -> float:
-    width, length = max(len(prompt) for prompt, _ in jobs), max(length for _, length in jobs)
-    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt, _ in jobs], device="cuda")
+    width, length = max(len(job.prompt) for job in jobs), max(job.length for job in jobs)
+    ids = torch.tensor([[0] * (width - len(job.prompt)) + job.prompt for job in jobs], device="cuda")
     options = {"attention_mask": ids != 0, "do_sample": False, "pad_token_id": 0, "eos_token_id": None}
     model.generate(ids, max_new_tokens=min(2, length), **options)
     torch.cuda.synchronize()
@@ -86,7 +87,7 @@ def prompt_operations(config: dict[str, Any], tokens: int) -> float:
 
 
 def _tokens(jobs: list[Job]) -> int:
-    return sum(length for _, length in jobs)
+    return sum(job.length for job in jobs)
 
 
 def main() -> None:

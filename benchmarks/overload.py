@@ -12,18 +12,19 @@ from collections import Counter
 import aiohttp
 import psutil
 
-from benchmarks.load import Load, run_jobs
 from benchmarks.server import serving
+from tokenbus_cli.bench.load import Job, Load
+from tokenbus_cli.bench.run import run_load
 
 LOAD = Load(32, 16, (16, 48), (16, 48))
 FLAGS = "--max-concurrent-requests 64 --kv-cache-tokens 2048"  # the run that measures capacity touches all of it
 STALL_SECONDS = 30
 
 
-async def ask(http: aiohttp.ClientSession, prompt: list[int], length: int, stalls: bool) -> str:
+async def ask(http: aiohttp.ClientSession, job: Job, stalls: bool) -> str:
     body = {
-        "prompt": prompt,
-        "max_tokens": length,
+        "prompt": job.prompt,
+        "max_tokens": job.length,
         "ignore_eos": True,
         "stream": True,
         "logprobs": 20 if stalls else None,
@@ -44,7 +45,7 @@ async def offer(url: str, server: psutil.Process, rate: float, seconds: float) -
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0), read_bufsize=1024) as http:
         while (elapsed := time.monotonic() - began) < seconds:
             while len(tasks) < rate * elapsed:
-                tasks.append(asyncio.create_task(ask(http, *LOAD.jobs(rng)[0], stalls=rng.random() < 0.1)))
+                tasks.append(asyncio.create_task(ask(http, LOAD.jobs(rng)[0], stalls=rng.random() < 0.1)))
             if elapsed >= reported:
                 sizes = {each.cmdline()[-1]: each.memory_info().rss >> 20 for each in server.children()}
                 print(f"{elapsed:4.0f} s, MiB:", sizes, flush=True)
@@ -55,8 +56,7 @@ async def offer(url: str, server: psutil.Process, rate: float, seconds: float) -
 
 def main(seconds: str = "120") -> None:
     with serving("HuggingFaceTB/SmolLM2-135M-Instruct", FLAGS) as (url, pid):
-        jobs = LOAD.jobs(random.Random(1))
-        capacity = run_jobs(url, jobs, LOAD.concurrency).tokens_per_second * len(jobs) / sum(each for _, each in jobs)
+        capacity = run_load(url, LOAD, random.Random(1)).requests_per_second
         print(f"it serves {capacity:.1f} requests/s")
         asyncio.run(offer(url, psutil.Process(pid), 10 * capacity, float(seconds)))
 
