@@ -1,0 +1,50 @@
+"""The files that a run leaves. They are checked before it, as it may take an hour."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from tokenbus_cli.bench.figures import Result
+from tokenbus_common.errors import FatalError
+
+PLOT_ENDINGS = (".png", ".svg", ".pdf")
+MAX_TITLE_LENGTH = 100
+
+
+@dataclass(frozen=True)
+class Files:
+    json: Path | None
+    plot: Path | None
+    title: str | None
+
+    def __post_init__(self) -> None:
+        for flag, path in (("--json", self.json), ("--plot", self.plot)):
+            if path and not _writable(path):
+                raise FatalError(f"{flag} {path}: cannot write a file there")
+        if self.title is not None and (not self.plot or len(self.title) > MAX_TITLE_LENGTH):
+            raise FatalError(f"--title is for a --plot, and has up to {MAX_TITLE_LENGTH} characters")
+        if self.plot and self.plot == self.json:
+            raise FatalError("--json and --plot name one file")
+        if self.plot and self.plot.suffix.lower() not in PLOT_ENDINGS:
+            raise FatalError(f"--plot {self.plot}: the name must end in one of {', '.join(PLOT_ENDINGS)}")
+        if self.plot and not find_spec("matplotlib"):
+            raise FatalError("--plot needs matplotlib, which is tokenbus's `plot` extra: pip install matplotlib")
+
+    def write(self, method: dict[str, Any], results: dict[str, Result]) -> None:
+        try:
+            if self.json:
+                loads = {name: asdict(result) for name, result in results.items()}
+                self.json.write_text(json.dumps({**method, "loads": loads}, indent=2) + "\n")
+            if self.plot:
+                from tokenbus_cli.bench.plot import write_plot  # matplotlib is an extra
+
+                write_plot(self.plot, results, self.title)
+        except OSError as error:
+            raise FatalError(f"cannot write the results: {error}") from None
+
+
+def _writable(path: Path) -> bool:
+    return not os.path.isdir(path) and os.access(path if os.path.exists(path) else f"{path.parent}/", os.W_OK)
