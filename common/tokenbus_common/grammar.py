@@ -3,7 +3,7 @@
 import functools
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-from tokenizers import decoders
+from tokenizers import Tokenizer, decoders
 
 from tokenbus_common.model_files import ModelCard, ModelFiles
 from tokenbus_common.vocabulary import decoder_steps, read_tokenizer
@@ -20,7 +20,9 @@ class Matchers:
                 spaces = decoders.Replace(step["replacement"], " ")
                 tokenizer.decoder = decoders.Sequence([spaces, decoders.ByteFallback(), decoders.Fuse()])
         size = max(model.vocabulary, tokenizer.get_vocab_size())
-        self._tokenizer = LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=model.end_tokens)
+        own = [token for token in _tokenizers_end(files, tokenizer) if token < model.vocabulary]
+        self.end_tokens = list(dict.fromkeys([*model.end_tokens, *own]))
+        self._tokenizer = LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=self.end_tokens)
         self._compiled = functools.lru_cache(CACHED_GRAMMARS)(self.compile)
 
     def start(self, grammar: str) -> LLMatcher:
@@ -31,3 +33,11 @@ class Matchers:
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         matcher.compute_bitmask()  # its copies inherit what this builds
         return matcher
+
+
+def _tokenizers_end(files: ModelFiles, tokenizer: Tokenizer) -> list[int]:
+    """A chat model ends its turn with it, though its config.json may name only the end of a text."""
+    end = files.json("tokenizer_config.json").get("eos_token") or files.json("special_tokens_map.json").get("eos_token")
+    text = end.get("content") if isinstance(end, dict) else end
+    token = tokenizer.token_to_id(text) if isinstance(text, str) else None
+    return [] if token is None else [token]

@@ -15,6 +15,7 @@ INHERITED = [("quantization_config",), ("eos_token_id",), ("dtype", "torch_dtype
 # Published configs leave these to transformers' defaults.
 DEFAULTS: dict[str, Json] = {"gemma3_text": {"vocab_size": 262208, "max_position_embeddings": 131072}}
 STRETCHING = ("linear", "dynamic", "yarn")  # with the other kinds, max_position_embeddings is the stretched length
+ALREADY_STRETCHED = ("gemma3_text",)  # and in these families it is so with `linear` too
 
 
 @dataclass(frozen=True)
@@ -38,17 +39,31 @@ def read_context(name: str, config: Json, settings: ModelSettings) -> Context:
         raise FatalError(f"{name} cannot be served: its config.json has no max_position_embeddings")
     own = _own_rope(config)
     kind = str(own.get("rope_type") or own.get("type") or "default")
-    original = config.get(ORIGINAL) or own.get(ORIGINAL) or positions  # Phi-3 has it beside the rope's parameters
-    factor = settings.rope_factor or own.get("factor") or 1
-    if not isinstance(original, int | float) or not isinstance(factor, int | float):
+    named = config.get(ORIGINAL) or own.get(ORIGINAL)  # Phi-3 has it beside the rope's parameters
+    original, own_factor = named or positions, own.get("factor") or 1
+    if not isinstance(original, int | float) or not isinstance(own_factor, int | float):
         raise FatalError(f"the config.json of {name} is broken: its rope's factor and {ORIGINAL} must be numbers")
+    if not named and kind == "linear" and config.get("model_type") in ALREADY_STRETCHED:
+        original = positions // own_factor
+    factor = settings.rope_factor or own_factor
     stretched = int(original * factor)
     if settings.rope_factor is None:
         return Context(positions, max(positions, stretched) if kind in STRETCHING else positions)
     if "n_positions" in config and not own:
         raise FatalError(f"--rope-factor cannot be used with {name}, which has no rope to stretch")
+    if "long_factor" in own and not settings.rope_scaling:
+        raise FatalError(f"--rope-factor cannot stretch the longrope of {name}, whose config.json lists its factors")
+    if stretched < positions:
+        raise FatalError(
+            f"--rope-factor {factor:g} would cut the context of {name} from {positions} to {stretched} tokens: it "
+            f"counts from the original {original:.0f}, so give at least {positions / original:g}. "
+            "--max-total-tokens sets a shorter context"
+        )
     kind = settings.rope_scaling or ("linear" if kind == "default" else kind)
-    return Context(stretched, stretched, {"rope_type": kind, "factor": factor, ORIGINAL: int(original)})
+    rope: Rope = {"rope_type": kind, "factor": factor, ORIGINAL: int(original)}
+    if kind == "dynamic" and original != positions:  # it begins to stretch at this length
+        rope["max_position_embeddings"] = int(original)
+    return Context(stretched, stretched, rope)
 
 
 def _own_rope(config: Json) -> Json:

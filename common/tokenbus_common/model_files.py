@@ -107,8 +107,10 @@ class ModelFiles:
         """config.json, as far as it concerns the model for text."""
         return text_config(self.json("config.json"))
 
-    def fetch_code(self) -> None:
+    def fetch_code(self, auto_class: str) -> None:
         """Bring the repository's Python files into the folder. Only for a process with --trust-remote-code."""
+        for config in (self.json("config.json"), self.config(), self.json("tokenizer_config.json")):
+            _refuse_foreign_code(config.get("auto_map"), auto_class)
         if self.commit:
             fetch_snapshot(self.source, self.commit, ["*.py", "config.json"], self._cache)  # it warns of no match
 
@@ -150,6 +152,15 @@ class ModelFiles:
                     file.seek(size * sample // 256)
                     digest.update(file.read(4096))
         return digest.hexdigest()[:16]
+
+
+def _refuse_foreign_code(auto_map: object, auto_class: str) -> None:
+    """transformers would follow `other/repo--file.Class` to another repository, and a path out of the folder."""
+    named = auto_map if isinstance(auto_map, dict) else {"AutoTokenizer": auto_map}  # its older form
+    for entry in (named.get("AutoConfig"), named.get(auto_class)):  # every class loads the config first
+        for name in map(str, entry if isinstance(entry, list) else [entry]):
+            if "--" in name or "/" in name.rpartition(".")[0]:
+                raise FatalError(f"an auto_map names {name}; --trust-remote-code admits only the repository's own code")
 
 
 def _cache_of(snapshot: Path) -> Path:

@@ -15,6 +15,8 @@ from tokenbus_common.settings import ModelSettings, ModelSource
 
 PLAIN = {"vocab_size": 9, "max_position_embeddings": 100}
 YARN = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 50}
+GEMMA = {"model_type": "gemma3_text", "rope_scaling": {"rope_type": "linear", "factor": 2.0}}
+PHI = {"rope_scaling": {"type": "longrope", "long_factor": [2]}, ORIGINAL: 20}
 
 
 @pytest.fixture
@@ -50,7 +52,8 @@ def test_gpt2_has_its_positions_and_no_rope(card):
         ({"rope_parameters": {"rope_type": "default"}}, {"rope_scaling": "dynamic"}, "dynamic", 100),
         ({"rope_scaling": YARN}, {}, "yarn", 50),
         ({"rope_parameters": {"full_attention": YARN}}, {"rope_scaling": "llama3"}, "llama3", 50),
-        ({"rope_scaling": {"type": "longrope"}, ORIGINAL: 20}, {}, "longrope", 20),
+        (GEMMA, {}, "linear", 50),
+        (PHI | {ORIGINAL: 40}, {"rope_scaling": "yarn"}, "yarn", 40),
     ],
 )
 def test_the_flags_stretch_the_original_context(card, own, flags, kind, original):
@@ -112,3 +115,36 @@ def test_an_embedding_model_takes_no_adapter_and_no_rope(card, tmp_path, flag):
     (tmp_path / "modules.json").write_text("[]")
     with pytest.raises(FatalError, match="embedding model"):
         card(**flag)
+
+
+@pytest.mark.parametrize(
+    ("own", "cause"),
+    [(GEMMA, "from 100 to 75 tokens.*at least 2"), ({"rope_scaling": YARN}, "would cut"), (PHI, "longrope")],
+)
+def test_a_factor_that_would_not_stretch_is_refused(card, own, cause):
+    with pytest.raises(FatalError, match=cause):
+        card(PLAIN | own, rope_factor=1.5)
+
+
+def test_gemmas_context_already_includes_its_factor(card):
+    with pytest.raises(FatalError, match="context length is 100"):
+        card(PLAIN | GEMMA, max_total_tokens=101)
+    assert card(PLAIN | GEMMA, rope_factor=4, rope_scaling="dynamic").rope["max_position_embeddings"] == 50
+
+
+@pytest.mark.parametrize(
+    ("file", "auto_map", "auto_class"),
+    [
+        ("config.json", {"AutoModel": "other/repo--file.Class"}, "AutoModel"),
+        ("config.json", {"AutoConfig": "/elsewhere/file.Class"}, "AutoTokenizer"),
+        ("tokenizer_config.json", {"AutoTokenizer": [None, "other/repo--file.Class"]}, "AutoTokenizer"),
+        ("tokenizer_config.json", ["repo--file.Class", None], "AutoTokenizer"),
+    ],
+)
+def test_trust_does_not_reach_beyond_the_repository(card, tmp_path, file, auto_map, auto_class):
+    card(PLAIN | {"auto_map": {"AutoTokenizer": "names/no-code", "AutoModelForMaskedLM": "never/loaded--file.Class"}})
+    files = ModelFiles(str(tmp_path), None)
+    files.fetch_code(auto_class)
+    (tmp_path / file).write_text(json.dumps({"auto_map": auto_map}))
+    with pytest.raises(FatalError, match="only the repository's own code"):
+        files.fetch_code(auto_class)

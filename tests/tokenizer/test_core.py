@@ -7,6 +7,7 @@ from tokenizers import processors
 from tests.cards import save_adapter
 from tests.servers import REAL_MODEL, until
 from tokenbus_common.errors import FatalError
+from tokenbus_common.grammar import Matchers
 from tokenbus_common.messages import Encode, Route, Welcome
 from tokenbus_common.model_files import ModelFiles
 from tokenbus_common.request import Ask
@@ -163,3 +164,14 @@ def test_an_adapter_goes_on_by_its_index_unless_it_has_changed(tiny_model, tmp_p
     assert [answer(core, prompt="x", model=name).adapter for name in (None, "model", "a", "b")] == [None, None, 0, 1]
     assert answer(core, prompt="x", model="c").code == "unknown_model"
     assert answer(core, prompt="x", model="a", output=[1], adapter_digest="another").code == "unavailable"
+
+
+def test_a_finished_grammar_allows_the_tokenizers_end_token_too(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    transformers.AutoTokenizer.from_pretrained(folder, eos_token="<300>").save_pretrained(folder)
+    submit = answer(welcomed(folder), prompt="a", sampling={"structured_outputs": {"choice": ["b"]}})
+    files = ModelFiles(str(folder), None)
+    matcher = Matchers(files, files.card("model", ModelSettings())).start(submit.grammar)
+    matcher.consume_tokens(matcher.compute_ff_tokens())
+    allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
+    assert allowed == submit.stop_tokens == [300, 332]

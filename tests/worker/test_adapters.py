@@ -1,5 +1,6 @@
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from tests.models import (
     FAMILY_SETTINGS,
@@ -60,3 +61,11 @@ def test_what_cannot_be_applied_is_refused_by_name(tiny_model, tmp_path, setting
     save_adapter(tmp_path / "adapter", save_tiny_model(tmp_path / "model", **sizes), **settings)
     with pytest.raises(FatalError, match=cause):
         load()
+
+
+def test_factors_for_a_vision_tower_are_ignored(tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    towers = "vision_tower.vision_model", "model.vision_tower", "model.visual"
+    factors = {f"base_model.model.{tower}.q_proj.lora_A.weight": torch.ones(2, 4) for tower in towers}
+    save_file(factors, tmp_path / "adapter_model.safetensors")
+    Adapters({"mine": tmp_path}).check_all_used()

@@ -11,13 +11,15 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
+from structlog.testing import capture_logs
 
 from tests.models import cpu, loader_for, our_logits, save_tiny_model, transformers_logits
+from tests.published import CONFIGS, publish
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model_files import ModelFiles
 from tokenbus_worker.backends.cpu import CpuBackend
 from tokenbus_worker.batch import Batch, pack
-from tokenbus_worker.models import read_family
+from tokenbus_worker.models import FAMILIES, read_family
 from tokenbus_worker.selfcheck import check_kernels
 from tokenbus_worker.weights.adapters import Adapters
 from tokenbus_worker.weights.checkpoint import RandomCheckpoint
@@ -181,3 +183,15 @@ def test_a_repository_s_code_runs_only_when_trusted(olmo, tmp_path, backend, mon
     trusted = read_family(ModelFiles(str(own), None), None, trust_remote_code=True).build(loader)
     hidden = torch.randn(3, 72)
     assert torch.equal(trusted.logits(hidden), 2 * plain.logits(hidden))
+
+
+def test_a_family_of_our_own_goes_before_the_repository_s_code(olmo, tmp_path):
+    folder = edited(olmo, tmp_path / "phi", model_type="phi3", auto_map={"AutoModelForCausalLM": "own.Own"})
+    with capture_logs() as lines:
+        assert type(read_family(ModelFiles(str(folder), None), None, trust_remote_code=True)) is FAMILIES["phi3"]
+    assert lines[0]["model_type"] == "phi3"
+
+
+def test_a_published_quantization_gives_the_logits_of_its_plain_twin(olmo, tmp_path, backend):
+    publish(olmo, tmp_path / "coded", tmp_path / "twin", CONFIGS["gptq-act-order"])
+    assert error(our_logits(tmp_path / "coded", backend, TOKENS), transformers_logits(tmp_path / "twin", TOKENS)) < 5e-3

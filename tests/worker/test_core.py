@@ -1,12 +1,15 @@
 """A worker's start-up, and what it does when a step goes wrong."""
 
+import json
+import shutil
 import sys
 
 import pytest
 import torch
 from structlog.testing import capture_logs
 
-from tests.models import FAMILY_SETTINGS, save_tiny_model
+from tests.models import FAMILY_SETTINGS
+from tests.published import CONFIGS, publish
 from tokenbus_common.errors import FatalError
 from tokenbus_common.link import LinkLostError
 from tokenbus_common.messages import Meet, Welcome
@@ -18,6 +21,7 @@ from tokenbus_worker.devices.claims import claim
 from tokenbus_worker.devices.cpu import CpuDevice
 from tokenbus_worker.rehearsal import rehearsal
 from tokenbus_worker.sizing import count_blocks, count_states
+from tokenbus_worker.weights.coded import Coded
 
 
 def join(worker, folder):
@@ -108,16 +112,53 @@ def test_each_claim_takes_another_gpu_until_none_is_left(tmp_path):
 
 @pytest.mark.parametrize(("room", "states", "batch_size"), [(10**6, 136, 64), (2000, 9, 6), (600, 2, 1)])
 def test_the_state_cache_always_leaves_a_place_for_a_snapshot(room, states, batch_size):
-    assert count_states(100, room, 64) == (states, batch_size)
+    assert count_states(10, 100, room, 64, None) == (states, batch_size)
 
 
-def test_pairs_that_cannot_work_are_refused_with_the_reason(tiny_model, tmp_path):
-    recurrent = save_tiny_model(tmp_path / "lfm2", "lfm2", **FAMILY_SETTINGS["lfm2"])
+def test_the_state_cache_takes_what_an_explicit_kv_cache_leaves():
+    assert count_states(10, 100, 2000, 64, asked_tokens=16 * 149) == (4, 2)
+    with pytest.raises(FatalError, match=r"state cache does not fit.*--kv-cache-tokens"):
+        count_states(10, 100, 2000, 64, asked_tokens=16 * 180)
+    with pytest.raises(FatalError, match="KV cache does not fit"):
+        count_states(10, 100, 2000, 64, asked_tokens=16 * 200)
+
+
+def test_wrong_fp8_products_are_refused(tiny_model, tmp_path, monkeypatch):
+    def faulty(self, weight, bias):
+        return matrix(self, weight.dense().flip(0) if isinstance(weight, Coded) else weight, bias)
+
+    publish(tiny_model, tmp_path / "fp8", tmp_path / "twin", CONFIGS["fp8"])
+    join(worker(), tmp_path / "fp8")
+    matrix = CpuBackend.matrix
+    monkeypatch.setattr(CpuBackend, "matrix", faulty)
+    with pytest.raises(FatalError, match="--disable-custom-kernels"):
+        join(worker(), tmp_path / "fp8")
+
+
+def test_more_swap_space_than_the_host_has_is_refused(tiny_model):
+    with pytest.raises(FatalError, match="--swap-space is 60000 GiB"):
+        join(worker(swap_space=60000), tiny_model)
+
+
+def test_pairs_that_cannot_work_are_refused_before_any_weights_are_read(tiny_model, tmp_path, monkeypatch):
+    def variant(name, **changes):
+        config = shutil.copytree(tiny_model, tmp_path / name) / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+        return str(config.parent)
+
+    recurrent = variant("lfm2", model_type="lfm2", **FAMILY_SETTINGS["lfm2"])
+    coded, borrowed = variant("awq", quantization_config=CONFIGS["awq"]), variant("olmo", model_type="olmo2")
+    other = variant("other", vocab_size=400)
+    (tmp_path / "other/tokenizer.json").unlink()
+    monkeypatch.setattr("tokenbus_worker.assembly.SafetensorsCheckpoint", None)
     for model, settings, cause in [
         (recurrent, {"speculate": 2}, "recurrent"),
-        (tiny_model, {"speculate": 2, "draft_model": str(recurrent)}, "recurrent"),
-        (tiny_model, {"speculate": 2, "draft_model": str(save_tiny_model(tmp_path, vocab_size=400))}, "vocabulary"),
-        (tiny_model, {"swap_space": 60000}, "--swap-space is 60000 GiB"),
+        (coded, {"quantize": "int8"}, "ordinary weights"),
+        (borrowed, {"cuda_graphs": "1"}, "--cuda-graphs"),
+        (tiny_model, {"speculate": 2, "draft_model": recurrent}, "recurrent"),
+        (tiny_model, {"speculate": 2, "draft_model": other}, "vocabulary"),
+        (tiny_model, {"speculate": 2, "draft_model": coded, "quantize": "int8"}, "--draft-model .* are int4"),
+        (tiny_model, {"speculate": 2, "draft_model": borrowed, "cuda_graphs": "1"}, "--cuda-graphs .* --draft-model"),
     ]:
         with pytest.raises(FatalError, match=cause):
             join(worker(**settings), model)

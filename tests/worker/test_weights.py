@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 
 from tests.published import CONFIGS, compressed, floats, packed, publish, quantize
 from tokenbus_common.errors import FatalError
-from tokenbus_worker.weights import rounding
+from tokenbus_worker.weights import heap, rounding
 from tokenbus_worker.weights.checkpoint import RandomCheckpoint, SafetensorsCheckpoint
 from tokenbus_worker.weights.coded import GROUP_SIZES
 from tokenbus_worker.weights.cutting import join_rows, take_columns, take_rows
@@ -241,3 +241,26 @@ def test_rounding_takes_extreme_groups(code_type, most):
     assert not dense[0].any()
     assert ((dense - original).abs().amax(1) <= most * original.abs().amax(1) + 1e-7).all()
     assert round_weight(row[None] * 1e37, code_type).dense().isfinite().all()
+
+
+def test_a_tensor_is_read_without_the_header(store, tmp_path):
+    checkpoint = store({"a.weight": noise(8, 8), "b.weight": noise(3, 5).half()})
+    with next(tmp_path.iterdir()).open("r+b") as file:
+        file.write(bytes(64))
+    assert torch.equal(checkpoint.tensor("b.weight", (3, 5)), noise(3, 5).half())
+
+
+def test_a_tensor_may_lie_unaligned(tmp_path):
+    header = json.dumps({"a.weight": {"dtype": "F32", "shape": [2, 3], "data_offsets": [0, 24]}}).encode().ljust(101)
+    (path := tmp_path / "odd").write_bytes(len(header).to_bytes(8, "little") + header + noise(2, 3).numpy().tobytes())
+    assert torch.equal(SafetensorsCheckpoint([path], None).tensor("a.weight", (2, 3)), noise(2, 3))
+
+
+def test_the_heap_is_swept_by_the_bytes_read_and_not_for_each_tensor(store, monkeypatch):
+    sweeps = []
+    monkeypatch.setattr(heap, "SWEEP_BYTES", 512)
+    monkeypatch.setattr(heap.ctypes, "CDLL", lambda _: type("Libc", (), {"malloc_trim": sweeps.append}))
+    checkpoint = store({"a.weight": noise(8, 8)})
+    for _ in range(5):
+        checkpoint.tensor("a.weight", (8, 8))
+    assert len(sweeps) == 2

@@ -60,12 +60,11 @@ class Template:
         tools = [tool.function.name for tool in chat.tools if chat.tool_choice != "none"]
         if not tools:
             return Reading(reasoning=reasoning, new_text=not constrained)
-        parallel = chat.parallel_tool_calls and not isinstance(chat.tool_choice, NamedTool)
         return Reading(
             reasoning=reasoning,
             tool_format=self.tool_format,
             tools=tools,
-            parallel_calls=parallel,
+            parallel_calls=several_calls(chat),
             call_salt=salt,
             new_text=not constrained,
         )
@@ -99,6 +98,10 @@ def forced_tools(chat: Chat) -> list[Tool]:
     if not tools:
         raise RequestError("tool_choice asks for a tool that is not among the tools")
     return tools
+
+
+def several_calls(chat: Chat) -> bool:
+    return chat.parallel_tool_calls and not isinstance(chat.tool_choice, NamedTool)
 
 
 def _as_templates_expect(message: ChatMessage) -> Json:

@@ -12,7 +12,7 @@ class Encoder:
 
     def __init__(self, files: ModelFiles, trust_remote_code: bool = False) -> None:
         if trust_remote_code:
-            files.fetch_code()
+            files.fetch_code("AutoTokenizer")
         try:
             self.tokenizer = (
                 AutoTokenizer.from_pretrained(files.folder, trust_remote_code=trust_remote_code)

@@ -7,9 +7,9 @@ from tokenbus_common.errors import RequestError
 from tokenbus_common.grammar import Matchers
 from tokenbus_common.messages import Answer, Encode, Reading, Submit
 from tokenbus_common.model_files import ModelCard, ModelFiles
-from tokenbus_common.request import Ask, NamedTool
+from tokenbus_common.request import Ask
 from tokenbus_common.tool_formats import TOOL_FORMATS
-from tokenbus_tokenizer.chat import Template, forced_tools
+from tokenbus_tokenizer.chat import Template, forced_tools, several_calls
 from tokenbus_tokenizer.checks import check, check_tokens, prompt_limit
 from tokenbus_tokenizer.encoder import Encoder
 from tokenbus_tokenizer.grammars import call_grammar, structure_grammar, vet
@@ -41,6 +41,7 @@ class Preparer:
             salt = int.from_bytes(blake2b(f"{ask.sampling.seed} {given}".encode(), digest_size=7).digest())
             reading = self._template.reading(ask.chat, given, bool(grammar), salt)
         ends = [*model.end_tokens, *self._encoder.end_tokens] if grammar or not ask.sampling.ignore_eos else []
+        ends += self._matchers.end_tokens if grammar else []
         submit = Submit(
             route=request.route,
             prompt=_truncated(prompt, ask),
@@ -64,8 +65,8 @@ class Preparer:
     def _grammar(self, ask: Ask) -> str | None:
         structure, tools = ask.sampling.structured_outputs, forced_tools(ask.chat) if ask.chat else []
         if tools and ask.chat:  # a call leaves no answer for a structure to apply to
-            several = ask.chat.parallel_tool_calls and not isinstance(ask.chat.tool_choice, NamedTool)
-            grammar = call_grammar(tools, several, TOOL_FORMATS[self._template.tool_format], self._encoder.added_token)
+            form = TOOL_FORMATS[self._template.tool_format]
+            grammar = call_grammar(tools, several_calls(ask.chat), form, self._encoder.added_token)
         elif structure:
             grammar = structure_grammar(structure)
         else:

@@ -9,7 +9,6 @@ from tokenbus_common.errors import FatalError
 from tokenbus_common.messages import Welcome
 from tokenbus_common.model_files import ModelFiles
 from tokenbus_common.settings import ModelSource, WorkerSettings
-from tokenbus_common.vocabulary import read_tokenizer
 from tokenbus_worker.backends import open_backend
 from tokenbus_worker.devices.interface import Device
 from tokenbus_worker.drafts.lookup import look_up
@@ -19,6 +18,7 @@ from tokenbus_worker.graphs import Graphs
 from tokenbus_worker.loader import Loader
 from tokenbus_worker.model import Family, Model
 from tokenbus_worker.models import read_family
+from tokenbus_worker.models.conflicts import check_settings, check_vocabulary
 from tokenbus_worker.ranks import Ranks
 from tokenbus_worker.runner import Runner
 from tokenbus_worker.selfcheck import check_kernels
@@ -35,9 +35,9 @@ class Assembly:
         card = welcome.model
         self.files = ModelFiles.matching(card, source)
         self._family = read_family(self.files, card.rope, source.trust_remote_code)
+        check_settings(card.name, self._family, settings)
+        self._draft = self._read_draft(settings.draft_model) if settings.draft_model else None
         checkpoint = self._checkpoint(self.files, self._family)
-        if settings.quantize and checkpoint.code_type:
-            raise FatalError(f"--quantize is for ordinary weights, and those of {card.name} are {checkpoint.code_type}")
         backend = open_backend(
             "reference" if settings.disable_custom_kernels else settings.backend, device, checkpoint.dtype
         )
@@ -58,20 +58,19 @@ class Assembly:
         if self._settings.speculate:
             drafter, rows = self._drafter(runner), min(self._device.draft_rows, batch_tokens)
             runner.speculation = Speculation(self._device, runner.slots, drafter, rows)
-            if runner.allocate(1).states:
-                raise FatalError(
-                    "--speculate cannot be used with a recurrent model, whose state cannot take a draft back"
-                )
         return runner
 
-    def _drafter(self, runner: Runner) -> Drafter:
-        if not self._settings.draft_model:
-            return look_up
-        files = ModelFiles(self._settings.draft_model, None, download_dir=self._source.download_dir)
-        ours, theirs = (read_tokenizer(each).get_vocab(with_added_tokens=False) for each in (self.files, files))
-        if ours != theirs:
-            raise FatalError(f"--draft-model {files.source} has another vocabulary than {self._welcome.model.name}")
+    def _read_draft(self, model: str) -> tuple[ModelFiles, Family]:
+        files = ModelFiles(model, None, download_dir=self._source.download_dir)
+        check_vocabulary(self._welcome.model.name, self.files, files)
         family = read_family(files, None, self._source.trust_remote_code)
+        check_settings(f"--draft-model {files.source}", family, self._settings)
+        return files, family
+
+    def _drafter(self, runner: Runner) -> Drafter:
+        if not self._draft:
+            return look_up
+        files, family = self._draft
         loader = replace(self.loader, checkpoint=self._checkpoint(files, family), adapters=Adapters({}))
         runner.graphs.append(Graphs(loader.backend, runner.slots, self._build(family, loader)))
         return DraftModel(runner.graphs[-1], runner.sampler, self._family.vocab_size)

@@ -45,9 +45,9 @@ class Embedder:
         disable_progress_bar()
         self._place = device.place
         self._poolings, self._normalizes = _read_modules(files)
-        files.weight_files()
         if trust_remote_code:
-            files.fetch_code()
+            files.fetch_code("AutoModel")
+        files.weight_files()
         try:
             model = AutoModel.from_pretrained(
                 files.folder, dtype=dtype, trust_remote_code=trust_remote_code, use_safetensors=True

@@ -15,6 +15,8 @@ from tokenbus_worker.ranks import Ranks
 from tokenbus_worker.rehearsal import rehearsal
 from tokenbus_worker.runner import Runner
 from tokenbus_worker.weights.checkpoint import RandomCheckpoint
+from tokenbus_worker.weights.coded import GROUP_SIZES, Weight
+from tokenbus_worker.weights.grouping import regroup
 
 LENGTHS = [2, 17, 70]  # within a block, across its edge, and over several
 VOCABULARY, BLOCKS = 304, 8
@@ -23,11 +25,25 @@ TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}  # 
 KV_TOLERANCE = {"auto": 0, "int8": 1e-2, "fp8": 5e-2}  # more, since a value may round to the neighbouring code
 
 
+class _RandomFp8(RandomCheckpoint):
+    """--quantize has no FP8 to stand in for a published checkpoint's."""
+
+    def linear(self, name: str, outputs: int, inputs: int) -> Weight:
+        weight = self.tensor(f"{name}.weight", (outputs, inputs))
+        if outputs == VOCABULARY:  # publishers leave the embedding and the output head alone
+            return weight
+        owners = torch.arange(inputs) // max(GROUP_SIZES)
+        peaks = torch.stack([group.abs().amax(1) for group in weight.float().split(max(GROUP_SIZES), 1)], 1)
+        scales = peaks / torch.finfo(torch.float8_e4m3fn).max
+        codes = (weight / scales[:, owners]).to(torch.float8_e4m3fn).view(torch.uint8)
+        return regroup("fp8", codes, scales, None, owners)
+
+
 def check_kernels(family: Family, real: Loader) -> float:
     """Returns the relative error of the logits, unless that is too large."""
     device, small, published = real.device, family.miniature(VOCABULARY), real.checkpoint.code_type
     ours = Loader(
-        RandomCheckpoint(real.checkpoint.dtype, torch.device("cpu")),
+        (_RandomFp8 if published == "fp8" else RandomCheckpoint)(real.checkpoint.dtype, torch.device("cpu")),
         real.backend,
         Ranks(RankSettings(), device.collectives),
         device,

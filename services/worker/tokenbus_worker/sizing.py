@@ -44,15 +44,24 @@ def count_blocks(block_bytes: int, room: int, usual_bytes: int | None, longest: 
     return blocks
 
 
-def count_states(state_bytes: int, room: int, batch_size: int) -> tuple[int, int]:
-    """The places in the state cache, in up to half of the room, and the batch size that leaves some for snapshots."""
+def count_states(
+    block_bytes: int, state_bytes: int, room: int, batch_size: int, asked_tokens: int | None
+) -> tuple[int, int]:
+    """The places in the state cache, and the batch size that leaves some of them for snapshots.
+
+    They take up to half of the room, or whatever a KV cache of `asked_tokens` leaves.
+    """
     if not state_bytes:
         return 0, batch_size
-    states = min(2 * batch_size + 8, room // 2 // state_bytes - 1)
+    kv_bytes = (count_blocks(block_bytes, room, None, 0, asked_tokens) + 1) * block_bytes if asked_tokens else 0
+    share = room - kv_bytes if asked_tokens else room // 2
+    states = min(2 * batch_size + 8, share // state_bytes - 1)  # one is the spare
     if states < 2:
+        rival, advice = ("--kv-cache-tokens", "Lower that, or raise") if asked_tokens else ("the KV cache", "Raise")
         raise FatalError(
-            f"the state cache does not fit: one state takes {state_bytes / GIB:.2f} GiB, and the weights leave "
-            f"{max(room, 0) / GIB:.2f} GiB. Raise --tensor-parallel or, on a GPU, --cuda-memory-fraction"
+            f"the state cache does not fit: it needs 3 states, which take {3 * state_bytes / GIB:.2f} GiB, and "
+            f"{max(share, 0) / GIB:.2f} GiB is left beside the weights and {rival}. {advice} --tensor-parallel or, "
+            "on a GPU, --cuda-memory-fraction"
         )
     return states, min(batch_size, states * 2 // 3)
 

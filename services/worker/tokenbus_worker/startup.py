@@ -39,8 +39,6 @@ def load(welcome: Welcome, source: ModelSource, settings: WorkerSettings, device
     most_rows = max(batch_size, device.draft_rows) if settings.speculate else batch_size
     graph_sizes = _graph_sizes(settings, backend, ranks, min(most_rows, batch_tokens))
     runner = assembly.runner(batch_size, batch_tokens)
-    if settings.cuda_graphs and graph_sizes and not runner.graphs[0].model.capturable:
-        raise FatalError("--cuda-graphs cannot be used with transformers' modelling code")
 
     def rehearse(lengths: list[int]) -> None:
         for step in rehearsal(lengths, card.vocabulary, blocks=1):
@@ -54,8 +52,8 @@ def load(welcome: Welcome, source: ModelSource, settings: WorkerSettings, device
         rehearse([max(2, min(rows, card.max_total_tokens - 1))])
     each = min(card.max_total_tokens - 1, -(-batch_tokens // batch_size) + 1)
     room = device.room(lambda: rehearse([max(2, each)] * batch_size))
-    states, seats = count_states(state_bytes, room, batch_size)
-    room -= states * state_bytes
+    states, seats = count_states(block_bytes, state_bytes, room, batch_size, settings.kv_cache_tokens)
+    room -= (states + 1) * state_bytes
     blocks = count_blocks(block_bytes, room, device.usual_cache_bytes, card.max_total_tokens, settings.kv_cache_tokens)
     capacity = Capacity(
         blocks=blocks,

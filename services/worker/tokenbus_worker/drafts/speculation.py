@@ -55,7 +55,7 @@ class Speculation:
 
     def catch_up(self, step: Step) -> None:
         """Drafts follow from the last tokens, and a sequence goes on from where its last draft went wrong."""
-        while self._unread and (step.drafts or self._unread[-1].drafts or self._unread[0].done()):
+        while self._unread and (self._unread[-1].drafts or self._may_draft(step) or self._unread[0].done()):
             self._read(self._unread.popleft())
         for sequence in step.leaves:
             self._records.pop(sequence, None)
@@ -82,6 +82,11 @@ class Speculation:
             slots, positions, tokens = np.array(cells).T
             self._slots.write(slots, positions, self._device.upload(tokens.astype(np.int32)))
         return {sequence: draft for sequence, draft in drafts.items() if draft}
+
+    def _may_draft(self, step: Step) -> bool:
+        """Alike on all ranks: only a flight with drafts sets a pause, and each of those is read by the next step."""
+        records = map(self._records.get, step.drafts)
+        return sum(step.counts) < self.rows and any(record and not record.pause for record in records)
 
     def _read(self, flight: Flight) -> None:
         accepted = dict.fromkeys(flight.drafts, -1)

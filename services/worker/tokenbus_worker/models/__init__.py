@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from tokenbus_common.errors import FatalError, explain
+from tokenbus_common.logs import log
 from tokenbus_common.model_files import ModelFiles
 from tokenbus_worker.model import Family
 from tokenbus_worker.models import gemma3, gpt2, lfm2, llama, mistral, mixtral, phi3, qwen2, qwen3, qwen3_5, qwen3_moe
@@ -29,7 +30,9 @@ def read_family(files: ModelFiles, rope_flags: dict[str, Any] | None = None, tru
     kind = str(raw.get("model_type"))
     own_code = trust_remote_code and "AutoModelForCausalLM" in str(raw.get("auto_map"))
     try:
-        if kind in FAMILIES and not own_code:
+        if kind in FAMILIES:
+            if own_code:
+                log.info("tokenbus's own family serves this model, and not the repository's code", model_type=kind)
             return FAMILIES[kind].model_validate(raw, context=rope_flags)
         from tokenbus_worker.models.borrowed import borrow  # importing transformers would double a start-up
 

@@ -26,10 +26,8 @@ class Lfm2(Layered):
 
     @classmethod
     def respell(cls, fields: Json, rope_flags: Json) -> Json:
-        inner, layers = (
-            fields.get("block_ff_dim", fields.get("intermediate_size", 0)),
-            fields.get("num_hidden_layers", 0),
-        )
+        inner: int = fields["block_ff_dim"] if "block_ff_dim" in fields else fields.get("intermediate_size", 0)
+        layers = fields.get("num_hidden_layers", 0)
         if fields.get("block_auto_adjust_ff_dim", True):
             inner, unit = int(2 * inner / 3), fields.get("block_multiple_of", 256)
             if multiplier := fields.get("block_ffn_dim_multiplier", 1):

@@ -101,6 +101,10 @@ class Layered(Llama):
             raise ValueError("layer_types must have num_hidden_layers entries")
         return self
 
+    @property
+    def recurrent(self) -> bool:
+        return not set(self.layer_types) <= {"full_attention", "sliding_attention"}
+
     def miniature(self, vocabulary: int) -> Self:
         types = tuple(sorted(set(self.layer_types)))
         return super().miniature(vocabulary).model_copy(update={"layer_types": types, "num_hidden_layers": len(types)})

@@ -15,7 +15,7 @@ from torch import Tensor
 from tokenbus_common.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from tokenbus_common.errors import FatalError, explain
 from tokenbus_worker.parts import Part, Split
-from tokenbus_worker.weights.checkpoint import text_name
+from tokenbus_worker.weights.checkpoint import in_tower, text_name
 
 
 class _Config(BaseModel):
@@ -52,7 +52,7 @@ class _Adapter:
             raise FatalError(f"cannot read the adapter {name}: {error}") from None
         self._tensors = {key.removeprefix("base_model.model."): tensor for key, tensor in stored.items()}
         self._keys = {text_name(key): key for key in self._tensors}
-        self.unused = set(self._tensors)
+        self.unused = {key for key in self._tensors if not in_tower(key)}
 
     def factors(self, part: Part, inputs: Split) -> tuple[Tensor, Tensor]:
         """[rank, inputs] and [outputs, rank], with a rank of 0 if it leaves that layer alone."""

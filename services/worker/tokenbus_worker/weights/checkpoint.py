@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tokenbus_common.errors import FatalError
 from tokenbus_worker.weights.coded import CodeType, Weight
 from tokenbus_worker.weights.formats import choose_format
+from tokenbus_worker.weights.heap import Sweeper
+from tokenbus_worker.weights.stored import FLOAT_TYPES, Stored, list_tensors
 
-FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 PREFIXES = {
     "model.language_model.": "model.",
     "language_model.model.": "model.",
@@ -45,26 +45,15 @@ class Checkpoint(Protocol):
         """The number of weights in the stored matrices."""
 
 
-@dataclass(frozen=True)
-class _Entry:
-    path: Path
-    name: str
-    type: str
-    shape: tuple[int, ...]
-
-    def read(self) -> Tensor:
-        with _open(self.path) as file:  # each time, so that the tensor alone holds the mapping
-            tensor: Tensor = file.get_tensor(self.name)
-        return tensor
-
-
 class SafetensorsCheckpoint:
     def __init__(
         self, paths: list[Path], dtype: torch.dtype | None, quantization_config: dict[str, Any] | None = None
     ) -> None:
         self._format = choose_format(quantization_config) if quantization_config else None
         self.code_type = self._format.code_type if self._format else None
-        self._entries = {text_name(entry.name): entry for path in paths for entry in _list(path)}
+        listed = (entry for path in paths for entry in list_tensors(path))
+        self._entries = {text_name(entry.name): entry for entry in listed if not in_tower(entry.name)}
+        self._sweeper = Sweeper()
         self._refuse_strays()
         types = Counter(e.type for name, e in self._entries.items() if len(e.shape) == 2 and name.endswith(".weight"))
         stored = next((name for name, _ in types.most_common() if name in FLOAT_TYPES or not self._format), "none")
@@ -111,7 +100,7 @@ class SafetensorsCheckpoint:
             if part in ("qweight", "weight_packed", "scales") and not self._codes(layer):
                 raise FatalError(f"{name} is stored, but config.json has no quantization_config that applies it")
 
-    def _codes(self, layer: str) -> _Entry | None:
+    def _codes(self, layer: str) -> Stored | None:
         """The tensors say which layers were left alone: the lists in the config name them in too many ways."""
         entry = self._format and self._entries.get(text_name(f"{layer}.{self._format.codes_name}"))
         return entry if entry and entry.type not in FLOAT_TYPES else None
@@ -123,6 +112,7 @@ class SafetensorsCheckpoint:
             raise FatalError(
                 f"{name} has the shape {entry.shape} in {entry.path.name}, but config.json says {shapes[0]}"
             )
+        self._sweeper.note(entry.end - entry.start)
         return entry.read()
 
 
@@ -150,18 +140,9 @@ def text_name(name: str) -> str:
     return name
 
 
-def _list(path: Path) -> list[_Entry]:
-    with _open(path) as file:
-        names = [name for name in file.keys() if TOWERS.isdisjoint(name.split(".")[:2])]  # noqa: SIM118 (no dict)
-        slices = {name: file.get_slice(name) for name in names}
-        return [_Entry(path, name, stored.get_dtype(), tuple(stored.get_shape())) for name, stored in slices.items()]
-
-
-def _open(path: Path) -> safe_open:
-    try:
-        return safe_open(path, "pt")
-    except (SafetensorError, OSError) as error:
-        raise FatalError(f"cannot read {path}: {error}") from None
+def in_tower(name: str) -> bool:
+    """Whether it belongs to a part of a multimodal model that text never passes through."""
+    return not TOWERS.isdisjoint(name.split(".")[:2])
 
 
 class RandomCheckpoint:

@@ -44,7 +44,7 @@ def find_code(files: ModelFiles, own_code: bool) -> tuple[Any, Any]:
     }
     kind, named = str(raw.get("model_type")), raw.get("auto_map") or {}
     if own_code:
-        files.fetch_code()
+        files.fetch_code("AutoModelForCausalLM")
     if own_code and "AutoConfig" in named:
         config = _own_class(files, named["AutoConfig"]).from_dict(raw)
     elif kind in transformers.CONFIG_MAPPING:
@@ -67,8 +67,6 @@ def _untagged(value: dict[str, Any]) -> object:
 
 
 def _own_class(files: ModelFiles, reference: str) -> Any:
-    if "--" in reference or "/" in reference:
-        raise FatalError(f"its auto_map names {reference}; --trust-remote-code admits only the repository's own code")
     return get_class_from_dynamic_module(reference, str(files.folder), local_files_only=True)
 
 
