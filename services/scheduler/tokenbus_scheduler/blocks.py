@@ -55,9 +55,10 @@ class BlockPool:
 
     def name(self, block: int, key: bytes) -> None:
         """Offer a held, full block. Of two with the same contents, the first keeps the key unless it is free."""
-        self.drop(key)
-        if key not in self._by_key:
-            self._by_key[key], self._keys[block] = block, key
+        if key in self._by_key:
+            self.drop(key)
+        if self._by_key.setdefault(key, block) == block:
+            self._keys[block] = key
 
     def store(self, key: bytes) -> int | None:
         """Make the key the most recent. If it is new, returns the free block that the caller must fill."""

@@ -33,10 +33,9 @@ class Cache:
     def offer(self, sequence: Sequence, tokens: int) -> None:
         """Name the full blocks among its first tokens, which must be certain and in steps that were sent."""
         if tokens // BLOCK_TOKENS > sequence.named and sequence.offers:
-            keys = sequence.keys(tokens)
-            for index in range(sequence.named, len(keys)):
-                self.pool.name(sequence.table[index], keys[index])
-            sequence.named = len(keys)
+            for key in sequence.keys(tokens, sequence.named):
+                self.pool.name(sequence.table[sequence.named], key)
+                sequence.named += 1
 
     def release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.table)

@@ -1,9 +1,8 @@
 """The scheduler's core: messages and a clock in, messages out. It follows each attempt from its arrival to its end."""
 
-import heapq
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter
 
 from tokenbus_common.errors import ErrorCode
 from tokenbus_common.logs import log
@@ -26,13 +25,15 @@ from tokenbus_common.messages import (
     Roster,
     StepResult,
     Submit,
-    Tokens,
     Welcome,
 )
 from tokenbus_common.shell import Core
 from tokenbus_common.tracing import Span
+from tokenbus_scheduler.batches import Batches
 from tokenbus_scheduler.group import Group
+from tokenbus_scheduler.line import Line
 from tokenbus_scheduler.membership import Membership, Seat
+from tokenbus_scheduler.placement import best_group
 from tokenbus_scheduler.roster import draw_roster
 from tokenbus_scheduler.sequence import ENDED_AT, Sequence
 
@@ -46,9 +47,9 @@ class Scheduler(Core):
         self._welcome, self._own = welcome, own
         self.membership = Membership(welcome.model.weights)
         self.sequences: dict[int, Sequence] = {}  # by attempt
-        self._queue: list[tuple[tuple[int, int], Sequence]] = []  # a heap; those that have ended are skipped
+        self._line = Line()
         self._placed: dict[Sequence, Group] = {}
-        self._stranded: dict[Sequence, float] = {}  # until when
+        self._load: Counter[str] = Counter()  # sequences by gateway and by detokenizer
         self._largest = 0  # the longest sequence that a group can hold, counting groups that may yet come back
         self._arrivals = itertools.count()
         self._roster_due = math.inf
@@ -81,15 +82,10 @@ class Scheduler(Core):
         mail: Mail = []
         self._place(now)
         for group in self.membership.groups.values():
-            while step := group.plan(now):
-                mail += [(rank, step) for rank in group.ranks]
-            while group.started:
-                mail.append(self._start(group.started.pop(), now))
-            while group.preempted:
-                self._enqueue(sequence := group.preempted.pop())
-                mail.append((sequence.route.gateway, Notice(attempt=sequence.attempt, event="preempted")))
-        for sequence in [each for each, deadline in self._stranded.items() if now > deadline]:
-            self._largest = self._room()
+            if group.changed:
+                mail += self._plan(group, now)
+        for sequence in self._line.expired(now):
+            self._largest = self.membership.room
             cause = f"no worker that can hold {sequence.need} tokens has joined in {sequence.patience:g} s"
             mail += self._fail(sequence, "unavailable", cause)
         if now >= self._roster_due:
@@ -102,7 +98,7 @@ class Scheduler(Core):
         return ROSTER_INTERVAL if self._roster_due < math.inf else math.inf
 
     def _roster(self) -> Roster:
-        return draw_roster(self._own, self.membership, self.sequences.values())
+        return draw_roster(self._own, self.membership, len(self.sequences), self._load)
 
     def _submit(self, submit: Submit, now: float) -> Mail:
         route, model = submit.route, self._welcome.model
@@ -116,40 +112,35 @@ class Scheduler(Core):
             cause = f"the prompt and its reply need {sequence.need} tokens, and the KV cache holds {self._largest}"
             return [(route.gateway, Failed(attempt=route.attempt, code="invalid_request", message=cause))]
         self.sequences[route.attempt] = sequence
+        self._load[route.gateway] += 1
+        self._load[route.detokenizer] += 1
         self._enqueue(sequence)
         return [(route.gateway, Accepted(attempt=route.attempt, prompt_tokens=len(submit.prompt)))]
 
-    def _room(self) -> int:
-        return max((group.max_length for group in self.membership.groups.values()), default=0)
-
     def _enqueue(self, sequence: Sequence) -> None:
         self._placed.pop(sequence, None)
-        heapq.heappush(self._queue, (sequence.turn, sequence))
+        self._line.add(sequence)
 
     def _place(self, now: float) -> None:
         """Give the oldest sequences to the groups where they start soonest, while any group has room."""
-        while self._queue:
-            sequence = self._queue[0][1]
-            if sequence.attempt in self.sequences:
-                if sequence.need > self._room():
-                    self._stranded[sequence] = now + sequence.patience
-                elif group := self._best_group(sequence):
-                    group.place(sequence)
-                    self._placed[sequence] = group
-                else:
-                    return
-            heapq.heappop(self._queue)
+        while sequence := self._line.first():
+            if sequence.need > self.membership.room:
+                self._line.strand(sequence, now)
+            elif group := best_group(sequence, self.membership.groups.values()):
+                group.place(sequence)
+                self._placed[sequence] = group
+            else:
+                return
+            self._line.take_first()
 
-    def _best_group(self, sequence: Sequence) -> Group | None:
-        groups = self.membership.groups.values()
-        bids = {group: tokens for group in groups if (tokens := group.bid(sequence)) is not None}
-        untried = min((group.seconds_per_token for group in groups if group.seconds_per_token), default=1.0)
-
-        def cost(group: Group) -> tuple[bool, float]:
-            unlike = sequence.arithmetic not in (None, group.arithmetic)  # there its text might take another turn
-            return unlike, bids[group] * (group.seconds_per_token or untried)
-
-        return min(bids, key=cost, default=None)
+    def _plan(self, group: Group, now: float) -> Mail:
+        mail: Mail = [(rank, step) for step in group.steps(now) for rank in group.ranks]
+        while group.started:
+            mail.append(self._start(group.started.pop(), now))
+        while group.preempted:
+            self._enqueue(sequence := group.preempted.pop())
+            mail.append((sequence.route.gateway, Notice(attempt=sequence.attempt, event="preempted")))
+        return mail
 
     def _start(self, sequence: Sequence, now: float) -> tuple[str, Message]:
         sequence.span.end()
@@ -158,31 +149,28 @@ class Scheduler(Core):
 
     def _take_result(self, group: Group, result: StepResult, now: float) -> Mail:
         group.land(result, now)
-        mail = self._take_extras(group, result)
-        batches: dict[str, Tokens] = defaultdict(lambda: Tokens(attempts=[], tokens=[], ends={}, scores={}))
+        mail, batches = self._take_extras(group, result), Batches(result)
         last_rows = {each: row for row, each in enumerate(result.sequences)} if result.stopped else {}
         stops = {last_rows.get(each) for each in result.stopped}
+        running, receivers, attempts = group.running, batches.receivers, batches.attempts
         for row, (sequence_id, token) in enumerate(zip(result.sequences, result.tokens, strict=True)):
-            if (sequence := group.running.get(sequence_id)) is None:
+            if (sequence := running.get(sequence_id)) is None:
                 continue
-            detokenizer = sequence.route.detokenizer
+            receivers[row], attempts[row] = sequence.detokenizer, sequence.attempt
+            if len(sequence.tokens) < sequence.quiet_until and row not in stops:
+                sequence.tokens.append(token)
+                continue
             if not sequence.opened:
-                mail.append((detokenizer, sequence.open()))
+                mail.append((sequence.detokenizer, sequence.open()))
             group.extend(sequence, token)
-            sequence.strikes, sequence.arithmetic = 0, group.arithmetic
-            batch = batches[detokenizer]
-            if score := result.scores.get(row):
-                batch.scores[len(batch.tokens)] = score
-            batch.attempts.append(sequence.attempt)
-            batch.tokens.append(token)
             length = len(sequence.tokens)
             if row in stops or length >= sequence.limit or length >= self._largest:
-                batch.ends[sequence.attempt] = "stop" if row in stops else "length"
+                batches.ends[row] = "stop" if row in stops else "length"
                 mail += self._remove(sequence)
             elif length >= group.max_length:
                 group.remove(sequence)
                 self._enqueue(sequence)
-        return [*mail, *batches.items()]
+        return mail + batches.mail()
 
     def _take_extras(self, group: Group, result: StepResult) -> Mail:
         """What a result has besides tokens."""
@@ -201,7 +189,9 @@ class Scheduler(Core):
 
     def _remove(self, sequence: Sequence) -> Mail:
         del self.sequences[sequence.attempt]
-        self._stranded.pop(sequence, None)
+        self._load[sequence.route.gateway] -= 1
+        self._load[sequence.detokenizer] -= 1
+        self._line.discard(sequence)
         if group := self._placed.pop(sequence, None):
             group.remove(sequence)
         sequence.span.end(group=group.name if group else "", cached_tokens=sequence.cached_tokens or 0)
@@ -214,7 +204,7 @@ class Scheduler(Core):
 
     def _abandon(self, sequence: Sequence) -> Mail:
         mail = self._remove(sequence)
-        return [*mail, (sequence.route.detokenizer, Close(attempt=sequence.attempt))] if sequence.opened else mail
+        return [*mail, (sequence.detokenizer, Close(attempt=sequence.attempt))] if sequence.opened else mail
 
     def _fail(self, sequence: Sequence, code: ErrorCode, cause: str) -> Mail:
         failed = Failed(attempt=sequence.attempt, code=code, message=cause)
@@ -227,12 +217,8 @@ class Scheduler(Core):
             return [(member, self._roster())]
         log.info(f"{hello.role} joined", id=member, host=hello.host, pid=hello.pid)
         self._roster_due = 0.0
-        room = self._room()
-        self._largest = max(self._largest, room)
-        for sequence in list(self._stranded):
-            if sequence.need <= room:
-                del self._stranded[sequence]
-                self._enqueue(sequence)
+        self._largest = max(self._largest, self.membership.room)
+        self._line.rescue(self.membership.room)
         return []
 
     def _lose(self, member: str, gone: Gone) -> Mail:
@@ -251,7 +237,8 @@ class Scheduler(Core):
                 mail.append((sequence.route.gateway, Notice(attempt=sequence.attempt, event="recovered")))
                 if sequence.strikes >= ENDED_AT:
                     mail += self._fail(sequence, "internal", f"a worker failed {ENDED_AT} times on this request")
-        for sequence in list(self.sequences.values()):
-            if member in (sequence.route.gateway, sequence.route.detokenizer):
+        for sequence in list(self.sequences.values()) if self._load[member] else ():
+            if member in (sequence.route.gateway, sequence.detokenizer):
                 mail += self._abandon(sequence)
+        del self._load[member]
         return mail

@@ -19,6 +19,7 @@ class Membership:
     def __init__(self, weights: str | None) -> None:
         self.seats: dict[str, Seat] = {}
         self.groups: dict[str, Group] = {}  # by the id of rank 0, which sends the results
+        self.room = 0  # the longest sequence that one of them can hold
         self._weights = weights
 
     def ready(self, role: Role) -> list[str]:
@@ -56,6 +57,7 @@ class Membership:
         if len(capacities) == seat.offer.ranks:
             least = Capacity(**{name: min(getattr(one, name) for one in capacities) for name in Capacity.model_fields})
             self.groups[ranks[0]] = Group(seat.offer.group, ranks, seat.offer.arithmetic, least)
+            self._measure_room()
 
     def remove(self, member: str) -> tuple[Group | None, Mail]:
         """The group that is lost with it, if any. Its other ranks are sent off, to meet anew."""
@@ -64,7 +66,12 @@ class Membership:
         for rank in ranks:
             del self.seats[rank]
         dismissal = Dismiss(reason="another rank of its group was lost")
-        return self.groups.pop(ranks[0], None), [(rank, dismissal) for rank in ranks if rank != member]
+        lost = self.groups.pop(ranks[0], None)
+        self._measure_room()
+        return lost, [(rank, dismissal) for rank in ranks if rank != member]
+
+    def _measure_room(self) -> None:
+        self.room = max((group.max_length for group in self.groups.values()), default=0)
 
     def _ranks(self, group: str) -> list[str]:
         offers = [(seat.offer, member) for member, seat in self.seats.items() if seat.offer]

@@ -1,17 +1,13 @@
 """The roster that the gateways get: the ready members and their load."""
 
 from collections import Counter
-from collections.abc import Iterable
 
 from tokenbus_common.messages import Blocks, Member, Roster
 from tokenbus_scheduler.membership import Membership
-from tokenbus_scheduler.sequence import Sequence
 
 
-def draw_roster(scheduler: Member, membership: Membership, sequences: Iterable[Sequence]) -> Roster:
-    routes = [sequence.route for sequence in sequences]
-    load = Counter(member for route in routes for member in (route.gateway, route.detokenizer))
-    members = [scheduler.model_copy(update={"running": len(routes)})]
+def draw_roster(scheduler: Member, membership: Membership, sequences: int, load: Counter[str]) -> Roster:
+    members = [scheduler.model_copy(update={"running": sequences})]
     for member, seat in membership.seats.items():
         if seat.ready and seat.hello.role not in ("worker", "operator"):
             members.append(
@@ -36,4 +32,4 @@ def draw_roster(scheduler: Member, membership: Membership, sequences: Iterable[S
             )
     running = sum(len(group.running) for group in groups)
     blocks = Blocks(**{name: sum(getattr(usage, name) for usage in usages) for name in Blocks.model_fields})
-    return Roster(members=members, running=running, waiting=len(routes) - running, blocks=blocks)
+    return Roster(members=members, running=running, waiting=sequences - running, blocks=blocks)

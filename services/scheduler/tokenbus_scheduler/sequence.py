@@ -1,7 +1,9 @@
 """What the scheduler knows of one attempt at a request."""
 
+import functools
 import json
-from array import array
+import struct
+import sys
 from hashlib import blake2b
 
 from tokenbus_common.messages import BLOCK_TOKENS, Join, Open, Score, Submit
@@ -10,25 +12,32 @@ from tokenbus_common.tracing import Span
 
 ALONE_FROM = 2  # strikes. The first is free, since most workers die of other causes than a request.
 ENDED_AT = 4
+_pack_block = struct.Struct(f"{BLOCK_TOKENS}i").pack
+_HASHER = blake2b(digest_size=20)  # copying it is faster than making one
 
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
+@functools.lru_cache(1024)
+def _first_key(tenant: str, adapter_digest: str | None) -> bytes:
+    return blake2b(json.dumps([tenant, adapter_digest]).encode()).digest()
+
+
 class Sequence:
     # Past 30 attributes, instances stop sharing their dictionaries' keys, and every step pays for that.
     __slots__ = (
-        "_keys", "_owner", "accepted", "adapter", "arithmetic", "attempt", "cached_tokens", "computed", "cuts",
-        "drafted", "embeds", "grammar", "id", "limit", "named", "offers", "opened", "patience", "pending_cost",
-        "prompt_length", "prompt_scores", "queued", "reading", "reply_snapshot", "route", "sampling", "span", "state",
-        "stop_tokens", "strikes", "table", "tokens", "turn",
+        "_keys", "_owner", "accepted", "adapter", "arithmetic", "attempt", "cached_tokens", "coasts_until", "computed",
+        "cuts", "detokenizer", "drafted", "embeds", "grammar", "id", "limit", "named", "offers", "opened", "patience",
+        "pending_cost", "prompt_length", "prompt_scores", "queued", "quiet_until", "reading", "reply_snapshot", "route",
+        "sampling", "span", "state", "stop_tokens", "strikes", "table", "tokens", "turn",
     )  # fmt: skip
 
     def __init__(self, submit: Submit, arrival: int, model: ModelCard, now: float) -> None:
         self.route, self.sampling, self.patience = submit.route, submit.sampling, submit.patience
         self.stop_tokens, self.grammar, self.reading = submit.stop_tokens, submit.grammar, submit.reading
-        self.attempt = submit.route.attempt
+        self.attempt, self.detokenizer = submit.route.attempt, sys.intern(submit.route.detokenizer)
         self.turn = submit.sampling.priority, arrival  # its place in the queue
         self.queued = now
         self.span = Span("queue", submit.route.traceparent)
@@ -51,6 +60,9 @@ class Sequence:
         self.id = -1
         self.table: list[int] = []
         self.computed = 0  # tokens in steps that were sent, with all their drafts, so maybe more than it has yet
+        # Within a block, and short of its end, a stream needs no decision. That is 15 of 16 rows of a step.
+        self.coasts_until = 0  # while fewer are computed, a step just takes the next position
+        self.quiet_until = 0  # while it is shorter, a result just adds a token
         self.named = 0  # blocks of the table that were offered to the cache
         self.offers = False  # others may reuse what it computes
         self.state = 0  # its place in the state cache
@@ -107,11 +119,13 @@ class Sequence:
             prompt_scores=scores,
         )
 
-    def keys(self, tokens: int) -> list[bytes]:
-        """A key for each full block of the first `tokens`. It covers all tokens so far, tenant and adapter."""
-        count = tokens // BLOCK_TOKENS
-        for index in range(len(self._keys), count):
-            contents = array("i", self.tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS]).tobytes()
-            before = self._keys[-1] if index else blake2b(json.dumps(self._owner).encode()).digest()
-            self._keys.append(blake2b(before + contents, digest_size=20).digest())
-        return self._keys[:count]
+    def keys(self, tokens: int, first: int = 0) -> list[bytes]:
+        """A key for each full block of that many tokens. It covers all tokens so far, tenant and adapter."""
+        keys, count = self._keys, tokens // BLOCK_TOKENS
+        if len(keys) < count:
+            key = keys[-1] if keys else _first_key(*self._owner)
+            for start in range(len(keys) * BLOCK_TOKENS, count * BLOCK_TOKENS, BLOCK_TOKENS):
+                hasher = _HASHER.copy()
+                hasher.update(key + _pack_block(*self.tokens[start : start + BLOCK_TOKENS]))
+                keys.append(key := hasher.digest())
+        return keys[first:count]

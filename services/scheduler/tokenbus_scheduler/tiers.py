@@ -14,7 +14,7 @@ class Tiers:
     """A block that is swapped in stays on the host too, so that its next eviction needs no copy."""
 
     def __init__(self, capacity: Capacity) -> None:
-        self.device = BlockPool(capacity.blocks, self._swap_out)
+        self.device = BlockPool(capacity.blocks, self._swap_out if capacity.host_blocks else None)
         self.host = BlockPool(capacity.host_blocks)
         self._out: dict[int, int] = {}  # by host block: a step that overruns the tier makes only the last copy to each
         self._in: Copies = []  # their host blocks are held until the step is sent
