@@ -3,11 +3,11 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install run test lint gpu-wheels gpu-check
+.PHONY: install run test lint cross-check gpu-wheels gpu-check
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt $(wildcard services/worker/kernels/*)
+$(INSTALLED): pyproject.toml constraints.txt $(shell find services/worker/kernels -type f)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
@@ -23,13 +23,17 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# The NEON kernels under qemu-user. See CONTRIBUTING.md.
+cross-check: install
+	$(BIN)/pytest -q tests/worker/cross_check.py
+
 # All that `gpu-check` needs but torch and Triton, for a machine with Python 3.12 and no network.
 gpu-wheels: install
 	rm -rf wheels
 	$(BIN)/python deploy/dependencies.py --without torch > .venv/gpu-requirements.txt
 	$(BIN)/pip download --quiet --dest wheels --only-binary :all: --python-version 3.12 \
 	    $(foreach tag,_2_34 _2_31 _2_28 _2_27 _2_17 2014,--platform manylinux$(tag)_x86_64) --constraint constraints.txt \
-	    --requirement .venv/gpu-requirements.txt aiohttp pytest scikit-build-core
+	    --requirement .venv/gpu-requirements.txt pytest scikit-build-core
 
 # Runs on the machine's own Python, torch and Triton. The CPU kernels are left out.
 gpu-check: export PYTHONPATH := $(CURDIR)/build/gpu

@@ -50,4 +50,4 @@ def test_a_device_plug_in_serves_a_request(processes, tmp_path):
 
 
 CONFIG = """{"model_type": "qwen3", "vocab_size": 400, "hidden_size": 32, "intermediate_size": 32, "head_dim": 16,
-"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 64}"""
+"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 64}"""

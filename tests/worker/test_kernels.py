@@ -17,7 +17,13 @@ GPU = torch.cuda.is_available()
 TOLERANCE = {torch.float32: 2e-3, torch.float16: 4e-3, torch.bfloat16: 2e-2}  # the cpu backend's cache is fp16
 KV_SLACK = {"auto": 0, "int8": 8e-3, "fp8": 4e-2}  # a key on the edge between two codes may take either
 TRITON_TYPES = [torch.float16, *[torch.float32, torch.bfloat16] * GPU]  # the interpreter has time for one
-KINDS = ["avx2", "portable", *(pytest.param(each, marks=pytest.mark.gpu, id=f"triton-{each}") for each in TRITON_TYPES)]
+KINDS = [
+    "avx512",
+    "avx2",
+    "neon",
+    "portable",
+    *(pytest.param(each, marks=pytest.mark.gpu, id=f"triton-{each}") for each in TRITON_TYPES),
+]
 STEPS = [[19, 1, 2, 35], [1, 1, 1, 1], [2, 5, 1], [1]]  # rows of each sequence, for the layers with a state
 
 

@@ -72,6 +72,7 @@ def test_a_row_has_the_same_bits_however_it_is_computed(tiny_model, instruction_
     then_decoding = [length - 1, 1] if length > 1 else [1]
     assert torch.equal(whole, last_logits(3, in_chunks, [1, 2, 3]))
     assert torch.equal(whole, last_logits(2, then_decoding, [3]))
+    assert torch.equal(whole, last_logits(2, in_chunks, [2], graphs=[1]))  # recorded as they come
     assert torch.equal(whole, last_logits(4, then_decoding, [], graphs=[1]))
     assert torch.equal(whole, last_logits(2, then_decoding, [], graphs=[3]))  # padded
 

@@ -21,10 +21,10 @@ public:
 
     void run(Pool& pool) const {
         std::vector<Span> spans;
-        long tokens = std::max(1L, SPAN_QUERIES / group), most_queries = 0, most_splits = 0;
+        auto runs = batch.runs(std::max(1L, SPAN_QUERIES / group));
+        long most_queries = 0, most_splits = 0;
         for (long head = 0; head < cache.kv_heads; head++)
-            for (long row = 0, end = 1; row < batch.rows; row = end++) {
-                while (end < std::min(batch.rows, row + tokens) && batch.continues(end)) end++;
+            for (auto [row, end] : runs) {
                 long first = earliest(row) / SPLIT;
                 spans.push_back({row, (end - row) * group, head, first, batch.positions[end - 1] / SPLIT + 1 - first});
                 most_queries = std::max(most_queries, spans.back().queries);
@@ -108,12 +108,15 @@ private:
                         store(scores[row] + i, load(scores[row] + i) * load(scales_of(heads[i / BLOCK]) + i % BLOCK));
         };
         constexpr long ROW_BYTES = PANEL * sizeof(Element);
+        auto fetch = [&](const Element* head) {
+            if (first == 0)  // later tiles find the split in the cache
+                for (long i = 0; i < size * BLOCK; i += 64 / sizeof(Element)) __builtin_prefetch(head + i, 0, 2);
+        };
+        for (long block = 0; block < std::min(2L, blocks); block++) fetch(cache.keys_of(heads[block]));
         for (long block = 0; block < blocks; block++) {
             Tile<ROWS> tile;
-            const Element* next = block + 1 < blocks ? cache.keys_of(heads[block + 1]) : cache.values_of(heads[0]);
-            if (first == 0)  // later tiles find the split in the cache
-                for (long i = 0; i < size * BLOCK; i += 64 / sizeof(Element))
-                    __builtin_prefetch(cache.values_of(heads[block]) + i, 0, 2);
+            const Element* next = cache.keys_of(heads[std::min(block + 2, blocks - 1)]);
+            fetch(cache.values_of(heads[block]));
             tile.accumulate(scaled, cache.keys_of(heads[block]), cache.size, {next, ROW_BYTES});
             tile.write(scores.from(0, block * BLOCK));
         }

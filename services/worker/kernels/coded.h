@@ -136,81 +136,105 @@ auto prepare(Pool& pool, Rows x, const std::vector<Band>& bands, const Coded<Cod
     return all;
 }
 
+// Where a tile's panels are: the group at hand in the first, and the bytes from each to the next.
+struct Groups {
+    const char* first;
+    long spacing;
+    template <class T>
+    const T* of(long panel, long offset = 0) const { return reinterpret_cast<const T*>(first + panel * spacing + offset); }
+};
+
 // Adds one group's products to `out`.
-template <int ROWS, int BITS>
-INLINE void add_group(Prepared<int16_t> x, const Coded<Integer<BITS>>& matrix, const typename Integer<BITS>::Head* head,
-                      long group, Ahead ahead, Rows out) {
-    constexpr int IN_A_WORD = Integer<BITS>::IN_A_WORD;
+template <int ROWS, int PANELS, int BITS>
+INLINE void add_group(Integer<BITS>, Prepared<int16_t> x, long group, long size, Groups groups, Ahead ahead, Rows out) {
+    using Head = typename Integer<BITS>::Head;
     typedef uint16_t Words __attribute__((vector_size(sizeof(Pairs))));
-    Ints sums[ROWS][PANEL_VECS] = {};
-    auto words = reinterpret_cast<const Words*>(head + 1);
+    constexpr int IN_A_WORD = Integer<BITS>::IN_A_WORD;
+    Ints sums[ROWS][PANELS][PANEL_VECS] = {};
     auto wanted = static_cast<const char*>(ahead.address);
-    const int16_t *inputs = x.values + group * matrix.group_size, *end = inputs + matrix.group_size;
+    const int16_t *inputs = x.values + group * size, *end = inputs + size;
+    long offset = sizeof(Head);
     do {
-        __builtin_prefetch(wanted, 0, 2);
 #pragma GCC unroll 4
-        for (int part = 0; part < IN_A_WORD; part++) {
-            Pairs codes[PANEL_VECS];
-            for (int v = 0; v < PANEL_VECS; v++) {
-                Words shifted = words[v] >> uint16_t(part * BITS);
-                codes[v] = (Pairs)(part + 1 < IN_A_WORD ? shifted & uint16_t((1 << BITS) - 1) : shifted);
-            }
-#pragma GCC unroll 12
-            for (int row = 0; row < ROWS; row++) {
-                Pairs pair = (Pairs)(load<int32_t>(inputs + row * x.columns + 2 * part) - Ints{});
-                for (int v = 0; v < PANEL_VECS; v++) add_products(sums[row][v], pair, codes[v]);
+        for (int panel = 0; panel < PANELS; panel++) {
+            __builtin_prefetch(wanted + panel * groups.spacing, 0, 2);
+#pragma GCC unroll 4
+            for (int part = 0; part < IN_A_WORD; part++) {
+                Pairs codes[PANEL_VECS];
+#pragma GCC unroll 4
+                for (int v = 0; v < PANEL_VECS; v++) {
+                    Words shifted = groups.of<Words>(panel, offset)[v] >> uint16_t(part * BITS);
+                    codes[v] = (Pairs)(part + 1 < IN_A_WORD ? shifted & uint16_t((1 << BITS) - 1) : shifted);
+                }
+#pragma GCC unroll 8
+                for (int row = 0; row < ROWS; row++) {
+                    Pairs pair = (Pairs)(load<int32_t>(inputs + row * x.columns + 2 * part) - Ints{});
+#pragma GCC unroll 4
+                    for (int v = 0; v < PANEL_VECS; v++) add_products(sums[row][panel][v], pair, codes[v]);
+                }
             }
         }
-        words += PANEL_VECS, wanted += ahead.step, inputs += 2 * IN_A_WORD;
+        offset += sizeof(Words[PANEL_VECS]), wanted += ahead.step, inputs += 2 * IN_A_WORD;
     } while (inputs < end);
-    Vec scales[PANEL_VECS], zeros[PANEL_VECS];
-    widen(head->scales, scales);
-    widen(head->zeros, zeros);
-#pragma GCC unroll 12
-    for (int row = 0; row < ROWS; row++)
-        for (int v = 0; v < PANEL_VECS; v++) {
-            auto [scale, sum] = x.from(row).groups[group];
-            Vec centred = fma(zeros[v], splat(-sum), floats(sums[row][v]));
-            store(out[row] + v * WIDTH, fma(centred, scales[v] * scale, load(out[row] + v * WIDTH)));
-        }
-}
-
-template <int ROWS>
-INLINE void add_group(Prepared<float> x, const Coded<Float8>& matrix, const Float8::Head* head, long group, Ahead ahead,
-                      Rows out) {
-    Tile<ROWS> tile;
-    Rows inputs{x.values + group * matrix.group_size, x.columns};
-    tile.accumulate(inputs, reinterpret_cast<const Fp8*>(head + 1), matrix.group_size, {ahead.address, ahead.step / 4});
-#pragma GCC unroll 12
-    for (int row = 0; row < ROWS; row++)
-        for (int v = 0; v < PANEL_VECS; v++)
-            store(out[row] + v * WIDTH, fma(tile.sums[row][v], load(head->scales + v * WIDTH), load(out[row] + v * WIDTH)));
-}
-
-// `ahead` moves one step for each 64 bytes of the panel.
-template <int ROWS, class Code>
-__attribute__((noinline)) void multiply_panel(Prepared<typename Code::Input> x, const Coded<Code> matrix, Rows out,
-                                              long column, Ahead ahead) {
-    for (int row = 0; row < ROWS; row++)
-        for (int v = 0; v < PANEL; v += WIDTH) store(out[row] + column + v, matrix.bias ? load(matrix.bias + column + v) : Vec{});
-    auto head = reinterpret_cast<const char*>(matrix.at(column, 0)), wanted = static_cast<const char*>(ahead.address);
-    for (long group = 0; group < x.count; group++) {
-        __builtin_prefetch(wanted, 0, 2);
-        add_group<ROWS>(x, matrix, reinterpret_cast<const typename Code::Head*>(head), group,
-                        {wanted + ahead.step, ahead.step}, out.from(0, column));
-        head += matrix.group_bytes(), wanted += matrix.group_bytes() / 64 * ahead.step;
+#pragma GCC unroll 4
+    for (int panel = 0; panel < PANELS; panel++) {
+        Vec scales[PANEL_VECS], zeros[PANEL_VECS];
+        widen(groups.of<Head>(panel)->scales, scales);
+        widen(groups.of<Head>(panel)->zeros, zeros);
+#pragma GCC unroll 8
+        for (int row = 0; row < ROWS; row++)
+#pragma GCC unroll 4
+            for (int v = 0; v < PANEL_VECS; v++) {
+                auto [scale, sum] = x.from(row).groups[group];
+                float* total = out[row] + panel * PANEL + v * WIDTH;
+                Vec centred = fma(zeros[v], splat(-sum), floats(sums[row][panel][v]));
+                store(total, fma(centred, scales[v] * scale, load(total)));
+            }
     }
 }
 
-// A lone tile fetches a little ahead of itself. Several each fetch their part of the next panel.
+template <int ROWS, int PANELS>
+INLINE void add_group(Float8, Prepared<float> x, long group, long size, Groups groups, Ahead ahead, Rows out) {
+    Tile<ROWS, PANELS> tile;
+    tile.accumulate({x.values + group * size, x.columns}, groups.of<Fp8>(0, sizeof(Float8::Head)), size,
+                    {ahead.address, ahead.step / 4}, groups.spacing);
+#pragma GCC unroll 8
+    for (int row = 0; row < ROWS; row++)
+#pragma GCC unroll 16
+        for (int v = 0; v < PANELS * PANEL_VECS; v++) {
+            Vec scales = load(groups.of<Float8::Head>(v / PANEL_VECS)->scales + v % PANEL_VECS * WIDTH);
+            store(out[row] + v * WIDTH, fma(tile.sums[row][v], scales, load(out[row] + v * WIDTH)));
+        }
+}
+
+// `ahead` moves one step for each 64 bytes of a panel.
+template <int ROWS, int PANELS, class Code>
+__attribute__((noinline)) void multiply_tile(Prepared<typename Code::Input> x, const Coded<Code>& matrix, Rows out,
+                                             long column, Ahead ahead) {
+    for (int row = 0; row < ROWS; row++)
+        for (long i = column; i < column + PANELS * PANEL; i += WIDTH)
+            store(out[row] + i, matrix.bias ? load(matrix.bias + i) : Vec{});
+    long size = matrix.group_size, bytes = matrix.group_bytes();
+    Groups groups{matrix.panels + column / PANEL * x.count * bytes, x.count * bytes};
+    auto wanted = static_cast<const char*>(ahead.address);
+    for (long group = 0; group < x.count; group++, groups.first += bytes, wanted += bytes / 64 * ahead.step) {
+        for (int panel = 0; panel < PANELS; panel++) __builtin_prefetch(wanted + panel * groups.spacing, 0, 2);
+        add_group<ROWS, PANELS>(Code{}, x, group, size, groups, {wanted + ahead.step, ahead.step}, out.from(0, column));
+    }
+}
+
+// One row reads several panels side by side, since memory is quicker with more streams. Of several tiles, each
+// fetches its part of the next panel.
 template <class Code>
 void multiply_piece(Prepared<typename Code::Input> x, long rows, const Coded<Code>& matrix, Rows out, long first) {
-    constexpr long LEAD_BYTES = 4096;
+    constexpr long LEAD_BYTES = 2048;
     long tiles = ceil_div(rows, Code::TILE_ROWS), step = ceil_div(64, tiles), bytes = x.count * matrix.group_bytes();
+    auto start = [&](long column) { return matrix.panels + column / PANEL * bytes; };
+    if (rows == 1) return multiply_tile<1, PIECE_PANELS>(x, matrix, out, first, {start(first) + LEAD_BYTES / 4, step});
     for (long column = first; column < first + PIECE_COLUMNS; column += PANEL) {
-        auto next = reinterpret_cast<const char*>(matrix.at(column, 0)) + (tiles == 1 ? LEAD_BYTES : bytes);
+        auto next = start(column) + (tiles == 1 ? LEAD_BYTES : bytes);
         for_each_tile<Code::TILE_ROWS>(rows, [&](long row, auto height) {
-            multiply_panel<height>(x.from(row), matrix, out.from(row), column, {next, step});
+            multiply_tile<height, 1>(x.from(row), matrix, out.from(row), column, {next, step});
             next += bytes / 64 * step;
         });
     }

@@ -1,6 +1,8 @@
 // Matrices of floats, packed in panels.
 #pragma once
 
+#include <bit>
+
 #include "matrix.h"
 
 template <class Weight>
@@ -47,9 +49,9 @@ __attribute__((noinline)) void multiply_tile(Rows x, const Dense<Weight>& matrix
 // Few rows are bound by memory: read the weights once, several panels at a time where registers allow.
 template <class Weight>
 void stream_piece(Rows x, long rows, const Dense<Weight>& matrix, Rows out, long first) {
-    constexpr long LEAD = 32;  // panel rows between a prefetch and its use
+    constexpr long LEAD = 16;  // panel rows between a prefetch and its use
     with_rows(rows, [&](auto height) {
-        constexpr int PANELS = height * 4 <= TILE_ROWS ? 4 : height * 2 <= TILE_ROWS ? 2 : 1;
+        constexpr int PANELS = std::min<int>(PIECE_PANELS, std::bit_floor(unsigned(TILE_ROWS * TILE_PANELS / height)));
         for (long column = first; column < first + PIECE_COLUMNS; column += PANELS * PANEL) {
             Ahead ahead{matrix.at(column, LEAD * 4 / PANELS), PANEL * sizeof(Weight)};
             multiply_tile<height, PANELS>(x, matrix, out, column, 0, matrix.inputs, ahead);
@@ -57,21 +59,21 @@ void stream_piece(Rows x, long rows, const Dense<Weight>& matrix, Rows out, long
     });
 }
 
-// Many rows are bound by arithmetic: a stretch of one panel stays in L1 for all the tiles, each of which fetches
+// Many rows are bound by arithmetic: a stretch of a tile's panels stays in L1 for all the tiles, each of which fetches
 // its part of the next stretch.
 template <class Weight>
 void block_piece(Rows x, long rows, const Dense<Weight>& matrix, Rows out, long first) {
-    constexpr long STRETCH_BYTES = 20 << 10, ROW_BYTES = PANEL * sizeof(Weight);
-    long stretch = ceil_div(matrix.inputs, ceil_div(matrix.inputs * ROW_BYTES, STRETCH_BYTES));
+    constexpr long STRETCH_BYTES = 20 << 10, ROW_BYTES = PANEL * sizeof(Weight), ACROSS = TILE_PANELS * PANEL;
+    long stretch = ceil_div(matrix.inputs, ceil_div(matrix.inputs * ROW_BYTES * TILE_PANELS, STRETCH_BYTES));
     long step = ceil_div(ROW_BYTES, ceil_div(rows, TILE_ROWS)), end = first + PIECE_COLUMNS;
     for (long start = 0; start < matrix.inputs; start += stretch) {
         long depth = std::min(stretch, matrix.inputs - start);
-        for (long column = first; column < end; column += PANEL) {
-            auto next = reinterpret_cast<const char*>(column + PANEL < end            ? matrix.at(column + PANEL, start)
+        for (long column = first; column < end; column += ACROSS) {
+            auto next = reinterpret_cast<const char*>(column + ACROSS < end           ? matrix.at(column + ACROSS, start)
                                                       : start + depth < matrix.inputs ? matrix.at(first, start + depth)
                                                                                       : matrix.at(end, 0));
             for_each_tile(rows, [&](long row, auto height) {
-                multiply_tile<height, 1>(x.from(row), matrix, out.from(row), column, start, depth, {next, step});
+                multiply_tile<height, TILE_PANELS>(x.from(row), matrix, out.from(row), column, start, depth, {next, step});
                 next += step * depth;
             });
         }

@@ -27,9 +27,9 @@ T* at(Address address) { return reinterpret_cast<T*>(address); }
 
 Rows as_rows(Numbers<2> n) { return {at(n[0]), n[1]}; }
 
-Batch as_batch(Numbers<9> n) {
+Batch as_batch(Numbers<7> n) {
     auto ints = [&](int index) { return at<int32_t>(n[index]); };
-    return {n[0], n[1], ints(2), ints(3), ints(4), ints(5), ints(6), ints(7), n[8]};
+    return {n[0], ints(1), ints(2), ints(3), ints(4), ints(5), n[6]};
 }
 
 // The first number is the type, as tokenbus_worker.backends.cpu.arguments counts them.
@@ -74,11 +74,16 @@ struct Engine {
     Recording* recording = nullptr;
 };
 
-bool has_avx2() {
+// The fastest build that this CPU runs.
+const char* best_instruction_set() {
 #if defined(__x86_64__)
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // no CPU has these without F16C
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return "portable";  // with these comes F16C
+    bool wide = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    return wide ? "avx512" : "avx2";
+#elif defined(__aarch64__)
+    return "neon";
 #else
-    return false;
+    return "portable";
 #endif
 }
 
@@ -88,7 +93,7 @@ bool has_avx2() {
 DEFINE_MODULE(MODULE_NAME, module) {
     module.attr("PANEL") = PANEL;
     module.attr("PIECE_COLUMNS") = PIECE_COLUMNS;
-    module.def("has_avx2", has_avx2);
+    module.def("best_instruction_set", best_instruction_set);
     nb::class_<Recording>(module, "Recording").def(nb::init<>());
     nb::class_<Engine>(module, "Engine")
         .def(nb::init<int>())
@@ -102,7 +107,7 @@ DEFINE_MODULE(MODULE_NAME, module) {
             Source source{at<void>(from[0]), at<void>(from[1]), at<void>(from[2]), from[3]};
             with_matrix(packed, [&](auto stack) { engine.submit([=](Pool& pool) { pack(pool, source, stack[choice]); }); });
         })
-        .def("tokens", [](Engine& engine, Numbers<9> numbers, Address out) {
+        .def("tokens", [](Engine& engine, Numbers<7> numbers, Address out) {
             engine.submit([=, batch = as_batch(numbers)](Pool&) {
                 for (long row = 0; row < batch.rows; row++) at<int32_t>(out)[row] = batch.token(row);
             });
@@ -151,25 +156,25 @@ DEFINE_MODULE(MODULE_NAME, module) {
                 activate(pool, as_rows(x), as_rows(factor), rows, width, Activation(kind), as_rows(out));
             });
         })
-        .def("rotate_and_store", [](Engine& engine, Numbers<9> batch, Numbers<2> qkv, Numbers<2> angles,
+        .def("rotate_and_store", [](Engine& engine, Numbers<7> batch, Numbers<2> qkv, Numbers<2> angles,
                                     Address query_scale, Address key_scale, float epsilon, Numbers<7> memory) {
             Rotation rotation{at(angles[0]), angles[1], at(query_scale), at(key_scale), epsilon};
             with_cache(memory, [&](auto cache) {
                 engine.submit([=](Pool& pool) { rotate_and_store(pool, as_batch(batch), as_rows(qkv), rotation, cache); });
             });
         })
-        .def("attend", [](Engine& engine, Numbers<9> batch, Numbers<2> qkv, Numbers<7> memory, float scale, long window,
+        .def("attend", [](Engine& engine, Numbers<7> batch, Numbers<2> qkv, Numbers<7> memory, float scale, long window,
                           float softcap, Numbers<2> out) {
             with_cache(memory, [&](auto cache) {
                 Attention attention(as_batch(batch), as_rows(qkv), cache, {scale, window, softcap}, as_rows(out));
                 engine.submit([=](Pool& pool) { attention.run(pool); });
             });
         })
-        .def("convolve", [](Engine& engine, Numbers<9> batch, Numbers<2> x, Numbers<5> n, Numbers<2> out) {
+        .def("convolve", [](Engine& engine, Numbers<7> batch, Numbers<2> x, Numbers<5> n, Numbers<2> out) {
             Convolution layer{at(n[0]), at(n[1]), n[2], n[3], at(n[4])};
             engine.submit([=](Pool& pool) { convolve(pool, as_batch(batch), as_rows(x), layer, as_rows(out)); });
         })
-        .def("recur", [](Engine& engine, Numbers<9> batch, Numbers<2> qkv, Numbers<2> gates, Numbers<7> n, Numbers<2> out) {
+        .def("recur", [](Engine& engine, Numbers<7> batch, Numbers<2> qkv, Numbers<2> gates, Numbers<7> n, Numbers<2> out) {
             Delta layer{at(n[0]), at(n[1]), n[2], n[3], n[4], n[5], at(n[6])};
             engine.submit([=](Pool& pool) { recur(pool, as_batch(batch), as_rows(qkv), as_rows(gates), layer, as_rows(out)); });
         })

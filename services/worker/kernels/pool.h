@@ -52,6 +52,8 @@ private:
         if (spins % 256 == 0) return std::this_thread::yield();
 #if defined(__x86_64__)
         __builtin_ia32_pause();
+#elif defined(__aarch64__)
+        asm volatile("yield");
 #endif
     }
 

@@ -14,8 +14,9 @@ struct Convolution {
 inline void convolve(Pool& pool, const Batch& batch, Rows x, const Convolution& layer, Rows out) {
     constexpr long STRIP = 512;
     long strips = ceil_div(layer.channels, STRIP), kept = layer.taps - 1;
-    pool.run(batch.sequences * strips, [&](long piece) {
-        long start = batch.starts[piece / strips], end = batch.starts[piece / strips + 1];
+    auto runs = batch.runs(batch.rows);
+    pool.run(runs.size() * strips, [&](long piece) {
+        long start = runs[piece / strips].start, end = runs[piece / strips].end;
         long first = piece % strips * STRIP, width = std::min(STRIP, layer.channels - first);
         Rows state = Rows{layer.states, layer.channels}.from(batch.states[start] * kept, first);
         for (long tap = 0; tap < kept && batch.positions[start] == 0; tap++) std::fill_n(state[tap], width, 0.0f);
@@ -47,8 +48,9 @@ inline void to_length(const float* x, long size, float length, float* out) {
 // A row of qkv is [queries | keys | values], and one of `gates` is [b | a].
 inline void recur(Pool& pool, const Batch& batch, Rows qkv, Rows gates, const Delta& layer, Rows out) {
     long keys = layer.key_size, values = layer.value_size;
-    pool.run(batch.sequences * layer.heads, [&](long piece) {
-        long start = batch.starts[piece / layer.heads], end = batch.starts[piece / layer.heads + 1];
+    auto runs = batch.runs(batch.rows);
+    pool.run(runs.size() * layer.heads, [&](long piece) {
+        auto [start, end] = runs[piece / layer.heads];
         long head = piece % layer.heads, key_head = head / (layer.heads / layer.key_heads);
         Rows state{layer.states + (batch.states[start] * layer.heads + head) * keys * values, values};
         if (batch.positions[start] == 0) std::fill_n(state.data, keys * values, 0.0f);
@@ -63,7 +65,7 @@ inline void recur(Pool& pool, const Batch& batch, Rows qkv, Rows gates, const De
             // A strip of columns at a time, with enough of them to hide the latency of a sum.
             constexpr int VECS = 4;
             for (long first = 0; first < values; first += VECS * WIDTH) {
-                Vec recalled[VECS] = {}, surprise[VECS], result[VECS] = {};
+                Vec recalled[VECS] = {}, surprise[VECS] = {}, result[VECS] = {};
                 auto each_vec = [&](const auto& work) {
 #pragma GCC unroll 4
                     for (int v = 0; v < VECS; v++)

@@ -15,11 +15,12 @@ constexpr float FP8_SHORTFALL = 256;
 // In bf16, column i and the one half a panel on share a 32-bit word, so that a shift gives one and a mask the other.
 template <class Weight>
 constexpr long place_in_row(long column) {
-    return std::is_same_v<Weight, BFloat> ? column % (PANEL / 2) * 2 + column / (PANEL / 2) : column;
+    return std::is_same_v<Weight, BFloat> && PANEL_VECS > 1 ? column % (PANEL / 2) * 2 + column / (PANEL / 2) : column;
 }
 
 // One row of a panel, as floats.
 INLINE void widen(const BFloat* row, Vec (&out)[PANEL_VECS]) {
+    if constexpr (PANEL_VECS == 1) out[0] = (Vec)(extend(load<Shorts>(row)) << 16);
     for (int v = 0; v < PANEL_VECS / 2; v++) {
         Bits words = load<Bits>(row + 2 * v * WIDTH);
         out[v] = (Vec)(words << 16);
@@ -50,9 +51,9 @@ INLINE float widen_one(const Weight* row, long column) {
     return columns[column / WIDTH][column % WIDTH];
 }
 
-// The results are finite, whatever the values.
+// The results are finite, whatever the values: attention multiplies stale ones by zero.
 INLINE void narrow(Vec values, Half (&out)[WIDTH]) {
-    Shorts halves = to_half(values);
+    Shorts halves = to_half(min(max(values, splat(-65504)), splat(65504)));
     std::memcpy(out, &halves, sizeof out);
 }
 

@@ -1,4 +1,4 @@
-"""A model's forward passes. Single rows go through captured graphs, one for each of a few sizes, padded up."""
+"""A model's forward passes. Where they can, they go through a graph that was captured for that many rows, or more."""
 
 import bisect
 from functools import partial
@@ -21,12 +21,9 @@ class Graphs:
     def capture(self, sizes: list[int]) -> None:
         if self._sizes or not self.model.capturable:
             return
-        nothing = np.zeros(0, np.int64)
         for size in sorted(sizes, reverse=True):  # the smaller ones fit in the memory of the larger
-            packed = self._padded(nothing, nothing, size).clone()
-            batch = Batch.over(packed, size, size, self._slots.tokens, self._slots.tables)
-            self._graphs[size] = packed, self._backend.capture(partial(self.model, batch))
-        self._sizes = sorted(self._graphs)
+            self._capture(size)
+        self._sizes = sorted(sizes)
 
     def clear(self) -> None:
         self._sizes, self._graphs = [], {}
@@ -36,13 +33,23 @@ class Graphs:
 
     def run(self, slots: Ints, computed: Ints, counts: Ints) -> Tensor:
         """The hidden state of each row, which is valid until the next run."""
-        if not self.covers(len(slots)) or counts.max() > 1:
-            packed = self._slots.pack(slots, computed, counts)
-            return self.model(Batch.over(packed, int(counts.sum()), len(slots), self._slots.tokens, self._slots.tables))
-        size = self._sizes[bisect.bisect_left(self._sizes, len(slots))]
-        packed, replay = self._graphs[size]
-        packed.copy_(self._padded(slots, computed, size))
-        return replay()[: len(slots)]
+        rows = int(counts.sum())
+        if rows == len(slots) and self.covers(rows):
+            size = self._sizes[bisect.bisect_left(self._sizes, rows)]
+            fresh = self._padded(slots, computed, size) if size > rows else self._slots.pack(slots, computed, counts)
+        else:
+            size, fresh = rows, self._slots.pack(slots, computed, counts)
+            if not self._sizes or rows > self._backend.ragged_rows:
+                return self.model(Batch.over(fresh, rows, len(slots), self._slots.tokens, self._slots.tables))
+        packed, replay = self._graphs.get(size) or self._capture(size)
+        (packed if len(slots) == rows else packed[: len(fresh)]).copy_(fresh)
+        return replay() if size == rows else replay()[:rows]
+
+    def _capture(self, size: int) -> tuple[Tensor, Forward]:
+        packed = self._padded(np.zeros(0, np.int64), np.zeros(0, np.int64), size).clone()
+        batch = Batch.over(packed, size, size, self._slots.tokens, self._slots.tables)
+        self._graphs[size] = packed, self._backend.capture(partial(self.model, batch))
+        return self._graphs[size]
 
     def _padded(self, slots: Ints, positions: Ints, size: int) -> Tensor:
         """The padding rows all compute position 0 of the spare slot, whose block and state are no sequence's."""

@@ -87,7 +87,9 @@ class Runner:
                 flight.prompt_scores += self._score_prompt(sequence, own, int(computed[index]))
         if not len(owners):
             return flight, None
-        return flight, self._model.logits(hidden[self._device.upload(counts.cumsum()[owners] - 1 - behind)])
+        if len(owners) < len(hidden):
+            hidden = hidden.index_select(0, self._device.upload(counts.cumsum()[owners] - 1 - behind))
+        return flight, self._model.logits(hidden)
 
     def _prepare(self, step: Step) -> dict[int, list[int]]:
         """Take in the step's changes. Returns the drafts, by sequence, which are then in their slots."""

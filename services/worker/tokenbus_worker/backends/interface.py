@@ -103,6 +103,8 @@ class Delta:
 class Backend(ABC):
     name: str
     dtype: torch.dtype  # of activations
+    # Up to this many rows, a graph serves any batch of its number of rows, and is cheap enough to capture on first use.
+    ragged_rows = 0
 
     @abstractmethod
     def matrix(self, weight: Weight, bias: Tensor | None) -> Matrix: ...

@@ -4,6 +4,7 @@ import math
 import mmap
 import platform
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -37,5 +38,12 @@ class CpuDevice(Device):
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Takes no memory until it is written to."""
-        pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
-        return torch.frombuffer(pages, dtype=dtype).view(shape)
+        return huge_pages(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
+
+
+def huge_pages(size: int) -> Tensor:
+    """Zeroed bytes. A step reads every weight and much of the cache once, and small pages would slow that."""
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # not every system has them
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=torch.uint8)

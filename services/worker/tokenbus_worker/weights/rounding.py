@@ -19,6 +19,8 @@ ZERO_MAX = 1024  # beyond it an fp16 zero can miss by more than a code
 def round_weight(weight: Tensor, code_type: Literal["int8", "int4"]) -> Coded:
     size, top, rounds = PLANS[code_type]
     outputs, inputs = weight.shape
+    if size > 64 and 0 < inputs % size <= 64 and inputs < 1024:  # the padding would cost more than twice the scales
+        size = 64
     groups = -(-inputs // size)
     codes = weight.new_empty(outputs, groups * size, dtype=torch.uint8)
     scales, zeros = (weight.new_empty(outputs, groups, dtype=torch.float16) for _ in range(2))

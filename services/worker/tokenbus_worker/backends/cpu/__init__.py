@@ -43,12 +43,14 @@ from tokenbus_worker.devices.interface import Device
 from tokenbus_worker.weights.coded import Coded, Weight
 
 ACTIVATIONS = get_args(Activation)
+SLOWER_BUILDS = {"avx512": ["avx2", "portable"], "avx2": ["portable"], "neon": ["portable"], "portable": []}
 HEAD_BYTES = 4  # for each group and output: its scale and its zero
 
 
 def instruction_sets() -> list[str]:
     """The builds that run on this CPU, the fastest first."""
-    return ["avx2", "portable"] if _kernels("portable").has_avx2() else ["portable"]
+    best = _kernels("portable").best_instruction_set()
+    return [best, *SLOWER_BUILDS[best]]
 
 
 def _kernels(instruction_set: str) -> ModuleType:
@@ -62,6 +64,7 @@ def _kernels(instruction_set: str) -> ModuleType:
 
 class CpuBackend(Backend):
     dtype = torch.float32
+    ragged_rows = 512  # in larger steps Python vanishes
 
     def __init__(self, device: Device, instruction_set: str | None = None) -> None:
         if device.place.type != "cpu":
@@ -177,13 +180,15 @@ class CpuBackend(Backend):
         return out
 
     def graph_sizes(self) -> list[int]:
-        return list(range(1, 33))  # every size, since padding costs arithmetic here; in larger steps Python vanishes
+        return [1]  # padding costs arithmetic here, so other sizes are recorded as they come
 
     def capture(self, forward: Forward) -> Forward:
         recording = self._kernels.Recording()
         self._engine.record(recording)
         try:
-            result = forward()
+            last = forward()
+            result = self._scratch.shared(*last.shape)  # else each of hundreds of recordings would hold a buffer
+            self._engine.activate(as_rows(last), (0, 0), *last.shape, ACTIVATIONS.index("identity"), as_rows(result))
         finally:
             self._engine.record(None)
 

@@ -34,8 +34,8 @@ def as_cache(cache: Cache) -> tuple[int, ...]:
 
 
 def as_batch(batch: Batch) -> tuple[int, ...]:
-    tensors = batch.slots, batch.positions, batch.states, batch.starts, batch.tokens, batch.tables
-    return batch.rows, batch.sequences, *map(Tensor.data_ptr, tensors), batch.tokens.stride()[0]
+    tensors = batch.slots, batch.positions, batch.states, batch.tokens, batch.tables
+    return batch.rows, *map(Tensor.data_ptr, tensors), batch.tokens.stride()[0]
 
 
 def stack_sources(weights: Sequence[Weight]) -> Tensor | None:

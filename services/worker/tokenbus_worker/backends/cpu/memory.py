@@ -1,20 +1,20 @@
 """The cpu backend's two kinds of memory: huge pages for weights, and reused buffers for activations."""
 
-import mmap
 import weakref
 from collections import defaultdict
-from contextlib import suppress
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tokenbus_worker.devices.cpu import huge_pages
+
 CHUNK_BYTES = 256 << 20
 
 
 class Arena:
-    """Zeroed memory that is never given back. Decoding reads every weight once, and small pages would slow that."""
+    """Zeroed memory that is never given back."""
 
     def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8)
@@ -22,10 +22,7 @@ class Arena:
     def take(self, count: int, dtype: torch.dtype) -> Tensor:
         size = -(-count * dtype.itemsize // 64) * 64
         if size > len(self._rest):
-            chunk = mmap.mmap(-1, max(size, CHUNK_BYTES), mmap.MAP_PRIVATE)
-            with suppress(AttributeError, OSError):  # not every system has huge pages
-                chunk.madvise(mmap.MADV_HUGEPAGE)
-            self._rest = torch.frombuffer(chunk, dtype=torch.uint8)
+            self._rest = huge_pages(max(size, CHUNK_BYTES))
         taken, self._rest = self._rest[:size], self._rest[size:]
         return taken.view(dtype)[:count]
 
@@ -35,6 +32,12 @@ class Scratch:
 
     def __init__(self) -> None:
         self._idle: dict[int, list[NDArray[np.float32]]] = defaultdict(list)
+        self._shared: dict[int, Tensor] = defaultdict(lambda: torch.empty(0))
+
+    def shared(self, rows: int, width: int) -> Tensor:
+        """A buffer that `take` never gives out, but later calls of this may."""
+        size = 1 << (rows * width - 1).bit_length()
+        return self._shared[size].resize_(size)[: rows * width].view(rows, width)
 
     def take(self, rows: int, width: int) -> Tensor:
         size = 1 << (rows * width - 1).bit_length()
