@@ -105,6 +105,11 @@ int main() {
     blend(pool, noise(18, 45), noise(1, 18).data, 9, 2, 45, out);
     print("blend", out, 9);
 
+    uint32_t allowed[] = {0x9abcdef1, 0x1234};
+    restrict_row(out[0], 45, allowed);
+    for (long i = 0; i < 45; i++) out[0][i] = std::isinf(out[0][i]);
+    print("restrict", out, 1);
+
     Draw draws[] = {{0, 0, 1, 0, 0}, {1, 0, 1, 0, 0.3}, {0.7, 40, 1, 0, 0.6}, {0.2, 0, 0.8, 0.1, 0.9}};
     int32_t tokens[4];
     sample(pool, noise(4, 1001), 4, 1001, draws, tokens);

@@ -329,6 +329,15 @@ def test_delta_rule_goes_on_from_step_to_step(agree, ours, oracle, key_heads, he
         computed[: len(counts)] += counts
 
 
+def test_restricting_leaves_the_allowed_tokens_of_those_rows(ours):
+    allowed, logits = np.random.default_rng(0).random((2, 1024)) < 0.5, torch.randn(3, 1001)
+    got, bits = ours.keep(logits), torch.from_numpy(np.packbits(allowed, axis=1, bitorder="little"))
+    ours.backend.restrict(got, ours.keep(torch.tensor([2, 0])), ours.keep(bits))
+    for row, own in zip([2, 0], allowed, strict=True):
+        logits[row, ~own[:1001]] = -torch.inf
+    assert torch.equal(got.cpu(), logits)
+
+
 def test_sampling(ours, oracle):
     settings = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 40, 1, 0), (1, 0, 0.8, 0), (1.5, 0, 1, 0.05), (0.9, 300, 0.6, 0.01)]
     uniforms = (0, 0.77) if ours.interpreted else (0, 0.31, 0.77)

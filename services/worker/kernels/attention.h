@@ -17,7 +17,7 @@ class Attention {
 public:
     Attention(const Batch& batch, Rows queries, const Cache<Element>& cache, const Focus& focus, Rows out)
         : batch(batch), queries(queries), cache(cache), focus(focus), out(out), group(cache.heads / cache.kv_heads),
-          size(cache.padded_size()), stride(size + PANEL) {}
+          size(ceil_div(cache.size, MOST_PANELS * PANEL) * MOST_PANELS * PANEL), stride(size + PANEL) {}
 
     void run(Pool& pool) const {
         std::vector<Span> spans;
@@ -50,6 +50,7 @@ public:
 
 private:
     static constexpr long SPLIT = 256, SPAN_QUERIES = 48;
+    static constexpr long LEAD = 4;  // blocks between a prefetch and its use
 
     // The queries of neighbouring tokens that read one KV head, token by token.
     struct Span { long row, queries, kv_head, first_split, splits; };
@@ -107,17 +108,24 @@ private:
                     for (long i = 0; i < blocks * BLOCK; i += WIDTH)
                         store(scores[row] + i, load(scores[row] + i) * load(scales_of(heads[i / BLOCK]) + i % BLOCK));
         };
-        constexpr long ROW_BYTES = PANEL * sizeof(Element);
+        // Where blocks or columns run out, the last panel fills the tile. Nothing reads those sums.
+        constexpr long PANELS = panels_beside(ROWS), ROW_BYTES = PANEL * sizeof(Element);
+        auto keys = [&](long block) { return cache.keys_of(heads[std::min(block, blocks - 1)]); };
+        auto values = [&](long block) { return cache.values_of(heads[std::min(block, blocks - 1)]); };
         auto fetch = [&](const Element* head) {
             if (first == 0)  // later tiles find the split in the cache
-                for (long i = 0; i < size * BLOCK; i += 64 / sizeof(Element)) __builtin_prefetch(head + i, 0, 2);
+                for (long i = 0; i < cache.padded_size() * BLOCK; i += 64 / sizeof(Element))
+                    __builtin_prefetch(head + i, 0, 2);
         };
-        for (long block = 0; block < std::min(2L, blocks); block++) fetch(cache.keys_of(heads[block]));
-        for (long block = 0; block < blocks; block++) {
-            Tile<ROWS> tile;
-            const Element* next = cache.keys_of(heads[std::min(block + 2, blocks - 1)]);
-            fetch(cache.values_of(heads[block]));
-            tile.accumulate(scaled, cache.keys_of(heads[block]), cache.size, {next, ROW_BYTES});
+        for (long block = 0; block < std::min(LEAD, blocks); block++) fetch(keys(block));
+        for (long block = 0; block < blocks; block += PANELS) {
+            std::pair<const Element*, Ahead> panels[PANELS];
+            for (long own = block; own < block + PANELS; own++) {
+                auto next = own + LEAD < blocks ? keys(own + LEAD) : values(own % LEAD);
+                panels[own - block] = {keys(own), {next, ROW_BYTES}};
+            }
+            Tile<ROWS, PANELS> tile;
+            tile.accumulate(scaled, cache.size, [&](long panel) { return panels[panel]; });
             tile.write(scores.from(0, block * BLOCK));
         }
         rescale([&](long head) { return cache.key_scales(head); });
@@ -126,11 +134,13 @@ private:
             softmax(scores[query], from, to, blocks * BLOCK, part[query]);
         }
         rescale([&](long head) { return cache.value_scales(head); });
-        for (long column = 0; column < size; column += PANEL) {
-            Tile<ROWS> tile;
-            auto values = [&](long block) { return cache.values_of(heads[std::min(block, blocks - 1)]) + column * BLOCK; };
+        for (long column = 0; column < cache.size; column += PANELS * PANEL) {
+            Tile<ROWS, PANELS> tile;
             for (long block = 0; block < blocks; block++)
-                tile.accumulate(scores.from(0, block * BLOCK), values(block), BLOCK, {values(block + 1), ROW_BYTES});
+                tile.accumulate(scores.from(0, block * BLOCK), BLOCK, [&](long panel) {
+                    long offset = std::min(column + panel * PANEL, cache.padded_size() - PANEL) * BLOCK;
+                    return std::pair(values(block) + offset, Ahead{values(block + LEAD) + offset, ROW_BYTES});
+                });
             tile.write(part.from(0, column));
         }
     }

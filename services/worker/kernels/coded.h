@@ -196,7 +196,7 @@ INLINE void add_group(Integer<BITS>, Prepared<int16_t> x, long group, long size,
 template <int ROWS, int PANELS>
 INLINE void add_group(Float8, Prepared<float> x, long group, long size, Groups groups, Ahead ahead, Rows out) {
     Tile<ROWS, PANELS> tile;
-    tile.accumulate({x.values + group * size, x.columns}, groups.of<Fp8>(0, sizeof(Float8::Head)), size,
+    tile.accumulate({x.values + group * size, x.columns}, size, groups.of<Fp8>(0, sizeof(Float8::Head)),
                     {ahead.address, ahead.step / 4}, groups.spacing);
 #pragma GCC unroll 8
     for (int row = 0; row < ROWS; row++)
@@ -230,7 +230,7 @@ void multiply_piece(Prepared<typename Code::Input> x, long rows, const Coded<Cod
     constexpr long LEAD_BYTES = 2048;
     long tiles = ceil_div(rows, Code::TILE_ROWS), step = ceil_div(64, tiles), bytes = x.count * matrix.group_bytes();
     auto start = [&](long column) { return matrix.panels + column / PANEL * bytes; };
-    if (rows == 1) return multiply_tile<1, PIECE_PANELS>(x, matrix, out, first, {start(first) + LEAD_BYTES / 4, step});
+    if (rows == 1) return multiply_tile<1, MOST_PANELS>(x, matrix, out, first, {start(first) + LEAD_BYTES / 4, step});
     for (long column = first; column < first + PIECE_COLUMNS; column += PANEL) {
         auto next = start(column) + (tiles == 1 ? LEAD_BYTES : bytes);
         for_each_tile<Code::TILE_ROWS>(rows, [&](long row, auto height) {

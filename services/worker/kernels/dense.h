@@ -1,8 +1,6 @@
 // Matrices of floats, packed in panels.
 #pragma once
 
-#include <bit>
-
 #include "matrix.h"
 
 template <class Weight>
@@ -42,7 +40,7 @@ __attribute__((noinline)) void multiply_tile(Rows x, const Dense<Weight>& matrix
     Tile<ROWS, PANELS> tile;
     if (start) tile.read(out.from(0, column));
     else if (matrix.bias) tile.read({matrix.bias + column, 0});
-    tile.accumulate(x.from(0, start), matrix.at(column, start), depth, ahead, matrix.inputs * PANEL);
+    tile.accumulate(x.from(0, start), depth, matrix.at(column, start), ahead, matrix.inputs * PANEL);
     tile.write(out.from(0, column));
 }
 
@@ -51,7 +49,7 @@ template <class Weight>
 void stream_piece(Rows x, long rows, const Dense<Weight>& matrix, Rows out, long first) {
     constexpr long LEAD = 16;  // panel rows between a prefetch and its use
     with_rows(rows, [&](auto height) {
-        constexpr int PANELS = std::min<int>(PIECE_PANELS, std::bit_floor(unsigned(TILE_ROWS * TILE_PANELS / height)));
+        constexpr int PANELS = panels_beside(height);
         for (long column = first; column < first + PIECE_COLUMNS; column += PANELS * PANEL) {
             Ahead ahead{matrix.at(column, LEAD * 4 / PANELS), PANEL * sizeof(Weight)};
             multiply_tile<height, PANELS>(x, matrix, out, column, 0, matrix.inputs, ahead);

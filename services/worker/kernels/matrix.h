@@ -4,8 +4,7 @@
 #include "pool.h"
 #include "tile.h"
 
-constexpr int PIECE_PANELS = 4;
-constexpr int PIECE_COLUMNS = PIECE_PANELS * PANEL;  // packed matrices are padded to a multiple of this
+constexpr int PIECE_COLUMNS = MOST_PANELS * PANEL;  // packed matrices are padded to a multiple of this
 
 // A matrix to pack: row-major weights, or the tensors of a tokenbus_worker.weights.coded.Coded.
 struct Source {

@@ -78,7 +78,8 @@ struct Engine {
 const char* best_instruction_set() {
 #if defined(__x86_64__)
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return "portable";  // with these comes F16C
-    bool wide = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    bool wide = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
     return wide ? "avx512" : "avx2";
 #elif defined(__aarch64__)
     return "neon";
@@ -177,6 +178,15 @@ DEFINE_MODULE(MODULE_NAME, module) {
         .def("recur", [](Engine& engine, Numbers<7> batch, Numbers<2> qkv, Numbers<2> gates, Numbers<7> n, Numbers<2> out) {
             Delta layer{at(n[0]), at(n[1]), n[2], n[3], n[4], n[5], at(n[6])};
             engine.submit([=](Pool& pool) { recur(pool, as_batch(batch), as_rows(qkv), as_rows(gates), layer, as_rows(out)); });
+        })
+        .def("restrict", [](Engine& engine, Numbers<2> logits, Address rows, long count, long vocabulary,
+                            Numbers<2> allowed) {
+            engine.submit([=](Pool& pool) {
+                pool.run(count, [&](long i) {
+                    float* row = as_rows(logits)[at<int64_t>(rows)[i]];
+                    restrict_row(row, vocabulary, at<uint32_t>(allowed[0] + i * allowed[1]));
+                });
+            });
         })
         .def("sample", [](Engine& engine, Numbers<2> logits, long rows, long vocabulary, Address draws, Address out) {
             engine.submit([=](Pool& pool) {

@@ -10,6 +10,16 @@
 // One row of the array that tokenbus_worker.draws builds.
 struct Draw { float temperature, top_k, top_p, min_p, uniform; };
 
+// Leaves only the tokens whose bit is set.
+inline void restrict_row(float* logits, long vocabulary, const uint32_t* allowed) {
+    Bits own{};
+    for (int lane = 0; lane < WIDTH; lane++) own[lane] = 1 << lane;
+    for (long i = 0; i < vocabulary; i += WIDTH) {
+        Vec kept = (own & allowed[i / 32] >> i % 32) ? load(logits + i, vocabulary - i) : splat(-INFINITY);
+        store(logits + i, kept, vocabulary - i);
+    }
+}
+
 // Adds `term(weight)` over the weights that reach `floor`. `count` is a multiple of 4 * WIDTH.
 template <class Term>
 INLINE float sum_from(const float* weights, long count, float floor, const Term& term) {

@@ -4,6 +4,8 @@
 // row has the same bits alone and in any batch.
 #pragma once
 
+#include <bit>
+#include <utility>
 #include <vector>
 
 #include "types.h"
@@ -44,17 +46,16 @@ struct Tile {
             for (int v = 0; v < PANELS * PANEL_VECS; v++) store(to[row] + v * WIDTH, sums[row][v]);
     }
 
-    // sums += x[ROWS][depth] * weights[PANELS][depth][PANEL], with panels `spacing` weights apart.
-    template <class Weight>
-    INLINE void accumulate(Rows x, const Weight* weights, long depth, Ahead ahead, long spacing = 0) {
-        const char* wanted = static_cast<const char*>(ahead.address);
+    // sums += x[ROWS][depth] * weights[PANELS][depth][PANEL]. `panel_of` gives each one's weights and `Ahead`.
+    INLINE void accumulate(Rows x, long depth, const auto& panel_of) {
 #pragma GCC unroll 2
-        for (long k = 0; k < depth; k++, wanted += ahead.step) {
+        for (long k = 0; k < depth; k++) {
 #pragma GCC unroll 4
             for (int panel = 0; panel < PANELS; panel++) {
+                auto [weights, ahead] = panel_of(panel);
                 Vec columns[PANEL_VECS];
-                widen(weights + panel * spacing + k * PANEL, columns);
-                __builtin_prefetch(wanted + panel * spacing * sizeof(Weight), 0, 2);
+                widen(weights + k * PANEL, columns);
+                __builtin_prefetch(static_cast<const char*>(ahead.address) + k * ahead.step, 0, 2);
 #pragma GCC unroll 6
                 for (int row = 0; row < ROWS; row++) {
                     Vec factor = splat(x[row][k]);
@@ -66,7 +67,22 @@ struct Tile {
             }
         }
     }
+
+    // The same, with panels that lie `spacing` weights apart, as does what they fetch.
+    template <class Weight>
+    INLINE void accumulate(Rows x, long depth, const Weight* weights, Ahead ahead, long spacing) {
+        accumulate(x, depth, [&](long panel) {
+            auto wanted = static_cast<const Weight*>(ahead.address) + panel * spacing;
+            return std::pair(weights + panel * spacing, Ahead{wanted, ahead.step});
+        });
+    }
 };
+
+// How many panels a tile of that many rows has registers for.
+constexpr int MOST_PANELS = 4;
+constexpr int panels_beside(int rows) {
+    return std::min<int>(MOST_PANELS, std::bit_floor(unsigned(TILE_ROWS * TILE_PANELS / rows)));
+}
 
 // Calls `work` with `rows`, from 1 to TILE_ROWS, as a compile-time constant.
 template <int MOST = TILE_ROWS, class Work>

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include INSTRUCTION_SET
 
@@ -36,14 +37,18 @@ INLINE Ints nearest(Vec value) { return (Ints)(value + 0x1.8p23f) - (Ints)splat(
 INLINE Vec floats(Ints value) { return __builtin_convertvector(value, Vec); }
 
 // Combines the lanes in pairs, and those in pairs, which keeps the chain short.
-template <int COUNT = WIDTH, class Combine>
-INLINE float fold(Vec value, const Combine& combine, int first = 0) {
-    if constexpr (COUNT == 1) return value[first];
-    else return combine(fold<COUNT / 2>(value, combine, first), fold<COUNT / 2>(value, combine, first + COUNT / 2));
+template <int... LANE>
+INLINE float fold(Vec value, const auto& combine, std::integer_sequence<int, LANE...>) {
+    value = combine(value, Vec{value[LANE ^ 1]...});
+    value = combine(value, Vec{value[LANE ^ 2]...});
+    if constexpr (WIDTH > 4) value = combine(value, Vec{value[LANE ^ 4]...});
+    if constexpr (WIDTH > 8) value = combine(value, Vec{value[LANE ^ 8]...});
+    return value[0];
 }
 
-INLINE float sum_of(Vec value) { return fold(value, [](float a, float b) { return a + b; }); }
-INLINE float max_of(Vec value) { return fold(value, [](float a, float b) { return std::max(a, b); }); }
+constexpr auto LANES = std::make_integer_sequence<int, WIDTH>();
+INLINE float sum_of(Vec value) { return fold(value, [](Vec a, Vec b) { return a + b; }, LANES); }
+INLINE float max_of(Vec value) { return fold(value, [](Vec a, Vec b) { return max(b, a); }, LANES); }
 
 // e^x for x <= 80. It is exactly 0 below -60, which masks positions and keeps denormals out of the sums.
 INLINE Vec exp(Vec x) {

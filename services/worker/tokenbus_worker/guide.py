@@ -16,10 +16,10 @@ class Guide:
         return f"the grammar cannot go on: {self._matcher.get_error()[:500]}"
 
     def allowed_after(self, tokens: list[int]) -> NDArray[np.uint8]:
-        """A byte for each token: nonzero where it may come next."""
+        """A bit for each token, set where it may come next."""
         self._matcher.consume_tokens(tokens)
         self.position += len(tokens)
-        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
+        allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error() and self.failed_at is None:
             self.failed_at = self.position
         return allowed

@@ -16,7 +16,7 @@ from tokenbus_worker.slots import Sequence, Slots
 class Sampler:
     def __init__(self, loader: Loader, slots: Slots, vocabulary: int, settings: SharedSettings) -> None:
         self._device, self._backend, self._ranks, self._slots = loader.device, loader.backend, loader.ranks, slots
-        self._steps, self._draws = logits_steps(settings), Draws(slots.spare, vocabulary)
+        self._steps, self._draws = logits_steps(settings, loader.backend), Draws(slots.spare, vocabulary)
         self._wanted = np.zeros((slots.spare, len(self._steps)), bool)  # by each slot
         self._tops = np.full(slots.spare, -1)  # each slot's `logprobs`
 

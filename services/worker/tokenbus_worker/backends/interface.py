@@ -180,6 +180,12 @@ class Backend(ABC):
         `states` is [state, value head, key size, value size] in fp32. The result is contiguous.
         """
 
+    def restrict(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+        """In place, leave those int64 rows only the allowed tokens: a bit for each, lowest first, in whole 4 bytes."""
+        shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
+        kept = (allowed[:, :, None] >> shifts & 1).flatten(1)[:, : logits.shape[1]]
+        logits[rows] = logits[rows].masked_fill_(kept == 0, -torch.inf)
+
     @abstractmethod
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
         """An int32 token for each row. `tokenbus_worker.draws` defines the draws and the choice."""

@@ -174,6 +174,9 @@ class CpuBackend(Backend):
         self._engine.recur(as_batch(batch), as_rows(qkv), as_rows(gates), layer, as_rows(out))
         return out
 
+    def restrict(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+        self._engine.restrict(as_rows(logits), rows.data_ptr(), len(rows), logits.shape[1], as_rows(allowed))
+
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
         out = torch.empty(logits.shape[0], dtype=torch.int32)
         self._engine.sample(as_rows(logits), *logits.shape, draws.data_ptr(), out.data_ptr())
