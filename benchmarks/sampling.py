@@ -12,7 +12,11 @@ from tokenbus_cli.bench.run import run_load
 from tokenbus_cli.bench.wording import Wording
 
 ROUNDS = 7
-FIELDS = {"name": {"type": "string"}, "age": {"type": "integer"}, "tags": {"type": "array", "items": {"type": "string"}}}
+FIELDS = {
+    "name": {"type": "string"},
+    "age": {"type": "integer"},
+    "tags": {"type": "array", "items": {"type": "string"}},
+}
 PERSON = {"type": "object", "properties": FIELDS, "required": list(FIELDS), "additionalProperties": False}
 WAYS: dict[str, dict[str, Any]] = {
     "greedy": {},

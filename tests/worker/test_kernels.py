@@ -118,6 +118,24 @@ def test_linear(agree, kind, rows, inputs, outputs, biased):
     agree(lambda on: on.backend.linear(on.put(x), on.backend.matrix(weight, bias)))
 
 
+@pytest.mark.parametrize(("zeros", "compacted"), [(0.003, True), (0.5, False)])
+def test_compact_weights_give_the_bits_of_whole_ones(monkeypatch, zeros, compacted):
+    from tokenbus_worker.backends import cpu as module
+
+    weights = [(noise(150, 700) * (torch.rand(150, 700) > zeros)).bfloat16() for _ in range(2)]
+    weights[1][3, :5] = torch.tensor([300, -1e-30, -0.0, 1e-40, -2e-5])
+    weights[1][128:] *= 1e-36  # so small that there is no base
+    choices, indices = torch.tensor([1, 0] * 20, dtype=torch.int32), torch.arange(150, dtype=torch.int32)
+    monkeypatch.setattr(module, "COMPACTING", module.instruction_sets())
+    for backend in [module.CpuBackend(cpu(), each) for each in module.instruction_sets()]:
+        small, whole = backend.stack(weights), backend.stack([each.float() for each in weights])
+        assert (small.weight.dtype == torch.uint8) == compacted
+        for x in (noise(rows, 700) for rows in (1, 4, 9, 40)):
+            got, expected = (backend.linear_by_choice(x, each, choices[: len(x)]) for each in (small, whole))
+            assert torch.equal(got, expected)
+        assert torch.equal(backend.embed(indices, backend.matrix(weights[1], None)), weights[1].float())
+
+
 @pytest.mark.parametrize("kind", ["int4", "int8", "fp8"])
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs", "group_size", "shuffled", "biased"),

@@ -31,7 +31,7 @@ template <class Code>
 struct Coded {
     using Head = typename Code::Head;
 
-    char* panels;  // [outputs / PANEL][group][head | codes]
+    char* panels;  // [piece][group][panel][head | codes], so that a piece is one stream
     float* bias;
     long outputs, inputs, columns, group_size;
     const int32_t* sources;  // [columns], or null
@@ -39,7 +39,8 @@ struct Coded {
     long groups() const { return columns / group_size; }
     long group_bytes() const { return sizeof(Head) + group_size * PANEL * Code::BITS / 8; }
     Head* at(long column, long group) const {
-        return reinterpret_cast<Head*>(panels + (column / PANEL * groups() + group) * group_bytes());
+        long panel = column / PANEL, before = panel / MOST_PANELS * groups() + group;
+        return reinterpret_cast<Head*>(panels + (before * MOST_PANELS + panel % MOST_PANELS) * group_bytes());
     }
     long source(long column) const { return sources ? sources[column] : column < inputs ? column : -1; }
     Coded operator[](long choice) const {
@@ -148,7 +149,6 @@ struct Groups {
 template <int ROWS, int PANELS, int BITS>
 INLINE void add_group(Integer<BITS>, Prepared<int16_t> x, long group, long size, Groups groups, Ahead ahead, Rows out) {
     using Head = typename Integer<BITS>::Head;
-    typedef uint16_t Words __attribute__((vector_size(sizeof(Pairs))));
     constexpr int IN_A_WORD = Integer<BITS>::IN_A_WORD;
     Ints sums[ROWS][PANELS][PANEL_VECS] = {};
     auto wanted = static_cast<const char*>(ahead.address);
@@ -157,7 +157,7 @@ INLINE void add_group(Integer<BITS>, Prepared<int16_t> x, long group, long size,
     do {
 #pragma GCC unroll 4
         for (int panel = 0; panel < PANELS; panel++) {
-            __builtin_prefetch(wanted + panel * groups.spacing, 0, 2);
+            __builtin_prefetch(wanted + panel * ahead.step);
 #pragma GCC unroll 4
             for (int part = 0; part < IN_A_WORD; part++) {
                 Pairs codes[PANEL_VECS];
@@ -174,7 +174,7 @@ INLINE void add_group(Integer<BITS>, Prepared<int16_t> x, long group, long size,
                 }
             }
         }
-        offset += sizeof(Words[PANEL_VECS]), wanted += ahead.step, inputs += 2 * IN_A_WORD;
+        offset += sizeof(Words[PANEL_VECS]), wanted += PANELS * ahead.step, inputs += 2 * IN_A_WORD;
     } while (inputs < end);
 #pragma GCC unroll 4
     for (int panel = 0; panel < PANELS; panel++) {
@@ -196,8 +196,9 @@ INLINE void add_group(Integer<BITS>, Prepared<int16_t> x, long group, long size,
 template <int ROWS, int PANELS>
 INLINE void add_group(Float8, Prepared<float> x, long group, long size, Groups groups, Ahead ahead, Rows out) {
     Tile<ROWS, PANELS> tile;
-    tile.accumulate({x.values + group * size, x.columns}, size, groups.of<Fp8>(0, sizeof(Float8::Head)),
-                    {ahead.address, ahead.step / 4}, groups.spacing);
+    tile.accumulate({x.values + group * size, x.columns}, size, [&](long panel) {
+        return std::pair(groups.of<Fp8>(panel, sizeof(Float8::Head)), Ahead{ahead.address, PANELS * ahead.step / 4});
+    });
 #pragma GCC unroll 8
     for (int row = 0; row < ROWS; row++)
 #pragma GCC unroll 16
@@ -207,35 +208,36 @@ INLINE void add_group(Float8, Prepared<float> x, long group, long size, Groups g
         }
 }
 
-// `ahead` moves one step for each 64 bytes of a panel.
+// Adds the products of some groups to `out`. `ahead` moves one step for each 64 bytes that are read.
 template <int ROWS, int PANELS, class Code>
-__attribute__((noinline)) void multiply_tile(Prepared<typename Code::Input> x, const Coded<Code>& matrix, Rows out,
-                                             long column, Ahead ahead) {
-    for (int row = 0; row < ROWS; row++)
-        for (long i = column; i < column + PANELS * PANEL; i += WIDTH)
-            store(out[row] + i, matrix.bias ? load(matrix.bias + i) : Vec{});
-    long size = matrix.group_size, bytes = matrix.group_bytes();
-    Groups groups{matrix.panels + column / PANEL * x.count * bytes, x.count * bytes};
+__attribute__((noinline)) void multiply_tile(Prepared<typename Code::Input> x, const Coded<Code>& matrix, Groups groups,
+                                             long start, long end, Ahead ahead, Rows out) {
     auto wanted = static_cast<const char*>(ahead.address);
-    for (long group = 0; group < x.count; group++, groups.first += bytes, wanted += bytes / 64 * ahead.step) {
-        for (int panel = 0; panel < PANELS; panel++) __builtin_prefetch(wanted + panel * groups.spacing, 0, 2);
-        add_group<ROWS, PANELS>(Code{}, x, group, size, groups, {wanted + ahead.step, ahead.step}, out.from(0, column));
+    for (long group = start; group < end; group++, groups.first += MOST_PANELS * groups.spacing) {
+        for (int panel = 0; panel < PANELS; panel++) __builtin_prefetch(wanted + panel * ahead.step);
+        add_group<ROWS, PANELS>(Code{}, x, group, matrix.group_size, groups, {wanted + PANELS * ahead.step, ahead.step}, out);
+        wanted += PANELS * (groups.spacing / 64) * ahead.step;
     }
 }
 
-// One row reads several panels side by side, since memory is quicker with more streams. Of several tiles, each
-// fetches its part of the next panel.
+// A stretch of groups stays in L1 while all the rows pass. Each tile fetches its part of the next stretch.
 template <class Code>
 void multiply_piece(Prepared<typename Code::Input> x, long rows, const Coded<Code>& matrix, Rows out, long first) {
-    constexpr long LEAD_BYTES = 2048;
-    long tiles = ceil_div(rows, Code::TILE_ROWS), step = ceil_div(64, tiles), bytes = x.count * matrix.group_bytes();
-    auto start = [&](long column) { return matrix.panels + column / PANEL * bytes; };
-    if (rows == 1) return multiply_tile<1, MOST_PANELS>(x, matrix, out, first, {start(first) + LEAD_BYTES / 4, step});
-    for (long column = first; column < first + PIECE_COLUMNS; column += PANEL) {
-        auto next = start(column) + (tiles == 1 ? LEAD_BYTES : bytes);
+    constexpr long STRETCH_BYTES = 16 << 10;
+    for (long row = 0; row < rows; row++) std::copy_n(bias_rows(matrix.bias, first).data, PIECE_COLUMNS, out[row] + first);
+    long bytes = matrix.group_bytes(), tiles = ceil_div(rows, Code::TILE_ROWS), step = ceil_div(64, tiles);
+    long length = ceil_div(x.count, ceil_div(x.count * MOST_PANELS * bytes, STRETCH_BYTES));
+    auto piece = reinterpret_cast<const char*>(matrix.at(first, 0));
+    for (long start = 0; start < x.count; start += length) {
+        long end = std::min(start + length, x.count);
+        auto own = piece + start * MOST_PANELS * bytes, next = piece + end * MOST_PANELS * bytes;
         for_each_tile<Code::TILE_ROWS>(rows, [&](long row, auto height) {
-            multiply_tile<height, 1>(x.from(row), matrix, out.from(row), column, {next, step});
-            next += bytes / 64 * step;
+            constexpr int PANELS = panels_beside(height, Code::TILE_ROWS);
+            for (long panel = 0; panel < MOST_PANELS; panel += PANELS) {
+                multiply_tile<height, PANELS>(x.from(row), matrix, {own + panel * bytes, bytes}, start, end, {next, step},
+                                              out.from(row, first + panel * PANEL));
+                next += (end - start) * PANELS * (bytes / 64) * step;
+            }
         });
     }
 }

@@ -13,15 +13,20 @@ struct Dense {
     Dense operator[](long choice) const { return {at(choice * outputs, 0), bias, outputs, inputs}; }
 };
 
-// Fills a zeroed matrix from row-major weights.
+// Turns some row-major weights into rows of a panel.
+template <class Weight>
+void transpose(const Weight* from, long stride, long columns, long depth, Weight* to) {
+    for (long column = 0; column < std::min<long>(PANEL, columns); column++)
+        for (long k = 0; k < depth; k++) to[k * PANEL + place_in_row<Weight>(column)] = from[column * stride + k];
+}
+
+// Fills a zeroed matrix.
 template <class Weight>
 void pack(Pool& pool, const Source& source, const Dense<Weight>& matrix) {
     pool.run(ceil_div(source.outputs, PANEL), [&](long panel) {
-        for (long column = 0; column < std::min<long>(PANEL, source.outputs - panel * PANEL); column++) {
-            auto from = static_cast<const Weight*>(source.weights) + (panel * PANEL + column) * matrix.inputs;
-            Weight* to = matrix.at(panel * PANEL, 0) + place_in_row<Weight>(column);
-            for (long k = 0; k < matrix.inputs; k++) to[k * PANEL] = from[k];
-        }
+        long column = panel * PANEL, inputs = matrix.inputs;
+        auto from = static_cast<const Weight*>(source.weights) + column * inputs;
+        transpose(from, inputs, source.outputs - column, inputs, matrix.at(column, 0));
     });
 }
 
@@ -38,9 +43,12 @@ template <int ROWS, int PANELS, class Weight>
 __attribute__((noinline)) void multiply_tile(Rows x, const Dense<Weight>& matrix, Rows out, long column, long start,
                                              long depth, Ahead ahead) {
     Tile<ROWS, PANELS> tile;
-    if (start) tile.read(out.from(0, column));
-    else if (matrix.bias) tile.read({matrix.bias + column, 0});
-    tile.accumulate(x.from(0, start), depth, matrix.at(column, start), ahead, matrix.inputs * PANEL);
+    tile.read(start ? out.from(0, column) : bias_rows(matrix.bias, column));
+    tile.accumulate(x.from(0, start), depth, [&](long panel) {
+        long offset = panel * PANEL * matrix.inputs;
+        auto wanted = static_cast<const Weight*>(ahead.address) + offset;
+        return std::pair(matrix.at(column, start) + offset, Ahead{wanted, ahead.step});
+    });
     tile.write(out.from(0, column));
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "coded.h"
+#include "compact.h"
 #include "dense.h"
 
 inline void add_bands(std::vector<Band>& bands, long first, long rows, long choice) {

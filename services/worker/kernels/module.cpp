@@ -32,6 +32,12 @@ Batch as_batch(Numbers<7> n) {
     return {n[0], ints(1), ints(2), ints(3), ints(4), ints(5), n[6]};
 }
 
+Compact as_compact(Numbers<8> n) {
+    return {at<char>(n[1]), at(n[2]), n[3], n[4], at<Compact::Head>(n[5]), at<Compact::Patch>(n[6])};
+}
+
+Source as_source(Numbers<4> n) { return {at<void>(n[0]), at<void>(n[1]), at<void>(n[2]), n[3]}; }
+
 // The first number is the type, as tokenbus_worker.backends.cpu.arguments counts them.
 template <class Work>
 void with_matrix(Numbers<8> n, const Work& work) {
@@ -45,7 +51,8 @@ void with_matrix(Numbers<8> n, const Work& work) {
         case 2: return dense(BFloat{});
         case 3: return coded(Integer<4>{});
         case 4: return coded(Integer<8>{});
-        default: return coded(Float8{});
+        case 5: return coded(Float8{});
+        default: return work(as_compact(n));
     }
 }
 
@@ -94,6 +101,7 @@ const char* best_instruction_set() {
 DEFINE_MODULE(MODULE_NAME, module) {
     module.attr("PANEL") = PANEL;
     module.attr("PIECE_COLUMNS") = PIECE_COLUMNS;
+    module.attr("SLAB_DEPTH") = Compact::DEPTH;
     module.def("best_instruction_set", best_instruction_set);
     nb::class_<Recording>(module, "Recording").def(nb::init<>());
     nb::class_<Engine>(module, "Engine")
@@ -104,9 +112,13 @@ DEFINE_MODULE(MODULE_NAME, module) {
             nb::gil_scoped_release released;
             for (auto& kernel : recording.kernels) kernel(engine.pool);
         })
+        .def("survey", [](Engine& engine, Numbers<4> from, Numbers<8> packed, long choice) {
+            engine.submit([=](Pool& pool) { survey(pool, as_source(from), as_compact(packed)[choice]); });
+        })
         .def("pack", [](Engine& engine, Numbers<4> from, Numbers<8> packed, long choice) {
-            Source source{at<void>(from[0]), at<void>(from[1]), at<void>(from[2]), from[3]};
-            with_matrix(packed, [&](auto stack) { engine.submit([=](Pool& pool) { pack(pool, source, stack[choice]); }); });
+            with_matrix(packed, [&](auto stack) {
+                engine.submit([=](Pool& pool) { pack(pool, as_source(from), stack[choice]); });
+            });
         })
         .def("tokens", [](Engine& engine, Numbers<7> numbers, Address out) {
             engine.submit([=, batch = as_batch(numbers)](Pool&) {

@@ -55,7 +55,7 @@ struct Tile {
                 auto [weights, ahead] = panel_of(panel);
                 Vec columns[PANEL_VECS];
                 widen(weights + k * PANEL, columns);
-                __builtin_prefetch(static_cast<const char*>(ahead.address) + k * ahead.step, 0, 2);
+                __builtin_prefetch(static_cast<const char*>(ahead.address) + k * ahead.step);
 #pragma GCC unroll 6
                 for (int row = 0; row < ROWS; row++) {
                     Vec factor = splat(x[row][k]);
@@ -67,21 +67,12 @@ struct Tile {
             }
         }
     }
-
-    // The same, with panels that lie `spacing` weights apart, as does what they fetch.
-    template <class Weight>
-    INLINE void accumulate(Rows x, long depth, const Weight* weights, Ahead ahead, long spacing) {
-        accumulate(x, depth, [&](long panel) {
-            auto wanted = static_cast<const Weight*>(ahead.address) + panel * spacing;
-            return std::pair(weights + panel * spacing, Ahead{wanted, ahead.step});
-        });
-    }
 };
 
 // How many panels a tile of that many rows has registers for.
 constexpr int MOST_PANELS = 4;
-constexpr int panels_beside(int rows) {
-    return std::min<int>(MOST_PANELS, std::bit_floor(unsigned(TILE_ROWS * TILE_PANELS / rows)));
+constexpr int panels_beside(int rows, int tile_rows = TILE_ROWS) {
+    return std::min<int>(MOST_PANELS, std::bit_floor(unsigned(tile_rows * TILE_PANELS / rows)));
 }
 
 // Calls `work` with `rows`, from 1 to TILE_ROWS, as a compile-time constant.

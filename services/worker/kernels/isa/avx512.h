@@ -3,7 +3,7 @@
 
 #include <immintrin.h>
 
-constexpr int WIDTH = 16, TILE_ROWS = 6, TILE_PANELS = 4, INTEGER_TILE_ROWS = 8;
+constexpr int WIDTH = 16, TILE_ROWS = 6, TILE_PANELS = 4, INTEGER_TILE_ROWS = 4;
 
 #include "lanes.h"
 

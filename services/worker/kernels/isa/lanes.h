@@ -17,6 +17,7 @@ typedef float Vec __attribute__((vector_size(4 * WIDTH)));
 typedef uint32_t Bits __attribute__((vector_size(4 * WIDTH)));
 typedef int32_t Ints __attribute__((vector_size(4 * WIDTH)));
 typedef int16_t Pairs __attribute__((vector_size(4 * WIDTH)));  // two in each lane of a Vec
+typedef uint16_t Words __attribute__((vector_size(4 * WIDTH), may_alias));
 typedef uint16_t Shorts __attribute__((vector_size(2 * WIDTH)));
 
 template <class V = Vec>

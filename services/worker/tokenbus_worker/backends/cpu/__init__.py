@@ -9,7 +9,6 @@ from types import ModuleType
 from typing import get_args
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tokenbus_common.errors import FatalError
@@ -21,14 +20,13 @@ from tokenbus_worker.backends.cpu.arguments import (
     as_cache,
     as_matrix,
     as_rows,
-    stack_sources,
 )
-from tokenbus_worker.backends.cpu.memory import Arena, Scratch
+from tokenbus_worker.backends.cpu.memory import Scratch
+from tokenbus_worker.backends.cpu.packing import Packer
 from tokenbus_worker.backends.interface import (
     Activation,
     Backend,
     Cache,
-    Coding,
     Delta,
     Focus,
     Forward,
@@ -40,11 +38,11 @@ from tokenbus_worker.backends.interface import (
 )
 from tokenbus_worker.batch import Batch
 from tokenbus_worker.devices.interface import Device
-from tokenbus_worker.weights.coded import Coded, Weight
+from tokenbus_worker.weights.coded import Weight
 
 ACTIVATIONS = get_args(Activation)
 SLOWER_BUILDS = {"avx512": ["avx2", "portable"], "avx2": ["portable"], "neon": ["portable"], "portable": []}
-HEAD_BYTES = 4  # for each group and output: its scale and its zero
+COMPACTING = {"avx512"}  # with narrower vectors, unpacking slows batches of 4 to 16 rows by up to a tenth
 
 
 def instruction_sets() -> list[str]:
@@ -73,34 +71,14 @@ class CpuBackend(Backend):
         self.name = f"cpu/{instruction_set}"
         self._device, self._kernels = device, _kernels(instruction_set)
         self._engine = self._kernels.Engine(device.threads)
-        self._arena, self._scratch = Arena(), Scratch()
+        self._packer, self._scratch = Packer(self._kernels, self._engine, instruction_set in COMPACTING), Scratch()
         torch.set_num_threads(1)  # torch's own threads spin after each of its operations, on the kernels' cores
 
     def matrix(self, weight: Weight, bias: Tensor | None) -> Matrix:
-        return self._pack([weight], bias)
+        return self._packer.pack([weight], bias)
 
     def stack(self, weights: Sequence[Weight]) -> Matrix:
-        return self._pack(weights, None)
-
-    def _pack(self, weights: Sequence[Weight], bias: Tensor | None) -> Matrix:
-        first, (outputs, inputs), coding = weights[0], weights[0].shape, None
-        padding = -outputs % self._kernels.PIECE_COLUMNS
-        if isinstance(first, Coded):
-            columns = first.codes.shape[1]
-            width, dtype = (
-                columns // (2 if first.type == "int4" else 1) + HEAD_BYTES * first.scales.shape[1],
-                torch.uint8,
-            )
-            coding = Coding(first.type, first.group_size, columns, stack_sources(weights))
-        else:
-            width, dtype = inputs, first.dtype
-        packed = self._arena.take(len(weights) * (outputs + padding) * width, dtype).view(len(weights), -1, width)
-        matrix = Matrix(packed, None if bias is None else F.pad(bias.float(), (0, padding)), outputs, inputs, coding)
-        for choice, weight in enumerate(weights):
-            parts = (weight.codes, weight.scales, weight.zeros) if isinstance(weight, Coded) else (weight, None, None)
-            held = [None if part is None else part.contiguous() for part in parts]
-            self._engine.pack((*map(address, held), outputs), as_matrix(matrix), choice)
-        return matrix
+        return self._packer.pack(weights, None)
 
     def cache(self, blocks: int, heads: Heads, kv_type: KvType) -> Cache:
         shape = (blocks, heads.kv, BLOCK_TOKENS * (heads.size + -heads.size % self._kernels.PANEL))

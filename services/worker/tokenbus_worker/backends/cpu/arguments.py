@@ -1,16 +1,23 @@
 """Tensors as the numbers that module.cpp takes."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from tokenbus_worker.backends.interface import Cache, Matrix
 from tokenbus_worker.batch import Batch
-from tokenbus_worker.weights.coded import Coded, Weight
 
-WEIGHT_TYPES = [torch.float32, torch.float16, torch.bfloat16, "int4", "int8", "fp8"]
+WEIGHT_TYPES = [torch.float32, torch.float16, torch.bfloat16, "int4", "int8", "fp8", "compact"]
 CACHE_TYPES = {"auto": torch.float16, "int8": torch.int8, "fp8": torch.uint8}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompactMatrix(Matrix):
+    """As in compact.h."""
+
+    heads: Tensor
+    patches: Tensor
 
 
 def address(tensor: Tensor | None) -> int:
@@ -23,9 +30,13 @@ def as_rows(x: Tensor | None) -> tuple[int, int]:
 
 def as_matrix(matrix: Matrix) -> tuple[int, ...]:
     weight, coding = matrix.weight, matrix.coding
-    kind = WEIGHT_TYPES.index(coding.type if coding else weight.dtype)
-    groups = (coding.columns, coding.group_size, address(coding.sources)) if coding else (0, 0, 0)
-    return kind, weight.data_ptr(), address(matrix.bias), weight.shape[1], matrix.inputs, *groups
+    if isinstance(matrix, CompactMatrix):
+        kind, extras = WEIGHT_TYPES.index("compact"), (address(matrix.heads), address(matrix.patches), 0)
+    elif coding:
+        kind, extras = WEIGHT_TYPES.index(coding.type), (coding.columns, coding.group_size, address(coding.sources))
+    else:
+        kind, extras = WEIGHT_TYPES.index(weight.dtype), (0, 0, 0)
+    return kind, weight.data_ptr(), address(matrix.bias), weight.shape[1], matrix.inputs, *extras
 
 
 def as_cache(cache: Cache) -> tuple[int, ...]:
@@ -36,13 +47,3 @@ def as_cache(cache: Cache) -> tuple[int, ...]:
 def as_batch(batch: Batch) -> tuple[int, ...]:
     tensors = batch.slots, batch.positions, batch.states, batch.tokens, batch.tables
     return batch.rows, *map(Tensor.data_ptr, tensors), batch.tokens.stride()[0]
-
-
-def stack_sources(weights: Sequence[Weight]) -> Tensor | None:
-    """[matrix, column], unless all of them are in order."""
-    coded = [weight for weight in weights if isinstance(weight, Coded)]
-    if all(weight.sources is None for weight in coded):
-        return None
-    in_order = torch.arange(coded[0].codes.shape[1], dtype=torch.int32)
-    in_order[coded[0].inputs :] = -1
-    return torch.stack([in_order if weight.sources is None else weight.sources for weight in coded])
