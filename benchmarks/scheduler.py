@@ -31,7 +31,7 @@ CARD = ModelCard(
     max_total_tokens=8192,
 )
 LENGTHS = 100, 1024  # of prompts and of replies
-ROUNDS, STEPS = 9, 128
+ROUNDS, STEPS = 15, 128
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,12 @@ class Piece:
     vector: list[float] = field(default_factory=list)
 
 
+_PLAIN = {"type", "id", "text", "token_ids"}  # as nearly every piece of a stream is
+
+
 def read_piece(reply: dict[str, Any]) -> Piece:
+    if reply.keys() == _PLAIN:
+        return Piece(reply["text"], reply["token_ids"])
     usage = reply.get("usage")
     return Piece(
         reply["text"],

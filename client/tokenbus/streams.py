@@ -2,8 +2,11 @@
 
 import asyncio
 import queue
+from collections import deque
 from contextlib import suppress
+from functools import partial
 from typing import Self
+from weakref import WeakValueDictionary
 
 from tokenbus.connection import Connection, Request
 from tokenbus.dispatcher import Call, Event
@@ -52,16 +55,35 @@ class Stream(_Pieces):
         self.cancel()
 
 
+class _Inbox:
+    """Takes the events of all of a loop's streams over from other threads, and wakes it once for many."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop, self._rung = loop, False
+        self._waiting: deque[tuple[asyncio.Queue[Event], Event]] = deque()
+
+    def post(self, events: asyncio.Queue[Event], event: Event) -> None:
+        self._waiting.append((events, event))
+        if not self._rung:
+            self._rung = True
+            with suppress(RuntimeError):  # the loop is closed, and nobody waits
+                self._loop.call_soon_threadsafe(self._hand_out)
+
+    def _hand_out(self) -> None:
+        self._rung = False  # first, so that no event is left behind
+        for _ in range(len(self._waiting)):
+            events, event = self._waiting.popleft()
+            events.put_nowait(event)
+
+
+_inboxes: WeakValueDictionary[asyncio.AbstractEventLoop, _Inbox] = WeakValueDictionary()
+
+
 class AsyncStream(_Pieces):
     def __init__(self, client: Connection, request: Request) -> None:
-        self._events = events = asyncio.Queue[Event]()
-        loop = asyncio.get_running_loop()
-
-        def deliver(event: Event) -> None:
-            with suppress(RuntimeError):  # the loop is closed, and nobody waits
-                loop.call_soon_threadsafe(events.put_nowait, event)
-
-        self._start(client, client._call(request, deliver))
+        self._events, loop = asyncio.Queue[Event](), asyncio.get_running_loop()
+        inbox = _inboxes.setdefault(loop, _Inbox(loop))
+        self._start(client, client._call(request, partial(inbox.post, self._events)))
 
     def __aiter__(self) -> Self:
         return self

@@ -18,7 +18,7 @@ def test_invariants_hold_over_a_long_random_run(seed):
             word = bytes(rng.choices(b"ab", k=rng.randint(1, 7)))
             keys = [word[: end + 1] for end in range(len(word))]
             hits, free = list(itertools.takewhile(pool.__contains__, keys)), pool.free
-            if (cost := len(keys) - pool.held(hits)) > free:
+            if (cost := len(keys) - sum(map(pool.holds, hits))) > free:
                 continue
             table = [pool.share(key) for key in hits]
             assert [contents[block] for block in table] == hits
@@ -34,7 +34,11 @@ def test_invariants_hold_over_a_long_random_run(seed):
         held = Counter(block for table in tables for block in table)
         findable = [key for key in set(contents.values()) if key in pool]
         usage = pool.usage()
-        assert (usage.used, usage.cached, usage.total) == (len(held), len(findable) - pool.held(findable), 24)
+        assert (usage.used, usage.cached, usage.total) == (
+            len(held),
+            len(findable) - sum(map(pool.holds, findable)),
+            24,
+        )
 
 
 def test_empty_blocks_go_first_and_then_the_tails_of_the_oldest_prefixes():

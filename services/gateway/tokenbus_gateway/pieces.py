@@ -33,18 +33,21 @@ class Piece:
         return not self.token_ids and self.usage is None
 
 
+def merge_calls(parts: list[CallPart]) -> list[CallPart]:
+    """One part for each call."""
+    calls: dict[int, CallPart] = {}
+    for part in parts:
+        if first := calls.get(part.index):
+            part = first.model_copy(update={"arguments": first.arguments + part.arguments})
+        calls[part.index] = part
+    return list(calls.values())
+
+
 def join(pieces: list[Piece]) -> Piece:
     extras, last = [piece.extra for piece in pieces if piece.extra is not NO_EXTRA], pieces[-1]
-    parts = [part for extra in extras for part in extra.calls]
-
-    def whole(head: CallPart) -> CallPart:
-        return head.model_copy(
-            update={"arguments": "".join(part.arguments for part in parts if part.index == head.index)}
-        )
-
     extra = Extra(
         reasoning="".join(extra.reasoning for extra in extras),
-        calls=[whole(part) for part in parts if part.name],
+        calls=merge_calls([part for extra in extras for part in extra.calls]),
         logprobs=[detail for extra in extras for detail in extra.logprobs],
         echo="".join(extra.echo for extra in extras),
         prompt_logprobs=[detail for extra in extras for detail in extra.prompt_logprobs],

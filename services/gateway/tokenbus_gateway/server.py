@@ -23,6 +23,7 @@ from tokenbus_gateway.sdk_port import SdkPort
 from tokenbus_gateway.table import RequestTable
 
 STALL_SECONDS = 60  # a client that takes nothing of what waits for it for this long is cut off
+BURST_SECONDS = 0.005  # of a backlog on the bus is read at once, so that a client gets its tokens in fewer writes
 KEEP_ALIVE_SECONDS = 75  # past the idle time of common proxies, which would otherwise send into a closing connection
 
 
@@ -101,7 +102,10 @@ async def _follow_bus(shell: MemberShell, table: RequestTable) -> None:
     shell.on_link, table.wake = watch, woken.set
     while True:
         woken.clear()
-        if shell.turn(0):
+        until = time.monotonic() + BURST_SECONDS
+        while (more := shell.turn(0)) and time.monotonic() < until:
+            pass
+        if more:
             await asyncio.sleep(0)
         else:  # a ZeroMQ socket signals again only once it has been found empty
             timer = loop.call_later(shell.patience(), woken.set)

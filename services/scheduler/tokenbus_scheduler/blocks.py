@@ -31,9 +31,9 @@ class BlockPool:
     def usage(self) -> Blocks:
         return Blocks(used=self.size - self.free, cached=self._free_with_key, total=self.size)
 
-    def held(self, keys: list[bytes]) -> int:
-        """How many of these keys can be shared without using up a free block."""
-        return sum(1 for block in map(self._by_key.get, keys) if block is not None and self._references[block])
+    def holds(self, key: bytes) -> bool:
+        """Whether its block can be shared without using up a free one."""
+        return key in self._by_key and self._references[self._by_key[key]] > 0
 
     def share(self, key: bytes) -> int:
         block = self._by_key[key]

@@ -1,5 +1,8 @@
 """A group's prefix cache: where a sequence can resume, what it holds while it runs, and what it offers to others."""
 
+from bisect import bisect_left
+from itertools import takewhile
+
 from tokenbus_common.messages import BLOCK_TOKENS, Capacity
 from tokenbus_scheduler.sequence import Sequence, blocks_for
 from tokenbus_scheduler.states import States
@@ -13,16 +16,21 @@ class Cache:
         self.states = States(capacity.states) if capacity.states else None
 
     def cost(self, sequence: Sequence) -> tuple[int, int]:
-        """The free blocks that it would take on joining, and the tokens that it would have to compute."""
-        _, hits = self._lookup(sequence)
-        length = len(sequence.tokens)
-        return blocks_for(length) - self.pool.held(hits), length - len(hits) * BLOCK_TOKENS
+        """The free blocks that it would take on joining, and the tokens that it would have to compute.
+
+        Every group is asked, so this bisects. A prefix is evicted from its end, and a rare hole only flatters a bid.
+        """
+        keys, length = self._keys(sequence), len(sequence.tokens)
+        hits = self._resumable(keys[: bisect_left(keys, True, key=lambda key: key not in self.tiers)])
+        held = bisect_left(hits, True, key=lambda key: not self.pool.holds(key))
+        return blocks_for(length) - held, length - len(hits) * BLOCK_TOKENS
 
     def admit(self, sequence: Sequence) -> bool:
         """Give it a table and a state, unless blocks are short or the next step has a better snapshot for it."""
-        cached, hits = self._lookup(sequence)
-        length = blocks_for(len(sequence.tokens))
-        if length - self.pool.held(hits) > self.pool.free or (self.states and self.states.due(cached[len(hits) :])):
+        cached = list(takewhile(self.tiers.__contains__, self._keys(sequence)))
+        hits, length = self._resumable(cached), blocks_for(len(sequence.tokens))
+        held = sum(map(self.pool.holds, hits))
+        if length - held > self.pool.free or (self.states and self.states.due(cached[len(hits) :])):
             return False
         sequence.table = self.tiers.claim(hits, length)
         sequence.computed, sequence.named, sequence.offers = len(hits) * BLOCK_TOKENS, len(hits), not sequence.embeds
@@ -48,9 +56,9 @@ class Cache:
             self.states.pool.forget()
         return self.pool.forget() + self.tiers.host.forget()
 
-    def _lookup(self, sequence: Sequence) -> tuple[list[bytes], list[bytes]]:
-        """The keys of its prefix whose KV is cached, and of the part that it can resume from."""
-        if sequence.embeds or sequence.scores_prompt:  # the cache has no logits
-            return [], []
-        cached = self.tiers.cached(sequence.keys(len(sequence.tokens) - 1))  # the last token is computed, for logits
-        return cached, self.states.resumable(cached) if self.states else cached
+    def _keys(self, sequence: Sequence) -> list[bytes]:
+        """Of the blocks that it could take from the cache. That has no logits, so the last token is computed."""
+        return [] if sequence.embeds or sequence.scores_prompt else sequence.keys(len(sequence.tokens) - 1)
+
+    def _resumable(self, cached: list[bytes]) -> list[bytes]:
+        return self.states.resumable(cached) if self.states else cached

@@ -19,12 +19,8 @@ class Tiers:
         self._out: dict[int, int] = {}  # by host block: a step that overruns the tier makes only the last copy to each
         self._in: Copies = []  # their host blocks are held until the step is sent
 
-    def cached(self, keys: list[bytes]) -> list[bytes]:
-        """The longest prefix of which every block is in one tier or the other."""
-        for index, key in enumerate(keys):
-            if key not in self.device and key not in self.host:
-                return keys[:index]
-        return keys
+    def __contains__(self, key: bytes) -> bool:
+        return key in self.device or key in self.host
 
     def claim(self, hits: list[bytes], length: int) -> list[int]:
         """A table of `length` blocks that begins with those cached ones."""

@@ -11,7 +11,7 @@ from tokenbus_common.request import MAX_TOP_LOGPROBS, Ask, Chat
 from tokenbus_gateway.http.openai.choices import Body, ChoicesFormat
 from tokenbus_gateway.http.openai.models import check_model
 from tokenbus_gateway.http.reply import Json, Reply
-from tokenbus_gateway.pieces import Piece
+from tokenbus_gateway.pieces import Piece, merge_calls
 from tokenbus_gateway.table import RequestTable
 
 
@@ -34,20 +34,10 @@ class ChatFormat(ChoicesFormat):
             message["content"] = None
         if extra.reasoning:  # clients know it by either name
             message["reasoning_content"] = message["reasoning"] = extra.reasoning
-        if extra.calls:
-            message["tool_calls"] = [_call(part, streamed) for part in _merged(extra.calls)]
+        if extra.calls:  # clients add a chunk's entries up by index only across chunks
+            message["tool_calls"] = [_call(part, streamed) for part in merge_calls(extra.calls)]
         logprobs = {"content": list(map(logprob_entry, extra.logprobs))} if extra.logprobs else None
         return {"delta" if streamed else "message": message, "logprobs": logprobs}
-
-
-def _merged(parts: list[CallPart]) -> list[CallPart]:
-    """One entry for each call: clients add a chunk's entries up by index only across chunks."""
-    calls: dict[int, CallPart] = {}
-    for part in parts:
-        if first := calls.get(part.index):
-            part = first.model_copy(update={"arguments": first.arguments + part.arguments})
-        calls[part.index] = part
-    return list(calls.values())
 
 
 def _call(part: CallPart, streamed: bool) -> Json:
