@@ -51,8 +51,7 @@ def serve(
     if not replicas.workers and not bus.bus:
         raise FatalError("--workers 0 needs a --bus that other hosts' workers can join")
     with own_bus(bus) as bus:
-        files = ModelFiles(model, loading.revision, download_dir=loading.download_dir)
-        welcome = Welcome(model=files.card(model, loading), settings=shared)
+        files, welcome = _read_model(model, loading, shared)
         if replicas.workers and not welcome.model.random_weights:
             files.weight_files()  # here, where the progress bar has the terminal
         source = ModelSource(download_dir=loading.download_dir, trust_remote_code=trust_remote_code)
@@ -82,8 +81,7 @@ def scheduler(
     """
     configure_logging("scheduler", process)
     BusAddress.parse(bus)
-    files = ModelFiles(model, loading.revision, download_dir=loading.download_dir)
-    welcome = Welcome(model=files.card(model, loading), settings=shared)
+    _, welcome = _read_model(model, loading, shared)
     run_service(Service(role="scheduler", process=process, bus=bus, welcome=welcome))
 
 
@@ -130,3 +128,8 @@ def worker(
     configure_logging("supervisor", process)
     BusAddress.parse(bus)
     return Supervisor(worker_processes(service, 1, tensor_parallel)).run(lambda: None)
+
+
+def _read_model(model: str, loading: ModelSettings, shared: SharedSettings) -> tuple[ModelFiles, Welcome]:
+    files = ModelFiles(model, loading.revision, download_dir=loading.download_dir)
+    return files, Welcome(model=files.card(model, loading), settings=shared)

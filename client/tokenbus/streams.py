@@ -63,10 +63,12 @@ class _Inbox:
         self._waiting: deque[tuple[asyncio.Queue[Event], Event]] = deque()
 
     def post(self, events: asyncio.Queue[Event], event: Event) -> None:
+        if self._loop.is_closed():  # nobody waits
+            return
         self._waiting.append((events, event))
         if not self._rung:
             self._rung = True
-            with suppress(RuntimeError):  # the loop is closed, and nobody waits
+            with suppress(RuntimeError):  # it has closed meanwhile
                 self._loop.call_soon_threadsafe(self._hand_out)
 
     def _hand_out(self) -> None:

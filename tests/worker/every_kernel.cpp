@@ -1,4 +1,4 @@
-// Runs every kernel on seeded inputs and prints the results, for comparing builds that Python cannot load here.
+// Runs every kernel that a NEON build uses on seeded inputs, and prints the results for cross_check.py.
 #include <cstdio>
 #include <random>
 
@@ -90,7 +90,8 @@ int main() {
     dense<Half>("fp16", [] { return half(draw()); });
     dense<BFloat>("bf16", [] { return BFloat{uint16_t(std::bit_cast<uint32_t>(draw()) >> 16)}; });
     coded<Integer<4>>("int4", 0xf), coded<Integer<8>>("int8", 0xff), coded<Float8>("fp8", 0xf7);
-    attend<Half>("attend", {0.1, 1000, 0}), attend<int8_t>("attend-int8", {0.1, 70, 2}), attend<Fp8>("attend-fp8", {0.1, 9, 0});
+    attend<Half>("attend", {0.1, 1000, 0}), attend<int8_t>("attend-int8", {0.1, 70, 2});
+    attend<Fp8>("attend-fp8", {0.1, 9, 0});
 
     Rows out = noise(9, 45);
     for (float* bias : {(float*)nullptr, noise(1, 45).data})
@@ -102,11 +103,16 @@ int main() {
     float rate = 0.5;
     recur(pool, one_sequence(9), noise(9, 85), noise(9, 2), {&rate, &rate, 1, 1, 20, 45, noise(20, 45).data}, out);
     print("recur", out, 9);
-    blend(pool, noise(18, 45), noise(1, 18).data, 9, 2, 45, out);
+    int32_t choices[18];
+    Rows weights = noise(1, 18);
+    route(pool, noise(9, 45), 9, 45, 2, true, choices, weights.data);
+    blend(pool, noise(18, 45), weights.data, 9, 2, 45, out);
+    add(pool, out, noise(9, 45), 9, 45);
     print("blend", out, 9);
 
     uint32_t allowed[] = {0x9abcdef1, 0x1234};
-    restrict_row(out[0], 45, allowed);
+    int64_t first = 0;
+    restrict_rows(pool, out, &first, 1, 45, allowed, 2);
     for (long i = 0; i < 45; i++) out[0][i] = std::isinf(out[0][i]);
     print("restrict", out, 1);
 

@@ -215,10 +215,10 @@ def test_random_weights_depend_on_their_names_alone():
     assert [one.tensor(*shape).mean().round() for shape in shapes] == [1, 0, 0]
 
 
-@pytest.mark.parametrize(("code_type", "size", "most"), [("int8", 128, 0.007), ("int4", 32, 0.077)])
-@pytest.mark.parametrize("shape", [(1, 1), (7, 33), (64, 300)])
-def test_rounding_picks_the_nearest_codes_in_any_chunks(monkeypatch, code_type, size, most, shape):
-    original = noise(*shape)
+@pytest.mark.parametrize(("code_type", "most"), [("int8", 0.007), ("int4", 0.077)])
+@pytest.mark.parametrize(("shape", "int8_size"), [((1, 1), 64), ((7, 33), 64), ((64, 380), 128), ((3, 1030), 128)])
+def test_rounding_picks_the_nearest_codes_in_any_chunks(monkeypatch, code_type, most, shape, int8_size):
+    original, size = noise(*shape), int8_size if code_type == "int8" else 32
     weight = round_weight(original, code_type)
     assert torch.equal(original, noise(*shape))
     check_form(weight)

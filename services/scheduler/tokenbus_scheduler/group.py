@@ -94,8 +94,7 @@ class Group:
             self.cache.offer(sequence, length)
         sequence.tokens.append(token)
         sequence.strikes, sequence.arithmetic = 0, self.arithmetic
-        block_end = length - length % BLOCK_TOKENS + BLOCK_TOKENS
-        sequence.quiet_until = min(block_end, sequence.limit - 1, self.max_length - 1)
+        sequence.quiet_until = self._next_decision(sequence, length + 1)
 
     def in_flight(self) -> set[Sequence]:
         return {self.running[each] for flight in self._flights for each in flight.sequences if each in self.running}
@@ -192,8 +191,11 @@ class Group:
         if known > 0:  # a worker writes every step's KV, in order, so sent is as good as computed
             self.cache.offer(sequence, sequence.computed)
         if known <= count and not self.capacity.drafts:  # its prompt is sent, and no result will take a position back
-            block_end = blocks_for(sequence.computed) * BLOCK_TOKENS
-            sequence.coasts_until = min(block_end, sequence.limit - 1, self.max_length - 1)
+            sequence.coasts_until = self._next_decision(sequence, sequence.computed)
+
+    def _next_decision(self, sequence: Sequence, tokens: int) -> int:
+        """The count, from that many tokens on, at which a block is full or the sequence is about to end."""
+        return min(blocks_for(tokens) * BLOCK_TOKENS, sequence.limit - 1, self.max_length - 1)
 
     def _join(self, sequence: Sequence, plan: Plan) -> bool:
         if (sequence.embeds and len(sequence.tokens) > plan.budget) or not self.cache.admit(sequence):

@@ -64,8 +64,8 @@ private:
 
     // Turns scores into weights in place, and notes their peak and their sum behind the query's values.
     void softmax(float* scores, long from, long to, long length, float* part) const {
-        if (focus.softcap)
-            for (long i = 0; i < length; i += WIDTH) store(scores + i, tanh(load(scores + i) / focus.softcap) * focus.softcap);
+        if (float cap = focus.softcap)
+            for (long i = 0; i < length; i += WIDTH) store(scores + i, tanh(load(scores + i) / cap) * cap);
         std::fill(scores, scores + std::min(from, length), -INFINITY);
         std::fill(scores + to, scores + length, -INFINITY);
         Vec peaks = splat(-INFINITY), sums{};

@@ -127,7 +127,8 @@ auto prepare(Pool& pool, Rows x, const std::vector<Band>& bands, const Coded<Cod
             float gathered[128];
             const float* inputs = x[row] + first;
             if (matrix.sources || first + size > matrix.inputs) {
-                for (long k = 0; k < size; k++) gathered[k] = matrix.source(first + k) < 0 ? 0 : x[row][matrix.source(first + k)];
+                for (long k = 0; k < size; k++)
+                    gathered[k] = matrix.source(first + k) < 0 ? 0 : x[row][matrix.source(first + k)];
                 inputs = gathered;
             }
             if constexpr (IS_INTEGER<Code>) own.groups[group] = round_group(inputs, size, own.values + first);
@@ -142,7 +143,9 @@ struct Groups {
     const char* first;
     long spacing;
     template <class T>
-    const T* of(long panel, long offset = 0) const { return reinterpret_cast<const T*>(first + panel * spacing + offset); }
+    const T* of(long panel, long offset = 0) const {
+        return reinterpret_cast<const T*>(first + panel * spacing + offset);
+    }
 };
 
 // Adds one group's products to `out`.
@@ -215,7 +218,8 @@ __attribute__((noinline)) void multiply_tile(Prepared<typename Code::Input> x, c
     auto wanted = static_cast<const char*>(ahead.address);
     for (long group = start; group < end; group++, groups.first += MOST_PANELS * groups.spacing) {
         for (int panel = 0; panel < PANELS; panel++) __builtin_prefetch(wanted + panel * ahead.step);
-        add_group<ROWS, PANELS>(Code{}, x, group, matrix.group_size, groups, {wanted + PANELS * ahead.step, ahead.step}, out);
+        Ahead codes{wanted + PANELS * ahead.step, ahead.step};
+        add_group<ROWS, PANELS>(Code{}, x, group, matrix.group_size, groups, codes, out);
         wanted += PANELS * (groups.spacing / 64) * ahead.step;
     }
 }
@@ -224,7 +228,8 @@ __attribute__((noinline)) void multiply_tile(Prepared<typename Code::Input> x, c
 template <class Code>
 void multiply_piece(Prepared<typename Code::Input> x, long rows, const Coded<Code>& matrix, Rows out, long first) {
     constexpr long STRETCH_BYTES = 16 << 10;
-    for (long row = 0; row < rows; row++) std::copy_n(bias_rows(matrix.bias, first).data, PIECE_COLUMNS, out[row] + first);
+    for (long row = 0; row < rows; row++)
+        std::copy_n(bias_rows(matrix.bias, first).data, PIECE_COLUMNS, out[row] + first);
     long bytes = matrix.group_bytes(), tiles = ceil_div(rows, Code::TILE_ROWS), step = ceil_div(64, tiles);
     long length = ceil_div(x.count, ceil_div(x.count * MOST_PANELS * bytes, STRETCH_BYTES));
     auto piece = reinterpret_cast<const char*>(matrix.at(first, 0));
@@ -234,8 +239,8 @@ void multiply_piece(Prepared<typename Code::Input> x, long rows, const Coded<Cod
         for_each_tile<Code::TILE_ROWS>(rows, [&](long row, auto height) {
             constexpr int PANELS = panels_beside(height, Code::TILE_ROWS);
             for (long panel = 0; panel < MOST_PANELS; panel += PANELS) {
-                multiply_tile<height, PANELS>(x.from(row), matrix, {own + panel * bytes, bytes}, start, end, {next, step},
-                                              out.from(row, first + panel * PANEL));
+                multiply_tile<height, PANELS>(x.from(row), matrix, {own + panel * bytes, bytes}, start, end,
+                                              {next, step}, out.from(row, first + panel * PANEL));
                 next += (end - start) * PANELS * (bytes / 64) * step;
             }
         });

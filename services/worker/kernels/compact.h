@@ -52,9 +52,10 @@ struct Compact {
 // Calls `work(slab, weights, columns, depth)` with each slab's corner in the row-major source.
 void for_each_slab(Pool& pool, const Source& source, const Compact& matrix, const auto& work) {
     pool.run(ceil_div(source.outputs, PANEL), [&](long panel) {
-        for (long column = panel * PANEL, start = 0; start < matrix.inputs; start += Compact::DEPTH)
-            work(matrix.slab(column, start), static_cast<const BFloat*>(source.weights) + column * matrix.inputs + start,
-                 std::min<long>(PANEL, source.outputs - column), std::min(Compact::DEPTH, matrix.inputs - start));
+        long column = panel * PANEL, columns = std::min<long>(PANEL, source.outputs - column);
+        auto from = static_cast<const BFloat*>(source.weights) + column * matrix.inputs;
+        for (long start = 0; start < matrix.inputs; start += Compact::DEPTH)
+            work(matrix.slab(column, start), from + start, columns, std::min(Compact::DEPTH, matrix.inputs - start));
     });
 }
 
@@ -118,8 +119,8 @@ __attribute__((noinline)) void multiply_tile(Rows x, long depth, const BFloat* p
     tile.write(out);
 }
 
-// Each tile fetches its part of what lies ahead. Nothing is fetched while unpacking, so a row or two, which are bound by
-// memory, take short stretches.
+// Each tile fetches its part of what lies ahead. Nothing is fetched while unpacking, so a row or two, which are bound
+// by memory, take short stretches.
 inline void multiply_piece(Rows x, long rows, const Compact& matrix, Rows out, long first) {
     alignas(64) BFloat weights[MOST_PANELS][STRETCH * PANEL];
     long step = ceil_div(Compact::ROW_BYTES, ceil_div(rows, TILE_ROWS)), slab = matrix.slab(first, 0);
@@ -127,7 +128,7 @@ inline void multiply_piece(Rows x, long rows, const Compact& matrix, Rows out, l
         depth = std::min(rows <= 2 ? Compact::DEPTH : STRETCH, matrix.inputs - start);
         for (long k = 0; k < depth; k += Compact::DEPTH)
             for (auto& panel : weights) matrix.unpack(slab++, panel + k * PANEL);
-        __builtin_prefetch(matrix.heads + slab + 8), __builtin_prefetch(matrix.heads + slab + 16);
+        for (long lead : {8, 16}) __builtin_prefetch(matrix.heads + slab + lead);
         __builtin_prefetch(matrix.patches + matrix.heads[slab].first_patch + 8);
         const char* next = matrix.codes(slab + MOST_PANELS);
         for_each_tile(rows, [&](long row, auto height) {

@@ -32,7 +32,8 @@ void pack(Pool& pool, const Source& source, const Dense<Weight>& matrix) {
 
 template <class Weight>
 void read_weights(const Dense<Weight>& matrix, long output, float* out) {
-    for (long lane = output % PANEL, k = 0; k < matrix.inputs; k++) out[k] = widen_one(matrix.at(output - lane, k), lane);
+    for (long lane = output % PANEL, k = 0; k < matrix.inputs; k++)
+        out[k] = widen_one(matrix.at(output - lane, k), lane);
 }
 
 template <class Weight>
@@ -75,11 +76,13 @@ void block_piece(Rows x, long rows, const Dense<Weight>& matrix, Rows out, long 
     for (long start = 0; start < matrix.inputs; start += stretch) {
         long depth = std::min(stretch, matrix.inputs - start);
         for (long column = first; column < end; column += ACROSS) {
-            auto next = reinterpret_cast<const char*>(column + ACROSS < end           ? matrix.at(column + ACROSS, start)
-                                                      : start + depth < matrix.inputs ? matrix.at(first, start + depth)
-                                                                                      : matrix.at(end, 0));
+            auto following = column + ACROSS < end           ? matrix.at(column + ACROSS, start)
+                             : start + depth < matrix.inputs ? matrix.at(first, start + depth)
+                                                             : matrix.at(end, 0);
+            auto next = reinterpret_cast<const char*>(following);
             for_each_tile(rows, [&](long row, auto height) {
-                multiply_tile<height, TILE_PANELS>(x.from(row), matrix, out.from(row), column, start, depth, {next, step});
+                Ahead ahead{next, step};
+                multiply_tile<height, TILE_PANELS>(x.from(row), matrix, out.from(row), column, start, depth, ahead);
                 next += step * depth;
             });
         }

@@ -25,12 +25,33 @@ using Numbers = std::array<int64_t, COUNT>;
 template <class T = float>
 T* at(Address address) { return reinterpret_cast<T*>(address); }
 
-Rows as_rows(Numbers<2> n) { return {at(n[0]), n[1]}; }
+// A kernel's argument as Python passes it, and its reading.
+template <class T>
+struct Wire {
+    using Numeric = T;
+    static T read(T value) { return value; }
+};
 
-Batch as_batch(Numbers<7> n) {
-    auto ints = [&](int index) { return at<int32_t>(n[index]); };
-    return {n[0], ints(1), ints(2), ints(3), ints(4), ints(5), n[6]};
-}
+template <class T>
+struct Wire<T*> {
+    using Numeric = Address;
+    static T* read(Address address) { return at<T>(address); }
+};
+
+template <>
+struct Wire<Rows> {
+    using Numeric = Numbers<2>;
+    static Rows read(Numeric n) { return {at(n[0]), n[1]}; }
+};
+
+template <>
+struct Wire<Batch> {
+    using Numeric = Numbers<7>;
+    static Batch read(Numeric n) {
+        auto ints = [&](int index) { return at<int32_t>(n[index]); };
+        return {n[0], ints(1), ints(2), ints(3), ints(4), ints(5), n[6]};
+    }
+};
 
 Compact as_compact(Numbers<8> n) {
     return {at<char>(n[1]), at(n[2]), n[3], n[4], at<Compact::Head>(n[5]), at<Compact::Patch>(n[6])};
@@ -70,9 +91,8 @@ struct Recording { std::vector<std::function<void(Pool&)>> kernels; };
 struct Engine {
     explicit Engine(int threads) : pool(threads) {}
 
-    template <class Kernel>
-    void submit(const Kernel& kernel) {
-        if (recording) return recording->kernels.push_back(kernel);
+    void submit(std::function<void(Pool&)> kernel) {
+        if (recording) return recording->kernels.push_back(std::move(kernel));
         nb::gil_scoped_release released;
         kernel(pool);
     }
@@ -80,6 +100,14 @@ struct Engine {
     Pool pool;
     Recording* recording = nullptr;
 };
+
+// Makes a kernel a method of Engine.
+template <class... Arguments>
+void offer(nb::class_<Engine>& engine, const char* name, void (*kernel)(Pool&, Arguments...)) {
+    engine.def(name, [kernel](Engine& engine, typename Wire<Arguments>::Numeric... numbers) {
+        engine.submit([=](Pool& pool) { kernel(pool, Wire<Arguments>::read(numbers)...); });
+    });
+}
 
 // The fastest build that this CPU runs.
 const char* best_instruction_set() {
@@ -104,105 +132,59 @@ DEFINE_MODULE(MODULE_NAME, module) {
     module.attr("SLAB_DEPTH") = Compact::DEPTH;
     module.def("best_instruction_set", best_instruction_set);
     nb::class_<Recording>(module, "Recording").def(nb::init<>());
-    nb::class_<Engine>(module, "Engine")
-        .def(nb::init<int>())
-        .def("record", [](Engine& engine, Recording* recording) { engine.recording = recording; },
-             nb::arg("recording").none())
-        .def("replay", [](Engine& engine, const Recording& recording) {
-            nb::gil_scoped_release released;
-            for (auto& kernel : recording.kernels) kernel(engine.pool);
-        })
-        .def("survey", [](Engine& engine, Numbers<4> from, Numbers<8> packed, long choice) {
-            engine.submit([=](Pool& pool) { survey(pool, as_source(from), as_compact(packed)[choice]); });
-        })
-        .def("pack", [](Engine& engine, Numbers<4> from, Numbers<8> packed, long choice) {
-            with_matrix(packed, [&](auto stack) {
-                engine.submit([=](Pool& pool) { pack(pool, as_source(from), stack[choice]); });
-            });
-        })
-        .def("tokens", [](Engine& engine, Numbers<7> numbers, Address out) {
-            engine.submit([=, batch = as_batch(numbers)](Pool&) {
-                for (long row = 0; row < batch.rows; row++) at<int32_t>(out)[row] = batch.token(row);
-            });
-        })
-        .def("embed", [](Engine& engine, Address indices, long rows, Numbers<8> packed, long first, long end, float scale,
-                         Numbers<2> out) {
-            with_matrix(packed, [&](auto matrix) {
-                engine.submit([=](Pool& pool) {
-                    embed(pool, at<int32_t>(indices), rows, matrix, first, end, scale, as_rows(out));
-                });
-            });
-        })
-        .def("linear", [](Engine& engine, Numbers<2> x, long rows, Numbers<8> packed, Numbers<2> out) {
-            with_matrix(packed, [&](auto matrix) {
-                engine.submit([=](Pool& pool) { linear(pool, as_rows(x), rows, matrix, as_rows(out)); });
-            });
-        })
-        .def("linear_by_choice", [](Engine& engine, Numbers<2> x, long uses, Address choices, long rows, Numbers<8> packed,
-                                    Numbers<2> out) {
-            with_matrix(packed, [&](auto stack) {
-                engine.submit([=](Pool& pool) {
-                    linear_by_choice(pool, as_rows(x), uses, at<int32_t>(choices), rows, stack, as_rows(out));
-                });
-            });
-        })
-        .def("route", [](Engine& engine, Numbers<2> logits, long rows, long experts, long count, bool normalize,
-                         Address choices, Address weights) {
-            engine.submit([=](Pool& pool) {
-                route(pool, as_rows(logits), rows, experts, count, normalize, at<int32_t>(choices), at(weights));
-            });
-        })
-        .def("blend", [](Engine& engine, Numbers<2> x, Address weights, long rows, long width, long count, Numbers<2> out) {
-            engine.submit([=](Pool& pool) { blend(pool, as_rows(x), at(weights), rows, count, width, as_rows(out)); });
-        })
-        .def("add", [](Engine& engine, Numbers<2> x, Numbers<2> update, long rows, long width) {
-            engine.submit([=](Pool& pool) { add(pool, as_rows(x), as_rows(update), rows, width); });
-        })
-        .def("norm", [](Engine& engine, Numbers<2> residual, Numbers<2> update, long rows, long width, Address weight,
-                        Address bias, float epsilon, Numbers<2> out) {
-            engine.submit([=](Pool& pool) {
-                norm(pool, as_rows(residual), as_rows(update), rows, width, {at(weight), at(bias), epsilon}, as_rows(out));
-            });
-        })
-        .def("activate", [](Engine& engine, Numbers<2> x, Numbers<2> factor, long rows, long width, int kind, Numbers<2> out) {
-            engine.submit([=](Pool& pool) {
-                activate(pool, as_rows(x), as_rows(factor), rows, width, Activation(kind), as_rows(out));
-            });
-        })
-        .def("rotate_and_store", [](Engine& engine, Numbers<7> batch, Numbers<2> qkv, Numbers<2> angles,
-                                    Address query_scale, Address key_scale, float epsilon, Numbers<7> memory) {
-            Rotation rotation{at(angles[0]), angles[1], at(query_scale), at(key_scale), epsilon};
-            with_cache(memory, [&](auto cache) {
-                engine.submit([=](Pool& pool) { rotate_and_store(pool, as_batch(batch), as_rows(qkv), rotation, cache); });
-            });
-        })
-        .def("attend", [](Engine& engine, Numbers<7> batch, Numbers<2> qkv, Numbers<7> memory, float scale, long window,
-                          float softcap, Numbers<2> out) {
-            with_cache(memory, [&](auto cache) {
-                Attention attention(as_batch(batch), as_rows(qkv), cache, {scale, window, softcap}, as_rows(out));
-                engine.submit([=](Pool& pool) { attention.run(pool); });
-            });
-        })
-        .def("convolve", [](Engine& engine, Numbers<7> batch, Numbers<2> x, Numbers<5> n, Numbers<2> out) {
-            Convolution layer{at(n[0]), at(n[1]), n[2], n[3], at(n[4])};
-            engine.submit([=](Pool& pool) { convolve(pool, as_batch(batch), as_rows(x), layer, as_rows(out)); });
-        })
-        .def("recur", [](Engine& engine, Numbers<7> batch, Numbers<2> qkv, Numbers<2> gates, Numbers<7> n, Numbers<2> out) {
-            Delta layer{at(n[0]), at(n[1]), n[2], n[3], n[4], n[5], at(n[6])};
-            engine.submit([=](Pool& pool) { recur(pool, as_batch(batch), as_rows(qkv), as_rows(gates), layer, as_rows(out)); });
-        })
-        .def("restrict", [](Engine& engine, Numbers<2> logits, Address rows, long count, long vocabulary,
-                            Numbers<2> allowed) {
-            engine.submit([=](Pool& pool) {
-                pool.run(count, [&](long i) {
-                    float* row = as_rows(logits)[at<int64_t>(rows)[i]];
-                    restrict_row(row, vocabulary, at<uint32_t>(allowed[0] + i * allowed[1]));
-                });
-            });
-        })
-        .def("sample", [](Engine& engine, Numbers<2> logits, long rows, long vocabulary, Address draws, Address out) {
-            engine.submit([=](Pool& pool) {
-                sample(pool, as_rows(logits), rows, vocabulary, at<Draw>(draws), at<int32_t>(out));
-            });
-        });
+    nb::class_<Engine> engine(module, "Engine");
+    engine.def(nb::init<int>());
+    engine.def("record", [](Engine& engine, Recording* into) { engine.recording = into; }, nb::arg("into").none());
+    engine.def("replay", [](Engine& engine, const Recording& recording) {
+        nb::gil_scoped_release released;
+        for (auto& kernel : recording.kernels) kernel(engine.pool);
+    });
+
+    offer(engine, "add", add);
+    offer(engine, "route", route);
+    offer(engine, "blend", blend);
+    offer(engine, "restrict", restrict_rows);
+    offer(engine, "sample", sample);
+    offer(engine, "survey", +[](Pool& pool, Numbers<4> source, Numbers<8> packed, long choice) {
+        survey(pool, as_source(source), as_compact(packed)[choice]);
+    });
+    offer(engine, "pack", +[](Pool& pool, Numbers<4> source, Numbers<8> packed, long choice) {
+        with_matrix(packed, [&](auto stack) { pack(pool, as_source(source), stack[choice]); });
+    });
+    offer(engine, "tokens", +[](Pool&, Batch batch, int32_t* out) {
+        for (long row = 0; row < batch.rows; row++) out[row] = batch.token(row);
+    });
+    offer(engine, "embed", +[](Pool& pool, int32_t* indices, long rows, Numbers<8> packed, long first, long end,
+                               float scale, Rows out) {
+        with_matrix(packed, [&](auto matrix) { embed(pool, indices, rows, matrix, first, end, scale, out); });
+    });
+    offer(engine, "linear", +[](Pool& pool, Rows x, long rows, Numbers<8> packed, Rows out) {
+        with_matrix(packed, [&](auto matrix) { linear(pool, x, rows, matrix, out); });
+    });
+    offer(engine, "linear_by_choice", +[](Pool& pool, Rows x, long uses, int32_t* choices, long rows, Numbers<8> packed,
+                                          Rows out) {
+        with_matrix(packed, [&](auto stack) { linear_by_choice(pool, x, uses, choices, rows, stack, out); });
+    });
+    offer(engine, "norm", +[](Pool& pool, Rows residual, Rows update, long rows, long width, float* weight, float* bias,
+                              float epsilon, Rows out) {
+        norm(pool, residual, update, rows, width, {weight, bias, epsilon}, out);
+    });
+    offer(engine, "activate", +[](Pool& pool, Rows x, Rows factor, long rows, long width, int kind, Rows out) {
+        activate(pool, x, factor, rows, width, Activation(kind), out);
+    });
+    offer(engine, "rotate_and_store", +[](Pool& pool, Batch batch, Rows qkv, Rows angles, float* query_scale,
+                                          float* key_scale, float epsilon, Numbers<7> memory) {
+        Rotation rotation{angles.data, angles.stride, query_scale, key_scale, epsilon};
+        with_cache(memory, [&](auto cache) { rotate_and_store(pool, batch, qkv, rotation, cache); });
+    });
+    offer(engine, "attend", +[](Pool& pool, Batch batch, Rows qkv, Numbers<7> memory, float scale, long window,
+                                float softcap, Rows out) {
+        with_cache(memory, [&](auto cache) { Attention(batch, qkv, cache, {scale, window, softcap}, out).run(pool); });
+    });
+    offer(engine, "convolve", +[](Pool& pool, Batch batch, Rows x, Numbers<5> n, Rows out) {
+        convolve(pool, batch, x, {at(n[0]), at(n[1]), n[2], n[3], at(n[4])}, out);
+    });
+    offer(engine, "recur", +[](Pool& pool, Batch batch, Rows qkv, Rows gates, Numbers<7> n, Rows out) {
+        recur(pool, batch, qkv, gates, {at(n[0]), at(n[1]), n[2], n[3], n[4], n[5], at(n[6])}, out);
+    });
 }

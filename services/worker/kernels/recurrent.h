@@ -1,4 +1,4 @@
-// The layers that carry a state along a sequence. Rows are taken one by one, so chunks of any length give the same bits.
+// The layers that carry a state along a sequence. Rows are taken one by one, so any chunks give the same bits.
 #pragma once
 
 #include "batch.h"
@@ -59,7 +59,8 @@ inline void recur(Pool& pool, const Batch& batch, Rows qkv, Rows gates, const De
             to_length(qkv[row] + key_head * keys, keys, 1 / std::sqrt(float(keys)), query);
             to_length(qkv[row] + (layer.key_heads + key_head) * keys, keys, 1, key);
             const float* value = qkv[row] + 2 * layer.key_heads * keys + head * values;
-            float strength = 1 / (1 + std::exp(-gates[row][head])), a = gates[row][layer.heads + head] + layer.biases[head];
+            float strength = 1 / (1 + std::exp(-gates[row][head]));
+            float a = gates[row][layer.heads + head] + layer.biases[head];
             float decay = std::exp(-layer.rates[head] * (a > 20 ? a : std::log1p(std::exp(a))));
 
             // A strip of columns at a time, with enough of them to hide the latency of a sum.
@@ -72,8 +73,12 @@ inline void recur(Pool& pool, const Batch& batch, Rows qkv, Rows gates, const De
                         if (long i = first + v * WIDTH; i < values) work(v, i, values - i);
                 };
                 for (long k = 0; k < keys; k++)
-                    each_vec([&](int v, long i, long left) { recalled[v] = fma(splat(key[k]), load(state[k] + i, left), recalled[v]); });
-                each_vec([&](int v, long i, long left) { surprise[v] = (load(value + i, left) - recalled[v] * decay) * strength; });
+                    each_vec([&](int v, long i, long left) {
+                        recalled[v] = fma(splat(key[k]), load(state[k] + i, left), recalled[v]);
+                    });
+                each_vec([&](int v, long i, long left) {
+                    surprise[v] = (load(value + i, left) - recalled[v] * decay) * strength;
+                });
                 for (long k = 0; k < keys; k++)
                     each_vec([&](int v, long i, long left) {
                         Vec cell = fma(splat(key[k]), surprise[v], load(state[k] + i, left) * decay);

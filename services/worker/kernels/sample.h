@@ -10,14 +10,18 @@
 // One row of the array that tokenbus_worker.draws builds.
 struct Draw { float temperature, top_k, top_p, min_p, uniform; };
 
-// Leaves only the tokens whose bit is set.
-inline void restrict_row(float* logits, long vocabulary, const uint32_t* allowed) {
+// Leaves each of those rows only the tokens whose bit is set in its `words` of `allowed`.
+inline void restrict_rows(Pool& pool, Rows logits, const int64_t* rows, long count, long vocabulary,
+                          const uint32_t* allowed, long words) {
     Bits own{};
     for (int lane = 0; lane < WIDTH; lane++) own[lane] = 1 << lane;
-    for (long i = 0; i < vocabulary; i += WIDTH) {
-        Vec kept = (own & allowed[i / 32] >> i % 32) ? load(logits + i, vocabulary - i) : splat(-INFINITY);
-        store(logits + i, kept, vocabulary - i);
-    }
+    pool.run(count, [&](long index) {
+        float* row = logits[rows[index]];
+        for (long i = 0; i < vocabulary; i += WIDTH) {
+            Bits kept = own & allowed[index * words + i / 32] >> i % 32;
+            store(row + i, kept != 0 ? load(row + i, vocabulary - i) : splat(-INFINITY), vocabulary - i);
+        }
+    });
 }
 
 // Adds `term(weight)` over the weights that reach `floor`. `count` is a multiple of 4 * WIDTH.
@@ -59,8 +63,10 @@ inline int32_t choose(const float* logits, long vocabulary, const Draw& draw) {
     auto one = [](Vec) { return splat(1); };
     auto mass = [](Vec weight) { return weight; };
     float floor = draw.top_k > 0 ? highest_floor(weights, count, draw.top_k, one) : 0;
-    if (draw.top_p < 1)
-        floor = std::max(floor, highest_floor(weights, count, draw.top_p * sum_from(weights, count, floor, mass), mass));
+    if (draw.top_p < 1) {
+        float target = draw.top_p * sum_from(weights, count, floor, mass);
+        floor = std::max(floor, highest_floor(weights, count, target, mass));
+    }
     floor = std::min(std::max({floor, draw.min_p, 1e-30f}), 1.0f);
 
     // Walk the kept weights in the vocabulary's order, a run at a time. Rounding may leave a little of the target

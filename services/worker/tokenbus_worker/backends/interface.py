@@ -183,8 +183,9 @@ class Backend(ABC):
     def restrict(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
         """In place, leave those int64 rows only the allowed tokens: a bit for each, lowest first, in whole 4 bytes."""
         shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
-        kept = (allowed[:, :, None] >> shifts & 1).flatten(1)[:, : logits.shape[1]]
-        logits[rows] = logits[rows].masked_fill_(kept == 0, -torch.inf)
+        for some, bits in zip(rows.split(32), allowed.split(32), strict=True):  # start-up measures no room for this
+            kept = (bits[:, :, None] >> shifts & 1).flatten(1)[:, : logits.shape[1]]
+            logits[some] = logits[some].masked_fill_(kept == 0, -torch.inf)
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:

@@ -37,7 +37,7 @@ class CpuDevice(Device):
         return free_memory() - HEADROOM
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Takes no memory until it is written to."""
+        """Takes memory a huge page at a time, as it is written to."""
         return huge_pages(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
 
 

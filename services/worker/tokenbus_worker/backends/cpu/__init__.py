@@ -1,4 +1,4 @@
-"""The backend on the C++ kernels: weights in their own type, fp32 activations, and an fp16 or 8-bit KV cache.
+"""The backend on the C++ kernels: weights with their own values, fp32 activations, and an fp16 or 8-bit KV cache.
 
 A row gives the same bits alone and in any batch, with any number of threads.
 """
@@ -42,7 +42,7 @@ from tokenbus_worker.weights.coded import Weight
 
 ACTIVATIONS = get_args(Activation)
 SLOWER_BUILDS = {"avx512": ["avx2", "portable"], "avx2": ["portable"], "neon": ["portable"], "portable": []}
-COMPACTING = {"avx512"}  # with narrower vectors, unpacking slows batches of 4 to 16 rows by up to a tenth
+COMPACTING = {"avx512"}  # with narrower vectors, unpacking costs small batches too much
 
 
 def instruction_sets() -> list[str]:
@@ -115,7 +115,7 @@ class CpuBackend(Backend):
 
     def blend(self, x: Tensor, weights: Tensor, count: int) -> Tensor:
         out = self._scratch.take(len(x) // count, x.shape[1])
-        self._engine.blend(as_rows(x), weights.data_ptr(), *out.shape, count, as_rows(out))
+        self._engine.blend(as_rows(x), weights.data_ptr(), len(out), count, x.shape[1], as_rows(out))
         return out
 
     def add(self, x: Tensor, update: Tensor) -> None:
@@ -153,7 +153,8 @@ class CpuBackend(Backend):
         return out
 
     def restrict(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
-        self._engine.restrict(as_rows(logits), rows.data_ptr(), len(rows), logits.shape[1], as_rows(allowed))
+        words = as_rows(allowed.view(torch.int32))
+        self._engine.restrict(as_rows(logits), rows.data_ptr(), len(rows), logits.shape[1], *words)
 
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
         out = torch.empty(logits.shape[0], dtype=torch.int32)

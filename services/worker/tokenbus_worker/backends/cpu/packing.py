@@ -40,9 +40,11 @@ class Packer:
         return matrix
 
     def _surveyed(self, weights: Sequence[Weight], plain: Matrix) -> Matrix | None:
-        """A compact matrix that is ready to be filled, unless it would need too many patches."""
+        """A compact matrix that is ready to be filled, unless it would be no smaller or need too many patches."""
         depth, outputs = self._kernels.SLAB_DEPTH, plain.weight.shape[:2].numel()
         slabs = -(-plain.inputs // depth)
+        if (width := slabs * depth * 3 // 2) >= 2 * plain.inputs:
+            return None
         heads = torch.zeros(outputs // self._kernels.PANEL * slabs + 1, 2, dtype=torch.int32)
         matrix = CompactMatrix(**vars(plain), heads=heads, patches=torch.empty(0))
         self._for_each(self._engine.survey, weights, matrix)
@@ -51,7 +53,7 @@ class Packer:
             return None
         heads[:, 0] = heads[:, 0].cumsum(0)
         matrix = replace(matrix, patches=torch.empty(patches, dtype=torch.int32))
-        return self._with_memory(matrix, slabs * depth * 3 // 2, torch.uint8)
+        return self._with_memory(matrix, width, torch.uint8)
 
     def _with_memory(self, matrix: Matrix, width: int, dtype: torch.dtype) -> Matrix:
         shape = matrix.weight.shape[:2]
