@@ -224,10 +224,11 @@ __attribute__((noinline)) void multiply_tile(Prepared<typename Code::Input> x, c
     }
 }
 
-// A stretch of groups stays in L1 while all the rows pass. Each tile fetches its part of the next stretch.
+// A stretch of groups stays in L1 while all the rows pass. Each tile fetches its part of the next stretch, and a lone one
+// stays a fixed distance ahead.
 template <class Code>
 void multiply_piece(Prepared<typename Code::Input> x, long rows, const Coded<Code>& matrix, Rows out, long first) {
-    constexpr long STRETCH_BYTES = 16 << 10;
+    constexpr long STRETCH_BYTES = 16 << 10, LEAD_BYTES = 8 << 10;
     for (long row = 0; row < rows; row++)
         std::copy_n(bias_rows(matrix.bias, first).data, PIECE_COLUMNS, out[row] + first);
     long bytes = matrix.group_bytes(), tiles = ceil_div(rows, Code::TILE_ROWS), step = ceil_div(64, tiles);
@@ -235,7 +236,8 @@ void multiply_piece(Prepared<typename Code::Input> x, long rows, const Coded<Cod
     auto piece = reinterpret_cast<const char*>(matrix.at(first, 0));
     for (long start = 0; start < x.count; start += length) {
         long end = std::min(start + length, x.count);
-        auto own = piece + start * MOST_PANELS * bytes, next = piece + end * MOST_PANELS * bytes;
+        auto own = piece + start * MOST_PANELS * bytes;
+        auto next = own + (tiles == 1 ? LEAD_BYTES : length * MOST_PANELS * bytes);
         for_each_tile<Code::TILE_ROWS>(rows, [&](long row, auto height) {
             constexpr int PANELS = panels_beside(height, Code::TILE_ROWS);
             for (long panel = 0; panel < MOST_PANELS; panel += PANELS) {
