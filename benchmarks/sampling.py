@@ -11,7 +11,7 @@ from tokenbus_cli.bench.load import LOADS
 from tokenbus_cli.bench.run import run_load
 from tokenbus_cli.bench.wording import Wording
 
-ROUNDS = 7
+ROUNDS = 11
 FIELDS = {
     "name": {"type": "string"},
     "age": {"type": "integer"},
@@ -27,7 +27,7 @@ WAYS: dict[str, dict[str, Any]] = {
 
 def main(model: str = MODEL) -> None:
     speeds: dict[str, list[float]] = {name: [] for name in WAYS}
-    with serving(model) as (url, _):
+    with serving(model, "--kv-cache-tokens 8192") as (url, _):  # so that the first round touches all of its pages
         for seed in range(1 + ROUNDS):
             for turn, (name, fields) in enumerate(WAYS.items()):
                 # The same lengths, and tokens of its own, so that no way finds its prompts cached.
