@@ -4,6 +4,7 @@ python -m benchmarks.overload [SECONDS]
 """
 
 import asyncio
+import itertools
 import random
 import sys
 import time
@@ -12,7 +13,7 @@ from collections import Counter
 import aiohttp
 import psutil
 
-from benchmarks.server import serving
+from benchmarks.server import MODEL, serving
 from tokenbus_cli.bench.load import Job, Load
 from tokenbus_cli.bench.run import run_load
 
@@ -42,10 +43,11 @@ async def ask(http: aiohttp.ClientSession, job: Job, stalls: bool) -> str:
 
 async def offer(url: str, server: psutil.Process, rate: float, seconds: float) -> None:
     rng, tasks, began, reported = random.Random(0), list[asyncio.Task[str]](), time.monotonic(), 0.0
+    jobs = (job for _ in itertools.count() for job in LOAD.jobs(rng))
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0), read_bufsize=1024) as http:
         while (elapsed := time.monotonic() - began) < seconds:
             while len(tasks) < rate * elapsed:
-                tasks.append(asyncio.create_task(ask(http, LOAD.jobs(rng)[0], stalls=rng.random() < 0.1)))
+                tasks.append(asyncio.create_task(ask(http, next(jobs), stalls=rng.random() < 0.1)))
             if elapsed >= reported:
                 sizes = {each.cmdline()[-1]: each.memory_info().rss >> 20 for each in server.children()}
                 print(f"{elapsed:4.0f} s, MiB:", sizes, flush=True)
@@ -55,7 +57,7 @@ async def offer(url: str, server: psutil.Process, rate: float, seconds: float) -
 
 
 def main(seconds: str = "120") -> None:
-    with serving("HuggingFaceTB/SmolLM2-135M-Instruct", FLAGS) as (url, pid):
+    with serving(MODEL, FLAGS) as (url, pid):
         capacity = run_load(url, LOAD, random.Random(1)).requests_per_second
         print(f"it serves {capacity:.1f} requests/s")
         asyncio.run(offer(url, psutil.Process(pid), 10 * capacity, float(seconds)))

@@ -35,12 +35,10 @@ class Piece:
 
 def merge_calls(parts: list[CallPart]) -> list[CallPart]:
     """One part for each call."""
-    calls: dict[int, CallPart] = {}
+    calls: dict[int, list[CallPart]] = {}
     for part in parts:
-        if first := calls.get(part.index):
-            part = first.model_copy(update={"arguments": first.arguments + part.arguments})
-        calls[part.index] = part
-    return list(calls.values())
+        calls.setdefault(part.index, []).append(part)
+    return [own[0].model_copy(update={"arguments": "".join(part.arguments for part in own)}) for own in calls.values()]
 
 
 def join(pieces: list[Piece]) -> Piece:

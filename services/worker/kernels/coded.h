@@ -224,8 +224,8 @@ __attribute__((noinline)) void multiply_tile(Prepared<typename Code::Input> x, c
     }
 }
 
-// A stretch of groups stays in L1 while all the rows pass. Each tile fetches its part of the next stretch, and a lone one
-// stays a fixed distance ahead.
+// A stretch of groups stays in L1 while all the rows pass. Each tile fetches its part of the next stretch, and a lone
+// one stays a fixed distance ahead.
 template <class Code>
 void multiply_piece(Prepared<typename Code::Input> x, long rows, const Coded<Code>& matrix, Rows out, long first) {
     constexpr long STRETCH_BYTES = 16 << 10, LEAD_BYTES = 8 << 10;

@@ -10,7 +10,7 @@ constexpr int WIDTH = 16, TILE_ROWS = 6, TILE_PANELS = 4, INTEGER_TILE_ROWS = 4;
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 
 INLINE void add_products(Ints& sums, Pairs a, Pairs b) {
-    asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));  // given the intrinsic, GCC copies each sum to and fro
+    asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));  // the sum stays in its register
 }
 
 INLINE Ints extend(const void* bytes) { return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(bytes)); }

@@ -39,7 +39,13 @@ class Coded:
         columns: Tensor = (groups * self.scales[..., None]).flatten(1)
         if self.sources is None:
             return columns[:, : self.inputs]
-        return columns[:, self.sources.argsort()[-self.inputs :]]
+        return columns[:, self.places()]
+
+    def places(self) -> Tensor:
+        """[inputs]: the column that multiplies each."""
+        if self.sources is None:
+            return torch.arange(self.inputs, device=self.codes.device)
+        return self.sources.argsort()[-self.inputs :]
 
 
 Weight = Tensor | Coded  # [outputs, inputs]

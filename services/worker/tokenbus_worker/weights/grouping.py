@@ -36,11 +36,7 @@ def regroup(code_type: CodeType, codes: Tensor, scales: Tensor, zeros: Tensor | 
 
 def ungroup(weight: Coded, columns: range) -> tuple[Tensor, Tensor]:
     """The codes and the owners of those inputs, as `regroup` takes them."""
-    if weight.sources is None:
-        places = torch.arange(weight.inputs, device=weight.codes.device)
-    else:
-        places = weight.sources.argsort()[-weight.inputs :]
-    places = places[columns.start : columns.stop : columns.step]
+    places = weight.places()[columns.start : columns.stop : columns.step]
     return weight.codes.index_select(1, places), places // weight.group_size
 
 

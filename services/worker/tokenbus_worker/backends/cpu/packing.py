@@ -15,7 +15,7 @@ from tokenbus_worker.backends.interface import Coding, Matrix
 from tokenbus_worker.weights.coded import Coded, Weight
 
 HEAD_BYTES = 4  # for each group of codes and each output: its scale and its zero
-MOST_PATCHES = 0.01  # of a compact matrix's weights. Trained layers need 0.0002, and sparse ones are better left whole.
+MOST_PATCHES = 0.01  # of a compact matrix's weights. SmolLM2 needs 0.00006, and sparse ones are better left whole.
 
 
 class Packer:
