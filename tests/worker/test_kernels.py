@@ -126,8 +126,9 @@ def test_compact_weights_give_the_bits_of_whole_ones(monkeypatch, zeros, compact
     weights[1][3, :5] = torch.tensor([300, -1e-30, -0.0, 1e-40, -2e-5])
     weights[1][128:] *= 1e-36  # so small that there is no base
     choices, indices = torch.tensor([1, 0] * 20, dtype=torch.int32), torch.arange(150, dtype=torch.int32)
-    monkeypatch.setattr(module, "COMPACTING", module.instruction_sets())
-    for backend in [module.CpuBackend(cpu(), each) for each in module.instruction_sets()]:
+    for instruction_set in module.instruction_sets():
+        monkeypatch.setattr(f"{module.__name__}._{instruction_set}.compact_pays", lambda: True)
+        backend = module.CpuBackend(cpu(), instruction_set)
         small, whole = backend.stack(weights), backend.stack([each.float() for each in weights])
         assert (small.weight.dtype == torch.uint8) == compacted
         for x in (noise(rows, 700) for rows in (1, 4, 9, 40)):

@@ -123,6 +123,16 @@ const char* best_instruction_set() {
 #endif
 }
 
+// Compact weights are used only where they were measured to gain: with AVX-512 on Zen 5, which is the first of AMD's
+// cores with VP2INTERSECT. On Zen 4 a lone stream ran a fifth slower with them than on AVX2 with whole weights.
+bool compact_pays() {
+#if defined(__AVX512F__)
+    return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512vp2intersect");
+#else
+    return false;
+#endif
+}
+
 }  // namespace
 
 #define DEFINE_MODULE(name, variable) NB_MODULE(name, variable)
@@ -131,6 +141,7 @@ DEFINE_MODULE(MODULE_NAME, module) {
     module.attr("PIECE_COLUMNS") = PIECE_COLUMNS;
     module.attr("SLAB_DEPTH") = Compact::DEPTH;
     module.def("best_instruction_set", best_instruction_set);
+    module.def("compact_pays", compact_pays);
     nb::class_<Recording>(module, "Recording").def(nb::init<>());
     nb::class_<Engine> engine(module, "Engine");
     engine.def(nb::init<int>());

@@ -42,7 +42,6 @@ from tokenbus_worker.weights.coded import Weight
 
 ACTIVATIONS = get_args(Activation)
 SLOWER_BUILDS = {"avx512": ["avx2", "portable"], "avx2": ["portable"], "neon": ["portable"], "portable": []}
-COMPACTING = {"avx512"}  # with narrower vectors, unpacking costs small batches too much
 
 
 def instruction_sets() -> list[str]:
@@ -71,7 +70,7 @@ class CpuBackend(Backend):
         self.name = f"cpu/{instruction_set}"
         self._device, self._kernels = device, _kernels(instruction_set)
         self._engine = self._kernels.Engine(device.threads)
-        self._packer, self._scratch = Packer(self._kernels, self._engine, instruction_set in COMPACTING), Scratch()
+        self._packer, self._scratch = Packer(self._kernels, self._engine), Scratch()
         torch.set_num_threads(1)  # torch's own threads spin after each of its operations, on the kernels' cores
 
     def matrix(self, weight: Weight, bias: Tensor | None) -> Matrix:

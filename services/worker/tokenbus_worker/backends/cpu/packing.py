@@ -19,8 +19,8 @@ MOST_PATCHES = 0.01  # of a compact matrix's weights. SmolLM2 needs 0.00006, and
 
 
 class Packer:
-    def __init__(self, kernels: ModuleType, engine: Any, compacts: bool) -> None:
-        self._kernels, self._engine, self._compacts, self._arena = kernels, engine, compacts, Arena()
+    def __init__(self, kernels: ModuleType, engine: Any) -> None:
+        self._kernels, self._engine, self._compacts, self._arena = kernels, engine, kernels.compact_pays(), Arena()
 
     def pack(self, weights: Sequence[Weight], bias: Tensor | None) -> Matrix:
         first, (outputs, inputs) = weights[0], weights[0].shape
