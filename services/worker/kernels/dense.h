@@ -53,15 +53,17 @@ __attribute__((noinline)) void multiply_tile(Rows x, const Dense<Weight>& matrix
     tile.write(out.from(0, column));
 }
 
-// Few rows are bound by memory: read the weights once, several panels at a time where registers allow.
+// Few rows are bound by memory: read the weights once, several panels at a time where registers allow. From the turn
+// on, each panel fetches the start of the one that follows in its place.
 template <class Weight>
 void stream_piece(Rows x, long rows, const Dense<Weight>& matrix, Rows out, long first) {
-    constexpr long LEAD = 16;  // panel rows between a prefetch and its use
+    constexpr long IN_FLIGHT = 128, STEP = PANEL * sizeof(Weight);  // panel rows. Half as many cost up to a fifth.
     with_rows(rows, [&](auto height) {
-        constexpr int PANELS = panels_beside(height);
-        for (long column = first; column < first + PIECE_COLUMNS; column += PANELS * PANEL) {
-            Ahead ahead{matrix.at(column, LEAD * 4 / PANELS), PANEL * sizeof(Weight)};
-            multiply_tile<height, PANELS>(x, matrix, out, column, 0, matrix.inputs, ahead);
+        constexpr int PANELS = panels_beside(height), ACROSS = PANELS * PANEL;
+        long lead = std::min(IN_FLIGHT / PANELS, matrix.inputs), turn = matrix.inputs - lead;
+        for (long column = first; column < first + PIECE_COLUMNS; column += ACROSS) {
+            multiply_tile<height, PANELS>(x, matrix, out, column, 0, turn, {matrix.at(column, lead), STEP});
+            multiply_tile<height, PANELS>(x, matrix, out, column, turn, lead, {matrix.at(column + ACROSS, 0), STEP});
         }
     });
 }
