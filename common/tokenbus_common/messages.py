@@ -3,7 +3,7 @@
 Messages that go out at every step are columns: lists of equal length with one entry for each sequence or token.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgpack
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
@@ -297,12 +297,28 @@ class End(Record):
     at_stop_string: bool = False
 
 
-class TokenDetail(Record):
+class Candidate(NamedTuple):
     id: int
     bytes: bytes
     special: bool
     logprob: float | None  # None for a prompt's first token
-    top: list["TokenDetail"] = []
+
+
+class TokenDetail(Record):
+    """The chosen token, then the likeliest in its place. Records in place of columns would take 20 times as long."""
+
+    ids: list[int]
+    spellings: list[bytes]
+    specials: list[bool]
+    logprobs: list[float | None]
+
+    @property
+    def chosen(self) -> Candidate:
+        return Candidate(self.ids[0], self.spellings[0], self.specials[0], self.logprobs[0])
+
+    @property
+    def top(self) -> list[Candidate]:
+        return list(map(Candidate, self.ids, self.spellings, self.specials, self.logprobs))[1:]
 
 
 class CallPart(Record):

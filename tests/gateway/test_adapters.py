@@ -18,7 +18,7 @@ from tokenbus_gateway.sdk_port import SdkPort
 from tokenbus_gateway.table import NEEDED, RequestTable
 
 CHAT = [{"role": "user", "content": "Hello"}]
-SCORED = Extra(logprobs=[TokenDetail(id=7, bytes=b"x", special=False, logprob=-1)])
+SCORED = Extra(logprobs=[TokenDetail(ids=[7], spellings=[b"x"], specials=[False], logprobs=[-1])])
 
 
 class Bus(RequestTable):

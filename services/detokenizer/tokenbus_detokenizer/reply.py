@@ -46,11 +46,10 @@ class Reply:
         return text, Extra.model_validate(extra) if extra else None
 
     def _detail(self, token: int, score: Score | None) -> TokenDetail:
-        def spelled(token: int, logprob: float | None, top: list[TokenDetail]) -> TokenDetail:
-            special = token in self._spelling.special
-            return TokenDetail(id=token, bytes=self._spelling[token], special=special, logprob=logprob, top=top)
-
-        if score is None:
-            return spelled(token, None, [])
-        top = zip(score.top_tokens, score.top_logprobs, strict=True)
-        return spelled(token, score.logprob, [spelled(*each, []) for each in top])
+        ids = [token, *score.top_tokens] if score else [token]
+        return TokenDetail(
+            ids=ids,
+            spellings=[self._spelling[each] for each in ids],
+            specials=[each in self._spelling.special for each in ids],
+            logprobs=[score.logprob, *score.top_logprobs] if score else [None],
+        )

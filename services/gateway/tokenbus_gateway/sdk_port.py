@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, StrictInt, TypeAdapter, ValidationError
 
 from tokenbus_common.errors import FatalError, RequestError, explain
 from tokenbus_common.keys import read_key
+from tokenbus_common.messages import Extra
 from tokenbus_common.request import MAX_REQUEST_BYTES, Ask
 from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway.pieces import NO_EXTRA, Piece
@@ -151,7 +152,7 @@ class SdkPort:
         elif not event.opening:
             reply = {"type": "piece", "id": request_id, "text": event.text, "token_ids": event.token_ids}
             if event.extra is not NO_EXTRA:
-                reply |= event.extra.model_dump(exclude_defaults=True)
+                reply |= _fields(event.extra)
             model, ask = self._table.model, client.requests[request_id].ask
             if model and ask.model and (digest := model.adapter_digest(ask.model)):
                 reply["adapter_digest"] = digest
@@ -191,3 +192,14 @@ class SdkPort:
         for identity in [each for each, client in self._clients.items() if now - client.heard > LEASE_SECONDS]:
             self._drop(identity)
         self._expiry = self._loop.call_later(LEASE_SECONDS / 5, self._expire_leases)
+
+
+def _fields(extra: Extra) -> dict[str, Any]:
+    """Those that are not empty. The protocol has a map for each token, where the bus has columns."""
+    scored = {"logprobs": extra.logprobs, "prompt_logprobs": extra.prompt_logprobs}
+    fields = extra.model_dump(exclude=set(scored), exclude_defaults=True)
+    for name, details in scored.items():
+        for detail in details:
+            top = [each._asdict() for each in detail.top]
+            fields.setdefault(name, []).append(detail.chosen._asdict() | ({"top": top} if top else {}))
+    return fields

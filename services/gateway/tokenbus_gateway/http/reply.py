@@ -95,7 +95,7 @@ class Reply(Response):
         if self._stream and len(self._pieces) >= MAX_BACKLOG:
             news = RequestError(f"the client has fallen {MAX_BACKLOG} tokens behind", "overloaded")
         elif isinstance(news, Piece) and news.extra.logprobs:
-            self._scores += sum(1 + len(detail.top) for detail in news.extra.logprobs)
+            self._scores += sum(len(detail.ids) for detail in news.extra.logprobs)
             if self._scores > MAX_SCORES:
                 news = RequestError(
                     f"over {MAX_SCORES} log-probabilities wait to be read; stream them, or ask for fewer"

@@ -9,7 +9,7 @@ from fastapi import FastAPI
 from pydantic import Field
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.messages import TokenDetail
+from tokenbus_common.messages import Candidate
 from tokenbus_common.request import MAX_STOP_STRINGS, MAX_TOP_LOGPROBS, Ask, Schema
 from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway.http.errors import tgi_error_body
@@ -86,16 +86,17 @@ class TgiFormat(Format):
         if self._detailed:
             worded["details"] = {
                 **self._details(reply),
-                "prefill": list(map(_token, reply.extra.prompt_logprobs)),
-                "tokens": list(map(_token, reply.extra.logprobs)),
-                "top_tokens": [list(map(_token, detail.top)) for detail in reply.extra.logprobs if detail.top],
+                "prefill": [_token(detail.chosen) for detail in reply.extra.prompt_logprobs],
+                "tokens": [_token(detail.chosen) for detail in reply.extra.logprobs],
+                "top_tokens": [list(map(_token, top)) for detail in reply.extra.logprobs if (top := detail.top)],
             }
         return [worded] if self._listed else worded
 
     def events(self, choice: int, piece: Piece) -> Iterator[str]:
         for detail in piece.extra.logprobs:
             self._pieces.append(piece)
-            token = _token(detail) if detail.special and not piece.text else {**_token(detail), "text": piece.text}
+            chosen = detail.chosen
+            token = _token(chosen) if chosen.special and not piece.text else {**_token(chosen), "text": piece.text}
             yield event(
                 {
                     "index": len(self._pieces),
@@ -120,9 +121,9 @@ class TgiFormat(Format):
         return {"finish_reason": reason, **counts, "seed": self._seed}
 
 
-def _token(detail: TokenDetail) -> Json:
-    text = detail.bytes.decode(errors="replace")
-    return {"id": detail.id, "text": text, "logprob": detail.logprob, "special": detail.special}
+def _token(token: Candidate) -> Json:
+    text = token.bytes.decode(errors="replace")
+    return {"id": token.id, "text": text, "logprob": token.logprob, "special": token.special}
 
 
 def add_routes(app: FastAPI, table: RequestTable, settings: GatewaySettings) -> None:

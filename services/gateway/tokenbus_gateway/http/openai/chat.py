@@ -6,7 +6,7 @@ from fastapi import FastAPI
 from pydantic import Field
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.messages import CallPart, TokenDetail
+from tokenbus_common.messages import CallPart, Candidate, TokenDetail
 from tokenbus_common.request import MAX_TOP_LOGPROBS, Ask, Chat
 from tokenbus_gateway.http.openai.choices import Body, ChoicesFormat
 from tokenbus_gateway.http.openai.models import check_model
@@ -48,10 +48,10 @@ def _call(part: CallPart, streamed: bool) -> Json:
 
 
 def logprob_entry(detail: TokenDetail) -> Json:
-    def plain(each: TokenDetail) -> Json:
+    def plain(each: Candidate) -> Json:
         return {"token": each.bytes.decode(errors="replace"), "logprob": each.logprob, "bytes": list(each.bytes)}
 
-    return {**plain(detail), "top_logprobs": list(map(plain, detail.top))}
+    return {**plain(detail.chosen), "top_logprobs": list(map(plain, detail.top))}
 
 
 def add_routes(app: FastAPI, table: RequestTable) -> None:

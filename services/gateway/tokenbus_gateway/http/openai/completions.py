@@ -6,7 +6,7 @@ from itertools import accumulate
 from fastapi import FastAPI
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.messages import TokenDetail
+from tokenbus_common.messages import Candidate, TokenDetail
 from tokenbus_common.request import Ask
 from tokenbus_gateway.http.openai.choices import MAX_CHOICES, Body, ChoicesFormat, Prompts
 from tokenbus_gateway.http.openai.models import check_model
@@ -44,13 +44,14 @@ class CompletionFormat(ChoicesFormat):
 
     def _logprobs(self, choice: int, piece: Piece) -> Json:
         details = piece.extra.prompt_logprobs + piece.extra.logprobs
+        chosen = [detail.chosen for detail in details]
         *offsets, self._offsets[choice] = accumulate(map(_length, details), initial=self._offsets[choice])
         return {
-            "tokens": list(map(_name, details)),
-            "token_logprobs": [detail.logprob for detail in details],
+            "tokens": list(map(_name, chosen)),
+            "token_logprobs": [token.logprob for token in chosen],
             "top_logprobs": [
-                None if detail.logprob is None else {_name(each): each.logprob for each in (*detail.top, detail)}
-                for detail in details
+                None if token.logprob is None else {_name(each): each.logprob for each in (*detail.top, token)}
+                for token, detail in zip(chosen, details, strict=True)
             ],
             "text_offset": [max(0, offset) for offset in offsets],
         }
@@ -58,12 +59,12 @@ class CompletionFormat(ChoicesFormat):
 
 def _length(detail: TokenDetail) -> int:
     """A character counts where its first byte is."""
-    return sum(byte & 0xC0 != 0x80 for byte in detail.bytes)
+    return sum(byte & 0xC0 != 0x80 for byte in detail.chosen.bytes)
 
 
-def _name(detail: TokenDetail) -> str:
+def _name(token: Candidate) -> str:
     """Parts of characters keep their bytes, so that two of them are not one key."""
-    return detail.bytes.decode(errors="backslashreplace")
+    return token.bytes.decode(errors="backslashreplace")
 
 
 def add_routes(app: FastAPI, table: RequestTable) -> None:
