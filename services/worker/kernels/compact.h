@@ -35,11 +35,13 @@ struct Compact {
         return {codes(first), bias, outputs, inputs, heads + first, patches};
     }
 
-    INLINE void unpack(long slab, BFloat* out) const {
+    INLINE void unpack(long slab, BFloat* out, Ahead ahead = {}) const {
         auto from = reinterpret_cast<const Words*>(codes(slab));
         auto to = reinterpret_cast<Words*>(out);
         uint16_t base = heads[slab].base;
         for (long i = 0; i < SLAB; i += 4 * LANES, from += 3, to += 4) {
+            for (long row = 0; ahead.step && row < 4 * LANES / PANEL; row += 4)
+                __builtin_prefetch(static_cast<const char*>(ahead.address) + (i / PANEL + row) * ahead.step);
             Words a = from[0], b = from[1], c = from[2];
             to[0] = (a & CODE_BITS) + base, to[1] = (b & CODE_BITS) + base, to[2] = (c & CODE_BITS) + base;
             to[3] = ((a >> 11 & 0xf) | (b >> 7 & 0xf0) | ((Words)((Pairs)(c << 1) >> 4) & 0x8700)) + base;
@@ -119,18 +121,23 @@ __attribute__((noinline)) void multiply_tile(Rows x, long depth, const BFloat* p
     tile.write(out);
 }
 
-// Each tile fetches its part of what lies ahead. Nothing is fetched while unpacking, so a row or two, which are bound
-// by memory, take short stretches.
+// Each tile fetches its part of what lies ahead. Few rows are bound by memory, which must never idle, so they take
+// short stretches and fetch half while they unpack.
 inline void multiply_piece(Rows x, long rows, const Compact& matrix, Rows out, long first) {
     alignas(64) BFloat weights[MOST_PANELS][STRETCH * PANEL];
-    long step = ceil_div(Compact::ROW_BYTES, ceil_div(rows, TILE_ROWS)), slab = matrix.slab(first, 0);
+    bool few = rows <= 4;
+    long early = few ? Compact::ROW_BYTES / 2 : 0, slab = matrix.slab(first, 0);
+    long step = ceil_div(Compact::ROW_BYTES - early, ceil_div(rows, TILE_ROWS));
     for (long start = 0, depth; start < matrix.inputs; start += depth) {
-        depth = std::min(rows <= 2 ? Compact::DEPTH : STRETCH, matrix.inputs - start);
+        depth = std::min(few ? Compact::DEPTH : STRETCH, matrix.inputs - start);
+        const char* next = matrix.codes(slab + (ceil_div(depth, Compact::DEPTH) + 1) * MOST_PANELS);
         for (long k = 0; k < depth; k += Compact::DEPTH)
-            for (auto& panel : weights) matrix.unpack(slab++, panel + k * PANEL);
+            for (auto& panel : weights) {
+                matrix.unpack(slab++, panel + k * PANEL, {next, early});
+                next += early * Compact::DEPTH;
+            }
         for (long lead : {8, 16}) __builtin_prefetch(matrix.heads + slab + lead);
         __builtin_prefetch(matrix.patches + matrix.heads[slab].first_patch + 8);
-        const char* next = matrix.codes(slab + MOST_PANELS);
         for_each_tile(rows, [&](long row, auto height) {
             constexpr int PANELS = panels_beside(height);
             for (long panel = 0; panel < MOST_PANELS; panel += PANELS, next += PANELS * step * depth) {
