@@ -25,7 +25,7 @@ lint: install
 
 # The NEON kernels under qemu-user. See CONTRIBUTING.md.
 cross-check: install
-	$(BIN)/pytest -q tests/worker/cross_check.py
+	$(BIN)/pytest -q tests/worker/kernels/cross_check.py
 
 # All that `gpu-check` needs but torch and Triton, for a machine with Python 3.12 and no network.
 gpu-wheels: install
@@ -39,7 +39,7 @@ gpu-wheels: install
 gpu-check: export PYTHONPATH := $(CURDIR)/build/gpu
 gpu-check: build/gpu
 	$(PYTHON) -c 'import torch, sys; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
-	$(PYTHON) -m pytest -q -m gpu tests/worker/test_kernels.py tests/system/test_triton_backend.py
+	$(PYTHON) -m pytest -q -m gpu tests/worker/backends/test_kernels.py tests/system/test_triton_backend.py
 	$(PYTHON) -m benchmarks.gpu
 
 build/gpu: $(wildcard wheels/*.whl) $(shell find cli client common services -name '*.py')

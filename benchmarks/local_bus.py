@@ -4,23 +4,13 @@ import itertools
 import time
 from collections import deque
 
-from tokenbus_common.messages import (
-    HUB,
-    PROTOCOL,
-    Hello,
-    Member,
-    Message,
-    Ready,
-    Role,
-    Route,
-    Step,
-    Submit,
-    Welcome,
-    decode,
-    encode,
-)
-from tokenbus_common.request import Sampling
-from tokenbus_common.shell import Core
+from tokenbus_common.bus.service_loop import Core
+from tokenbus_common.protocol.codec import Message, decode, encode
+from tokenbus_common.protocol.control import HUB, PROTOCOL, Hello, Member, Ready, Role, Welcome
+from tokenbus_common.protocol.records import Route
+from tokenbus_common.protocol.request import Sampling
+from tokenbus_common.protocol.scheduling import Submit
+from tokenbus_common.protocol.steps import Step
 from tokenbus_scheduler.core import Scheduler
 
 

@@ -21,9 +21,9 @@ from tokenbus_cli.bench.load import Load
 from tokenbus_cli.bench.run import run_load
 from tokenbus_cli.bench.wording import Wording
 from tokenbus_common.logs import configure_logging
-from tokenbus_common.messages import Welcome
-from tokenbus_common.model_files import ModelFiles
-from tokenbus_common.request import Sampling
+from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.protocol.control import Welcome
+from tokenbus_common.protocol.request import Sampling
 from tokenbus_common.settings import (
     ModelSettings,
     ModelSource,

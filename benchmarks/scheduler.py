@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from benchmarks.local_bus import LocalBus
 from benchmarks.stand_in import CAPACITY, TOKEN_IDS, StandIn
 from tokenbus_common.logs import configure_logging
-from tokenbus_common.messages import Welcome
-from tokenbus_common.model_card import ModelCard
-from tokenbus_common.request import Sampling
+from tokenbus_common.model.info import ModelCard
+from tokenbus_common.protocol.control import Welcome
+from tokenbus_common.protocol.request import Sampling
 from tokenbus_common.settings import ProcessSettings, SharedSettings
-from tokenbus_scheduler.blocks import BlockPool
+from tokenbus_scheduler.kv_cache.block_pool import BlockPool
 
 CARD = ModelCard(
     name="none",

@@ -9,12 +9,14 @@ import random
 import sys
 import time
 
-from tokenbus_common.address import BusAddress
+from tokenbus_common.bus.address import BusAddress
+from tokenbus_common.bus.heartbeat import Pulse
+from tokenbus_common.bus.service_loop import Core, MemberShell
 from tokenbus_common.logs import configure_logging
-from tokenbus_common.messages import HUB, Capacity, Mail, Meet, Message, Offer, Ready, Step, StepResult, Welcome
-from tokenbus_common.pulse import Pulse
+from tokenbus_common.protocol.codec import Mail, Message
+from tokenbus_common.protocol.control import HUB, Capacity, Meet, Offer, Ready, Welcome
+from tokenbus_common.protocol.steps import Step, StepResult
 from tokenbus_common.settings import BusSettings, ProcessSettings
-from tokenbus_common.shell import Core, MemberShell
 
 # A GPU's default batch, and about the cache that 80 GB leave beside an 8B model.
 CAPACITY = Capacity(blocks=30_000, batch_size=256, batch_tokens=8192)

@@ -1,7 +1,7 @@
 """A model card and a welcome for tests that need no model."""
 
-from tokenbus_common.messages import Welcome
-from tokenbus_common.model_files import Adapter, ModelCard
+from tokenbus_common.model.info import Adapter, ModelCard
+from tokenbus_common.protocol.control import Welcome
 from tokenbus_common.settings import SharedSettings
 
 CARD = ModelCard(

@@ -4,14 +4,14 @@ import numpy as np
 import torch
 import transformers
 
-from tokenbus_common.model_files import ModelFiles
+from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.model.vocabulary import STAND_IN_TEMPLATE, read_tokenizer
 from tokenbus_common.settings import RankSettings, WorkerSettings
-from tokenbus_common.vocabulary import STAND_IN_TEMPLATE, read_tokenizer
-from tokenbus_worker.batch import Batch, pack
+from tokenbus_worker.backends.batch import Batch, pack
 from tokenbus_worker.devices.cpu import CpuDevice
-from tokenbus_worker.loader import Loader
+from tokenbus_worker.distributed import Ranks
+from tokenbus_worker.layers.loader import Loader
 from tokenbus_worker.models import read_family
-from tokenbus_worker.ranks import Ranks
 from tokenbus_worker.weights.checkpoint import SafetensorsCheckpoint
 
 TINY = {

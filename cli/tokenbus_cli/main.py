@@ -10,7 +10,7 @@ from cyclopts.config import Env
 from pydantic import ValidationError
 
 from tokenbus import TokenbusError
-from tokenbus_cli import launching, operating
+from tokenbus_cli.commands import operator, services
 from tokenbus_common.errors import FatalError
 
 PREFIX = "TOKENBUS_"
@@ -24,15 +24,15 @@ app = App(
     result_action="return_value",
 )
 
-app.command(launching.serve, sort_key=0)
-app.command(operating.chat, sort_key=1)
-app.command(operating.status, sort_key=2)
+app.command(services.serve, sort_key=0)
+app.command(operator.chat, sort_key=1)
+app.command(operator.status, sort_key=2)
 # By name, so that no other command pays for its imports.
 app.command("tokenbus_cli.bench.command:bench", sort_key=3, help="Measure running servers, and compare them.")
-app.command(operating.reset_cache, sort_key=4)
-app.command(operating.profile, sort_key=5)
-app.command(operating.keygen, sort_key=6)
-for service in (launching.scheduler, launching.gateway, launching.tokenizer, launching.detokenizer, launching.worker):
+app.command(operator.reset_cache, sort_key=4)
+app.command(operator.profile, sort_key=5)
+app.command(operator.keygen, sort_key=6)
+for service in (services.scheduler, services.gateway, services.tokenizer, services.detokenizer, services.worker):
     app.command(service, group="Single services")
 
 

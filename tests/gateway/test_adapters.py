@@ -10,12 +10,14 @@ import pytest
 from tests.cards import with_adapters
 from tests.servers import free_ports
 from tokenbus import AsyncClient, InvalidRequestError
-from tokenbus_common.messages import Accepted, Encode, End, Extra, Member, Notice, Output, Roster, TokenDetail
-from tokenbus_common.request import Ask
+from tokenbus_common.protocol.control import Member, Roster
+from tokenbus_common.protocol.output import End, Extra, Output, TokenDetail
+from tokenbus_common.protocol.request import Ask
+from tokenbus_common.protocol.scheduling import Accepted, Encode, Notice
 from tokenbus_common.settings import GatewaySettings
+from tokenbus_gateway.core import NEEDED, RequestTable
 from tokenbus_gateway.http.app import create_app
-from tokenbus_gateway.sdk_port import SdkPort
-from tokenbus_gateway.table import NEEDED, RequestTable
+from tokenbus_gateway.sdk_server import SdkPort
 
 CHAT = [{"role": "user", "content": "Hello"}]
 SCORED = Extra(logprobs=[TokenDetail(ids=[7], spellings=[b"x"], specials=[False], logprobs=[-1])])

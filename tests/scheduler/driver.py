@@ -3,20 +3,11 @@
 import itertools
 
 from tests.simulation.fakes import ADAPTED
-from tokenbus_common.messages import (
-    HUB,
-    PROTOCOL,
-    Capacity,
-    Hello,
-    Member,
-    Offer,
-    Ready,
-    Route,
-    Step,
-    StepResult,
-    Submit,
-)
-from tokenbus_common.request import Sampling
+from tokenbus_common.protocol.control import HUB, PROTOCOL, Capacity, Hello, Member, Offer, Ready
+from tokenbus_common.protocol.records import Route
+from tokenbus_common.protocol.request import Sampling
+from tokenbus_common.protocol.scheduling import Submit
+from tokenbus_common.protocol.steps import Step, StepResult
 from tokenbus_scheduler.core import Scheduler
 
 

@@ -1,5 +1,8 @@
 from tests.scheduler.driver import Driver
-from tokenbus_common.messages import Cancel, Dismiss, Failed, Gone, Step, Tokens
+from tokenbus_common.protocol.control import Dismiss, Gone
+from tokenbus_common.protocol.output import Tokens
+from tokenbus_common.protocol.scheduling import Cancel, Failed
+from tokenbus_common.protocol.steps import Step
 
 
 def test_two_steps_are_in_flight_and_no_more():

@@ -8,19 +8,10 @@ recurrent state and not from the cell before, so a wrong snapshot changes it too
 import random
 
 from tests.cards import with_adapters
-from tokenbus_common.messages import (
-    BLOCK_TOKENS,
-    HUB,
-    Encode,
-    Meet,
-    Offer,
-    Ready,
-    Step,
-    StepResult,
-    Submit,
-    Welcome,
-)
-from tokenbus_common.shell import Core
+from tokenbus_common.bus.service_loop import Core
+from tokenbus_common.protocol.control import HUB, Meet, Offer, Ready, Welcome
+from tokenbus_common.protocol.scheduling import Encode, Submit
+from tokenbus_common.protocol.steps import BLOCK_TOKENS, Step, StepResult
 
 ADAPTED = with_adapters(a="a", b="b")
 END, POISON = 0, 255

@@ -1,12 +1,12 @@
 import pytest
 
 from tests.simulation.world import simulate
-from tokenbus_detokenizer.text import Text
-from tokenbus_gateway.table import RequestTable
-from tokenbus_scheduler.blocks import BlockPool
+from tokenbus_detokenizer.incremental_decoder import Text
+from tokenbus_gateway.core import RequestTable
+from tokenbus_scheduler.kv_cache.block_pool import BlockPool
+from tokenbus_scheduler.kv_cache.offload import Tiers
+from tokenbus_scheduler.kv_cache.state_cache import States
 from tokenbus_scheduler.sequence import Sequence
-from tokenbus_scheduler.states import States
-from tokenbus_scheduler.tiers import Tiers
 
 
 def test_every_request_ends_once_with_the_right_text_and_nothing_leaks():

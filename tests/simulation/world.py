@@ -12,11 +12,13 @@ from dataclasses import dataclass, field
 from tests.simulation.fakes import ADAPTED, POISON, Crash, FakeTokenizer, FakeWorker, Spelling, expected_reply
 from tokenbus_common.errors import RequestError
 from tokenbus_common.logs import configure_logging
-from tokenbus_common.messages import HUB, PROTOCOL, Capacity, Dismiss, Gone, Hello, Member, ResetCache, decode, encode
-from tokenbus_common.request import Ask, Sampling
+from tokenbus_common.protocol.codec import decode, encode
+from tokenbus_common.protocol.control import HUB, PROTOCOL, Capacity, Dismiss, Gone, Hello, Member
+from tokenbus_common.protocol.operator import ResetCache
+from tokenbus_common.protocol.request import Ask, Sampling
 from tokenbus_common.settings import GatewaySettings, ProcessSettings
 from tokenbus_detokenizer.core import Detokenizer
-from tokenbus_gateway.table import RequestTable
+from tokenbus_gateway.core import RequestTable
 from tokenbus_scheduler.core import Scheduler
 
 MOST_EVENTS = 50_000

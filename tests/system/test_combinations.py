@@ -13,21 +13,13 @@ import pytest
 import torch
 
 from tests.models import FAMILY_SETTINGS, save_adapter, save_tiny_model
-from tokenbus_common.messages import (
-    HUB,
-    PROTOCOL,
-    Gone,
-    Hello,
-    Member,
-    Ready,
-    ResetCache,
-    Route,
-    Submit,
-    Tokens,
-    Welcome,
-)
-from tokenbus_common.model_files import ModelFiles
-from tokenbus_common.request import Sampling
+from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.protocol.control import HUB, PROTOCOL, Gone, Hello, Member, Ready, Welcome
+from tokenbus_common.protocol.operator import ResetCache
+from tokenbus_common.protocol.output import Tokens
+from tokenbus_common.protocol.records import Route
+from tokenbus_common.protocol.request import Sampling
+from tokenbus_common.protocol.scheduling import Submit
 from tokenbus_common.settings import ModelSettings, ModelSource, RankSettings, SharedSettings, WorkerSettings
 from tokenbus_scheduler.core import Scheduler
 from tokenbus_worker.core import Worker

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.servers import until
-from tokenbus_common.keys import generate_keys
+from tokenbus_common.bus.keys import generate_keys
 
 BUS = "tcp://10.213.0.1:5600"
 CLIENT = """

@@ -9,7 +9,7 @@ from tests.models import save_tiny_model
 from tests.servers import free_ports, until
 from tests.system.streams import FIELDS, texts
 from tokenbus import Client, UnavailableError
-from tokenbus_common.keys import generate_keys
+from tokenbus_common.bus.keys import generate_keys
 
 
 def test_members_start_in_any_order_and_are_replaced_under_way(processes, tiny_model, tmp_path):

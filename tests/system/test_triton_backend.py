@@ -6,12 +6,12 @@ import torch
 from tests.models import FAMILY_SETTINGS, TINY, cpu, our_logits, save_tiny_model
 from tests.servers import at_once
 from tokenbus_common.settings import RankSettings, WorkerSettings
-from tokenbus_worker import selfcheck
 from tokenbus_worker.backends.reference import ReferenceBackend
 from tokenbus_worker.devices import open_device
-from tokenbus_worker.loader import Loader
+from tokenbus_worker.distributed import Ranks
+from tokenbus_worker.layers.loader import Loader
 from tokenbus_worker.models import FAMILIES
-from tokenbus_worker.ranks import Ranks
+from tokenbus_worker.startup import selfcheck
 from tokenbus_worker.weights.checkpoint import RandomCheckpoint
 
 pytest.importorskip("triton")

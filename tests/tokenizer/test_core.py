@@ -7,11 +7,13 @@ from tokenizers import processors
 from tests.cards import save_adapter
 from tests.servers import REAL_MODEL, until
 from tokenbus_common.errors import FatalError
-from tokenbus_common.grammar import Matchers
-from tokenbus_common.messages import Encode, Route, Welcome
-from tokenbus_common.model_files import ModelFiles
-from tokenbus_common.request import Ask
+from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.protocol.control import Welcome
+from tokenbus_common.protocol.records import Route
+from tokenbus_common.protocol.request import Ask
+from tokenbus_common.protocol.scheduling import Encode
 from tokenbus_common.settings import ModelSettings, ModelSource, SharedSettings
+from tokenbus_common.text.grammar import Matchers
 from tokenbus_tokenizer.core import Tokenizer
 
 CHAT = [{"role": "user", "content": "Hello"}]

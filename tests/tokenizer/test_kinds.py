@@ -8,14 +8,16 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from tests.cards import CARD
 from tokenbus_common.errors import RequestError
-from tokenbus_common.grammar import Matchers
-from tokenbus_common.messages import Encode, Open, Route
-from tokenbus_common.model_files import ModelFiles
-from tokenbus_common.request import Ask
-from tokenbus_common.vocabulary import read_tokenizer
+from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.model.vocabulary import read_tokenizer
+from tokenbus_common.protocol.output import Open
+from tokenbus_common.protocol.records import Route
+from tokenbus_common.protocol.request import Ask
+from tokenbus_common.protocol.scheduling import Encode
+from tokenbus_common.text.grammar import Matchers
 from tokenbus_detokenizer.reply import Reply
-from tokenbus_detokenizer.spelling import Spelling
-from tokenbus_tokenizer.preparer import Preparer
+from tokenbus_detokenizer.token_bytes import Spelling
+from tokenbus_tokenizer.input_processor import Preparer
 
 TEXTS = ["Hello world", " Hello  world ", "the café 🦀\n\n  日本 is 12.", "<|user|>Hello<|user|> the world</s>"]
 CHAT = [{"role": "user", "content": "Hello world"}]

@@ -10,18 +10,18 @@ from structlog.testing import capture_logs
 
 from tests.models import FAMILY_SETTINGS
 from tests.published import CONFIGS, publish
+from tokenbus_common.bus.connection import LinkLostError
 from tokenbus_common.errors import FatalError
-from tokenbus_common.link import LinkLostError
-from tokenbus_common.messages import Meet, Welcome
-from tokenbus_common.model_files import ModelFiles
+from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.protocol.control import Meet, Welcome
 from tokenbus_common.settings import ModelSettings, ModelSource, RankSettings, SharedSettings, WorkerSettings
 from tokenbus_worker.backends.cpu import CpuBackend
 from tokenbus_worker.core import Worker
 from tokenbus_worker.devices.claims import claim
 from tokenbus_worker.devices.cpu import CpuDevice
-from tokenbus_worker.rehearsal import rehearsal
-from tokenbus_worker.sizing import count_blocks, count_states
-from tokenbus_worker.weights.coded import Coded
+from tokenbus_worker.startup.memory import count_blocks, count_states
+from tokenbus_worker.startup.warmup import rehearsal
+from tokenbus_worker.weights.quantization.weight import Coded
 
 
 def join(worker, folder):
@@ -150,7 +150,7 @@ def test_pairs_that_cannot_work_are_refused_before_any_weights_are_read(tiny_mod
     coded, borrowed = variant("awq", quantization_config=CONFIGS["awq"]), variant("olmo", model_type="olmo2")
     other = variant("other", vocab_size=400)
     (tmp_path / "other/tokenizer.json").unlink()
-    monkeypatch.setattr("tokenbus_worker.assembly.SafetensorsCheckpoint", None)
+    monkeypatch.setattr("tokenbus_worker.startup.builder.SafetensorsCheckpoint", None)
     for model, settings, cause in [
         (recurrent, {"speculate": 2}, "recurrent"),
         (coded, {"quantize": "int8"}, "ordinary weights"),

@@ -4,10 +4,11 @@ import json
 import pytest
 import torch
 
-from tokenbus_common.messages import HUB, Excuse, Profile
+from tokenbus_common.protocol.control import HUB, Excuse
+from tokenbus_common.protocol.operator import Profile
 from tokenbus_common.settings import SharedSettings
 from tokenbus_worker.profiler import Profiler
-from tokenbus_worker.rehearsal import rehearsal
+from tokenbus_worker.startup.warmup import rehearsal
 
 STEP = next(rehearsal([4, 3], 10, 2))
 HASTY, PATIENT = SharedSettings.model_construct(member_timeout=0), SharedSettings(member_timeout=3600)

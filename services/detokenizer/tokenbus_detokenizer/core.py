@@ -3,11 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from tokenbus_common.messages import HUB, Cancel, Close, Mail, Message, Open, Output, Ready, Tokens, Welcome
-from tokenbus_common.model_files import ModelCard
-from tokenbus_common.shell import Core
+from tokenbus_common.bus.service_loop import Core
+from tokenbus_common.model.info import ModelCard
+from tokenbus_common.protocol.codec import Mail, Message
+from tokenbus_common.protocol.control import HUB, Ready, Welcome
+from tokenbus_common.protocol.output import Close, Open, Output, Tokens
+from tokenbus_common.protocol.scheduling import Cancel
 from tokenbus_detokenizer.reply import Reply
-from tokenbus_detokenizer.spelling import Spelling
+from tokenbus_detokenizer.token_bytes import Spelling
 
 
 class Detokenizer(Core):

@@ -1,12 +1,13 @@
 """One attempt's reply: from each token to its text, and to what else the request has asked for."""
 
-from tokenbus_common.messages import End, Extra, Open, Score, TokenDetail
-from tokenbus_common.request import FinishReason
-from tokenbus_common.tool_formats import TOOL_FORMATS
+from tokenbus_common.protocol.output import End, Extra, Open, TokenDetail
+from tokenbus_common.protocol.records import Score
+from tokenbus_common.protocol.request import FinishReason
+from tokenbus_common.text.tool_formats import TOOL_FORMATS
 from tokenbus_common.tracing import Span
-from tokenbus_detokenizer.parts import THINK_MARKERS, Splitter
-from tokenbus_detokenizer.spelling import Spelling
-from tokenbus_detokenizer.text import Text
+from tokenbus_detokenizer.incremental_decoder import Text
+from tokenbus_detokenizer.output_parser import THINK_MARKERS, Splitter
+from tokenbus_detokenizer.token_bytes import Spelling
 
 
 class Reply:

@@ -7,9 +7,9 @@ from collections import Counter
 from itertools import accumulate
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.messages import encode
-from tokenbus_common.model_files import ModelCard
-from tokenbus_common.request import MAX_REQUEST_BYTES, Ask
+from tokenbus_common.model.info import ModelCard
+from tokenbus_common.protocol.codec import encode
+from tokenbus_common.protocol.request import MAX_REQUEST_BYTES, Ask
 from tokenbus_common.settings import GatewaySettings
 
 

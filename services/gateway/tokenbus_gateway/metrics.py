@@ -4,7 +4,8 @@ from collections import Counter as Tally
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from tokenbus_common.messages import SERVICES, Notice, Roster
+from tokenbus_common.protocol.control import SERVICES, Roster
+from tokenbus_common.protocol.scheduling import Notice
 
 SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2, 5)]
 

@@ -11,16 +11,16 @@ from contextlib import contextmanager, suppress
 import uvicorn
 import uvloop
 
-from tokenbus_common.address import BusAddress
+from tokenbus_common.bus.address import BusAddress
+from tokenbus_common.bus.connection import Link
+from tokenbus_common.bus.heartbeat import Pulse
+from tokenbus_common.bus.service_loop import MemberShell
 from tokenbus_common.errors import FatalError, RequestError
-from tokenbus_common.link import Link
 from tokenbus_common.logs import log
-from tokenbus_common.pulse import Pulse
 from tokenbus_common.settings import GatewaySettings
-from tokenbus_common.shell import MemberShell
+from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.app import create_app
-from tokenbus_gateway.sdk_port import SdkPort
-from tokenbus_gateway.table import RequestTable
+from tokenbus_gateway.sdk_server import SdkPort
 
 STALL_SECONDS = 60  # a client that takes nothing of what waits for it for this long is cut off
 BURST_SECONDS = 0.005  # of a backlog on the bus is read at once, so that a client gets its tokens in fewer writes

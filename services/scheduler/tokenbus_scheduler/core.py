@@ -4,38 +4,23 @@ import itertools
 import math
 from collections import Counter
 
+from tokenbus_common.bus.service_loop import Core
 from tokenbus_common.errors import ErrorCode
 from tokenbus_common.logs import log
-from tokenbus_common.messages import (
-    Accepted,
-    Answer,
-    CacheReset,
-    Cancel,
-    Close,
-    Failed,
-    Gone,
-    Hello,
-    Mail,
-    Member,
-    Message,
-    Notice,
-    Offer,
-    Ready,
-    ResetCache,
-    Roster,
-    StepResult,
-    Submit,
-    Welcome,
-)
-from tokenbus_common.shell import Core
+from tokenbus_common.protocol.codec import Mail, Message
+from tokenbus_common.protocol.control import Gone, Hello, Member, Offer, Ready, Roster, Welcome
+from tokenbus_common.protocol.operator import CacheReset, ResetCache
+from tokenbus_common.protocol.output import Answer, Close
+from tokenbus_common.protocol.scheduling import Accepted, Cancel, Failed, Notice, Submit
+from tokenbus_common.protocol.steps import StepResult
 from tokenbus_common.tracing import Span
-from tokenbus_scheduler.batches import Batches
-from tokenbus_scheduler.group import Group
-from tokenbus_scheduler.line import Line
-from tokenbus_scheduler.membership import Membership, Seat
+from tokenbus_scheduler.cluster.membership import Membership, Seat
+from tokenbus_scheduler.cluster.status import draw_roster
+from tokenbus_scheduler.output_router import Batches
 from tokenbus_scheduler.placement import best_group
-from tokenbus_scheduler.roster import draw_roster
+from tokenbus_scheduler.planner.group import Group
 from tokenbus_scheduler.sequence import ENDED_AT, Sequence
+from tokenbus_scheduler.waiting_queue import Line
 
 ROSTER_INTERVAL = 0.25  # seconds between two rosters that differ only in load
 

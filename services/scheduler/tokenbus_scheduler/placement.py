@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 
-from tokenbus_scheduler.group import Group
+from tokenbus_scheduler.planner.group import Group
 from tokenbus_scheduler.sequence import Sequence
 
 

@@ -6,8 +6,11 @@ import struct
 import sys
 from hashlib import blake2b
 
-from tokenbus_common.messages import BLOCK_TOKENS, Join, Open, Score, Submit
-from tokenbus_common.model_card import ModelCard
+from tokenbus_common.model.info import ModelCard
+from tokenbus_common.protocol.output import Open
+from tokenbus_common.protocol.records import Score
+from tokenbus_common.protocol.scheduling import Submit
+from tokenbus_common.protocol.steps import BLOCK_TOKENS, Join
 from tokenbus_common.tracing import Span
 
 ALONE_FROM = 2  # strikes. The first is free, since most workers die of other causes than a request.

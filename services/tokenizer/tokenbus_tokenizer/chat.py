@@ -7,10 +7,10 @@ from typing import Any
 import jinja2
 
 from tokenbus_common.errors import FatalError, RequestError
-from tokenbus_common.messages import Reading
-from tokenbus_common.model_files import ModelCard
-from tokenbus_common.request import Chat, ChatMessage, NamedTool, Tool
-from tokenbus_common.tool_formats import TOOL_FORMATS
+from tokenbus_common.model.info import ModelCard
+from tokenbus_common.protocol.records import Reading
+from tokenbus_common.protocol.request import Chat, ChatMessage, NamedTool, Tool
+from tokenbus_common.text.tool_formats import TOOL_FORMATS
 from tokenbus_tokenizer.encoder import Encoder
 
 Json = dict[str, Any]

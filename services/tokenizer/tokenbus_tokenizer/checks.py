@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.messages import Submit
-from tokenbus_common.model_files import ModelCard
-from tokenbus_common.request import MAX_SCORES
+from tokenbus_common.model.info import ModelCard
+from tokenbus_common.protocol.request import MAX_SCORES
+from tokenbus_common.protocol.scheduling import Submit
 
 
 def prompt_limit(model: ModelCard) -> str:

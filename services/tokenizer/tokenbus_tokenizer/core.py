@@ -3,15 +3,17 @@
 import math
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from tokenbus_common.bus.service_loop import Core
 from tokenbus_common.errors import RequestError
 from tokenbus_common.logs import log
-from tokenbus_common.messages import HUB, Encode, Failed, Mail, Message, Ready, Submit, Welcome
-from tokenbus_common.model_files import ModelFiles
-from tokenbus_common.request import Ask
+from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.protocol.codec import Mail, Message
+from tokenbus_common.protocol.control import HUB, Ready, Welcome
+from tokenbus_common.protocol.request import Ask
+from tokenbus_common.protocol.scheduling import Encode, Failed, Submit
 from tokenbus_common.settings import ModelSource
-from tokenbus_common.shell import Core
 from tokenbus_common.tracing import Span
-from tokenbus_tokenizer.preparer import Preparer
+from tokenbus_tokenizer.input_processor import Preparer
 
 LARGE_CHARACTERS = 32768  # about 20 ms of encoding
 SLOW_THREADS = 4  # for larger requests and for grammars, whose work releases the GIL

@@ -3,8 +3,8 @@
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tokenbus_common.errors import FatalError
-from tokenbus_common.model_files import ModelFiles
-from tokenbus_common.vocabulary import STAND_IN_TEMPLATE, has_tokenizer, read_tokenizer
+from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.model.vocabulary import STAND_IN_TEMPLATE, has_tokenizer, read_tokenizer
 
 
 class Encoder:

@@ -10,9 +10,9 @@ from typing import Any
 from llguidance import LLMatcher
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.grammar import CACHED_GRAMMARS, Matchers
-from tokenbus_common.request import Structure, Tool
-from tokenbus_common.tool_formats.interface import ToolFormat
+from tokenbus_common.protocol.request import Structure, Tool
+from tokenbus_common.text.grammar import CACHED_GRAMMARS, Matchers
+from tokenbus_common.text.tool_formats.interface import ToolFormat
 
 MAX_SECONDS = 0.2  # of processor time to compile a grammar, which a worker spends again between two steps
 # Fixed spacing: with free whitespace, a hot model may never leave it.

@@ -5,18 +5,21 @@ from collections import deque
 
 import torch
 
+from tokenbus_common.bus.connection import LinkLostError
+from tokenbus_common.bus.service_loop import Core
 from tokenbus_common.errors import FatalError
-from tokenbus_common.link import LinkLostError
-from tokenbus_common.messages import HUB, CancelProfile, Capacity, Mail, Meet, Message, Profile, Ready, Step, Welcome
+from tokenbus_common.protocol.codec import Mail, Message
+from tokenbus_common.protocol.control import HUB, Capacity, Meet, Ready, Welcome
+from tokenbus_common.protocol.operator import CancelProfile, Profile
+from tokenbus_common.protocol.steps import Step
 from tokenbus_common.settings import ModelSource, RankSettings, WorkerSettings
-from tokenbus_common.shell import Core
 from tokenbus_worker.devices import open_device
-from tokenbus_worker.embedder import Embedded
-from tokenbus_worker.flight import Flight
+from tokenbus_worker.distributed import Ranks
 from tokenbus_worker.profiler import Profiler
-from tokenbus_worker.ranks import Ranks
-from tokenbus_worker.runner import Runner
-from tokenbus_worker.startup import Loaded, load
+from tokenbus_worker.runner.embedding import Embedded
+from tokenbus_worker.runner.in_flight import Flight
+from tokenbus_worker.runner.model_runner import Runner
+from tokenbus_worker.startup.load import Loaded, load
 
 RANK_PATIENCE = 3  # member timeouts that a rank waits for another; the hub notices a loss well before
 WATCH_SECONDS = 1.0  # a lone flight is watched that long and then waited for, so that a hung device counts as stuck

@@ -17,7 +17,10 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from tokenbus_common.logs import log
-from tokenbus_common.messages import HUB, MAX_MESSAGE_BYTES, Excuse, Mail, Profile, Step, TracePart
+from tokenbus_common.protocol.codec import MAX_MESSAGE_BYTES, Mail
+from tokenbus_common.protocol.control import HUB, Excuse
+from tokenbus_common.protocol.operator import Profile, TracePart
+from tokenbus_common.protocol.steps import Step
 from tokenbus_common.settings import SharedSettings
 
 PART_SHARE = 1 / 16  # of the member timeout, that the steps of one part may take to launch

@@ -9,11 +9,11 @@ from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 
 from tokenbus_common.settings import GatewaySettings
-from tokenbus_gateway.http import status, tgi, tokens
+from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.errors import handle_errors
-from tokenbus_gateway.http.guard import guard
-from tokenbus_gateway.http.openai import chat, completions, embeddings, models, responses
-from tokenbus_gateway.table import RequestTable
+from tokenbus_gateway.http.middleware import guard
+from tokenbus_gateway.http.routes import status, tgi, tokenize
+from tokenbus_gateway.http.routes.openai import chat, completions, embeddings, models, responses
 
 PAGE = Path(__file__).with_name("page")
 
@@ -21,7 +21,7 @@ PAGE = Path(__file__).with_name("page")
 def create_app(table: RequestTable, settings: GatewaySettings) -> FastAPI:
     app = FastAPI(title="tokenbus", version=version("tokenbus"), docs_url=None, redoc_url=None)  # those pages use a CDN
     handle_errors(app)
-    for face in (completions, chat, responses, embeddings, models, tokens, status):
+    for face in (completions, chat, responses, embeddings, models, tokenize, status):
         face.add_routes(app, table)
     tgi.add_routes(app, table, settings)
 

@@ -12,8 +12,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from tokenbus_worker.batch import Batch
-from tokenbus_worker.weights.coded import CodeType, Weight
+from tokenbus_worker.backends.batch import Batch
+from tokenbus_worker.weights.quantization.weight import CodeType, Weight
 
 Forward = Callable[[], Tensor]
 Activation = Literal["identity", "silu", "sigmoid", "relu", "gelu", "gelu_tanh"]
@@ -189,7 +189,7 @@ class Backend(ABC):
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
-        """An int32 token for each row. `tokenbus_worker.draws` defines the draws and the choice."""
+        """An int32 token for each row. `tokenbus_worker.sampling.tensors` defines the draws and the choice."""
 
     def graph_sizes(self) -> list[int] | None:
         """The batch sizes at which to capture decoding unless told otherwise. None if it cannot capture."""

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tokenbus_common.messages import BLOCK_TOKENS
+from tokenbus_common.protocol.steps import BLOCK_TOKENS
+from tokenbus_worker.backends.batch import Batch
 from tokenbus_worker.backends.interface import (
     KV_PEAKS,
     Activation,
@@ -22,9 +23,8 @@ from tokenbus_worker.backends.interface import (
     Rotation,
     Scale,
 )
-from tokenbus_worker.batch import Batch
 from tokenbus_worker.devices.interface import Device
-from tokenbus_worker.weights.coded import Coded, Weight
+from tokenbus_worker.weights.quantization.weight import Coded, Weight
 
 KV_TYPES = {"int8": torch.int8, "fp8": torch.uint8}  # few of torch's operations take fp8, so its bits are kept
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {

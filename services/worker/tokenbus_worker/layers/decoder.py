@@ -1,23 +1,14 @@
 """A decoder: an embedding, branches that each add to the residual, and an output head."""
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from tokenbus_worker.backends.batch import Batch
 from tokenbus_worker.backends.interface import Matrix, Scale
-from tokenbus_worker.batch import Batch
-from tokenbus_worker.loader import Loader
-from tokenbus_worker.model import Memory
-from tokenbus_worker.parts import Part
-
-
-class Layer(ABC):
-    @abstractmethod
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...
-
-    def allocate(self, blocks: int, states: int) -> Memory:
-        return Memory()
+from tokenbus_worker.layers.interface import Layer, Memory
+from tokenbus_worker.layers.loader import Loader
+from tokenbus_worker.weights.sharding import Part
 
 
 @dataclass(frozen=True)

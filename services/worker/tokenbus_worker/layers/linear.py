@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from tokenbus_worker.backends.batch import Batch
 from tokenbus_worker.backends.interface import Backend, Matrix
-from tokenbus_worker.batch import Batch
-from tokenbus_worker.ranks import Ranks
+from tokenbus_worker.distributed import Ranks
 
 
 @dataclass(frozen=True)

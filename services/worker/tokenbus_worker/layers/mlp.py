@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from tokenbus_worker.backends.batch import Batch
 from tokenbus_worker.backends.interface import Activation, Matrix
-from tokenbus_worker.batch import Batch
-from tokenbus_worker.layers.decoder import Layer
+from tokenbus_worker.layers.interface import Layer
 from tokenbus_worker.layers.linear import Linear
-from tokenbus_worker.loader import Loader
+from tokenbus_worker.layers.loader import Loader
 
 
 @dataclass

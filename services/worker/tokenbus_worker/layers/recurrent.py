@@ -5,13 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tokenbus_worker.backends.batch import Batch
 from tokenbus_worker.backends.interface import Activation, Delta, Scale
-from tokenbus_worker.batch import Batch
-from tokenbus_worker.layers.decoder import Layer
+from tokenbus_worker.layers.interface import Layer, Memory
 from tokenbus_worker.layers.linear import Linear
-from tokenbus_worker.loader import Loader
-from tokenbus_worker.model import Memory
-from tokenbus_worker.parts import Part
+from tokenbus_worker.layers.loader import Loader
+from tokenbus_worker.weights.sharding import Part
 
 
 class Convolution(Layer):

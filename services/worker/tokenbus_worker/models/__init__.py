@@ -6,9 +6,9 @@ from pydantic import ValidationError
 
 from tokenbus_common.errors import FatalError, explain
 from tokenbus_common.logs import log
-from tokenbus_common.model_files import ModelFiles
-from tokenbus_worker.model import Family
+from tokenbus_common.model.files import ModelFiles
 from tokenbus_worker.models import gemma3, gpt2, lfm2, llama, mistral, mixtral, phi3, qwen2, qwen3, qwen3_5, qwen3_moe
+from tokenbus_worker.models.interface import Family
 
 FAMILIES: dict[str, type[Family]] = {
     "gemma3_text": gemma3.Gemma3,
@@ -34,7 +34,9 @@ def read_family(files: ModelFiles, rope_flags: dict[str, Any] | None = None, tru
             if own_code:
                 log.info("tokenbus's own family serves this model, and not the repository's code", model_type=kind)
             return FAMILIES[kind].model_validate(raw, context=rope_flags)
-        from tokenbus_worker.models.borrowed import borrow  # importing transformers would double a start-up
+        from tokenbus_worker.models.transformers_fallback import (
+            borrow,  # importing transformers would double a start-up
+        )
 
         return borrow(files, rope_flags or {}, own_code)
     except ValidationError as error:

@@ -6,11 +6,11 @@ from typing import Literal
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from tokenbus_worker.backends.interface import Focus, Rotation, Scale
-from tokenbus_worker.config import Json, NamedActivation, gather_rope
 from tokenbus_worker.layers.decoder import Branch, Ends
-from tokenbus_worker.loader import Loader
+from tokenbus_worker.layers.loader import Loader
+from tokenbus_worker.layers.rope import Rope
+from tokenbus_worker.models.config import Json, NamedActivation, gather_rope
 from tokenbus_worker.models.llama import Layered
-from tokenbus_worker.rope import Rope
 
 
 class Gemma3(Layered):

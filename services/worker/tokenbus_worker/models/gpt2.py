@@ -6,12 +6,12 @@ from typing import Literal
 from pydantic import PositiveInt
 
 from tokenbus_worker.backends.interface import Focus, Rotation, Scale
-from tokenbus_worker.config import Config, Json, NamedActivation
 from tokenbus_worker.layers.attention import Attention
 from tokenbus_worker.layers.decoder import Branch, Decoder, Ends
+from tokenbus_worker.layers.loader import Loader
 from tokenbus_worker.layers.mlp import Mlp
-from tokenbus_worker.loader import Loader
-from tokenbus_worker.parts import Part
+from tokenbus_worker.models.config import Config, Json, NamedActivation
+from tokenbus_worker.weights.sharding import Part
 
 NAMES = {
     "n_embd": "hidden_size",

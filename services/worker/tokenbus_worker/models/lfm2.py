@@ -5,12 +5,13 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveInt
 
 from tokenbus_worker.backends.interface import Rotation, Scale
-from tokenbus_worker.config import Json
-from tokenbus_worker.layers.decoder import Branch, Layer
+from tokenbus_worker.layers.decoder import Branch
+from tokenbus_worker.layers.interface import Layer
+from tokenbus_worker.layers.loader import Loader
 from tokenbus_worker.layers.recurrent import Convolution, GatedConvolution
-from tokenbus_worker.loader import Loader
+from tokenbus_worker.models.config import Json
 from tokenbus_worker.models.llama import Layered
-from tokenbus_worker.parts import Part, Split
+from tokenbus_worker.weights.sharding import Part, Split
 
 
 class Lfm2(Layered):

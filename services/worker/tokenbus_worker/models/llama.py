@@ -5,13 +5,14 @@ from typing import ClassVar, Self
 from pydantic import model_validator
 
 from tokenbus_worker.backends.interface import Focus, Rotation, Scale
-from tokenbus_worker.config import Config, Json, NamedActivation, gather_rope
 from tokenbus_worker.layers.attention import Attention
-from tokenbus_worker.layers.decoder import Branch, Decoder, Ends, Layer
+from tokenbus_worker.layers.decoder import Branch, Decoder, Ends
+from tokenbus_worker.layers.interface import Layer
+from tokenbus_worker.layers.loader import Loader
 from tokenbus_worker.layers.mlp import Mlp
-from tokenbus_worker.loader import Loader
-from tokenbus_worker.parts import Part, Split
-from tokenbus_worker.rope import Rope
+from tokenbus_worker.layers.rope import Rope
+from tokenbus_worker.models.config import Config, Json, NamedActivation, gather_rope
+from tokenbus_worker.weights.sharding import Part, Split
 
 
 class Llama(Config):

@@ -2,11 +2,11 @@
 
 from pydantic import PositiveInt
 
-from tokenbus_worker.config import Json
-from tokenbus_worker.layers.decoder import Layer
-from tokenbus_worker.loader import Loader
+from tokenbus_worker.layers.interface import Layer
+from tokenbus_worker.layers.loader import Loader
+from tokenbus_worker.models.config import Json
 from tokenbus_worker.models.mistral import Mistral
-from tokenbus_worker.models.mixture import Mixture
+from tokenbus_worker.models.moe import Mixture
 
 
 class Mixtral(Mixture, Mistral):

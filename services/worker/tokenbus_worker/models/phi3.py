@@ -2,9 +2,9 @@
 
 from pydantic import Field, PositiveInt
 
-from tokenbus_worker.config import Json
+from tokenbus_worker.models.config import Json
 from tokenbus_worker.models.mistral import Mistral
-from tokenbus_worker.parts import Part, Split
+from tokenbus_worker.weights.sharding import Part, Split
 
 
 class Phi3(Mistral):

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import PositiveInt
 
 from tokenbus_worker.backends.interface import Focus
-from tokenbus_worker.config import Json
+from tokenbus_worker.models.config import Json
 from tokenbus_worker.models.llama import Layered
 
 

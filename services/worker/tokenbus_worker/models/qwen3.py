@@ -3,7 +3,7 @@
 from pydantic import PositiveInt
 
 from tokenbus_worker.backends.interface import Rotation
-from tokenbus_worker.loader import Loader
+from tokenbus_worker.layers.loader import Loader
 from tokenbus_worker.models.qwen2 import Qwen2
 
 

@@ -5,12 +5,12 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from tokenbus_worker.backends.interface import Delta, Rotation, Scale
-from tokenbus_worker.config import Json
-from tokenbus_worker.layers.decoder import Layer
+from tokenbus_worker.layers.interface import Layer
+from tokenbus_worker.layers.loader import Loader
 from tokenbus_worker.layers.recurrent import Convolution, GatedDeltaNet
-from tokenbus_worker.loader import Loader
+from tokenbus_worker.models.config import Json
 from tokenbus_worker.models.llama import Layered
-from tokenbus_worker.parts import Part, Split
+from tokenbus_worker.weights.sharding import Part, Split
 
 
 class Qwen35(Layered):

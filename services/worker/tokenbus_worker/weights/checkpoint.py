@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from tokenbus_common.errors import FatalError
-from tokenbus_worker.weights.coded import CodeType, Weight
-from tokenbus_worker.weights.formats import choose_format
 from tokenbus_worker.weights.heap import Sweeper
+from tokenbus_worker.weights.quantization.formats import choose_format
+from tokenbus_worker.weights.quantization.weight import CodeType, Weight
 from tokenbus_worker.weights.stored import FLOAT_TYPES, Stored, list_tensors
 
 PREFIXES = {

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from tokenbus_common.errors import FatalError
-from tokenbus_worker.weights.coded import Coded, Weight
-from tokenbus_worker.weights.grouping import regroup, ungroup
+from tokenbus_worker.weights.quantization.grouping import regroup, ungroup
+from tokenbus_worker.weights.quantization.weight import Coded, Weight
 
 
 def take_rows(weight: Weight, rows: list[range]) -> Weight:

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from tokenbus_common.errors import FatalError
-from tokenbus_common.messages import BLOCK_TOKENS
+from tokenbus_common.protocol.steps import BLOCK_TOKENS
+from tokenbus_worker.backends.batch import Batch
 from tokenbus_worker.backends.cpu.arguments import (
     CACHE_TYPES,
     address,
@@ -36,9 +37,8 @@ from tokenbus_worker.backends.interface import (
     Rotation,
     Scale,
 )
-from tokenbus_worker.batch import Batch
 from tokenbus_worker.devices.interface import Device
-from tokenbus_worker.weights.coded import Weight
+from tokenbus_worker.weights.quantization.weight import Weight
 
 ACTIVATIONS = get_args(Activation)
 SLOWER_BUILDS = {"avx512": ["avx2", "portable"], "avx2": ["portable"], "neon": ["portable"], "portable": []}

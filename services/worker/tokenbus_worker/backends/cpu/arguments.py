@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tokenbus_worker.backends.batch import Batch
 from tokenbus_worker.backends.interface import Cache, Matrix
-from tokenbus_worker.batch import Batch
 
 WEIGHT_TYPES = [torch.float32, torch.float16, torch.bfloat16, "int4", "int8", "fp8", "compact"]
 CACHE_TYPES = {"auto": torch.float16, "int8": torch.int8, "fp8": torch.uint8}

@@ -12,7 +12,7 @@ from torch import Tensor
 from tokenbus_worker.backends.cpu.arguments import CompactMatrix, address, as_matrix
 from tokenbus_worker.backends.cpu.memory import Arena
 from tokenbus_worker.backends.interface import Coding, Matrix
-from tokenbus_worker.weights.coded import Coded, Weight
+from tokenbus_worker.weights.quantization.weight import Coded, Weight
 
 HEAD_BYTES = 4  # for each group of codes and each output: its scale and its zero
 MOST_PATCHES = 0.01  # of a compact matrix's weights. SmolLM2 needs 0.00006, and sparse ones are better left whole.

@@ -10,18 +10,18 @@ import triton
 from torch import Tensor
 
 from tokenbus_common.errors import FatalError
+from tokenbus_worker.backends.batch import Batch
 from tokenbus_worker.backends.interface import Activation, Cache, Delta, Focus, Forward, Heads, Matrix, Rotation, Scale
 from tokenbus_worker.backends.reference import ReferenceBackend
 from tokenbus_worker.backends.triton.attention import attention_kernel, merge_kernel
+from tokenbus_worker.backends.triton.matmul import embed_kernel, order_kernel, product_kernel
 from tokenbus_worker.backends.triton.matrices import DEPTH, lay_out
-from tokenbus_worker.backends.triton.products import embed_kernel, order_kernel, product_kernel
 from tokenbus_worker.backends.triton.recurrent import convolve_kernel, recur_kernel
 from tokenbus_worker.backends.triton.rope import rotate_and_store_kernel
 from tokenbus_worker.backends.triton.rowwise import activate_kernel, blend_kernel, norm_kernel, route_kernel
 from tokenbus_worker.backends.triton.sample import sample_kernel
-from tokenbus_worker.batch import Batch
 from tokenbus_worker.devices.interface import Device
-from tokenbus_worker.weights.coded import Coded, Weight
+from tokenbus_worker.weights.quantization.weight import Coded, Weight
 
 MOST_SPLITS = 32  # of a context
 MOST_PARTS = 16  # of a product's depth

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tokenbus_worker.backends.triton.codes import widen
+from tokenbus_worker.backends.triton.dequantize import widen
 from tokenbus_worker.backends.triton.rope import BLOCK
 
 LOG2_E = tl.constexpr(1.4426950408889634)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tokenbus_worker.backends.interface import Coding, Matrix
-from tokenbus_worker.weights.coded import GROUP_SIZES, Coded
+from tokenbus_worker.weights.quantization.weight import GROUP_SIZES, Coded
 
 DEPTH = max(GROUP_SIZES)  # columns in one turn of a kernel's loop
 

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from tokenbus_common.messages import BLOCK_TOKENS
-from tokenbus_worker.backends.triton.codes import narrow
+from tokenbus_common.protocol.steps import BLOCK_TOKENS
+from tokenbus_worker.backends.triton.dequantize import narrow
 
 BLOCK = tl.constexpr(BLOCK_TOKENS)
 

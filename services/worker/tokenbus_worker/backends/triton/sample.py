@@ -1,4 +1,4 @@
-"""The Triton kernel that chooses tokens as `tokenbus_worker.draws` defines it, with no sort."""
+"""The Triton kernel that chooses tokens as `tokenbus_worker.sampling.tensors` defines it, with no sort."""
 
 import triton
 import triton.language as tl

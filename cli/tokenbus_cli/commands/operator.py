@@ -1,0 +1,81 @@
+"""The commands of someone who uses a server or looks after it."""
+
+import sys
+from pathlib import Path
+
+from tokenbus import Client
+from tokenbus_cli.commands.chat import converse
+from tokenbus_cli.commands.connection import visit_bus
+from tokenbus_cli.commands.profile import write_profile
+from tokenbus_cli.flags import Bus, Profiling
+from tokenbus_cli.process.private_bus import find_bus
+from tokenbus_common.bus.keys import generate_keys
+from tokenbus_common.errors import FatalError
+from tokenbus_common.protocol.control import HUB
+from tokenbus_common.protocol.operator import CacheReset, ResetCache
+from tokenbus_common.settings import (
+    BusSettings,
+    ProfileSettings,
+)
+
+
+def chat(
+    *,
+    address: str = "tcp://127.0.0.1:5555",
+    api_key: str | None = None,
+    server_key: Path | None = None,
+    system: str | None = None,
+    temperature: float = 0.7,
+    max_tokens: int | None = None,
+) -> None:
+    """Talk to a running server.
+
+    Args:
+        address: The gateway's SDK port.
+        api_key: One of the server's keys, where it has any.
+        server_key: The sdk.pub file, where that port is encrypted.
+        system: A system prompt.
+        temperature: 0 takes the likeliest token each time.
+        max_tokens: The longest reply. Default: up to the end of the context.
+    """
+    try:
+        client = Client(address, api_key=api_key, server_key=server_key.read_text() if server_key else None)
+    except (OSError, ValueError) as error:
+        raise FatalError(str(error)) from None
+    with client:
+        converse(client, system, {"temperature": temperature, "max_tokens": max_tokens})
+
+
+def status(*, url: str = "http://127.0.0.1:8000", api_key: str | None = None) -> None:
+    """Show a running server's members and their load. The exit status is 1 unless it is serving.
+
+    Args:
+        url: The gateway's HTTP address.
+        api_key: One of the server's keys, where it has any.
+    """
+    from tokenbus_cli.commands.status import show_status  # no service needs its imports
+
+    if not show_status(url, api_key):
+        sys.exit(1)
+
+
+def reset_cache(*, bus: Bus = BusSettings()) -> None:
+    """Empty a running server's prefix cache. Without --bus, that of your one `tokenbus serve` on this host."""
+    with visit_bus(find_bus(bus)) as visit:
+        visit.send(HUB, ResetCache())
+        print(f"the prefix cache has forgotten {visit.expect(CacheReset).blocks} blocks")
+
+
+def profile(*, settings: Profiling = ProfileSettings(), bus: Bus = BusSettings()) -> None:
+    """Record a torch trace of a worker's next steps. Without --bus, in your one `tokenbus serve` on this host."""
+    write_profile(find_bus(bus), settings)
+
+
+def keygen(folder: Path = Path("keys")) -> None:
+    """Make the keys: bus.key for every service, sdk.key for gateways, and sdk.pub for their clients.
+
+    Args:
+        folder: Where to write them. Keys that are there already are kept.
+    """
+    written = generate_keys(folder)
+    print("\n".join(f"wrote {file}" for file in written) or f"{folder} has its keys already")

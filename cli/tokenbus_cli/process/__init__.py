@@ -1,0 +1,1 @@
+"""Starting services as processes, and keeping them alive."""

@@ -1,0 +1,1 @@
+"""The ZeroMQ bus: its two ends, heartbeats, keys, and the loop that every service runs in."""

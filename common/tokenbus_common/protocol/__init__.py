@@ -1,0 +1,1 @@
+"""What clients ask for, and every message on the bus."""

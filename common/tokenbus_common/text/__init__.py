@@ -1,0 +1,1 @@
+"""What the services that handle text must agree on: grammars and tool-call formats."""

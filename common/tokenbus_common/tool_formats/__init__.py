@@ -1,7 +1,0 @@
-"""The ways in which models write tool calls. The tokenizer makes grammars from them, and the detokenizer reads them."""
-
-from tokenbus_common.tool_formats.hermes import HERMES
-from tokenbus_common.tool_formats.llama3 import LLAMA3
-from tokenbus_common.tool_formats.mistral import MISTRAL
-
-TOOL_FORMATS = {"hermes": HERMES, "mistral": MISTRAL, "llama3": LLAMA3}

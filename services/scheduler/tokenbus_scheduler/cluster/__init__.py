@@ -1,0 +1,1 @@
+"""Which members are on the bus, and their load."""

@@ -1,0 +1,1 @@
+"""Continuous batching: which tokens each worker group computes in its next step."""

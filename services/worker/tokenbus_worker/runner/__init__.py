@@ -1,0 +1,1 @@
+"""Running a step: the forward pass, speculative decoding and the result."""

@@ -1,0 +1,1 @@
+"""From an open device to a warm model runner."""

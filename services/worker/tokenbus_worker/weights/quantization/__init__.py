@@ -1,0 +1,1 @@
+"""Quantized weights: their one form in memory, and the ways into it."""
