@@ -23,7 +23,7 @@ from tokenbus_cli.bench.wording import Wording
 from tokenbus_common.logs import configure_logging
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.protocol.control import Welcome
-from tokenbus_common.protocol.request import Sampling
+from tokenbus_common.protocol.request import SamplingParams
 from tokenbus_common.settings import (
     ModelSettings,
     ModelSource,
@@ -87,14 +87,14 @@ def worker() -> None:
     def serve_part(bus: LocalBus) -> None:
         for job in replace(LOAD, requests=REQUESTS, token_ids=(0, 300)).jobs(rng):
             fields = {"max_tokens": job.length, "seed": rng.getrandbits(63), **rng.choice(STYLES)}
-            bus.submit(job.prompt, Sampling.model_validate(fields))
+            bus.submit(job.prompt, SamplingParams.model_validate(fields))
             while len(bus.scheduler.sequences) > 128:
                 bus.turn()
 
     configure_logging("worker", ProcessSettings(log_level="error"))
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(TINY))
-        card = ModelFiles(folder, None).card("tiny", ModelSettings(load_format="random"))
+        card = ModelFiles(folder, None).model_info("tiny", ModelSettings(load_format="random"))
         core = Worker(ModelSource(), WorkerSettings(device="cpu", threads=1, kv_cache_tokens=16384), RankSettings())
         bus, rng = LocalBus(Welcome(model=card, settings=SharedSettings()), {"worker": core}), random.Random(0)
         watch({"worker": psutil.Process()}, partial(serve_part, bus))

@@ -1,18 +1,18 @@
 """A model card and a welcome for tests that need no model."""
 
-from tokenbus_common.model.info import Adapter, ModelCard
+from tokenbus_common.model.info import AdapterInfo, ModelInfo
 from tokenbus_common.protocol.control import Welcome
 from tokenbus_common.settings import SharedSettings
 
-CARD = ModelCard(
+CARD = ModelInfo(
     name="fake",
     source="fake",
     commit=None,
     fingerprint="0",
-    weights="0",
+    weights_digest="0",
     random_weights=False,
-    vocabulary=256,
-    end_tokens=[0],
+    vocab_size=256,
+    eos_token_ids=[0],
     max_input_tokens=199,
     max_total_tokens=200,
 )
@@ -20,7 +20,7 @@ WELCOME = Welcome(model=CARD, settings=SharedSettings())
 
 
 def with_adapters(**digests):
-    adapters = [Adapter(name=name, source=name, commit=None, digest=digest) for name, digest in digests.items()]
+    adapters = [AdapterInfo(name=name, source=name, commit=None, digest=digest) for name, digest in digests.items()]
     return WELCOME.model_copy(update={"model": CARD.model_copy(update={"adapters": adapters})})
 
 

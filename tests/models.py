@@ -7,11 +7,11 @@ import transformers
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.vocabulary import STAND_IN_TEMPLATE, read_tokenizer
 from tokenbus_common.settings import RankSettings, WorkerSettings
-from tokenbus_worker.backends.batch import Batch, pack
+from tokenbus_worker.backends.batch import Batch, pack_batch
 from tokenbus_worker.devices.cpu import CpuDevice
-from tokenbus_worker.distributed import Ranks
-from tokenbus_worker.layers.loader import Loader
-from tokenbus_worker.models import read_family
+from tokenbus_worker.distributed import ParallelGroup
+from tokenbus_worker.layers.loader import WeightLoader
+from tokenbus_worker.models import read_model_config
 from tokenbus_worker.weights.checkpoint import SafetensorsCheckpoint
 
 TINY = {
@@ -84,9 +84,9 @@ def cpu(threads=2):
 
 def loader_for(folder, backend, positions=1024, rope_flags=None, **options):
     files = ModelFiles(str(folder), None)
-    family = read_family(files, rope_flags)
+    family = read_model_config(files, rope_flags)
     checkpoint = SafetensorsCheckpoint(files.weight_files(), None, family.quantization_config)
-    return family, Loader(checkpoint, backend, Ranks(RankSettings(), "gloo"), cpu(), positions, **options)
+    return family, WeightLoader(checkpoint, backend, ParallelGroup(RankSettings(), "gloo"), cpu(), positions, **options)
 
 
 def our_logits(folder, backend, tokens, adapter=-1, **options):
@@ -100,8 +100,8 @@ def logits_of(model, tokens, adapter=-1):
     memory, parts = torch.tensor([tokens + list(range(blocks))], dtype=torch.int32), []
     model.allocate(blocks, 1)
     for computed, count in ((0, half), (half, len(tokens) - half)):
-        packed = torch.from_numpy(pack(*np.array([[0], [computed], [count], [adapter], [0]])))
-        batch = Batch.over(packed, count, 1, memory[:, : len(tokens)], memory[:, len(tokens) :])
+        packed = torch.from_numpy(pack_batch(*np.array([[0], [computed], [count], [adapter], [0]])))
+        batch = Batch.from_packed(packed, count, 1, memory[:, : len(tokens)], memory[:, len(tokens) :])
         parts.append(model.logits(model(batch)))
     return torch.cat(parts)
 

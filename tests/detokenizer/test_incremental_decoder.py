@@ -7,9 +7,9 @@ from tests.servers import REAL_MODEL
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.vocabulary import read_tokenizer
-from tokenbus_common.protocol.request import Sampling
-from tokenbus_detokenizer.incremental_decoder import Text
-from tokenbus_detokenizer.token_bytes import Spelling
+from tokenbus_common.protocol.request import SamplingParams
+from tokenbus_detokenizer.incremental_decoder import IncrementalDecoder
+from tokenbus_detokenizer.token_bytes import TokenBytes
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +18,7 @@ def tokenizer():
 
 
 def pieces(tokenizer, tokens, delivered=(), **fields):
-    text, released = Text(Spelling(tokenizer), Sampling(**fields), list(delivered)), []
+    text, released = IncrementalDecoder(TokenBytes(tokenizer), SamplingParams(**fields), list(delivered)), []
     for token in tokens:
         released.append(text.add(token))
         if text.stopped:
@@ -71,4 +71,4 @@ def test_an_unknown_decoder_is_refused_by_name():
     tokenizer = Tokenizer(models.BPE())
     tokenizer.decoder = decoders.WordPiece()
     with pytest.raises(FatalError, match="WordPiece"):
-        Spelling(tokenizer)
+        TokenBytes(tokenizer)

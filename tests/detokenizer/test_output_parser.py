@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from tokenbus_common.protocol.records import Reading
+from tokenbus_common.protocol.records import ParserConfig
 from tokenbus_common.text.tool_formats import TOOL_FORMATS
-from tokenbus_detokenizer.output_parser import Splitter
+from tokenbus_detokenizer.output_parser import OutputParser
 
 TRICKY = r'{"text": "a } \" \\", "inner": {"b": [1]}}'
 
@@ -13,7 +13,7 @@ def split(text, **reading):
     """Whole, by single characters and in random cuts, which must all agree."""
     results, rng = [], random.Random(0)
     for sizes in ([len(text)], [1], [1, 2, 3, 7], [2, 5]):
-        splitter, rest, parts = Splitter(Reading(tools=["add", "add_more"], **reading)), text, []
+        splitter, rest, parts = OutputParser(ParserConfig(tool_names=["add", "add_more"], **reading)), text, []
         while rest:
             size = rng.choice(sizes)
             parts.append(splitter.add(rest[:size], last=size >= len(rest)))

@@ -10,17 +10,17 @@ import pytest
 from tests.cards import with_adapters
 from tests.servers import free_ports
 from tokenbus import AsyncClient, InvalidRequestError
-from tokenbus_common.protocol.control import Member, Roster
-from tokenbus_common.protocol.output import End, Extra, Output, TokenDetail
-from tokenbus_common.protocol.request import Ask
-from tokenbus_common.protocol.scheduling import Accepted, Encode, Notice
+from tokenbus_common.protocol.control import ClusterStatus, MemberInfo
+from tokenbus_common.protocol.output import Output, OutputEnd, OutputExtras, PositionLogprobs
+from tokenbus_common.protocol.request import InferenceRequest
+from tokenbus_common.protocol.scheduling import Accepted, Encode, MetricEvent
 from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway.core import NEEDED, RequestTable
 from tokenbus_gateway.http.app import create_app
-from tokenbus_gateway.sdk_server import SdkPort
+from tokenbus_gateway.sdk_server import SdkServer
 
 CHAT = [{"role": "user", "content": "Hello"}]
-SCORED = Extra(logprobs=[TokenDetail(ids=[7], spellings=[b"x"], specials=[False], logprobs=[-1])])
+SCORED = OutputExtras(logprobs=[PositionLogprobs(token_ids=[7], token_bytes=[b"x"], is_special=[False], logprobs=[-1])])
 
 
 class Bus(RequestTable):
@@ -30,16 +30,16 @@ class Bus(RequestTable):
         super().__init__(GatewaySettings(), random.Random(0), 0)
         self.asks, self.ends = [], ends
         self.receive("", with_adapters(first="1", second="2"), 0)
-        self.receive("", Roster(members=[Member(role=role, id=role, host="", pid=0) for role in NEEDED]), 0)
+        self.receive("", ClusterStatus(members=[MemberInfo(role=role, id=role, host="", pid=0) for role in NEEDED]), 0)
         self.wake = lambda: asyncio.get_running_loop().call_soon(self.answer)
 
     def answer(self):
         for message in [message for _, message in self.tick(0) if isinstance(message, Encode)]:
-            self.asks.append(message.ask)
+            self.asks.append(message.request)
             attempt = message.route.attempt
-            ends = {attempt: End(reason="length", cached_tokens=0)} if self.ends else {}
-            self.receive("", Accepted(attempt=attempt, prompt_tokens=1), 0)
-            self.receive("", Output(attempts=[attempt], tokens=[7], texts=["x"], ends=ends, extras={0: SCORED}), 0)
+            ends = {attempt: OutputEnd(finish_reason="length", num_cached_tokens=0)} if self.ends else {}
+            self.receive("", Accepted(attempt=attempt, num_prompt_tokens=1), 0)
+            self.receive("", Output(attempts=[attempt], token_ids=[7], texts=["x"], ends=ends, extras={0: SCORED}), 0)
 
 
 def call(bus, path, body=None):
@@ -81,7 +81,7 @@ def test_the_sdk_picks_an_adapter_and_holds_the_next_gateway_to_it():
 
     @asynccontextmanager
     async def port(index):
-        opened = SdkPort(buses[index], GatewaySettings(zmq_port=ports[index]))
+        opened = SdkServer(buses[index], GatewaySettings(zmq_port=ports[index]))
         try:
             yield
         finally:
@@ -107,7 +107,7 @@ def test_only_the_streams_of_an_adapter_that_has_changed_end(later):
     bus = Bus(ends=False)
     bus.wake = lambda: None
     for name in (None, "first", "second"):
-        bus.open(Ask(prompt="a", model=name), lambda event: None, 0)
+        bus.open(InferenceRequest(prompt="a", model=name), lambda event: None, 0)
     bus.answer()
     bus.receive("", with_adapters(**later), 0)
     assert [request.ask.model for request in bus.requests] == [None, "second"]
@@ -115,7 +115,7 @@ def test_only_the_streams_of_an_adapter_that_has_changed_end(later):
 
 def test_drafts_are_counted_after_their_attempt_has_ended():
     bus = Bus()
-    bus.receive("", Notice(attempt=1, event="drafted", drafted=5, accepted=3), 0)
+    bus.receive("", MetricEvent(attempt=1, event="drafted", num_draft_tokens=5, num_accepted_tokens=3), 0)
     metrics = call(bus, "/metrics").text
     assert "tokenbus_draft_tokens_total 5.0\n" in metrics
     assert "tokenbus_accepted_draft_tokens_total 3.0\n" in metrics

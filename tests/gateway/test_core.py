@@ -4,20 +4,20 @@ import pytest
 
 from tests.cards import WELCOME
 from tokenbus_common.errors import RequestError
-from tokenbus_common.protocol.control import Member, Roster
+from tokenbus_common.protocol.control import ClusterStatus, MemberInfo
 from tokenbus_common.protocol.output import Output
-from tokenbus_common.protocol.request import Ask
+from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_common.protocol.scheduling import Accepted, Cancel, Encode
 from tokenbus_common.settings import GatewaySettings
-from tokenbus_gateway.core import MAX_FRUITLESS_ATTEMPTS, Caller, RequestTable
+from tokenbus_gateway.core import MAX_FAILED_ATTEMPTS, Caller, RequestTable
 
-ASK = Ask(prompt="Hello")
+ASK = InferenceRequest(prompt="Hello")
 
 
 def roster(*extra, without=None):
     names = ["scheduler", "tokenizer", "worker", "detokenizer", *extra]
-    members = [Member(role=name.partition("-")[0], id=name, host="", pid=0) for name in names if name != without]
-    return Roster(members=members)
+    members = [MemberInfo(role=name.partition("-")[0], id=name, host="", pid=0) for name in names if name != without]
+    return ClusterStatus(members=members)
 
 
 @pytest.fixture
@@ -35,12 +35,12 @@ def sent(table, kind, now=0):
 def test_a_retry_has_the_same_seed_the_tokens_so_far_and_a_new_attempt(table):
     table.open(ASK, lambda event: None, 0)
     (first,) = sent(table, Encode)
-    table.receive("", Accepted(attempt=first.route.attempt, prompt_tokens=1), 0)
-    table.receive("", Output(attempts=[first.route.attempt], tokens=[7], texts=["x"], ends={}), 0)
+    table.receive("", Accepted(attempt=first.route.attempt, num_prompt_tokens=1), 0)
+    table.receive("", Output(attempts=[first.route.attempt], token_ids=[7], texts=["x"], ends={}), 0)
     table.receive("", roster("detokenizer-2", without="detokenizer"), 0)
     (second,) = sent(table, Encode)
-    assert first.ask.sampling.seed is not None
-    assert (second.ask.sampling, second.ask.output) == (first.ask.sampling, [7])
+    assert first.request.sampling.seed is not None
+    assert (second.request.sampling, second.request.output) == (first.request.sampling, [7])
     assert second.route.attempt != first.route.attempt
 
 
@@ -57,7 +57,7 @@ def test_a_cancel_that_overtook_its_request_is_sent_again(table):
     attempt = sent(table, Encode)[0].route.attempt
     table.cancel(request)
     assert sent(table, Cancel) == [Cancel(attempt=attempt)]
-    table.receive("", Accepted(attempt=attempt, prompt_tokens=1), 0)
+    table.receive("", Accepted(attempt=attempt, num_prompt_tokens=1), 0)
     assert sent(table, Cancel) == [Cancel(attempt=attempt)]
 
 
@@ -76,7 +76,7 @@ def test_each_request_waits_its_full_time_for_a_missing_role_and_then_names_it(t
 def test_a_request_that_keeps_losing_its_tokenizer_is_ended(table):
     events = []
     table.open(ASK, events.append, 0)
-    for number in range(MAX_FRUITLESS_ATTEMPTS):
+    for number in range(MAX_FAILED_ATTEMPTS):
         assert events == []
         table.tick(0)
         table.receive("", roster(f"tokenizer-{number}", without="tokenizer"), 0)
@@ -105,6 +105,6 @@ def test_one_key_cannot_take_all_the_room():
 
 def test_a_deadline_ends_a_request_and_cancels_its_attempt(table):
     events = []
-    table.open(Ask(prompt="a", sampling={"deadline": 5}), events.append, 0)
+    table.open(InferenceRequest(prompt="a", sampling={"deadline": 5}), events.append, 0)
     assert (sent(table, Cancel, 4), len(sent(table, Cancel, 5))) == ([], 1)
     assert [error.code for error in events] == ["deadline"]

@@ -9,9 +9,9 @@ import random
 
 from tests.cards import with_adapters
 from tokenbus_common.bus.service_loop import Core
-from tokenbus_common.protocol.control import HUB, Meet, Offer, Ready, Welcome
+from tokenbus_common.protocol.control import HUB, InitProcessGroup, Ready, RegisterRank, Welcome
 from tokenbus_common.protocol.scheduling import Encode, Submit
-from tokenbus_common.protocol.steps import BLOCK_TOKENS, Step, StepResult
+from tokenbus_common.protocol.steps import BLOCK_SIZE, Step, StepResult
 
 ADAPTED = with_adapters(a="a", b="b")
 END, POISON = 0, 255
@@ -64,15 +64,24 @@ class Crash(Exception):
 class FakeTokenizer(Core):
     def receive(self, sender, message, now):
         if isinstance(message, Encode):
-            ask = {"prompt": message.ask.prompt, "output": message.ask.output, "sampling": message.ask.sampling}
-            ask["adapter"] = adapter_of(message.ask.sampling)
-            return [(HUB, Submit(route=message.route, stop_tokens=[END], patience=message.patience, **ask))]
+            ask = {
+                "prompt_token_ids": message.request.prompt,
+                "output_token_ids": message.request.output,
+                "sampling": message.request.sampling,
+            }
+            ask["adapter_index"] = adapter_of(message.request.sampling)
+            return [
+                (
+                    HUB,
+                    Submit(route=message.route, stop_token_ids=[END], recovery_timeout=message.recovery_timeout, **ask),
+                )
+            ]
         return [(HUB, Ready())]
 
 
 class FakeWorker(Core):
     def __init__(self, group, rank, ranks, capacity, seen):
-        self.offer = Offer(group=group, rank=rank, ranks=ranks, weights="0", arithmetic=str(ranks))
+        self.offer = RegisterRank(group=group, rank=rank, world_size=ranks, weights_digest="0", numerics_id=str(ranks))
         self.capacity, self.seen = capacity, seen
         self.reset(0)
 
@@ -84,7 +93,7 @@ class FakeWorker(Core):
         match message:
             case Welcome():
                 return [(HUB, self.offer)]
-            case Meet():
+            case InitProcessGroup():
                 return [(HUB, Ready(capacity=self.capacity))]
             case Step():
                 result = self.run(message)
@@ -92,61 +101,63 @@ class FakeWorker(Core):
 
     def run(self, step):
         assert step.number == self.next_step
-        assert sum(step.counts) <= self.capacity.batch_tokens
-        assert not step.drafts or sum(step.counts) < self.capacity.draft_rows
+        assert sum(step.num_scheduled_tokens) <= self.capacity.max_batch_tokens
+        assert not step.max_draft_tokens or sum(step.num_scheduled_tokens) < self.capacity.draft_rows
         self.next_step += 1
         self.apply(step)
-        for each, count in zip(step.sequences, step.counts, strict=True):
+        for each, count in zip(step.sequence_ids, step.num_scheduled_tokens, strict=True):
             sequence = self.sequences[each]
             assert count > 0
             for token in sequence["tokens"][sequence["computed"] :][:count]:
                 self.compute(sequence, token)
-            if allowed := step.drafts.get(each):
+            if allowed := step.max_draft_tokens.get(each):
                 assert (count, sequence["computed"]) == (1, len(sequence["tokens"]))
-                assert allowed <= self.capacity.drafts
-                assert sequence["computed"] + allowed <= len(sequence["blocks"]) * BLOCK_TOKENS
-        result = StepResult(number=step.number, sequences=[], tokens=[], stopped=[], drafted={})
-        for each in step.sequences:
+                assert allowed <= self.capacity.max_draft_tokens
+                assert sequence["computed"] + allowed <= len(sequence["blocks"]) * BLOCK_SIZE
+        result = StepResult(number=step.number, sequence_ids=[], token_ids=[], stopped_ids=[], num_draft_tokens={})
+        for each in step.sequence_ids:
             if self.sequences[each]["computed"] == len(self.sequences[each]["tokens"]):
-                self.sample(each, step.drafts.get(each, 0), result)
+                self.sample(each, step.max_draft_tokens.get(each, 0), result)
         return result
 
     def apply(self, step):
-        for each in step.leaves:
+        for each in step.removed_ids:
             del self.sequences[each]
-        for join in step.joins:
-            self.sequences[join.sequence] = {**dict(join), "stopped": False}
-        for each, block in zip(step.grown, step.new_blocks, strict=True):
+        for join in step.new_sequences:
+            self.sequences[join.sequence_id] = {**dict(join), "stopped": False}
+        for each, block in zip(step.new_block_owners, step.new_blocks, strict=True):
             self.sequences[each]["blocks"].append(block)
-        assert len(self.sequences) <= self.capacity.batch_size
+        assert len(self.sequences) <= self.capacity.max_batch_size
         for swaps, source, target, size in (
-            (step.swaps_out, self.device, self.host, self.capacity.host_blocks),
-            (step.swaps_in, self.host, self.device, self.capacity.blocks),
+            (step.swaps_out, self.device, self.host, self.capacity.num_host_blocks),
+            (step.swaps_in, self.host, self.device, self.capacity.num_blocks),
         ):
             assert len({to for _, to in swaps if to < size}) == len(swaps)
             target.update({to: list(source[block]) for block, to in swaps})
         for place, to in step.state_copies:
-            assert to < self.capacity.states
+            assert to < self.capacity.num_state_slots
             self.states[to] = self.states[place]
         self.seen["swapped in"] += len(step.swaps_in)
-        self.seen["resumed"] += sum(bool(self.capacity.states and join.computed) for join in step.joins)
+        self.seen["resumed"] += sum(
+            bool(self.capacity.num_state_slots and join.num_computed_tokens) for join in step.new_sequences
+        )
 
     def block(self, sequence, position):
-        block = sequence["blocks"][position // BLOCK_TOKENS]
-        assert block < self.capacity.blocks
-        return self.device.setdefault(block, [0] * BLOCK_TOKENS)
+        block = sequence["blocks"][position // BLOCK_SIZE]
+        assert block < self.capacity.num_blocks
+        return self.device.setdefault(block, [0] * BLOCK_SIZE)
 
     def compute(self, sequence, token):
         position = sequence["computed"]
         if token == POISON:
             raise Crash
         if position == 0:
-            before = first_state(sequence["adapter"])
-        elif self.capacity.states:
+            before = first_state(sequence["adapter_index"])
+        elif self.capacity.num_state_slots:
             before = self.states[sequence["state"]]
         else:
-            before = self.block(sequence, position - 1)[(position - 1) % BLOCK_TOKENS]
-        self.block(sequence, position)[position % BLOCK_TOKENS] = self.states[sequence["state"]] = hash((before, token))
+            before = self.block(sequence, position - 1)[(position - 1) % BLOCK_SIZE]
+        self.block(sequence, position)[position % BLOCK_SIZE] = self.states[sequence["state"]] = hash((before, token))
         sequence["computed"] += 1
 
     def sample(self, each, allowed, result):
@@ -155,20 +166,20 @@ class FakeWorker(Core):
         drafted = self.rng.choice([allowed, self.rng.randint(0, allowed)]) if allowed else 0
         accepted = self.rng.choice([drafted, self.rng.randint(0, drafted)]) if drafted else 0
         for position in range(sequence["computed"], sequence["computed"] + drafted):  # what wrong drafts leave behind
-            self.block(sequence, position)[position % BLOCK_TOKENS] = 0
+            self.block(sequence, position)[position % BLOCK_SIZE] = 0
         if drafted:
-            result.drafted[each] = drafted
+            result.num_draft_tokens[each] = drafted
         for index in range(1 + accepted):
             if index:
                 self.compute(sequence, sequence["tokens"][-1])
                 self.seen["accepted"] += 1
-            starts = range(0, sequence["computed"], BLOCK_TOKENS)
+            starts = range(0, sequence["computed"], BLOCK_SIZE)
             cells = [cell for start in starts for cell in self.block(sequence, start)][: sequence["computed"]]
             sequence["tokens"].append(token := next_token(cells, sequence["sampling"].seed))
             if not sequence["stopped"]:
-                result.sequences.append(each)
-                result.tokens.append(token)
+                result.sequence_ids.append(each)
+                result.token_ids.append(token)
                 sequence["stopped"] = token == END
-                result.stopped.extend([each] * sequence["stopped"])
+                result.stopped_ids.extend([each] * sequence["stopped"])
             if sequence["stopped"]:
                 break

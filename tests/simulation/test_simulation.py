@@ -1,11 +1,11 @@
 import pytest
 
 from tests.simulation.world import simulate
-from tokenbus_detokenizer.incremental_decoder import Text
+from tokenbus_detokenizer.incremental_decoder import IncrementalDecoder
 from tokenbus_gateway.core import RequestTable
 from tokenbus_scheduler.kv_cache.block_pool import BlockPool
-from tokenbus_scheduler.kv_cache.offload import Tiers
-from tokenbus_scheduler.kv_cache.state_cache import States
+from tokenbus_scheduler.kv_cache.offload import TieredBlockPool
+from tokenbus_scheduler.kv_cache.state_cache import StateCache
 from tokenbus_scheduler.sequence import Sequence
 
 
@@ -16,7 +16,7 @@ def test_every_request_ends_once_with_the_right_text_and_nothing_leaks():
     assert set(seen) == faults | features | {"stop", "length", "cancelled", "internal"}
 
 
-def replay_nothing(self, spelling, sampling, delivered, original=Text.__init__):
+def replay_nothing(self, spelling, sampling, delivered, original=IncrementalDecoder.__init__):
     original(self, spelling, sampling, [])
 
 
@@ -33,19 +33,19 @@ def forget_to_swap_out(self, block, key):
         self.host.store(key)
 
 
-def resume_from_an_earlier_snapshot(self, sequence, hits, cached, original=States.admit):
+def resume_from_an_earlier_snapshot(self, sequence, hits, cached, original=StateCache.admit):
     original(self, sequence, self.resumable(hits[:-1]) or hits, cached)
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "bug"),
     [
-        (Text, "__init__", replay_nothing),
+        (IncrementalDecoder, "__init__", replay_nothing),
         (Sequence, "keys", keys_without_a_chain),
-        (Sequence, "suspect", False),
+        (Sequence, "is_isolated", False),
         (BlockPool, "release", leak_the_last_block),
-        (Tiers, "_swap_out", forget_to_swap_out),
-        (States, "admit", resume_from_an_earlier_snapshot),
+        (TieredBlockPool, "_swap_out", forget_to_swap_out),
+        (StateCache, "admit", resume_from_an_earlier_snapshot),
         (RequestTable, "_retry", lambda self, request: None),
     ],
 )

@@ -13,9 +13,9 @@ from tests.simulation.fakes import ADAPTED, POISON, Crash, FakeTokenizer, FakeWo
 from tokenbus_common.errors import RequestError
 from tokenbus_common.logs import configure_logging
 from tokenbus_common.protocol.codec import decode, encode
-from tokenbus_common.protocol.control import HUB, PROTOCOL, Capacity, Dismiss, Gone, Hello, Member
+from tokenbus_common.protocol.control import HUB, PROTOCOL, Capacity, Evict, Hello, MemberInfo, MemberLeft
 from tokenbus_common.protocol.operator import ResetCache
-from tokenbus_common.protocol.request import Ask, Sampling
+from tokenbus_common.protocol.request import InferenceRequest, SamplingParams
 from tokenbus_common.settings import GatewaySettings, ProcessSettings
 from tokenbus_detokenizer.core import Detokenizer
 from tokenbus_gateway.core import RequestTable
@@ -46,7 +46,7 @@ class Process:
 class Client:
     """As the SDK does, it continues through another gateway when its own is lost."""
 
-    ask: Ask
+    ask: InferenceRequest
     tokens: list = field(default_factory=list)
     text: str = ""
     ends: list = field(default_factory=list)
@@ -95,27 +95,31 @@ class World:
         self.reset_rate = rng.choice([0, 0, 0.005])
 
     def new_scheduler(self):
-        return Scheduler(ADAPTED, Member(role="scheduler", id=HUB, host="here", pid=0))
+        return Scheduler(ADAPTED, MemberInfo(role="scheduler", id=HUB, host="here", pid=0))
 
     def new_capacity(self):
         rng, batch_size = self.rng, self.rng.randint(1, 8)
-        drafts = {"drafts": rng.choice([1, 3, 20]), "draft_rows": rng.choice([2, 8, 64])}
+        drafts = {"max_draft_tokens": rng.choice([1, 3, 20]), "draft_rows": rng.choice([2, 8, 64])}
         return Capacity(
-            blocks=rng.choice([8, 8, 10, 16]),
-            batch_size=batch_size,
-            batch_tokens=rng.choice([5, 16, 40, 200]),
-            host_blocks=rng.choice([0, 2, 5, 30]),
-            **rng.choice([{}, drafts, {"states": batch_size + rng.choice([1, 2, 12])}]),
+            num_blocks=rng.choice([8, 8, 10, 16]),
+            max_batch_size=batch_size,
+            max_batch_tokens=rng.choice([5, 16, 40, 200]),
+            num_host_blocks=rng.choice([0, 2, 5, 30]),
+            **rng.choice([{}, drafts, {"num_state_slots": batch_size + rng.choice([1, 2, 12])}]),
         )
 
     def new_ask(self, prefix):
         rng, stops = self.rng, self.rng.choice([[], [], ["b a", "ab a"], ["é"]])
-        sampling = Sampling(max_tokens=rng.randint(1, 60), seed=rng.randrange(3 * self.adapters), stop=stops)
-        return Ask(prompt=prefix + rng.choices(range(1, 3), k=rng.choice([1, 1, 2, 16, 19])), sampling=sampling)
+        sampling = SamplingParams(max_tokens=rng.randint(1, 60), seed=rng.randrange(3 * self.adapters), stop=stops)
+        return InferenceRequest(
+            prompt=prefix + rng.choices(range(1, 3), k=rng.choice([1, 1, 2, 16, 19])), sampling=sampling
+        )
 
     def next_turn(self, ask):
         prompt = (ask.prompt + expected_reply(ask)[0])[:118] + self.rng.choices(range(1, 3), k=self.rng.randint(0, 3))
-        return Ask(prompt=prompt, sampling=ask.sampling.model_copy(update={"max_tokens": self.rng.randint(1, 6)}))
+        return InferenceRequest(
+            prompt=prompt, sampling=ask.sampling.model_copy(update={"max_tokens": self.rng.randint(1, 6)})
+        )
 
     def run(self):
         for _ in range(MOST_EVENTS):
@@ -159,7 +163,7 @@ class World:
             elif link.broken and self.rng.random() < 0.3:
                 self.links.remove(link)
                 if self.admitted.pop(link.id, None):
-                    self.publish(self.scheduler.receive(link.id, Gone(reason="lost"), self.now))
+                    self.publish(self.scheduler.receive(link.id, MemberLeft(reason="lost"), self.now))
         self.publish(self.scheduler.tick(self.now))
 
     def route(self, link, receiver, message):
@@ -174,7 +178,7 @@ class World:
         for receiver, message in mail:
             if (link := self.admitted.get(receiver)) and not link.broken:
                 link.down.append(decode(encode(message)))
-            if isinstance(message, Dismiss):
+            if isinstance(message, Evict):
                 self.admitted.pop(receiver, None)
 
     def run_member(self):
@@ -186,7 +190,7 @@ class World:
             return
         link, core = process.link, process.core
         message = link.down.popleft() if link.down else None
-        if isinstance(message, Dismiss) or (link.broken and message is None):
+        if isinstance(message, Evict) or (link.broken and message is None):
             link.broken, process.link = True, None
             link.down.clear()
             core.reset(self.now)

@@ -14,11 +14,11 @@ import torch
 
 from tests.models import FAMILY_SETTINGS, save_adapter, save_tiny_model
 from tokenbus_common.model.files import ModelFiles
-from tokenbus_common.protocol.control import HUB, PROTOCOL, Gone, Hello, Member, Ready, Welcome
+from tokenbus_common.protocol.control import HUB, PROTOCOL, Hello, MemberInfo, MemberLeft, Ready, Welcome
 from tokenbus_common.protocol.operator import ResetCache
 from tokenbus_common.protocol.output import Tokens
 from tokenbus_common.protocol.records import Route
-from tokenbus_common.protocol.request import Sampling
+from tokenbus_common.protocol.request import SamplingParams
 from tokenbus_common.protocol.scheduling import Submit
 from tokenbus_common.settings import ModelSettings, ModelSource, RankSettings, SharedSettings, WorkerSettings
 from tokenbus_scheduler.core import Scheduler
@@ -34,7 +34,7 @@ class Bus:
 
     def __init__(self, card, shared, **settings):
         self.settings = WorkerSettings(device="cpu", threads=1, **settings)
-        own = Member(role="scheduler", id=HUB, host="", pid=0)
+        own = MemberInfo(role="scheduler", id=HUB, host="", pid=0)
         self.scheduler, self.ids = Scheduler(Welcome(model=card, settings=shared), own), itertools.count()
         self.replies, self.inbox = {}, deque()
         for role in ("gateway", "detokenizer"):
@@ -48,7 +48,7 @@ class Bus:
 
     def kill_worker(self):
         self.inbox.clear()
-        self.tell(self.worker_id, Gone(reason="killed"))
+        self.tell(self.worker_id, MemberLeft(reason="killed"))
         self.start_worker()
 
     def tell(self, sender, message):
@@ -57,19 +57,19 @@ class Bus:
             if receiver.startswith("worker"):
                 self.inbox.append(letter.model_copy(deep=True))
             elif isinstance(letter, Tokens):
-                for row, (attempt, token) in enumerate(zip(letter.attempts, letter.tokens, strict=True)):
-                    self.replies[attempt].append((token, letter.scores[row].logprob))
+                for row, (attempt, token) in enumerate(zip(letter.attempts, letter.token_ids, strict=True)):
+                    self.replies[attempt].append((token, letter.logprobs[row].logprob))
             elif letter.type == "notice":
-                seen.update({letter.event: 1, "accepted": letter.accepted})
+                seen.update({letter.event: 1, "accepted": letter.num_accepted_tokens})
 
     def serve(self, requests, kill_at=None):
         attempts = [next(self.ids) for _ in requests]
         for attempt, request in zip(attempts, requests, strict=True):
             self.replies[attempt] = []
-            route = Route(request="", attempt=attempt, gateway="gateway", detokenizer="detokenizer")
-            self.tell("gateway", Submit(route=route, output=[], patience=9, **request))
+            route = Route(request_id="", attempt=attempt, gateway="gateway", detokenizer="detokenizer")
+            self.tell("gateway", Submit(route=route, output_token_ids=[], recovery_timeout=9, **request))
         turns = itertools.count()
-        while self.scheduler.sequences or self.inbox or self.worker.patience() == 0:
+        while self.scheduler.sequences or self.inbox or self.worker.poll_timeout() == 0:
             if next(turns) == kill_at:
                 self.kill_worker()
             if self.inbox:
@@ -100,7 +100,7 @@ def model_of(tmp_path_factory):
 
 def draw_request(rng, prefix, adapters):
     fields = rng.choice([{"temperature": 0}, {"temperature": 0.2, "top_k": 3}, {"top_p": 0.8, "presence_penalty": -2}])
-    sampling = Sampling(max_tokens=rng.randint(1, 50), seed=rng.randrange(2), logprobs=0, **fields)
+    sampling = SamplingParams(max_tokens=rng.randint(1, 50), seed=rng.randrange(2), logprobs=0, **fields)
     return {
         "prompt": prefix[: rng.choice([1, 33, 60])] + rng.choices(range(3), k=rng.randint(1, 20)),
         "sampling": sampling.model_copy(update={"watermark": rng.random() < 0.3}),
@@ -114,7 +114,7 @@ def test_no_combination_changes_a_token_or_a_score(model_of, seed):
     rng, family = random.Random(seed), sorted(FAMILY_SETTINGS)[seed % len(FAMILY_SETTINGS)]
     model = model_of(family)
     adapters = rng.choice([None, f"a={model.parent / '2'},b={model.parent / '5'}"])
-    card = ModelFiles(str(model), None).card("model", ModelSettings(max_total_tokens=160, lora_adapters=adapters))
+    card = ModelFiles(str(model), None).model_info("model", ModelSettings(max_total_tokens=160, lora_adapters=adapters))
     numbers = {"quantize": rng.choice([None, "int8", "int4"]), "kv_cache_dtype": rng.choice(["auto", "int8", "fp8"])}
     features = {"kv_cache_tokens": rng.choice([160, 240, 2000]), "swap_space": rng.choice([0, 1e-4, 1e-2])}
     if family not in RECURRENT and rng.random() < 0.8:

@@ -8,8 +8,8 @@ from tests.servers import at_once
 from tokenbus_common.settings import RankSettings, WorkerSettings
 from tokenbus_worker.backends.reference import ReferenceBackend
 from tokenbus_worker.devices import open_device
-from tokenbus_worker.distributed import Ranks
-from tokenbus_worker.layers.loader import Loader
+from tokenbus_worker.distributed import ParallelGroup
+from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models import FAMILIES
 from tokenbus_worker.startup import selfcheck
 from tokenbus_worker.weights.checkpoint import RandomCheckpoint
@@ -62,8 +62,8 @@ def test_other_layers_agree_with_the_reference_backend(family, options, monkeypa
     if not GPU:
         monkeypatch.setattr(selfcheck, "LENGTHS", [2, 3, 2])  # the interpreter is slow
     config = FAMILIES[family].model_validate({**TINY, **FAMILY_SETTINGS[family]})
-    ranks, checkpoint = Ranks(RankSettings(), "gloo"), RandomCheckpoint(dtype, device.place)
-    loader = Loader(checkpoint, TritonBackend(device, dtype), ranks, device, 128, **options)
+    ranks, checkpoint = ParallelGroup(RankSettings(), "gloo"), RandomCheckpoint(dtype, device.place)
+    loader = WeightLoader(checkpoint, TritonBackend(device, dtype), ranks, device, 128, **options)
     assert 0 < selfcheck.check_kernels(config, loader) < 0.05
 
 

@@ -10,17 +10,17 @@ from tokenbus_common.errors import FatalError
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.protocol.control import Welcome
 from tokenbus_common.protocol.records import Route
-from tokenbus_common.protocol.request import Ask
+from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_common.protocol.scheduling import Encode
 from tokenbus_common.settings import ModelSettings, ModelSource, SharedSettings
-from tokenbus_common.text.grammar import Matchers
+from tokenbus_common.text.grammar import GrammarCompiler
 from tokenbus_tokenizer.core import Tokenizer
 
 CHAT = [{"role": "user", "content": "Hello"}]
 
 
 def welcomed(model, source=None, **settings):
-    card = ModelFiles(str(model), None).card("model", ModelSettings(**settings))
+    card = ModelFiles(str(model), None).model_info("model", ModelSettings(**settings))
     core = Tokenizer(ModelSource(model=source))
     core.receive("", Welcome(model=card, settings=SharedSettings()), 0)
     return core
@@ -28,8 +28,8 @@ def welcomed(model, source=None, **settings):
 
 def mail(core, messages=None, **ask):
     ask = {"chat": {"messages": messages}, **ask} if messages else ask
-    route = Route(request="", attempt=0, gateway="gateway", detokenizer="")
-    return core.receive("gateway", Encode(route=route, ask=Ask(**ask), patience=1), 0)
+    route = Route(request_id="", attempt=0, gateway="gateway", detokenizer="")
+    return core.receive("gateway", Encode(route=route, request=InferenceRequest(**ask), recovery_timeout=1), 0)
 
 
 def answer(core, **ask):
@@ -44,8 +44,11 @@ def core():
 def test_a_chat_is_what_transformers_makes_of_it(core):
     theirs = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
     expected = theirs.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
-    assert answer(core, messages=CHAT).prompt == expected
-    assert answer(core, messages=[{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]).prompt == expected
+    assert answer(core, messages=CHAT).prompt_token_ids == expected
+    assert (
+        answer(core, messages=[{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]).prompt_token_ids
+        == expected
+    )
 
 
 def test_the_start_token_is_never_doubled(tiny_model, tmp_path):
@@ -56,14 +59,15 @@ def test_the_start_token_is_never_doubled(tiny_model, tmp_path):
     tokenizer.save_pretrained(folder)
     core = welcomed(folder)
     prompts = [
-        answer(core, **ask).prompt for ask in ({"prompt": "Hello"}, {"prompt": "<300>Hello"}, {"messages": CHAT})
+        answer(core, **ask).prompt_token_ids
+        for ask in ({"prompt": "Hello"}, {"prompt": "<300>Hello"}, {"messages": CHAT})
     ]
     assert prompts == [[300, *tokenizer.encode("Hello", add_special_tokens=False)]] * 3
 
 
 def test_the_models_end_tokens_stop_a_reply_unless_ignored(core):
-    assert answer(core, prompt="a", sampling={"stop_token_ids": [9]}).stop_tokens == [2, 9]
-    assert answer(core, prompt="a", sampling={"stop_token_ids": [9], "ignore_eos": True}).stop_tokens == [9]
+    assert answer(core, prompt="a", sampling={"stop_token_ids": [9]}).stop_token_ids == [2, 9]
+    assert answer(core, prompt="a", sampling={"stop_token_ids": [9], "ignore_eos": True}).stop_token_ids == [9]
 
 
 @pytest.mark.parametrize(
@@ -112,7 +116,7 @@ def templated(tiny_model, tmp_path, template):
 
     def ask(**chat):
         submit = answer(core, chat={"messages": CHAT, **chat})
-        return answer(core, task="detokenize", prompt=submit.prompt).text, submit
+        return answer(core, task="detokenize", prompt=submit.prompt_token_ids).text, submit
 
     return ask
 
@@ -121,9 +125,9 @@ def test_a_template_that_knows_tools_gets_them_and_decides_the_format(tiny_model
     template = "[TOOL_CALLS]{{ tools[0].function.name if tools }} {% for each in messages[1:2] %}"
     ask = templated(tiny_model, tmp_path, template + "{{ each.tool_calls[0].function.arguments.a }}{% endfor %}")
     text, submit = ask(messages=HISTORY, tools=TOOLS)
-    assert (text, submit.reading.tool_format, submit.grammar) == ("[TOOL_CALLS]add 1", "mistral", None)
+    assert (text, submit.parser_config.tool_format, submit.grammar) == ("[TOOL_CALLS]add 1", "mistral", None)
     text, submit = ask(tools=TOOLS, tool_choice="none")
-    assert (text, submit.reading.tools) == ("[TOOL_CALLS] ", [])
+    assert (text, submit.parser_config.tool_names) == ("[TOOL_CALLS] ", [])
 
 
 def test_for_any_other_template_tools_become_text(tiny_model, tmp_path):
@@ -135,7 +139,7 @@ def test_for_any_other_template_tools_become_text(tiny_model, tmp_path):
 
 def test_template_arguments_reach_the_template_and_the_prompt_may_begin_the_reasoning(tiny_model, tmp_path):
     ask = templated(tiny_model, tmp_path, "{{ '<think>\n' if eager else 'a' }}{# </think> #}")
-    assert [ask(chat_template_kwargs={"eager": eager})[1].reading.reasoning for eager in (1, 0)] == [
+    assert [ask(chat_template_kwargs={"eager": eager})[1].parser_config.reasoning for eager in (1, 0)] == [
         "begun",
         "possible",
     ]
@@ -163,7 +167,12 @@ def test_a_grammar_that_is_slow_to_compile_is_refused(core, monkeypatch):
 
 def test_an_adapter_goes_on_by_its_index_unless_it_has_changed(tiny_model, tmp_path):
     core = welcomed(tiny_model, lora_adapters=f"a={save_adapter(tmp_path)},b={tmp_path}")
-    assert [answer(core, prompt="x", model=name).adapter for name in (None, "model", "a", "b")] == [None, None, 0, 1]
+    assert [answer(core, prompt="x", model=name).adapter_index for name in (None, "model", "a", "b")] == [
+        None,
+        None,
+        0,
+        1,
+    ]
     assert answer(core, prompt="x", model="c").code == "unknown_model"
     assert answer(core, prompt="x", model="a", output=[1], adapter_digest="another").code == "unavailable"
 
@@ -173,7 +182,7 @@ def test_a_finished_grammar_allows_the_tokenizers_end_token_too(tiny_model, tmp_
     transformers.AutoTokenizer.from_pretrained(folder, eos_token="<300>").save_pretrained(folder)
     submit = answer(welcomed(folder), prompt="a", sampling={"structured_outputs": {"choice": ["b"]}})
     files = ModelFiles(str(folder), None)
-    matcher = Matchers(files, files.card("model", ModelSettings())).start(submit.grammar)
+    matcher = GrammarCompiler(files, files.model_info("model", ModelSettings())).new_matcher(submit.grammar)
     matcher.consume_tokens(matcher.compute_ff_tokens())
     allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
-    assert allowed == submit.stop_tokens == [300, 332]
+    assert allowed == submit.stop_token_ids == [300, 332]

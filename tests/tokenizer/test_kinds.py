@@ -10,19 +10,19 @@ from tests.cards import CARD
 from tokenbus_common.errors import RequestError
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.vocabulary import read_tokenizer
-from tokenbus_common.protocol.output import Open
+from tokenbus_common.protocol.output import StartOutput
 from tokenbus_common.protocol.records import Route
-from tokenbus_common.protocol.request import Ask
+from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_common.protocol.scheduling import Encode
-from tokenbus_common.text.grammar import Matchers
+from tokenbus_common.text.grammar import GrammarCompiler
 from tokenbus_detokenizer.reply import Reply
-from tokenbus_detokenizer.token_bytes import Spelling
-from tokenbus_tokenizer.input_processor import Preparer
+from tokenbus_detokenizer.token_bytes import TokenBytes
+from tokenbus_tokenizer.input_processor import InputProcessor
 
 TEXTS = ["Hello world", " Hello  world ", "the café 🦀\n\n  日本 is 12.", "<|user|>Hello<|user|> the world</s>"]
 CHAT = [{"role": "user", "content": "Hello world"}]
 TEMPLATE = "{{ bos_token }}{% for each in messages %}<|user|>\n{{ each.content }} [/INST]{% endfor %}"
-ROUTE = Route(request="", attempt=0, gateway="", detokenizer="")
+ROUTE = Route(request_id="", attempt=0, gateway="", detokenizer="")
 SPACES = normalizers.Replace(" ", "▁")
 PREPEND = normalizers.Sequence([normalizers.Prepend("▁"), SPACES])
 FIRST = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
@@ -67,17 +67,23 @@ def save_tokenizer(folder, kind, template=TEMPLATE):
 
 class Pipeline:
     def __init__(self, files):
-        self.files, self.card = files, CARD.model_copy(update={"vocabulary": 512, "end_tokens": [2]})
+        self.files, self.card = files, CARD.model_copy(update={"vocab_size": 512, "eos_token_ids": [2]})
         self.theirs = transformers.AutoTokenizer.from_pretrained(files.folder)
-        self._preparer, self._spelling = Preparer(files, self.card), Spelling(read_tokenizer(files))
+        self._preparer, self._spelling = InputProcessor(files, self.card), TokenBytes(read_tokenizer(files))
 
     def prepare(self, **ask):
-        return self._preparer.prepare(Encode(route=ROUTE, ask=Ask(**ask), patience=1))
+        return self._preparer.prepare(Encode(route=ROUTE, request=InferenceRequest(**ask), recovery_timeout=1))
 
     def reply(self, submit, tokens, delivered=0):
         """Its echo, and the text of each token that is yet to be delivered."""
-        fields = {"sampling": submit.sampling, "reading": submit.reading, "echo": submit.prompt}
-        reply = Reply(self._spelling, Open(route=ROUTE, output=tokens[:delivered], cached_tokens=0, **fields))
+        fields = {
+            "sampling": submit.sampling,
+            "parser_config": submit.parser_config,
+            "echo_token_ids": submit.prompt_token_ids,
+        }
+        reply = Reply(
+            self._spelling, StartOutput(route=ROUTE, output_token_ids=tokens[:delivered], num_cached_tokens=0, **fields)
+        )
         pieces = [reply.add(token, None, None) for token in tokens[delivered:]]
         return pieces[0][1].echo, [text for text, _ in pieces]
 
@@ -89,12 +95,14 @@ def ours(request, tmp_path_factory):
 
 def test_prompts_and_their_echoes(ours):
     expected = ours.theirs.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
-    assert ours.prepare(chat={"messages": CHAT}).prompt == expected
+    assert ours.prepare(chat={"messages": CHAT}).prompt_token_ids == expected
     for text, special in [(text, special) for text in TEXTS for special in (True, False)]:
         submit = ours.prepare(prompt=text, add_special_tokens=special)
-        assert submit.prompt == ours.theirs.encode(text, add_special_tokens=special)
-        assert ours.reply(submit, [0])[0] == ours.theirs.decode(submit.prompt)
-        assert ours.prepare(task="detokenize", prompt=submit.prompt).text == ours.theirs.decode(submit.prompt)
+        assert submit.prompt_token_ids == ours.theirs.encode(text, add_special_tokens=special)
+        assert ours.reply(submit, [0])[0] == ours.theirs.decode(submit.prompt_token_ids)
+        assert ours.prepare(task="detokenize", prompt=submit.prompt_token_ids).text == ours.theirs.decode(
+            submit.prompt_token_ids
+        )
 
 
 def test_a_chats_reply_is_a_text_of_its_own_wherever_it_is_taken_up(ours):
@@ -108,13 +116,13 @@ def test_a_chats_reply_is_a_text_of_its_own_wherever_it_is_taken_up(ours):
 def test_a_completion_continues_its_prompt(ours):
     submit = ours.prepare(prompt="the")
     for tokens in map(ours.theirs.encode, TEXTS):
-        whole = ours.theirs.decode(submit.prompt + tokens, skip_special_tokens=True)
+        whole = ours.theirs.decode(submit.prompt_token_ids + tokens, skip_special_tokens=True)
         assert "the" + "".join(ours.reply(submit, tokens)[1]) == whole
 
 
 def test_a_reply_is_spelled_as_its_grammar_has_read_it(ours):
     submit = ours.prepare(chat={"messages": CHAT}, sampling={"structured_outputs": {"choice": [" Hello 🦀"]}})
-    matcher, tokens = Matchers(ours.files, ours.card).start(submit.grammar), []
+    matcher, tokens = GrammarCompiler(ours.files, ours.card).new_matcher(submit.grammar), []
     while not matcher.is_accepting():
         tokens.append(max(token for token, bias in enumerate(matcher.compute_logit_bias()) if bias))
         assert matcher.consume_token(tokens[-1])

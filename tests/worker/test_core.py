@@ -10,24 +10,24 @@ from structlog.testing import capture_logs
 
 from tests.models import FAMILY_SETTINGS
 from tests.published import CONFIGS, publish
-from tokenbus_common.bus.connection import LinkLostError
+from tokenbus_common.bus.connection import ConnectionLostError
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model.files import ModelFiles
-from tokenbus_common.protocol.control import Meet, Welcome
+from tokenbus_common.protocol.control import InitProcessGroup, Welcome
 from tokenbus_common.settings import ModelSettings, ModelSource, RankSettings, SharedSettings, WorkerSettings
 from tokenbus_worker.backends.cpu import CpuBackend
 from tokenbus_worker.core import Worker
 from tokenbus_worker.devices.claims import claim
 from tokenbus_worker.devices.cpu import CpuDevice
 from tokenbus_worker.startup.memory import count_blocks, count_states
-from tokenbus_worker.startup.warmup import rehearsal
-from tokenbus_worker.weights.quantization.weight import Coded
+from tokenbus_worker.startup.warmup import dummy_steps
+from tokenbus_worker.weights.quantization.weight import QuantizedWeight
 
 
 def join(worker, folder):
-    card = ModelFiles(str(folder), None).card("model", ModelSettings())
+    card = ModelFiles(str(folder), None).model_info("model", ModelSettings())
     ((_, offer),) = worker.receive("", Welcome(model=card, settings=SharedSettings()), 0)
-    ((_, ready),) = worker.receive("", Meet(meeting=""), 0)
+    ((_, ready),) = worker.receive("", InitProcessGroup(rendezvous_id=""), 0)
     return offer, ready.capacity
 
 
@@ -39,15 +39,15 @@ def worker(**settings):
 
 def test_the_cpu_kernels_are_the_default_and_the_flags_choose_others(tiny_model):
     offer, capacity = join(worker(), tiny_model)
-    assert (offer.arithmetic[:4], "bfloat16" in offer.arithmetic, capacity.blocks) == ("cpu/", True, 63)
+    assert (offer.numerics_id[:4], "bfloat16" in offer.numerics_id, capacity.num_blocks) == ("cpu/", True, 63)
     offer, _ = join(worker(disable_custom_kernels=True, dtype="float16"), tiny_model)
-    assert (offer.arithmetic.split()[0], offer.arithmetic.split()[-2]) == ("reference", "float16")
+    assert (offer.numerics_id.split()[0], offer.numerics_id.split()[-2]) == ("reference", "float16")
 
 
 def test_without_its_kernels_it_runs_on_reference_and_says_why(tiny_model, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenbus_worker.backends.cpu._portable", None)
     with capture_logs() as lines:
-        assert join(worker(), tiny_model)[0].arithmetic.startswith("reference")
+        assert join(worker(), tiny_model)[0].numerics_id.startswith("reference")
     assert "compiler" in lines[0]["cause"]
     with pytest.raises(FatalError, match="not built"):
         join(worker(backend="cpu"), tiny_model)
@@ -68,21 +68,21 @@ def test_running_out_of_memory_makes_it_join_again_with_smaller_steps(tiny_model
         raise torch.OutOfMemoryError
 
     join(core := worker(), tiny_model)
-    step = next(rehearsal([101], 333, 63))
+    step = next(dummy_steps([101], 333, 63))
     with monkeypatch.context() as patch:
         patch.setattr(CpuBackend, "activate", exhausted)
-        with pytest.raises(LinkLostError, match="out of memory"):
+        with pytest.raises(ConnectionLostError, match="out of memory"):
             core.receive("", step, 0)
     core.reset(0)
-    assert join(core, tiny_model)[1].batch_tokens == 50
-    core.receive("", next(rehearsal([51], 333, 63)), 0)
+    assert join(core, tiny_model)[1].max_batch_tokens == 50
+    core.receive("", next(dummy_steps([51], 333, 63)), 0)
     assert core.tick(0)[0][1].number == 0
 
 
 def test_a_gap_in_the_steps_breaks_the_link(tiny_model):
     join(core := worker(), tiny_model)
-    with pytest.raises(LinkLostError, match="step 1 came where 0 was due"):
-        core.receive("", list(rehearsal([5], 333, 63))[1], 0)
+    with pytest.raises(ConnectionLostError, match="step 1 came where 0 was due"):
+        core.receive("", list(dummy_steps([5], 333, 63))[1], 0)
 
 
 def test_weights_that_do_not_fit_are_refused_with_the_figures(tiny_model, monkeypatch):
@@ -125,12 +125,12 @@ def test_the_state_cache_takes_what_an_explicit_kv_cache_leaves():
 
 def test_wrong_fp8_products_are_refused(tiny_model, tmp_path, monkeypatch):
     def faulty(self, weight, bias):
-        return matrix(self, weight.dense().flip(0) if isinstance(weight, Coded) else weight, bias)
+        return matrix(self, weight.dequantize().flip(0) if isinstance(weight, QuantizedWeight) else weight, bias)
 
     publish(tiny_model, tmp_path / "fp8", tmp_path / "twin", CONFIGS["fp8"])
     join(worker(), tmp_path / "fp8")
-    matrix = CpuBackend.matrix
-    monkeypatch.setattr(CpuBackend, "matrix", faulty)
+    matrix = CpuBackend.pack_matrix
+    monkeypatch.setattr(CpuBackend, "pack_matrix", faulty)
     with pytest.raises(FatalError, match="--disable-custom-kernels"):
         join(worker(), tmp_path / "fp8")
 

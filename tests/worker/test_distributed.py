@@ -10,16 +10,16 @@ from tests.published import CONFIGS, publish
 from tests.servers import at_once
 from tokenbus_common.settings import RankSettings
 from tokenbus_worker.backends.cpu import CpuBackend
-from tokenbus_worker.distributed import Ranks
-from tokenbus_worker.weights.lora import Adapters
+from tokenbus_worker.distributed import ParallelGroup
+from tokenbus_worker.weights.lora import LoraAdapters
 
 TOKENS = list(range(0, 330, 11))
 
 
-class ThreadRanks(Ranks):
+class ThreadRanks(ParallelGroup):
     def __init__(self, rank, parts, barrier):
         super().__init__(RankSettings(), "gloo")
-        self.rank, self.size, self._met, self.parts, self.barrier = rank, len(parts), True, parts, barrier
+        self.rank, self.world_size, self._met, self.parts, self.barrier = rank, len(parts), True, parts, barrier
 
     def _gather(self, x):
         self.parts[self.rank] = x.clone()
@@ -50,15 +50,15 @@ def test_adapters_and_quantized_groups_are_cut_anywhere(tmp_path):
     source = save_tiny_model(tmp_path / "source", hidden_size=96, intermediate_size=160, head_dim=16)
     publish(source, tmp_path / "published", tmp_path / "twin", CONFIGS["gptq-act-order"])
     save_adapter(tmp_path / "adapter", source, target_modules="all-linear")
-    assert_like_one_rank(tmp_path / "published", 2, 0, adapters=Adapters({"": tmp_path / "adapter"}))
+    assert_like_one_rank(tmp_path / "published", 2, 0, adapters=LoraAdapters({"": tmp_path / "adapter"}))
 
 
 @pytest.mark.parametrize("size", range(1, 10))
 def test_ranks_share_every_query_head_out_once_each_with_its_kv_head(size):
-    ranks, taken = Ranks(RankSettings(), "gloo"), []
+    ranks, taken = ParallelGroup(RankSettings(), "gloo"), []
     for ranks.rank in range(size):
-        ranks.size = size
-        queries, kv = ranks.share_heads(9, 3)
+        ranks.world_size = size
+        queries, kv = ranks.shard_heads(9, 3)
         assert sorted({head // 3 for head in queries}) == list(kv)
         assert len(queries) % len(kv) == 0
         taken += queries

@@ -4,13 +4,13 @@ import json
 import pytest
 import torch
 
-from tokenbus_common.protocol.control import HUB, Excuse
+from tokenbus_common.protocol.control import HUB, ExtendTimeout
 from tokenbus_common.protocol.operator import Profile
 from tokenbus_common.settings import SharedSettings
 from tokenbus_worker.profiler import Profiler
-from tokenbus_worker.startup.warmup import rehearsal
+from tokenbus_worker.startup.warmup import dummy_steps
 
-STEP = next(rehearsal([4, 3], 10, 2))
+STEP = next(dummy_steps([4, 3], 10, 2))
 HASTY, PATIENT = SharedSettings.model_construct(member_timeout=0), SharedSettings(member_timeout=3600)
 
 
@@ -40,7 +40,7 @@ def test_the_deadline_ends_a_trace_with_what_it_has(profiler, steps):
     profiler.begin("operator", Profile(steps=5, seconds=9), PATIENT, 0)
     assert not [part for _ in range(steps) for part in step(profiler, 8)]
     (_, part), revoked = profiler.tick(9)
-    assert (part.steps, part.last, revoked) == (steps, True, (HUB, Excuse(seconds=0)))
+    assert (part.steps, part.last, revoked) == (steps, True, (HUB, ExtendTimeout(seconds=0)))
     assert (step(profiler, 10), torch.autograd._profiler_enabled()) == ([], False)
 
 
@@ -49,7 +49,7 @@ def test_a_later_operator_takes_over_and_only_that_one_can_cancel(profiler):
     step(profiler)
     (receiver, news), excuse = profiler.begin("second", Profile(steps=5, seconds=9), PATIENT, 0)
     assert (receiver, "took over" in news.failure) == ("first", True)
-    assert excuse == (HUB, Excuse(seconds=PATIENT.step_timeout))
+    assert excuse == (HUB, ExtendTimeout(seconds=PATIENT.step_timeout))
     step(profiler)
     for operator, recording in (("first", True), ("second", False)):
         profiler.cancel(operator)

@@ -8,19 +8,19 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from tokenbus_common.bus.address import BusAddress
-from tokenbus_common.bus.connection import Link, LinkLostError
+from tokenbus_common.bus.connection import BusConnection, ConnectionLostError
 from tokenbus_common.bus.heartbeat import BEATS_PER_TIMEOUT
 from tokenbus_common.errors import FatalError
 from tokenbus_common.protocol.codec import Message
-from tokenbus_common.protocol.control import HUB, PROTOCOL, Dismiss, Gone, Hello, Ready, Welcome
+from tokenbus_common.protocol.control import HUB, PROTOCOL, Evict, Hello, MemberLeft, Ready, Welcome
 from tokenbus_common.settings import SharedSettings
 
 ANSWER_SECONDS = 10.0
 Awaited = TypeVar("Awaited", bound=Message)
 
 
-class Visit:
-    def __init__(self, link: Link) -> None:
+class OperatorConnection:
+    def __init__(self, link: BusConnection) -> None:
         self.send, self._link = link.send, link
         self.shared, self.ready = SharedSettings(), False
 
@@ -35,29 +35,29 @@ class Visit:
                 next_beat = now + self.shared.member_timeout / BEATS_PER_TIMEOUT
             if received := self._link.receive(min(next_beat, deadline) - now):
                 heard, message = time.monotonic(), received[1]
-                if isinstance(message, Dismiss):
-                    raise LinkLostError(message.reason)
+                if isinstance(message, Evict):
+                    raise ConnectionLostError(message.reason)
                 yield message
             elif now - heard > self.shared.member_timeout:
-                raise LinkLostError("the scheduler is silent")
+                raise ConnectionLostError("the scheduler is silent")
 
     def expect(self, kind: type[Awaited]) -> Awaited:
         for message in self.messages(ANSWER_SECONDS):
             if isinstance(message, kind):
                 return message
-        raise LinkLostError("the scheduler does not answer")
+        raise ConnectionLostError("the scheduler does not answer")
 
 
 @contextmanager
-def visit_bus(address: BusAddress) -> Iterator[Visit]:
-    link = Link(address, "operator")
+def connect_operator(address: BusAddress) -> Iterator[OperatorConnection]:
+    link = BusConnection(address, "operator")
     try:
-        visit = Visit(link)
+        visit = OperatorConnection(link)
         visit.send(HUB, Hello(protocol=PROTOCOL, role="operator", host=socket.gethostname(), pid=os.getpid()))
         visit.shared, visit.ready = visit.expect(Welcome).settings, True
         yield visit
-    except LinkLostError as error:
+    except ConnectionLostError as error:
         raise FatalError(f"cannot use the bus at {address.name}: {error}") from None
     finally:
-        link.send(HUB, Gone(reason="its command has ended", orderly=True))
+        link.send(HUB, MemberLeft(reason="its command has ended", graceful=True))
         link.close(linger_ms=200)

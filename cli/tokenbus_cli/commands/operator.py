@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tokenbus import Client
 from tokenbus_cli.commands.chat import converse
-from tokenbus_cli.commands.connection import visit_bus
+from tokenbus_cli.commands.connection import connect_operator
 from tokenbus_cli.commands.profile import write_profile
 from tokenbus_cli.flags import Bus, Profiling
 from tokenbus_cli.process.private_bus import find_bus
@@ -61,9 +61,9 @@ def status(*, url: str = "http://127.0.0.1:8000", api_key: str | None = None) ->
 
 def reset_cache(*, bus: Bus = BusSettings()) -> None:
     """Empty a running server's prefix cache. Without --bus, that of your one `tokenbus serve` on this host."""
-    with visit_bus(find_bus(bus)) as visit:
+    with connect_operator(find_bus(bus)) as visit:
         visit.send(HUB, ResetCache())
-        print(f"the prefix cache has forgotten {visit.expect(CacheReset).blocks} blocks")
+        print(f"the prefix cache has forgotten {visit.expect(CacheReset).num_blocks} blocks")
 
 
 def profile(*, settings: Profiling = ProfileSettings(), bus: Bus = BusSettings()) -> None:

@@ -6,10 +6,10 @@ import os
 import sys
 from pathlib import Path
 
-from tokenbus_cli.commands.connection import Visit, visit_bus
+from tokenbus_cli.commands.connection import OperatorConnection, connect_operator
 from tokenbus_common.bus.address import BusAddress
 from tokenbus_common.errors import FatalError
-from tokenbus_common.protocol.control import Roster
+from tokenbus_common.protocol.control import ClusterStatus
 from tokenbus_common.protocol.operator import CancelProfile, Profile, TracePart
 from tokenbus_common.settings import ProfileSettings
 
@@ -18,8 +18,8 @@ def write_profile(address: BusAddress, settings: ProfileSettings) -> None:
     output = settings.output
     if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
         raise FatalError(f"cannot write to {output} (--output)")
-    with visit_bus(address) as visit:
-        worker = _choose(visit.expect(Roster), settings.worker)
+    with connect_operator(address) as visit:
+        worker = _choose(visit.expect(ClusterStatus), settings.worker)
         print(f"recording the next {settings.steps} steps of {worker}; send it requests", file=sys.stderr, flush=True)
         try:
             parts = _record(visit, worker, settings)
@@ -34,7 +34,7 @@ def write_profile(address: BusAddress, settings: ProfileSettings) -> None:
     print(f"wrote {sum(part.steps for part in parts)} steps to {output}; open it at https://ui.perfetto.dev")
 
 
-def _choose(roster: Roster, wanted: str | None) -> str:
+def _choose(roster: ClusterStatus, wanted: str | None) -> str:
     workers = [member for member in roster.members if member.role == "worker"]
     if not workers:
         raise FatalError("no worker is ready")
@@ -45,11 +45,11 @@ def _choose(roster: Roster, wanted: str | None) -> str:
     return wanted
 
 
-def _record(visit: Visit, worker: str, settings: ProfileSettings) -> list[TracePart]:
+def _record(visit: OperatorConnection, worker: str, settings: ProfileSettings) -> list[TracePart]:
     visit.send(worker, Profile(steps=settings.steps, seconds=settings.timeout))
     parts: list[TracePart] = []
     for message in visit.messages(settings.timeout + visit.shared.step_timeout):
-        if isinstance(message, Roster) and all(member.id != worker for member in message.members):
+        if isinstance(message, ClusterStatus) and all(member.id != worker for member in message.members):
             raise FatalError(f"{worker} left the bus before its trace was complete")
         if isinstance(message, TracePart):
             if message.failure:

@@ -132,4 +132,4 @@ def worker(
 
 def _read_model(model: str, loading: ModelSettings, shared: SharedSettings) -> tuple[ModelFiles, Welcome]:
     files = ModelFiles(model, loading.revision, download_dir=loading.download_dir)
-    return files, Welcome(model=files.card(model, loading), settings=shared)
+    return files, Welcome(model=files.model_info(model, loading), settings=shared)

@@ -6,7 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tokenbus_common.errors import FatalError
-from tokenbus_common.protocol.control import SERVICES, Roster
+from tokenbus_common.protocol.control import SERVICES, ClusterStatus
 
 
 def show_status(url: str, api_key: str | None) -> bool:
@@ -15,7 +15,7 @@ def show_status(url: str, api_key: str | None) -> bool:
         with httpx.Client(
             base_url=url, timeout=5, headers={"Authorization": f"Bearer {api_key}"} if api_key else {}
         ) as http:
-            roster = Roster.model_validate_json(http.get("/status").raise_for_status().content)
+            roster = ClusterStatus.model_validate_json(http.get("/status").raise_for_status().content)
             health = http.get("/health")
     except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
         raise FatalError(f"cannot get the status from {url}: {str(error).splitlines()[0]}") from None

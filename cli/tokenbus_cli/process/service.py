@@ -6,11 +6,11 @@ import socket
 import sys
 
 from tokenbus_common.bus.address import BusAddress
-from tokenbus_common.bus.heartbeat import Pulse
-from tokenbus_common.bus.service_loop import Core, MemberShell, run_hub
+from tokenbus_common.bus.heartbeat import Heartbeater
+from tokenbus_common.bus.service_loop import Core, ServiceLoop, run_hub
 from tokenbus_common.logs import configure_logging, log
 from tokenbus_common.model.files import ModelFiles
-from tokenbus_common.protocol.control import HUB, Member, Role, Welcome
+from tokenbus_common.protocol.control import HUB, MemberInfo, Role, Welcome
 from tokenbus_common.settings import (
     BusSettings,
     GatewaySettings,
@@ -39,12 +39,12 @@ class Service(Settings):
 def run_service(service: Service, lifeline: socket.socket | None = None) -> None:
     gc.disable()  # until the shell finds it ready: collecting takes a fifth of the time of importing and loading
     configure_logging(service.role, service.process)
-    address, pulse = BusAddress.parse(service.bus), Pulse(service.process, lifeline)
+    address, pulse = BusAddress.parse(service.bus), Heartbeater(service.process, lifeline)
     if service.welcome:
         from tokenbus_scheduler.core import Scheduler
 
         pulse.shared = service.welcome.settings
-        own = Member(role="scheduler", id=HUB, host=socket.gethostname(), pid=os.getpid())
+        own = MemberInfo(role="scheduler", id=HUB, host=socket.gethostname(), pid=os.getpid())
         log.info("opening the bus", bus=address.name, model=service.welcome.model.name, encrypted=bool(address.key))
         run_hub(Scheduler(service.welcome, own), address, pulse)
     elif service.role == "gateway":
@@ -52,7 +52,7 @@ def run_service(service: Service, lifeline: socket.socket | None = None) -> None
 
         run_gateway(service.gateway, address, pulse)
     else:
-        MemberShell(service.role, _core(service), address, pulse).run()
+        ServiceLoop(service.role, _core(service), address, pulse).run()
     flush_traces()
 
 
@@ -72,6 +72,6 @@ def _core(service: Service) -> Core:
         return Tokenizer(service.source)
     from tokenbus_common.model.vocabulary import read_tokenizer
     from tokenbus_detokenizer.core import Detokenizer
-    from tokenbus_detokenizer.token_bytes import Spelling
+    from tokenbus_detokenizer.token_bytes import TokenBytes
 
-    return Detokenizer(lambda model: Spelling(read_tokenizer(ModelFiles.matching(model, service.source))))
+    return Detokenizer(lambda model: TokenBytes(read_tokenizer(ModelFiles.matching(model, service.source))))

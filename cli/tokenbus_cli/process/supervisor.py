@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import partial
 
 from tokenbus_cli.process.service import Service
-from tokenbus_common.bus.heartbeat import LOADING_PATIENCE
+from tokenbus_common.bus.heartbeat import STARTUP_GRACE_SECONDS
 from tokenbus_common.errors import FatalError
 from tokenbus_common.logs import log
 
@@ -33,7 +33,7 @@ class Child:
         self.ready = False
         self.started = self.heard = self.next_start = 0.0
         self.short_lives = self.failed_starts = 0
-        self.patience = LOADING_PATIENCE
+        self.patience = STARTUP_GRACE_SECONDS
         self.fatal: str | None = None
         self.tail = self.unparsed = b""  # of its standard error, and of its lifeline
 
@@ -44,7 +44,7 @@ class Child:
         command = [sys.executable, "-P", "-m", "tokenbus_cli.process.child", self.role]
         with theirs:
             self.process = subprocess.Popen(command, stdin=theirs.fileno(), stderr=subprocess.PIPE, process_group=0)
-        self.started, self.heard, self.patience = now, now, LOADING_PATIENCE
+        self.started, self.heard, self.patience = now, now, STARTUP_GRACE_SECONDS
         self.fatal, self.tail, self.unparsed = None, b"", b""
         return self.process
 

@@ -9,7 +9,7 @@ from tokenbus_cli.process.service import Service
 from tokenbus_common.errors import FatalError
 from tokenbus_common.logs import log
 from tokenbus_common.machine import cores
-from tokenbus_common.model.info import ModelCard
+from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.settings import GatewaySettings, RankSettings
 
 
@@ -25,7 +25,7 @@ def worker_processes(worker: Service, groups: int, ranks: int) -> list[Service]:
     return [worker.model_copy(update={"worker": settings, "ranks": place}) for place in places]
 
 
-def announce(model: ModelCard, gateway: GatewaySettings, json_output: bool) -> None:
+def announce(model: ModelInfo, gateway: GatewaySettings, json_output: bool) -> None:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(gateway.host, gateway.host)
     host = f"[{host}]" if ":" in host else host
     http, sdk = (
@@ -37,7 +37,9 @@ def announce(model: ModelCard, gateway: GatewaySettings, json_output: bool) -> N
         return
     text = "The capital of France is"
     route, body = (
-        ("embeddings", {"input": text}) if model.embeds else ("completions", {"prompt": text, "max_tokens": 16})
+        ("embeddings", {"input": text})
+        if model.is_embedding_model
+        else ("completions", {"prompt": text, "max_tokens": 16})
     )
     key = ' -H "Authorization: Bearer $KEY"' if gateway.api_key else ""
     print(

@@ -19,11 +19,11 @@ from tokenbus_common.protocol.control import HUB, Role
 REFUSED = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 
 
-class LinkLostError(Exception):
+class ConnectionLostError(Exception):
     """The member must drop its state and join again. A core raises it too, when it can no longer keep in step."""
 
 
-class Link:
+class BusConnection:
     def __init__(self, address: BusAddress, role: Role) -> None:
         self.id = f"{role[:5]}-{secrets.token_hex(5)}"
         self._lock = threading.Lock()  # the heartbeat's thread sends too
@@ -59,13 +59,13 @@ class Link:
         socket = ready[0][0]
         if socket is not self._sub:
             if recv_monitor_message(socket)["event"] & REFUSED:
-                raise LinkLostError("the handshake was refused; is --bus-key the scheduler's?")
-            raise LinkLostError("there is no connection")
+                raise ConnectionLostError("the handshake was refused; is --bus-key the scheduler's?")
+            raise ConnectionLostError("there is no connection")
         sender, packed = socket.recv()[len(HUB) :].decode(), socket.recv()
         try:
             return sender, decode(packed)
         except ValueError:
-            raise LinkLostError(f"{sender} sent an invalid message") from None
+            raise ConnectionLostError(f"{sender} sent an invalid message") from None
 
     def close(self, linger_ms: int = 0) -> None:
         with self._lock:

@@ -11,11 +11,11 @@ from tokenbus_common.logs import log
 from tokenbus_common.settings import ProcessSettings, SharedSettings
 
 BEATS_PER_TIMEOUT = 4
-LOADING_PATIENCE = 120.0  # further seconds of silence that are allowed to a process until it is ready
+STARTUP_GRACE_SECONDS = 120.0  # further seconds of silence that are allowed to a process until it is ready
 EXIT_STUCK = 70
 
 
-class Pulse:
+class Heartbeater:
     """Beats to the bus, the supervisor and the health file, and ends the process if its main loop is stuck."""
 
     def __init__(self, settings: ProcessSettings, lifeline: socket.socket | None = None) -> None:
@@ -39,7 +39,7 @@ class Pulse:
         self.ready = ready
         self._hurry.set()
 
-    def excuse(self, seconds: float) -> None:
+    def extend_timeout(self, seconds: float) -> None:
         """From the caller's thread, since the silence may begin before the next beat."""
         self._excused = seconds
         self._tell_supervisor()

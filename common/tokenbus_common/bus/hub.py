@@ -13,10 +13,10 @@ import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
 from tokenbus_common.bus.address import BusAddress
-from tokenbus_common.bus.heartbeat import BEATS_PER_TIMEOUT, LOADING_PATIENCE
+from tokenbus_common.bus.heartbeat import BEATS_PER_TIMEOUT, STARTUP_GRACE_SECONDS
 from tokenbus_common.errors import FatalError
 from tokenbus_common.protocol.codec import Message, decode, encode
-from tokenbus_common.protocol.control import HUB, PROTOCOL, Dismiss, Excuse, Gone, Heartbeat, Hello, Ready
+from tokenbus_common.protocol.control import HUB, PROTOCOL, Evict, ExtendTimeout, Heartbeat, Hello, MemberLeft, Ready
 
 ZAP_DOMAIN = "bus"
 BURST = 512  # messages between two turns of the scheduler
@@ -87,7 +87,7 @@ class Hub:
         if receiver in self._peers:
             self._xpub.send((receiver + HUB).encode(), zmq.SNDMORE)
             self._xpub.send(encode(message))
-            if isinstance(message, Dismiss):
+            if isinstance(message, Evict):
                 del self._peers[receiver]
 
     def receive(self, now: float, subscriptions: bool) -> Iterator[tuple[str, Message]]:
@@ -124,12 +124,12 @@ class Hub:
         if isinstance(message, Hello):
             self._peers.setdefault(sender, _Peer(now)).hello = message
             yield from self._admit(sender)
-        elif peer and isinstance(message, Excuse):
+        elif peer and isinstance(message, ExtendTimeout):
             peer.excused = message.seconds
         elif peer and peer.admitted and not isinstance(message, Heartbeat):
             if isinstance(message, Ready):
                 peer.loading = False
-            elif isinstance(message, Gone):
+            elif isinstance(message, MemberLeft):
                 del self._peers[sender]
             yield sender, message
 
@@ -148,13 +148,13 @@ class Hub:
                 yield member, peer.hello
             else:
                 reason = f"this process speaks bus protocol {peer.hello.protocol} and the scheduler {PROTOCOL}"
-                self.send(member, Dismiss(reason=reason, final=True))
+                self.send(member, Evict(reason=reason, final=True))
 
     def _evict(self, member: str, reason: str) -> Iterator[tuple[str, Message]]:
         peer = self._peers.get(member)
-        self.send(member, Dismiss(reason=reason))
+        self.send(member, Evict(reason=reason))
         if peer and peer.admitted:
-            yield member, Gone(reason=reason)
+            yield member, MemberLeft(reason=reason)
 
     def _check(self, now: float) -> Iterator[tuple[str, Message]]:
         stalled, self._last_check, self._beats = now - self._last_check > self._timeout / 2, now, not self._beats
@@ -163,7 +163,7 @@ class Hub:
                 continue
             if stalled:  # the silence was ours
                 peer.heard = now
-            extra = LOADING_PATIENCE if peer.admitted and peer.loading else peer.excused
+            extra = STARTUP_GRACE_SECONDS if peer.admitted and peer.loading else peer.excused
             if now - peer.heard > self._timeout + extra:
                 yield from self._evict(member, f"it was silent for {now - peer.heard:.1f} s")
             elif peer.admitted and self._beats:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model.download import fetch_snapshot, local_folder
-from tokenbus_common.model.info import PLACEHOLDERS, Adapter
+from tokenbus_common.model.info import PLACEHOLDERS, AdapterInfo
 from tokenbus_common.settings import ModelSource
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -15,17 +15,17 @@ MAX_ADAPTERS = 64  # every worker holds them all
 NAME = re.compile(r"\w[\w./:@+-]{0,199}", re.ASCII)
 
 
-def read_adapters(listing: str, model_name: str, download_dir: Path | None) -> list[Adapter]:
+def read_adapters(listing: str, model_name: str, download_dir: Path | None) -> list[AdapterInfo]:
     """From the text of --lora-adapters, all of which is checked before anything is fetched."""
     adapters = []
     for name, source in _parse(listing, model_name).items():
         folder, commit = _find(name, source, None, download_dir)
         place = source if commit else str(folder)
-        adapters.append(Adapter(name=name, source=place, commit=commit, digest=_digest(name, folder)))
+        adapters.append(AdapterInfo(name=name, source=place, commit=commit, digest=_digest(name, folder)))
     return adapters
 
 
-def adapter_folder(adapter: Adapter, own: ModelSource) -> Path:
+def adapter_folder(adapter: AdapterInfo, own: ModelSource) -> Path:
     """This host's copy."""
     folder, _ = _find(adapter.name, adapter.source, adapter.commit, own.download_dir)
     if _digest(adapter.name, folder) != adapter.digest:

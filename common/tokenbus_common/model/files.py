@@ -11,7 +11,7 @@ from tokenbus_common.errors import FatalError, explain
 from tokenbus_common.model.adapter_files import read_adapters
 from tokenbus_common.model.config import Context, read_context, text_config
 from tokenbus_common.model.download import fetch_file, fetch_snapshot, local_folder
-from tokenbus_common.model.info import ModelCard
+from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.settings import ModelCopy, ModelSettings
 
 WEIGHT_INDEX = "model.safetensors.index.json"
@@ -44,7 +44,7 @@ class ModelFiles:
             raise FatalError(f"{model} is no model: it has no config.json")
 
     @classmethod
-    def matching(cls, card: ModelCard, own: ModelCopy) -> "ModelFiles":
+    def matching(cls, card: ModelInfo, own: ModelCopy) -> "ModelFiles":
         """This host's copy of the model that the scheduler serves."""
         model = own.model or card.source
         same = model == card.source and not own.revision
@@ -56,7 +56,7 @@ class ModelFiles:
             raise FatalError(f"refused: the config or tokenizer of {model} differs from that of the bus's {card.name}")
         return files
 
-    def card(self, name: str, settings: ModelSettings) -> ModelCard:
+    def model_info(self, name: str, settings: ModelSettings) -> ModelInfo:
         config, random = self.config(), settings.load_format == "random"
         name, embeds = settings.served_model_name or name, (self.folder / "modules.json").exists()
         if embeds and (settings.lora_adapters or settings.rope_factor):
@@ -78,19 +78,19 @@ class ModelFiles:
         ends = [each.get("eos_token_id") for each in configs]
         listed = [token for end in ends if end is not None for token in (end if isinstance(end, list) else [end])]
         try:
-            return ModelCard(
+            return ModelInfo(
                 name=name,
                 source=self.source,
                 commit=self.commit,
                 snapshot=self.commit and str(self.folder),
                 fingerprint=self.fingerprint(),
-                weights=None if random or self.commit else self.weights_digest(),
+                weights_digest=None if random or self.commit else self.weights_digest(),
                 random_weights=random,
-                vocabulary=config.get("vocab_size", "missing"),
-                end_tokens=[token for index, token in enumerate(listed) if token not in listed[:index]],
+                vocab_size=config.get("vocab_size", "missing"),
+                eos_token_ids=[token for index, token in enumerate(listed) if token not in listed[:index]],
                 max_input_tokens=settings.max_input_tokens or total - 1,
                 max_total_tokens=total,
-                embeds=embeds,
+                is_embedding_model=embeds,
                 chat_template=settings.chat_template.read_text() if settings.chat_template else None,
                 tool_call_format=settings.tool_call_format,
                 rope=context.rope,

@@ -7,7 +7,7 @@ from tokenbus_common.errors import RequestError
 PLACEHOLDERS = ("tgi", "dummy")  # what programs for TGI, and huggingface_hub's client, send for "the served one"
 
 
-class Adapter(BaseModel):
+class AdapterInfo(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     name: str  # as clients know it
@@ -16,7 +16,7 @@ class Adapter(BaseModel):
     digest: str  # of its config and its weights
 
 
-class ModelCard(BaseModel):
+class ModelInfo(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     name: str  # as clients know it
@@ -24,19 +24,19 @@ class ModelCard(BaseModel):
     commit: str | None  # None for a folder
     snapshot: str | None = None  # where the scheduler's host keeps that commit
     fingerprint: str  # of its config and its tokenizer
-    weights: str | None  # a digest, where the scheduler has the weights at hand
+    weights_digest: str | None  # a digest, where the scheduler has the weights at hand
     random_weights: bool
-    vocabulary: int
-    end_tokens: list[int]
+    vocab_size: int
+    eos_token_ids: list[int]
     max_input_tokens: int
     max_total_tokens: int
-    embeds: bool = False  # a sentence-transformers model, which gives one vector in place of a reply
+    is_embedding_model: bool = False  # a sentence-transformers model, which gives one vector in place of a reply
     chat_template: str | None = None  # in place of the model's own
     tool_call_format: str | None = None
     rope: dict[str, str | int | float] = {}  # in place of those parameters of the config's rope
-    adapters: list[Adapter] = []
+    adapters: list[AdapterInfo] = []
 
-    def adapter_named(self, name: str | None) -> Adapter | None:
+    def adapter_named(self, name: str | None) -> AdapterInfo | None:
         """What a request's `model` picks. None is the model itself."""
         if not name or name == self.name or name in PLACEHOLDERS:
             return None

@@ -6,33 +6,33 @@ import msgpack
 from pydantic import BaseModel, Field, TypeAdapter
 
 from tokenbus_common.protocol.control import (
-    Dismiss,
-    Excuse,
-    Gone,
+    ClusterStatus,
+    Evict,
+    ExtendTimeout,
     Heartbeat,
     Hello,
-    Meet,
-    Offer,
+    InitProcessGroup,
+    MemberLeft,
     Ready,
-    Roster,
+    RegisterRank,
     Welcome,
 )
 from tokenbus_common.protocol.operator import CacheReset, CancelProfile, Profile, ResetCache, TracePart
-from tokenbus_common.protocol.output import Answer, Close, Open, Output, Tokens
-from tokenbus_common.protocol.scheduling import Accepted, Cancel, Encode, Failed, Notice, Submit
+from tokenbus_common.protocol.output import AbortOutput, DirectResult, Output, StartOutput, Tokens
+from tokenbus_common.protocol.scheduling import Accepted, Cancel, Encode, Failed, MetricEvent, Submit
 from tokenbus_common.protocol.steps import Step, StepResult
 
 MAX_MESSAGE_BYTES = 256 << 20
 Message = (
-    Hello | Welcome | Heartbeat | Excuse | Dismiss
-    | Ready | Gone | Offer | Submit | Cancel | ResetCache | StepResult
+    Hello | Welcome | Heartbeat | ExtendTimeout | Evict
+    | Ready | MemberLeft | RegisterRank | Submit | Cancel | ResetCache | StepResult
     | Encode
-    | Meet | Step | Profile | CancelProfile
-    | Open | Tokens | Close
-    | Accepted | Notice | Answer | Output | Failed | Roster
+    | InitProcessGroup | Step | Profile | CancelProfile
+    | StartOutput | Tokens | AbortOutput
+    | Accepted | MetricEvent | DirectResult | Output | Failed | ClusterStatus
     | CacheReset | TracePart
 )  # fmt: skip
-Mail = list[tuple[str, Message]]  # each with its receiver's id
+Outbox = list[tuple[str, Message]]  # each with its receiver's id
 _schema: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
 
 

@@ -2,11 +2,11 @@
 
 from typing import Literal
 
-from tokenbus_common.model.info import ModelCard
+from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.protocol.records import Record
 from tokenbus_common.settings import SharedSettings
 
-PROTOCOL = 2
+PROTOCOL = 3
 HUB = "the-scheduler---"  # an address of a member id's length, since topics match by prefix
 Role = Literal["gateway", "tokenizer", "scheduler", "worker", "detokenizer", "operator"]
 SERVICES: list[Role] = ["gateway", "tokenizer", "scheduler", "worker", "detokenizer"]  # in a request's order
@@ -22,23 +22,23 @@ class Hello(Record):
 
 class Welcome(Record):
     type: Literal["welcome"] = "welcome"
-    model: ModelCard
+    model: ModelInfo
     settings: SharedSettings
-    member: str = ""  # the receiver's id
+    member_id: str = ""  # the receiver's id
 
 
 class Heartbeat(Record):
     type: Literal["heartbeat"] = "heartbeat"
 
 
-class Excuse(Record):
+class ExtendTimeout(Record):
     """Until its next excuse, the member may be silent for that much longer than the member timeout."""
 
-    type: Literal["excuse"] = "excuse"
+    type: Literal["extend_timeout"] = "extend_timeout"
     seconds: float
 
 
-class Dismiss(Record):
+class Evict(Record):
     """The member is off the bus. Unless that is final, it joins again."""
 
     type: Literal["dismiss"] = "dismiss"
@@ -47,12 +47,14 @@ class Dismiss(Record):
 
 
 class Capacity(Record):
-    blocks: int
-    batch_size: int
-    batch_tokens: int
-    host_blocks: int = 0
-    states: int = 0  # places in the state cache, for running sequences and for snapshots; 0 if the model keeps none
-    drafts: int = 0  # the most tokens that it drafts for one sequence in one step
+    num_blocks: int
+    max_batch_size: int
+    max_batch_tokens: int
+    num_host_blocks: int = 0
+    num_state_slots: int = (
+        0  # places in the state cache, for running sequences and for snapshots; 0 if the model keeps none
+    )
+    max_draft_tokens: int = 0  # the most tokens that it drafts for one sequence in one step
     draft_rows: int = 0  # it drafts only while a step has fewer rows than this
 
 
@@ -61,39 +63,39 @@ class Ready(Record):
     capacity: Capacity | None = None  # from a worker
 
 
-class Gone(Record):
+class MemberLeft(Record):
     """A member's last word, or the hub's word on a member that it has lost."""
 
-    type: Literal["gone"] = "gone"
+    type: Literal["member_left"] = "member_left"
     reason: str
-    orderly: bool = False  # no request is to blame
+    graceful: bool = False  # no request is to blame
 
 
-class Offer(Record):
+class RegisterRank(Record):
     """A worker has loaded its slice of the weights and waits for the rest of its group."""
 
-    type: Literal["offer"] = "offer"
+    type: Literal["register_rank"] = "register_rank"
     group: str
     rank: int
-    ranks: int
-    weights: str  # a digest
-    arithmetic: str  # groups that agree in this compute the same bits
+    world_size: int
+    weights_digest: str  # a digest
+    numerics_id: str  # groups that agree in this compute the same bits
 
 
-class Meet(Record):
+class InitProcessGroup(Record):
     """All ranks of the group are there."""
 
-    type: Literal["meet"] = "meet"
-    meeting: str  # new each time, so that nothing of an earlier meeting is taken for this one's
+    type: Literal["init_process_group"] = "init_process_group"
+    rendezvous_id: str  # new each time, so that nothing of an earlier meeting is taken for this one's
 
 
-class Blocks(Record):
+class BlockUsage(Record):
     used: int = 0
     cached: int = 0
     total: int = 0
 
 
-class Member(Record):
+class MemberInfo(Record):
     role: Role
     id: str
     host: str
@@ -101,14 +103,14 @@ class Member(Record):
     running: int = 0  # requests that it is working on
     group: str | None = None
     rank: int | None = None
-    blocks: Blocks | None = None
+    blocks: BlockUsage | None = None
 
 
-class Roster(Record):
+class ClusterStatus(Record):
     """The members that are ready, and the load."""
 
-    type: Literal["roster"] = "roster"
-    members: list[Member]
+    type: Literal["cluster_status"] = "cluster_status"
+    members: list[MemberInfo]
     running: int = 0
     waiting: int = 0
-    blocks: Blocks = Blocks()
+    blocks: BlockUsage = BlockUsage()

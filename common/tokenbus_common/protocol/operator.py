@@ -13,7 +13,7 @@ class ResetCache(Record):
 
 class CacheReset(Record):
     type: Literal["cache_reset"] = "cache_reset"
-    blocks: int  # that the prefix cache has forgotten
+    num_blocks: int  # that the prefix cache has forgotten
 
 
 class Profile(Record):

@@ -5,79 +5,79 @@ Those that go out at every step are columns: lists of equal length, with one ent
 
 from typing import Literal, NamedTuple
 
-from tokenbus_common.protocol.records import Reading, Record, Route, Score
-from tokenbus_common.protocol.request import FinishReason, Sampling
+from tokenbus_common.protocol.records import Logprobs, ParserConfig, Record, Route
+from tokenbus_common.protocol.request import FinishReason, SamplingParams
 
 
-class Open(Record):
+class StartOutput(Record):
     """Sent just ahead of an attempt's first token."""
 
-    type: Literal["open"] = "open"
+    type: Literal["start_output"] = "start_output"
     route: Route
-    output: list[int]
-    sampling: Sampling
-    cached_tokens: int
-    reading: Reading = Reading()
-    echo: list[int] = []  # the prompt, if it is to come back
-    prompt_scores: list[Score] = []  # of all its tokens but the first
+    output_token_ids: list[int]
+    sampling: SamplingParams
+    num_cached_tokens: int
+    parser_config: ParserConfig = ParserConfig()
+    echo_token_ids: list[int] = []  # the prompt, if it is to come back
+    prompt_logprobs: list[Logprobs] = []  # of all its tokens but the first
 
 
 class Tokens(Record):
     type: Literal["tokens"] = "tokens"
     attempts: list[int]
-    tokens: list[int]
-    ends: dict[int, FinishReason]  # attempts whose last token is here
-    scores: dict[int, Score] = {}  # by row
+    token_ids: list[int]
+    finish_reasons: dict[int, FinishReason]  # attempts whose last token is here
+    logprobs: dict[int, Logprobs] = {}  # by row
 
 
-class Close(Record):
+class AbortOutput(Record):
     """The attempt has ended with no last token."""
 
-    type: Literal["close"] = "close"
+    type: Literal["abort_output"] = "abort_output"
     attempt: int
 
 
-class Answer(Record):
+class DirectResult(Record):
     """The whole of a reply that is not generated."""
 
-    type: Literal["answer"] = "answer"
+    type: Literal["direct_result"] = "direct_result"
     attempt: int
-    tokens: list[int] = []
+    token_ids: list[int] = []
     text: str = ""
-    vector: list[float] = []
+    embedding: list[float] = []
 
 
-class End(Record):
-    reason: FinishReason
-    cached_tokens: int
+class OutputEnd(Record):
+    finish_reason: FinishReason
+    num_cached_tokens: int
     at_stop_string: bool = False
 
 
-class Candidate(NamedTuple):
+class TokenLogprob(NamedTuple):
     id: int
     bytes: bytes
     special: bool
     logprob: float | None  # None for a prompt's first token
 
 
-class TokenDetail(Record):
+class PositionLogprobs(Record):
     """The chosen token, then the likeliest in its place. Records in place of columns would take 20 times as long."""
 
-    ids: list[int]
-    spellings: list[bytes]
-    specials: list[bool]
+    token_ids: list[int]
+    token_bytes: list[bytes]
+    is_special: list[bool]
     logprobs: list[float | None]
 
     @property
-    def chosen(self) -> Candidate:
-        return Candidate(self.ids[0], self.spellings[0], self.specials[0], self.logprobs[0])
+    def chosen(self) -> TokenLogprob:
+        return TokenLogprob(self.token_ids[0], self.token_bytes[0], self.is_special[0], self.logprobs[0])
 
     @property
-    def top(self) -> list[Candidate]:
-        return list(map(Candidate, self.ids, self.spellings, self.specials, self.logprobs))[1:]
+    def top(self) -> list[TokenLogprob]:
+        return list(map(TokenLogprob, self.token_ids, self.token_bytes, self.is_special, self.logprobs))[1:]
 
 
-class CallPart(Record):
+class ToolCallDelta(Record):
     """A call's first part has its id and name."""
 
     index: int
@@ -86,20 +86,20 @@ class CallPart(Record):
     name: str | None = None
 
 
-class Extra(Record):
+class OutputExtras(Record):
     """What a token brings besides its text."""
 
     reasoning: str = ""
-    calls: list[CallPart] = []
-    logprobs: list[TokenDetail] = []
+    calls: list[ToolCallDelta] = []
+    logprobs: list[PositionLogprobs] = []
     echo: str = ""
-    prompt_logprobs: list[TokenDetail] = []
+    prompt_logprobs: list[PositionLogprobs] = []
 
 
 class Output(Record):
     type: Literal["output"] = "output"
     attempts: list[int]
-    tokens: list[int]
+    token_ids: list[int]
     texts: list[str]
-    ends: dict[int, End]
-    extras: dict[int, Extra] = {}  # by row
+    ends: dict[int, OutputEnd]
+    extras: dict[int, OutputExtras] = {}  # by row

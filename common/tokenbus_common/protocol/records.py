@@ -12,7 +12,7 @@ class Record(BaseModel):
 class Route(Record):
     """One attempt at a request, and who takes part in it."""
 
-    request: str
+    request_id: str
     attempt: int  # unique among all gateways; messages after the first name only this
     gateway: str
     detokenizer: str
@@ -20,20 +20,20 @@ class Route(Record):
     traceparent: str | None = None
 
 
-class Reading(Record):
+class ParserConfig(Record):
     """What the detokenizer is to look for in a reply."""
 
     reasoning: Literal["off", "possible", "begun"] = "off"  # begun: the prompt has opened it
     tool_format: str | None = None
-    tools: list[str] = []
+    tool_names: list[str] = []
     parallel_calls: bool = True
     call_salt: int = 0  # tells this reply's call ids from those of other turns
-    new_text: bool = False  # the reply begins a text of its own, where a completion continues its prompt
+    strip_prefix_space: bool = False  # the reply begins a text of its own, where a completion continues its prompt
 
 
-class Score(Record):
+class Logprobs(Record):
     """A token's log-probability under the model itself, before any penalty, and the likeliest tokens'."""
 
     logprob: float
-    top_tokens: list[int]
+    top_token_ids: list[int]
     top_logprobs: list[float]

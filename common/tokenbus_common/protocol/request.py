@@ -27,7 +27,7 @@ MAX_LISTED_TOKENS = 4096  # in logit_bias, and in stop_token_ids
 MAX_MESSAGES = 16384
 MAX_TOOLS = 128
 MAX_TOP_LOGPROBS = 20
-MAX_SCORES = 1 << 17  # log-probabilities in one message or body; other streams wait while it is worded
+MAX_LOGPROBS = 1 << 17  # log-probabilities in one message or body; other streams wait while it is worded
 MAX_JSON_BYTES, MAX_JSON_DEPTH = 256 << 10, 64  # of a schema, a grammar or the template's arguments
 DEFAULT_COMPLETION_TOKENS = 16  # as in the OpenAI API; a chat goes on to the end of the context
 
@@ -82,7 +82,7 @@ def _parsed(schema: Any) -> Any:
     return from_json(schema) if isinstance(schema, str) else schema
 
 
-class Structure(Schema):
+class StructuredOutputs(Schema):
     """What the reply must look like, in vLLM's terms."""
 
     json_schema: Annotated[
@@ -96,13 +96,13 @@ class Structure(Schema):
     ) = None
 
     @model_validator(mode="after")
-    def _exactly_one(self) -> "Structure":
+    def _exactly_one(self) -> "StructuredOutputs":
         if sum(value is not None for value in self.__dict__.values()) != 1:
             raise ValueError("give exactly one of json, json_object, regex and choice")
         return self
 
 
-class Sampling(Schema):
+class SamplingParams(Schema):
     max_tokens: Annotated[int, Field(ge=0, lt=2**31)] | None = None
     min_tokens: Annotated[int, Field(ge=0, lt=2**31)] = 0
     temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
@@ -130,7 +130,7 @@ class Sampling(Schema):
     truncate_prompt_tokens: Annotated[int, Field(ge=1, lt=2**31)] | None = None
     logprobs: Annotated[StrictInt, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None  # how many of the likeliest, too
     echo: bool = False  # the prompt comes back, with its log-probabilities if those are asked for
-    structured_outputs: Structure | None = None
+    structured_outputs: StructuredOutputs | None = None
     watermark: bool = False
     priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0  # the lower starts sooner
     deadline: Annotated[float, Field(gt=0, le=86400)] | None = None  # seconds
@@ -212,7 +212,7 @@ class Chat(Schema):
 Prompt = Annotated[Annotated[StrictStr, Tag("text")] | Annotated[TokenIds, Tag("list")], Discriminator(_shape)]
 
 
-class Ask(Schema):
+class InferenceRequest(Schema):
     """One request: a prompt or a chat, and the tokens that an earlier attempt at it gave."""
 
     task: Literal["generate", "embed", "tokenize", "detokenize"] = "generate"
@@ -221,12 +221,12 @@ class Ask(Schema):
     prompt: Prompt | None = None
     chat: Chat | None = None
     add_special_tokens: bool = True  # to a prompt that is text
-    sampling: Sampling = Sampling()
+    sampling: SamplingParams = SamplingParams()
     output: TokenIds = []
     choices: Annotated[int, Field(ge=1, lt=2**31)] = 1  # of the HTTP request that it is one of; they share some limits
 
     @model_validator(mode="after")
-    def _prompt_or_chat(self) -> "Ask":
+    def _prompt_or_chat(self) -> "InferenceRequest":
         if (self.prompt is None) == (self.chat is None):
             raise ValueError("give either a prompt or a chat")
         return self

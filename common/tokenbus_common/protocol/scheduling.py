@@ -3,28 +3,28 @@
 from typing import Literal
 
 from tokenbus_common.errors import ErrorCode
-from tokenbus_common.protocol.records import Reading, Record, Route
-from tokenbus_common.protocol.request import Ask, Sampling
+from tokenbus_common.protocol.records import ParserConfig, Record, Route
+from tokenbus_common.protocol.request import InferenceRequest, SamplingParams
 
 
 class Encode(Record):
     type: Literal["encode"] = "encode"
     route: Route
-    ask: Ask
-    patience: float
+    request: InferenceRequest
+    recovery_timeout: float
 
 
 class Submit(Record):
     type: Literal["submit"] = "submit"
     route: Route
-    prompt: list[int]
-    output: list[int]
-    sampling: Sampling
-    stop_tokens: list[int]  # the request's and, unless it ignores them, the model's
-    patience: float  # seconds to wait for a group that can hold it
+    prompt_token_ids: list[int]
+    output_token_ids: list[int]
+    sampling: SamplingParams
+    stop_token_ids: list[int]  # the request's and, unless it ignores them, the model's
+    recovery_timeout: float  # seconds to wait for a group that can hold it
     grammar: str | None = None
-    reading: Reading = Reading()
-    adapter: int | None = None  # its index in the model's card
+    parser_config: ParserConfig = ParserConfig()
+    adapter_index: int | None = None  # its index in the model's card
 
 
 class Cancel(Record):
@@ -35,18 +35,18 @@ class Cancel(Record):
 class Accepted(Record):
     type: Literal["accepted"] = "accepted"
     attempt: int
-    prompt_tokens: int
+    num_prompt_tokens: int
 
 
-class Notice(Record):
+class MetricEvent(Record):
     """For the gateway's metrics."""
 
-    type: Literal["notice"] = "notice"
+    type: Literal["metric_event"] = "metric_event"
     attempt: int
     event: Literal["started", "preempted", "recovered", "drafted"]
-    seconds: float = 0  # that it waited to start
-    drafted: int = 0  # tokens, since the last such notice
-    accepted: int = 0  # of those
+    queue_seconds: float = 0  # that it waited to start
+    num_draft_tokens: int = 0  # tokens, since the last such notice
+    num_accepted_tokens: int = 0  # of those
 
 
 class Failed(Record):

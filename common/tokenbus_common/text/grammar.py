@@ -6,27 +6,27 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from tokenizers import Tokenizer, decoders
 
 from tokenbus_common.model.files import ModelFiles
-from tokenbus_common.model.info import ModelCard
+from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.model.vocabulary import decoder_steps, read_tokenizer
 
 CACHED_GRAMMARS = 32
 
 
-class Matchers:
-    def __init__(self, files: ModelFiles, model: ModelCard) -> None:
+class GrammarCompiler:
+    def __init__(self, files: ModelFiles, model: ModelInfo) -> None:
         """The model must have an end token: a finished grammar allows nothing else."""
         tokenizer = read_tokenizer(files)
         for step in decoder_steps(tokenizer):
             if step["type"] == "Metaspace":  # llguidance would take its mark for a character, and not for a space
                 spaces = decoders.Replace(step["replacement"], " ")
                 tokenizer.decoder = decoders.Sequence([spaces, decoders.ByteFallback(), decoders.Fuse()])
-        size = max(model.vocabulary, tokenizer.get_vocab_size())
-        own = [token for token in _tokenizers_end(files, tokenizer) if token < model.vocabulary]
-        self.end_tokens = list(dict.fromkeys([*model.end_tokens, *own]))
-        self._tokenizer = LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=self.end_tokens)
+        size = max(model.vocab_size, tokenizer.get_vocab_size())
+        own = [token for token in _tokenizers_end(files, tokenizer) if token < model.vocab_size]
+        self.eos_token_ids = list(dict.fromkeys([*model.eos_token_ids, *own]))
+        self._tokenizer = LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=self.eos_token_ids)
         self._compiled = functools.lru_cache(CACHED_GRAMMARS)(self.compile)
 
-    def start(self, grammar: str) -> LLMatcher:
+    def new_matcher(self, grammar: str) -> LLMatcher:
         return self._compiled(grammar).deep_copy()
 
     def compile(self, grammar: str) -> LLMatcher:

@@ -3,17 +3,17 @@
 import codecs
 from collections.abc import Collection
 
-from tokenbus_common.protocol.request import Sampling
-from tokenbus_detokenizer.token_bytes import Spelling
+from tokenbus_common.protocol.request import SamplingParams
+from tokenbus_detokenizer.token_bytes import TokenBytes
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-class Text:
+class IncrementalDecoder:
     def __init__(
         self,
-        spelling: Spelling,
-        sampling: Sampling,
+        spelling: TokenBytes,
+        sampling: SamplingParams,
         delivered: list[int],
         markers: Collection[str] = (),
         new: bool = False,

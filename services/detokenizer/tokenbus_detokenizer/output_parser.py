@@ -6,8 +6,8 @@ from hashlib import blake2b
 
 import regex
 
-from tokenbus_common.protocol.output import CallPart
-from tokenbus_common.protocol.records import Reading
+from tokenbus_common.protocol.output import ToolCallDelta
+from tokenbus_common.protocol.records import ParserConfig
 from tokenbus_common.text.tool_formats import TOOL_FORMATS
 
 THINK_MARKERS = "<think>", "</think>"
@@ -19,7 +19,7 @@ _JSON_SIGNS = regex.compile(r'\\.|["{}\\]', regex.DOTALL)
 class Parts:
     reasoning: str = ""
     text: str = ""
-    calls: list[CallPart] = field(default_factory=list)
+    calls: list[ToolCallDelta] = field(default_factory=list)
 
 
 @functools.lru_cache(256)
@@ -28,20 +28,20 @@ def _patterns(tool_format: str, tools: tuple[str, ...]) -> list[regex.Pattern[st
     return [regex.compile(each.replace("NAME", names)) for each in (form.first, form.further, form.end)]
 
 
-class Splitter:
+class OutputParser:
     """A state is a method that takes from the front of `_rest`, and says whether to go on with the next state.
 
     Text that may yet turn out to be a marker is held, so the parts do not depend on how the text was cut up.
     """
 
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, reading: ParserConfig) -> None:
         self.calls = 0
         self.done = False  # its one allowed call is complete
         self._reading, self._rest, self._last = reading, "", False
         self._state = {"off": self._answer, "possible": self._start, "begun": self._gap}[reading.reasoning]
         self._after_gap = self._reasoning
         self._depth, self._in_string = 0, False
-        self._patterns = _patterns(reading.tool_format, tuple(reading.tools)) if reading.tool_format else None
+        self._patterns = _patterns(reading.tool_format, tuple(reading.tool_names)) if reading.tool_format else None
 
     def add(self, text: str, last: bool = False) -> Parts:
         parts, self._rest, self._last = Parts(), self._rest + text, last
@@ -85,7 +85,7 @@ class Splitter:
             return False
         self._take(len(found[0]))
         call_id = blake2b(f"{self._reading.call_salt} {self.calls}".encode()).hexdigest()[:9]  # as Mistral's must be
-        parts.calls.append(CallPart(index=self.calls, id=call_id, name=found["name"]))
+        parts.calls.append(ToolCallDelta(index=self.calls, id=call_id, name=found["name"]))
         self.calls, self._state = self.calls + 1, self._arguments
         return True
 
@@ -102,7 +102,7 @@ class Splitter:
                     end, self._state, self.done = sign.end(), self._between, not self._reading.parallel_calls
                     break
         if end:
-            parts.calls.append(CallPart(index=self.calls - 1, arguments=self._take(end)))
+            parts.calls.append(ToolCallDelta(index=self.calls - 1, arguments=self._take(end)))
         return not self._depth
 
     def _between(self, parts: Parts) -> bool:

@@ -16,7 +16,7 @@ _BYTE_OF = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
 }
 
 
-class Spelling(dict[int, bytes]):
+class TokenBytes(dict[int, bytes]):
     """Maps a token to its bytes. An id that the tokenizer lacks, as in a padded vocabulary, has none."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:

@@ -7,9 +7,9 @@ from collections import Counter
 from itertools import accumulate
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.model.info import ModelCard
+from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.protocol.codec import encode
-from tokenbus_common.protocol.request import MAX_REQUEST_BYTES, Ask
+from tokenbus_common.protocol.request import MAX_REQUEST_BYTES, InferenceRequest
 from tokenbus_common.settings import GatewaySettings
 
 
@@ -28,13 +28,13 @@ class Admission:
             raise RequestError("the API key is wrong" if key else "an API key is needed", "unauthorized")
         return digest
 
-    def check_size(self, size: int, model: ModelCard | None) -> None:
+    def check_size(self, size: int, model: ModelInfo | None) -> None:
         """Parsing a request holds every stream up, so its limit follows the context."""
         limit = min(MAX_REQUEST_BYTES, (4 << 20) + 16 * model.max_total_tokens if model else math.inf)
         if size > limit:
             raise RequestError(f"the request is larger than the limit of {limit} bytes", "too_large")
 
-    def check(self, ask: Ask, tenant: str, model: ModelCard | None) -> None:
+    def check(self, ask: InferenceRequest, tenant: str, model: ModelInfo | None) -> None:
         settings = self._settings
         if self.draining:
             raise RequestError("the server is shutting down", "draining")
@@ -49,7 +49,7 @@ class Admission:
             raise RequestError(f"the prompt has {length} tokens; the context has {model.max_total_tokens}")
         _packed_size(ask)
 
-    def check_together(self, asks: list[Ask], model: ModelCard | None) -> None:
+    def check_together(self, asks: list[InferenceRequest], model: ModelInfo | None) -> None:
         """Each choice travels with a copy of its prompt, so the limit on a body holds for their sum."""
         most = min(self._settings.max_concurrent_requests, self._settings.max_concurrent_requests_per_key or math.inf)
         if len(asks) > most:
@@ -58,7 +58,7 @@ class Admission:
             self.check_size(size, model)
 
 
-def _packed_size(ask: Ask) -> int:
+def _packed_size(ask: InferenceRequest) -> int:
     try:
         return len(encode(ask))
     except UnicodeEncodeError:

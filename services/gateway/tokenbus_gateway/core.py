@@ -10,21 +10,21 @@ from dataclasses import dataclass
 from tokenbus_common.bus.service_loop import Core
 from tokenbus_common.errors import RequestError
 from tokenbus_common.logs import log
-from tokenbus_common.model.info import ModelCard
-from tokenbus_common.protocol.codec import Mail, Message
-from tokenbus_common.protocol.control import HUB, Ready, Role, Roster, Welcome
-from tokenbus_common.protocol.output import Answer, Extra, Output
+from tokenbus_common.model.info import ModelInfo
+from tokenbus_common.protocol.codec import Message, Outbox
+from tokenbus_common.protocol.control import HUB, ClusterStatus, Ready, Role, Welcome
+from tokenbus_common.protocol.output import DirectResult, Output, OutputExtras
 from tokenbus_common.protocol.records import Route
-from tokenbus_common.protocol.request import DEFAULT_COMPLETION_TOKENS, Ask
-from tokenbus_common.protocol.scheduling import Accepted, Cancel, Encode, Failed, Notice
+from tokenbus_common.protocol.request import DEFAULT_COMPLETION_TOKENS, InferenceRequest
+from tokenbus_common.protocol.scheduling import Accepted, Cancel, Encode, Failed, MetricEvent
 from tokenbus_common.settings import GatewaySettings
 from tokenbus_common.tracing import Span
 from tokenbus_gateway.admission import Admission
 from tokenbus_gateway.metrics import Metrics
-from tokenbus_gateway.output import NO_EXTRA, Piece, Usage
+from tokenbus_gateway.output import NO_EXTRA, OutputChunk, Usage
 
 NEEDED: list[Role] = ["scheduler", "tokenizer", "worker", "detokenizer"]
-MAX_FRUITLESS_ATTEMPTS = 10
+MAX_FAILED_ATTEMPTS = 10
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,13 @@ class Caller:
 
 
 ANYONE = Caller()
-Listener = Callable[[Piece | RequestError], None]
+Listener = Callable[[OutputChunk | RequestError], None]
 
 
 @dataclass(eq=False)
 class Request:
     id: str
-    ask: Ask
+    ask: InferenceRequest
     listener: Listener
     tenant: str
     span: Span
@@ -51,13 +51,13 @@ class Request:
     route: Route | None = None  # of the attempt under way
     tokenizer: str | None = None  # until that attempt has reached the scheduler
     reasoning_tokens: int = 0
-    fruitless: int = 0  # attempts since its last token
+    failed_attempts: int = 0  # attempts since its last token
 
 
 class RequestTable(Core):
     def __init__(self, settings: GatewaySettings, rng: random.Random, now: float) -> None:
-        self.model: ModelCard | None = None
-        self.roster = Roster(members=[])
+        self.model: ModelInfo | None = None
+        self.cluster = ClusterStatus(members=[])
         self.missing = NEEDED
         self.admission, self.metrics = Admission(settings), Metrics()
         self.requests: dict[Request, None] = {}
@@ -70,10 +70,10 @@ class RequestTable(Core):
         self._load: Counter[str] = Counter()  # attempts by tokenizer and detokenizer
         self._deadlines: dict[Request, float] = {}
         self._next_deadline = math.inf  # or earlier
-        self._outbox: Mail = []
+        self._outbox: Outbox = []
         self._missing_since = now
 
-    def open(self, ask: Ask, listener: Listener, now: float, caller: Caller = ANYONE) -> Request:
+    def open(self, ask: InferenceRequest, listener: Listener, now: float, caller: Caller = ANYONE) -> Request:
         """The listener gets pieces up to one with the usage, or up to one error."""
         try:
             self.admission.check(ask, caller.tenant, self.model)
@@ -115,29 +115,31 @@ class RequestTable(Core):
         self._close(request, error.code)
         request.listener(error)
 
-    def receive(self, sender: str, message: Message, now: float) -> Mail:
+    def receive(self, sender: str, message: Message, now: float) -> Outbox:
         match message:
             case Output():
                 self._deliver(message, now)
             case Accepted():
                 self._accept(message)
-            case Notice() if message.attempt in self._by_attempt or message.event == "drafted":  # it may trail the end
+            case MetricEvent() if (
+                message.attempt in self._by_attempt or message.event == "drafted"
+            ):  # it may trail the end
                 self.metrics.note(message)
-            case Answer() if message.attempt in self._by_attempt:
+            case DirectResult() if message.attempt in self._by_attempt:
                 self._answer(self._by_attempt[message.attempt], message, now)
             case Failed() if message.attempt in self._by_attempt:
                 self.fail(self._by_attempt[message.attempt], RequestError(message.message, message.code))
-            case Roster():
+            case ClusterStatus():
                 self._follow(message, now)
             case Welcome():
                 for request in [each for each in self.requests if each.output]:
                     if self.model and _identity(self.model, request.ask) != _identity(message.model, request.ask):
                         self.fail(request, RequestError("the server now serves another model", "unavailable"))
-                self.model, self.id = message.model, message.member
+                self.model, self.id = message.model, message.member_id
                 return [(HUB, Ready())]
         return []
 
-    def tick(self, now: float) -> Mail:
+    def tick(self, now: float) -> Outbox:
         patience = self._settings.recovery_timeout
         if not self.missing:
             while self.unsent:
@@ -155,18 +157,18 @@ class RequestTable(Core):
         mail, self._outbox = self._outbox, []
         return mail
 
-    def patience(self) -> float:
+    def poll_timeout(self) -> float:
         return 0.05 if self._deadlines else math.inf
 
     def reset(self, now: float) -> None:
-        self._follow(Roster(members=[]), now)
+        self._follow(ClusterStatus(members=[]), now)
         self._outbox.clear()
 
     def _send(self, request: Request) -> None:
         del self.unsent[request]
         request.tokenizer, detokenizer = self._pick("tokenizer"), self._pick("detokenizer")
         request.route = Route(
-            request=request.id,
+            request_id=request.id,
             attempt=next(self._attempts),
             gateway=self.id,
             detokenizer=detokenizer,
@@ -175,11 +177,11 @@ class RequestTable(Core):
         )
         self._by_attempt[request.route.attempt] = request
         ask = request.ask.model_copy(update={"output": list(request.output)})
-        encoding = Encode(route=request.route, ask=ask, patience=self._settings.recovery_timeout)
+        encoding = Encode(route=request.route, request=ask, recovery_timeout=self._settings.recovery_timeout)
         self._outbox.append((request.tokenizer, encoding))
 
     def _pick(self, role: Role) -> str:
-        members = [member.id for member in self.roster.members if member.role == role]
+        members = [member.id for member in self.cluster.members if member.role == role]
         self._rng.shuffle(members)  # idle gateways would otherwise all pick the same
         chosen = min(members, key=self._load.__getitem__)
         self._load[chosen] += 1
@@ -190,35 +192,43 @@ class RequestTable(Core):
             self._outbox.append((HUB, Cancel(attempt=accepted.attempt)))  # its first cancel overtook it
             return
         self._load[request.tokenizer or ""] -= 1
-        first, request.prompt_tokens, request.tokenizer = request.prompt_tokens is None, accepted.prompt_tokens, None
+        first, request.prompt_tokens, request.tokenizer = (
+            request.prompt_tokens is None,
+            accepted.num_prompt_tokens,
+            None,
+        )
         if first:
-            request.listener(Piece())
+            request.listener(OutputChunk())
 
     def _deliver(self, output: Output, now: float) -> None:
         last_rows = {attempt: row for row, attempt in enumerate(output.attempts)} if output.ends else {}
         delivered = 0
-        for row, (attempt, token, text) in enumerate(zip(output.attempts, output.tokens, output.texts, strict=True)):
+        for row, (attempt, token, text) in enumerate(zip(output.attempts, output.token_ids, output.texts, strict=True)):
             if (request := self._by_attempt.get(attempt)) is None:
                 continue  # cancelled since it was accepted, and the scheduler has been told
-            piece = Piece(text, [token], output.extras.get(row, NO_EXTRA))
+            piece = OutputChunk(text, [token], output.extras.get(row, NO_EXTRA))
             (self.metrics.token_gap if request.output else self.metrics.first_token).observe(now - request.heard)
             if request.ask.sampling.max_tokens == 0:  # only its prompt's scores were wanted
-                piece = Piece(extra=Extra(echo=piece.extra.echo, prompt_logprobs=piece.extra.prompt_logprobs))
+                piece = OutputChunk(
+                    extra=OutputExtras(echo=piece.extra.echo, prompt_logprobs=piece.extra.prompt_logprobs)
+                )
             request.output += piece.token_ids
-            request.fruitless, request.heard, delivered = 0, now, delivered + len(piece.token_ids)
+            request.failed_attempts, request.heard, delivered = 0, now, delivered + len(piece.token_ids)
             request.reasoning_tokens += bool(piece.extra.reasoning)
             if (end := output.ends.get(attempt)) and last_rows[attempt] == row:
                 piece.finish_reason, piece.at_stop_string = (
-                    end.reason if piece.token_ids else "length",
+                    end.finish_reason if piece.token_ids else "length",
                     end.at_stop_string,
                 )
-                piece.usage = self._finish(request, end.cached_tokens, now)
+                piece.usage = self._finish(request, end.num_cached_tokens, now)
             request.listener(piece)
         self.metrics.generation_tokens.inc(delivered)
 
-    def _answer(self, request: Request, answer: Answer, now: float) -> None:
+    def _answer(self, request: Request, answer: DirectResult, now: float) -> None:
         usage = self._finish(request, 0, now)
-        request.listener(Piece(answer.text, answer.tokens, finish_reason="stop", usage=usage, vector=answer.vector))
+        request.listener(
+            OutputChunk(answer.text, answer.token_ids, finish_reason="stop", usage=usage, vector=answer.embedding)
+        )
 
     def _finish(self, request: Request, cached_tokens: int, now: float) -> Usage:
         usage = Usage(request.prompt_tokens or 0, len(request.output), cached_tokens, request.reasoning_tokens)
@@ -229,11 +239,11 @@ class RequestTable(Core):
         self._close(request, "finished")
         return usage
 
-    def _follow(self, roster: Roster, now: float) -> None:
-        lost = {member.id for member in self.roster.members} - {member.id for member in roster.members}
+    def _follow(self, roster: ClusterStatus, now: float) -> None:
+        lost = {member.id for member in self.cluster.members} - {member.id for member in roster.members}
         if not self.missing:
             self._missing_since = now
-        self.roster = roster
+        self.cluster = roster
         self.missing = [role for role in NEEDED if all(member.role != role for member in roster.members)]
         for request in list(self._by_attempt.values()) if lost else ():
             if request.route and (request.tokenizer in lost or request.route.detokenizer in lost):
@@ -242,9 +252,9 @@ class RequestTable(Core):
             del self._load[member]
 
     def _retry(self, request: Request) -> None:
-        request.fruitless += 1
-        if request.fruitless >= MAX_FRUITLESS_ATTEMPTS:
-            cause = f"a service was lost in each of {request.fruitless} attempts at this request"
+        request.failed_attempts += 1
+        if request.failed_attempts >= MAX_FAILED_ATTEMPTS:
+            cause = f"a service was lost in each of {request.failed_attempts} attempts at this request"
             self.fail(request, RequestError(cause, "internal"))
         else:
             log.info("recovering", request=request.id, completion_tokens=len(request.output))
@@ -271,6 +281,6 @@ class RequestTable(Core):
                 self._outbox.append((HUB, Cancel(attempt=route.attempt)))
 
 
-def _identity(model: ModelCard, ask: Ask) -> tuple[object, ...]:
+def _identity(model: ModelInfo, ask: InferenceRequest) -> tuple[object, ...]:
     """What must stay the same for a reply to go on."""
-    return model.fingerprint, model.commit, model.weights, model.rope, model.adapter_digest(ask.model)
+    return model.fingerprint, model.commit, model.weights_digest, model.rope, model.adapter_digest(ask.model)

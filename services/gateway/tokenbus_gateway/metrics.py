@@ -4,8 +4,8 @@ from collections import Counter as Tally
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from tokenbus_common.protocol.control import SERVICES, Roster
-from tokenbus_common.protocol.scheduling import Notice
+from tokenbus_common.protocol.control import SERVICES, ClusterStatus
+from tokenbus_common.protocol.scheduling import MetricEvent
 
 SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2, 5)]
 
@@ -39,16 +39,16 @@ class Metrics:
         self._sequences = gauge("cluster_sequences", "Sequences in the scheduler.", "state")
         self._blocks = gauge("cluster_kv_blocks", "KV blocks of all workers.", "state")
 
-    def note(self, notice: Notice) -> None:
+    def note(self, notice: MetricEvent) -> None:
         if notice.event == "started":
-            self._queue_time.observe(notice.seconds)
+            self._queue_time.observe(notice.queue_seconds)
         elif notice.event == "drafted":
-            self._drafted.inc(notice.drafted)
-            self._accepted.inc(notice.accepted)
+            self._drafted.inc(notice.num_draft_tokens)
+            self._accepted.inc(notice.num_accepted_tokens)
         else:
             (self._preemptions if notice.event == "preempted" else self.recoveries).inc()
 
-    def render(self, roster: Roster, open_requests: int) -> bytes:
+    def render(self, roster: ClusterStatus, open_requests: int) -> bytes:
         self._open.set(open_requests)
         roles = Tally(member.role for member in roster.members)
         for role in SERVICES:

@@ -12,11 +12,11 @@ from pydantic import BaseModel, Field, StrictInt, TypeAdapter, ValidationError
 
 from tokenbus_common.bus.keys import read_key
 from tokenbus_common.errors import FatalError, RequestError, explain
-from tokenbus_common.protocol.output import Extra
-from tokenbus_common.protocol.request import MAX_REQUEST_BYTES, Ask
+from tokenbus_common.protocol.output import OutputExtras
+from tokenbus_common.protocol.request import MAX_REQUEST_BYTES, InferenceRequest
 from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway.core import Caller, Request, RequestTable
-from tokenbus_gateway.output import NO_EXTRA, Piece
+from tokenbus_gateway.output import NO_EXTRA, OutputChunk
 
 VERSION = 1
 LEASE_SECONDS = 15.0
@@ -58,7 +58,7 @@ class _Client:
     requests: dict[int, Request] = field(default_factory=dict)
 
 
-class SdkPort:
+class SdkServer:
     def __init__(self, table: RequestTable, settings: GatewaySettings) -> None:
         self._table, self._loop = table, asyncio.get_running_loop()
         self._clients: dict[bytes, _Client] = {}
@@ -137,7 +137,7 @@ class SdkPort:
         try:
             self._table.admission.check_size(size, self._table.model)
             listener = partial(self._forward, identity, client, command.id)
-            ask, caller = Ask.model_validate(command.request), Caller(client.tenant, command.traceparent)
+            ask, caller = InferenceRequest.model_validate(command.request), Caller(client.tenant, command.traceparent)
             client.requests[command.id] = self._table.open(ask, listener, client.heard, caller)
         except ValidationError as error:
             return self._refuse(identity, command.id, "invalid_request", explain(error))
@@ -145,7 +145,7 @@ class SdkPort:
             return self._refuse(identity, command.id, error.code, str(error))
         return self._reply(identity, {"type": "opened", "id": command.id})
 
-    def _forward(self, identity: bytes, client: _Client, request_id: int, event: Piece | RequestError) -> None:
+    def _forward(self, identity: bytes, client: _Client, request_id: int, event: OutputChunk | RequestError) -> None:
         if isinstance(event, RequestError):
             del client.requests[request_id]
             self._refuse(identity, request_id, event.code, str(event))
@@ -194,7 +194,7 @@ class SdkPort:
         self._expiry = self._loop.call_later(LEASE_SECONDS / 5, self._expire_leases)
 
 
-def _fields(extra: Extra) -> dict[str, Any]:
+def _fields(extra: OutputExtras) -> dict[str, Any]:
     """Those that are not empty. The protocol has a map for each token, where the bus has columns."""
     scored = {"logprobs": extra.logprobs, "prompt_logprobs": extra.prompt_logprobs}
     fields = extra.model_dump(exclude=set(scored), exclude_defaults=True)

@@ -12,22 +12,22 @@ import uvicorn
 import uvloop
 
 from tokenbus_common.bus.address import BusAddress
-from tokenbus_common.bus.connection import Link
-from tokenbus_common.bus.heartbeat import Pulse
-from tokenbus_common.bus.service_loop import MemberShell
+from tokenbus_common.bus.connection import BusConnection
+from tokenbus_common.bus.heartbeat import Heartbeater
+from tokenbus_common.bus.service_loop import ServiceLoop
 from tokenbus_common.errors import FatalError, RequestError
 from tokenbus_common.logs import log
 from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.app import create_app
-from tokenbus_gateway.sdk_server import SdkPort
+from tokenbus_gateway.sdk_server import SdkServer
 
 STALL_SECONDS = 60  # a client that takes nothing of what waits for it for this long is cut off
 BURST_SECONDS = 0.005  # of a backlog on the bus is read at once, so that a client gets its tokens in fewer writes
 KEEP_ALIVE_SECONDS = 75  # past the idle time of common proxies, which would otherwise send into a closing connection
 
 
-def run_gateway(settings: GatewaySettings, address: BusAddress, pulse: Pulse) -> None:
+def run_gateway(settings: GatewaySettings, address: BusAddress, pulse: Heartbeater) -> None:
     uvloop.run(_serve(settings, address, pulse))
 
 
@@ -47,7 +47,7 @@ class _HttpServer(uvicorn.Server):
                 await asyncio.wait_for(self.drained.wait(), 1)
 
 
-async def _serve(settings: GatewaySettings, address: BusAddress, pulse: Pulse) -> None:
+async def _serve(settings: GatewaySettings, address: BusAddress, pulse: Heartbeater) -> None:
     try:
         family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
         listener = socket.create_server((settings.host, settings.port), family=family, backlog=4096)
@@ -57,7 +57,7 @@ async def _serve(settings: GatewaySettings, address: BusAddress, pulse: Pulse) -
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # each connection inherits it
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * STALL_SECONDS)
     table = RequestTable(settings, random.SystemRandom(), time.monotonic())
-    sdk_port, shell = SdkPort(table, settings), MemberShell("gateway", table, address, pulse)
+    sdk_port, shell = SdkServer(table, settings), ServiceLoop("gateway", table, address, pulse)
     options = uvicorn.Config(
         create_app(table, settings),
         ssl_certfile=settings.ssl_certfile,
@@ -89,26 +89,26 @@ async def _serve(settings: GatewaySettings, address: BusAddress, pulse: Pulse) -
     shell.leave()
 
 
-async def _follow_bus(shell: MemberShell, table: RequestTable) -> None:
+async def _follow_bus(shell: ServiceLoop, table: RequestTable) -> None:
     loop, woken, watched = asyncio.get_running_loop(), asyncio.Event(), list[int]()
 
-    def watch(link: Link | None) -> None:
+    def watch(link: BusConnection | None) -> None:
         while watched:
             loop.remove_reader(watched.pop())
         watched.extend(each.FD for each in (link.sockets if link else ()))
         for descriptor in watched:
             loop.add_reader(descriptor, woken.set)
 
-    shell.on_link, table.wake = watch, woken.set
+    shell.on_connection, table.wake = watch, woken.set
     while True:
         woken.clear()
         until = time.monotonic() + BURST_SECONDS
-        while (more := shell.turn(0)) and time.monotonic() < until:
+        while (more := shell.run_once(0)) and time.monotonic() < until:
             pass
         if more:
             await asyncio.sleep(0)
         else:  # a ZeroMQ socket signals again only once it has been found empty
-            timer = loop.call_later(shell.patience(), woken.set)
+            timer = loop.call_later(shell.poll_timeout(), woken.set)
             await woken.wait()
             timer.cancel()
 

@@ -6,7 +6,7 @@ import math
 from tokenbus_scheduler.sequence import Sequence
 
 
-class Line:
+class WaitingQueue:
     def __init__(self) -> None:
         self._queued: set[Sequence] = set()
         self._heap: list[tuple[tuple[int, int], Sequence]] = []  # may still hold some that have left the queue
@@ -15,7 +15,7 @@ class Line:
 
     def add(self, sequence: Sequence) -> None:
         self._queued.add(sequence)
-        heapq.heappush(self._heap, (sequence.turn, sequence))
+        heapq.heappush(self._heap, (sequence.queue_key, sequence))
 
     def first(self) -> Sequence | None:
         while self._heap and self._heap[0][1] not in self._queued:
@@ -33,13 +33,13 @@ class Line:
             self._heap = [entry for entry in self._heap if entry[1] in self._queued]
             heapq.heapify(self._heap)
 
-    def strand(self, sequence: Sequence, now: float) -> None:
-        deadline = self._stranded[sequence] = now + sequence.patience
+    def park(self, sequence: Sequence, now: float) -> None:
+        deadline = self._stranded[sequence] = now + sequence.recovery_timeout
         self._next_expiry = min(self._next_expiry, deadline)
 
-    def rescue(self, room: int) -> None:
+    def unpark(self, room: int) -> None:
         """Queue the stranded that a group of that length can hold."""
-        for sequence in [each for each in self._stranded if each.need <= room]:
+        for sequence in [each for each in self._stranded if each.required_len <= room]:
             del self._stranded[sequence]
             self.add(sequence)
 

@@ -7,8 +7,8 @@ from typing import Any
 import jinja2
 
 from tokenbus_common.errors import FatalError, RequestError
-from tokenbus_common.model.info import ModelCard
-from tokenbus_common.protocol.records import Reading
+from tokenbus_common.model.info import ModelInfo
+from tokenbus_common.protocol.records import ParserConfig
 from tokenbus_common.protocol.request import Chat, ChatMessage, NamedTool, Tool
 from tokenbus_common.text.tool_formats import TOOL_FORMATS
 from tokenbus_tokenizer.encoder import Encoder
@@ -19,7 +19,7 @@ RESERVED = {"conversation", "conversations", "messages", "tools", "chat_template
 
 
 class Template:
-    def __init__(self, encoder: Encoder, model: ModelCard) -> None:
+    def __init__(self, encoder: Encoder, model: ModelInfo) -> None:
         self._tokenizer, own = encoder.tokenizer, encoder.tokenizer.chat_template
         self._source: str = model.chat_template or (own.get("default", "") if isinstance(own, dict) else own or "")
         named = own.get("tool_use") if isinstance(own, dict) and not model.chat_template else None
@@ -53,20 +53,20 @@ class Template:
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise RequestError(f"the chat template refuses these messages: {error}") from None
 
-    def reading(self, chat: Chat, prompt: str, constrained: bool, salt: int) -> Reading:
+    def reading(self, chat: Chat, prompt: str, constrained: bool, salt: int) -> ParserConfig:
         """A grammar rules from the first token on, which leaves no room for reasoning, and its spaces must stay."""
         thinks = "</think>" in self._source and not constrained
         reasoning = "off" if not thinks else "begun" if prompt.rstrip().endswith("<think>") else "possible"
         tools = [tool.function.name for tool in chat.tools if chat.tool_choice != "none"]
         if not tools:
-            return Reading(reasoning=reasoning, new_text=not constrained)
-        return Reading(
+            return ParserConfig(reasoning=reasoning, strip_prefix_space=not constrained)
+        return ParserConfig(
             reasoning=reasoning,
             tool_format=self.tool_format,
-            tools=tools,
+            tool_names=tools,
             parallel_calls=several_calls(chat),
             call_salt=salt,
-            new_text=not constrained,
+            strip_prefix_space=not constrained,
         )
 
     def _spell_tools_out(self, messages: list[Json], tools: list[Json]) -> list[Json]:

@@ -10,8 +10,8 @@ from typing import Any
 from llguidance import LLMatcher
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.protocol.request import Structure, Tool
-from tokenbus_common.text.grammar import CACHED_GRAMMARS, Matchers
+from tokenbus_common.protocol.request import StructuredOutputs, Tool
+from tokenbus_common.text.grammar import CACHED_GRAMMARS, GrammarCompiler
 from tokenbus_common.text.tool_formats.interface import ToolFormat
 
 MAX_SECONDS = 0.2  # of processor time to compile a grammar, which a worker spends again between two steps
@@ -23,7 +23,7 @@ def _styled(schema: dict[str, Any]) -> str:
     return json.dumps({**schema, "x-guidance": JSON_STYLE})
 
 
-def structure_grammar(structure: Structure) -> str:
+def structure_grammar(structure: StructuredOutputs) -> str:
     if structure.regex is not None:
         return LLMatcher.grammar_from_regex(structure.regex)
     if structure.choice:
@@ -53,7 +53,7 @@ def call_grammar(tools: list[Tool], several: bool, form: ToolFormat, added_token
 
 
 @functools.lru_cache(CACHED_GRAMMARS)  # of those that have passed
-def vet(grammar: str, matchers: Matchers) -> None:
+def validate_grammar(grammar: str, matchers: GrammarCompiler) -> None:
     began = time.thread_time()
     matcher = matchers.compile(grammar)
     if matcher.is_error():

@@ -5,26 +5,26 @@ from hashlib import blake2b
 
 from tokenbus_common.errors import RequestError
 from tokenbus_common.model.files import ModelFiles
-from tokenbus_common.model.info import ModelCard
-from tokenbus_common.protocol.output import Answer
-from tokenbus_common.protocol.records import Reading
-from tokenbus_common.protocol.request import Ask
+from tokenbus_common.model.info import ModelInfo
+from tokenbus_common.protocol.output import DirectResult
+from tokenbus_common.protocol.records import ParserConfig
+from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_common.protocol.scheduling import Encode, Submit
-from tokenbus_common.text.grammar import Matchers
+from tokenbus_common.text.grammar import GrammarCompiler
 from tokenbus_common.text.tool_formats import TOOL_FORMATS
 from tokenbus_tokenizer.chat import Template, forced_tools, several_calls
 from tokenbus_tokenizer.checks import check, check_tokens, prompt_limit
 from tokenbus_tokenizer.encoder import Encoder
-from tokenbus_tokenizer.grammars import call_grammar, structure_grammar, vet
+from tokenbus_tokenizer.grammars import call_grammar, structure_grammar, validate_grammar
 
 
-class Preparer:
-    def __init__(self, files: ModelFiles, model: ModelCard, trust_remote_code: bool = False) -> None:
+class InputProcessor:
+    def __init__(self, files: ModelFiles, model: ModelInfo, trust_remote_code: bool = False) -> None:
         self.model, self._files, self._encoder = model, files, Encoder(files, trust_remote_code)
         self._template = Template(self._encoder, model)
 
-    def prepare(self, request: Encode) -> Submit | Answer:
-        ask, model, attempt = request.ask, self.model, request.route.attempt
+    def prepare(self, request: Encode) -> Submit | DirectResult:
+        ask, model, attempt = request.request, self.model, request.route.attempt
         if ask.adapter_digest not in (None, model.adapter_digest(ask.model)):
             raise RequestError("the adapter has changed since the reply began", "unavailable")
         adapter = model.adapter_named(ask.model)
@@ -33,39 +33,41 @@ class Preparer:
         check_tokens("prompt", prompt, model)
         if ask.task in ("tokenize", "detokenize"):
             text = self._encoder.decode(prompt) if ask.task == "detokenize" else ""
-            return Answer(attempt=attempt, tokens=prompt, text=text)
-        if model.embeds != (ask.task == "embed"):
+            return DirectResult(attempt=attempt, token_ids=prompt, text=text)
+        if model.is_embedding_model != (ask.task == "embed"):
             raise RequestError(
-                f"{model.name} gives {'embeddings, not text' if model.embeds else 'text, not embeddings'}"
+                f"{model.name} gives {'embeddings, not text' if model.is_embedding_model else 'text, not embeddings'}"
             )
 
-        grammar, reading = self._grammar(ask), Reading()
+        grammar, reading = self._grammar(ask), ParserConfig()
         if ask.chat and isinstance(given, str):
             salt = int.from_bytes(blake2b(f"{ask.sampling.seed} {given}".encode(), digest_size=7).digest())
             reading = self._template.reading(ask.chat, given, bool(grammar), salt)
-        ends = [*model.end_tokens, *self._encoder.end_tokens] if grammar or not ask.sampling.ignore_eos else []
-        ends += self._matchers.end_tokens if grammar else []
+        ends = [*model.eos_token_ids, *self._encoder.end_tokens] if grammar or not ask.sampling.ignore_eos else []
+        ends += self._matchers.eos_token_ids if grammar else []
         submit = Submit(
             route=request.route,
-            prompt=_truncated(prompt, ask),
-            output=ask.output,
+            prompt_token_ids=_truncated(prompt, ask),
+            output_token_ids=ask.output,
             sampling=ask.sampling,
-            stop_tokens=sorted({*ask.sampling.stop_token_ids, *(token for token in ends if token < model.vocabulary)}),
-            patience=request.patience,
+            stop_token_ids=sorted(
+                {*ask.sampling.stop_token_ids, *(token for token in ends if token < model.vocab_size)}
+            ),
+            recovery_timeout=request.recovery_timeout,
             grammar=grammar,
-            reading=reading,
-            adapter=model.adapters.index(adapter) if adapter else None,
+            parser_config=reading,
+            adapter_index=model.adapters.index(adapter) if adapter else None,
         )
         check(submit, model, ask.choices)
         return submit
 
-    def _tokens(self, text: str, ask: Ask) -> list[int]:
+    def _tokens(self, text: str, ask: InferenceRequest) -> list[int]:
         must_fit = ask.task != "tokenize" and not ask.sampling.truncate_prompt_tokens
         if must_fit and len(text) > self.model.max_input_tokens * self._encoder.longest_token:
             raise RequestError(f"the prompt has {len(text)} characters; {prompt_limit(self.model)}")
         return self._encoder.encode(text, ask.add_special_tokens and not ask.chat)  # a template writes its own
 
-    def _grammar(self, ask: Ask) -> str | None:
+    def _grammar(self, ask: InferenceRequest) -> str | None:
         structure, tools = ask.sampling.structured_outputs, forced_tools(ask.chat) if ask.chat else []
         if tools and ask.chat:  # a call leaves no answer for a structure to apply to
             form = TOOL_FORMATS[self._template.tool_format]
@@ -76,17 +78,17 @@ class Preparer:
             return None
         if ask.sampling.min_tokens:
             raise RequestError("min_tokens cannot be used with a grammar, which decides where the reply ends")
-        if not self.model.end_tokens:
+        if not self.model.eos_token_ids:
             raise RequestError("a grammar needs an end token, and this model's config.json names none")
-        vet(grammar, self._matchers)
+        validate_grammar(grammar, self._matchers)
         return grammar
 
     @cached_property
-    def _matchers(self) -> Matchers:
-        return Matchers(self._files, self.model)
+    def _matchers(self) -> GrammarCompiler:
+        return GrammarCompiler(self._files, self.model)
 
 
-def _truncated(prompt: list[int], ask: Ask) -> list[int]:
+def _truncated(prompt: list[int], ask: InferenceRequest) -> list[int]:
     """A reply continues the prompt's end. An embedding is of its start, with the closing special token."""
     most = ask.sampling.truncate_prompt_tokens
     if most is None or len(prompt) <= most:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tokenbus_common.bus.address import is_loopback
-from tokenbus_common.bus.connection import LinkLostError
+from tokenbus_common.bus.connection import ConnectionLostError
 from tokenbus_common.errors import FatalError
 from tokenbus_common.settings import RankSettings
 
@@ -23,19 +23,19 @@ def share(count: int, part: int, parts: int) -> range:
     return range(count * part // parts, count * (part + 1) // parts)
 
 
-class Ranks:
+class ParallelGroup:
     """Until the ranks have met, a collective gives a result of the right shape, which lets each warm up alone."""
 
     def __init__(self, settings: RankSettings, collectives: str) -> None:
-        self.rank, self.size = settings.rank, settings.world_size
-        self.capturable = self.size == 1 or collectives != "gloo"
+        self.rank, self.world_size = settings.rank, settings.world_size
+        self.capturable = self.world_size == 1 or collectives != "gloo"
         self._settings, self._collectives, self._met = settings, collectives, False
         local = is_loopback(settings.master_addr)
         place = f"{socket.gethostname() if local else settings.master_addr}:{settings.master_port}"
-        self.group = place if self.size > 1 else f"{socket.gethostname()}/{os.getpid()}-{os.urandom(2).hex()}"
-        if self.size > 1 and local:  # else gloo listens on the host's outer address
+        self.name = place if self.world_size > 1 else f"{socket.gethostname()}/{os.getpid()}-{os.urandom(2).hex()}"
+        if self.world_size > 1 and local:  # else gloo listens on the host's outer address
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-        self._host = self._host_store() if self.size > 1 and self.rank == 0 else None
+        self._host = self._host_store() if self.world_size > 1 and self.rank == 0 else None
 
     def _host_store(self) -> dist.TCPStore:
         """Rank 0 keeps the store open through all meetings, and on --master-addr alone."""
@@ -46,42 +46,42 @@ class Ranks:
             raise FatalError(f"rank 0 cannot listen on {address[0]}:{address[1]}: {error.strerror}") from None
         return dist.TCPStore(*address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
-    def share(self, count: int) -> range:
-        return share(count, self.rank, self.size)
+    def shard_range(self, count: int) -> range:
+        return share(count, self.rank, self.world_size)
 
-    def share_heads(self, queries: int, kv: int) -> tuple[range, range]:
+    def shard_heads(self, queries: int, kv: int) -> tuple[range, range]:
         """This rank's query heads and KV heads. Where ranks outnumber KV heads, several hold a copy of one."""
         group = queries // kv
-        if self.size <= kv:
-            own = self.share(kv)
+        if self.world_size <= kv:
+            own = self.shard_range(kv)
             return range(own.start * group, own.stop * group), own
-        if self.size > queries:
-            raise FatalError(f"a model with {queries} attention heads cannot be split over {self.size} ranks")
-        head = next(head for head in range(kv) if self.rank in share(self.size, head, kv))
-        holders = share(self.size, head, kv)
+        if self.world_size > queries:
+            raise FatalError(f"a model with {queries} attention heads cannot be split over {self.world_size} ranks")
+        head = next(head for head in range(kv) if self.rank in share(self.world_size, head, kv))
+        holders = share(self.world_size, head, kv)
         own = share(group, self.rank - holders.start, len(holders))
         return range(head * group + own.start, head * group + own.stop), range(head, head + 1)
 
-    def meet(self, meeting: str, seconds: float) -> None:
+    def init(self, meeting: str, seconds: float) -> None:
         """After that many seconds, waiting for another rank fails: here, and in every collective."""
-        if self.size > 1:
+        if self.world_size > 1:
             timeout = timedelta(seconds=seconds)
             with _rank_may_be_lost():
                 address = self._settings.master_addr, self._settings.master_port
                 store = dist.PrefixStore(meeting, dist.TCPStore(*address, timeout=timeout))
                 dist.init_process_group(
-                    self._collectives, store=store, rank=self.rank, world_size=self.size, timeout=timeout
+                    self._collectives, store=store, rank=self.rank, world_size=self.world_size, timeout=timeout
                 )
             self._met = True
 
-    def part(self) -> None:
+    def destroy(self) -> None:
         if self._met:
             self._met = False
             with suppress(RuntimeError):
                 dist.group.WORLD.abort()  # type: ignore[union-attr]  # a plain destroy may wait for the lost rank
             dist.destroy_process_group()
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         if not self._met:
             return x
         if self._collectives == "gloo":  # its ring adds in an order that depends on a row's place in the batch
@@ -91,14 +91,16 @@ class Ranks:
             dist.all_reduce(x)
         return x
 
-    def join_columns(self, x: Tensor, width: int) -> Tensor:
+    def all_gather(self, x: Tensor, width: int) -> Tensor:
         """Each rank has its share of `width` columns, and gets them all."""
-        if self.size == 1:
+        if self.world_size == 1:
             return x
-        parts = self._gather(F.pad(x, (0, -(-width // self.size) - x.shape[1])))
-        return torch.cat([part[:, : len(share(width, rank, self.size))] for rank, part in enumerate(parts)], dim=1)
+        parts = self._gather(F.pad(x, (0, -(-width // self.world_size) - x.shape[1])))
+        return torch.cat(
+            [part[:, : len(share(width, rank, self.world_size))] for rank, part in enumerate(parts)], dim=1
+        )
 
-    def agree(self, x: Tensor) -> None:
+    def broadcast(self, x: Tensor) -> None:
         """Take rank 0's values: unlike hardware may sample unlike tokens from the same logits."""
         if self._met:
             with _rank_may_be_lost():
@@ -106,8 +108,8 @@ class Ranks:
 
     def _gather(self, x: Tensor) -> list[Tensor]:
         if not self._met:
-            return [x] * self.size
-        parts = list(x.new_empty(self.size, *x.shape))
+            return [x] * self.world_size
+        parts = list(x.new_empty(self.world_size, *x.shape))
         with _rank_may_be_lost():
             dist.all_gather(parts, x.contiguous())
         return parts
@@ -120,4 +122,4 @@ def _rank_may_be_lost() -> Iterator[None]:
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:  # gloo raises nothing narrower
-        raise LinkLostError(f"another rank did not answer: {str(error).splitlines()[0]}") from None
+        raise ConnectionLostError(f"another rank did not answer: {str(error).splitlines()[0]}") from None

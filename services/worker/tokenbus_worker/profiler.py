@@ -17,8 +17,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from tokenbus_common.logs import log
-from tokenbus_common.protocol.codec import MAX_MESSAGE_BYTES, Mail
-from tokenbus_common.protocol.control import HUB, Excuse
+from tokenbus_common.protocol.codec import MAX_MESSAGE_BYTES, Outbox
+from tokenbus_common.protocol.control import HUB, ExtendTimeout
 from tokenbus_common.protocol.operator import Profile, TracePart
 from tokenbus_common.protocol.steps import Step
 from tokenbus_common.settings import SharedSettings
@@ -49,22 +49,22 @@ class Profiler:
         self._order: _Order | None = None
         self._part: _Part | None = None
 
-    def begin(self, operator: str, asked: Profile, shared: SharedSettings, now: float) -> Mail:
+    def begin(self, operator: str, asked: Profile, shared: SharedSettings, now: float) -> Outbox:
         """The latest order wins: a worker cannot tell whether the operator of an earlier one is still there."""
         earlier = self._order
         self.drop()
         self._order = _Order(operator, asked.steps, now + asked.seconds, PART_SHARE * shared.member_timeout)
         log.info("profiling", steps=asked.steps)
-        ousted: Mail = (
+        ousted: Outbox = (
             [(earlier.operator, TracePart(last=True, failure="another operator took over"))] if earlier else []
         )
-        return [*ousted, (HUB, Excuse(seconds=shared.step_timeout))]
+        return [*ousted, (HUB, ExtendTimeout(seconds=shared.step_timeout))]
 
-    def cancel(self, operator: str) -> Mail:
+    def cancel(self, operator: str) -> Outbox:
         if self._order is None or self._order.operator != operator:
             return []
         self.drop()
-        return [(HUB, Excuse(seconds=0))]
+        return [(HUB, ExtendTimeout(seconds=0))]
 
     def drop(self) -> None:
         part, self._order, self._part = self._part, None, None
@@ -78,13 +78,15 @@ class Profiler:
             yield
             return
         started = time.monotonic()
-        with record_function(f"step {step.number}: {len(step.sequences)} sequences, {sum(step.counts)} tokens"):
+        with record_function(
+            f"step {step.number}: {len(step.sequence_ids)} sequences, {sum(step.num_scheduled_tokens)} tokens"
+        ):
             yield
         self._order.steps -= 1
         part.steps += 1
         part.seconds += time.monotonic() - started
 
-    def tick(self, now: float) -> Mail:
+    def tick(self, now: float) -> Outbox:
         if (order := self._order) is None:
             return []
         part, last = self._part, order.steps <= 0 or now >= order.deadline
@@ -100,7 +102,7 @@ class Profiler:
         if not news.last:
             return [(order.operator, news)]
         self._order = None
-        return [(order.operator, news), (HUB, Excuse(seconds=0))]
+        return [(order.operator, news), (HUB, ExtendTimeout(seconds=0))]
 
     def _open_part(self, order: _Order) -> _Part | None:
         if self._part is None and not order.failure:

@@ -15,7 +15,7 @@ from tokenbus_cli.commands.profile import _record
 from tokenbus_cli.main import app
 from tokenbus_cli.process import private_bus
 from tokenbus_common.errors import FatalError
-from tokenbus_common.protocol.control import Roster
+from tokenbus_common.protocol.control import ClusterStatus
 from tokenbus_common.settings import BusSettings, ProfileSettings, SharedSettings
 
 
@@ -56,7 +56,9 @@ def test_a_trace_that_cannot_be_had_ends_with_the_reason(bus, flags, cause):
 
 
 def test_a_worker_that_leaves_ends_the_wait():
-    visit = SimpleNamespace(send=lambda *_: None, messages=lambda _: [Roster(members=[])], shared=SharedSettings())
+    visit = SimpleNamespace(
+        send=lambda *_: None, messages=lambda _: [ClusterStatus(members=[])], shared=SharedSettings()
+    )
     with pytest.raises(FatalError, match="left the bus"):
         _record(visit, "worker", ProfileSettings())
 

@@ -5,12 +5,12 @@ import zmq
 
 from tests.servers import free_ports, until
 from tokenbus_common.bus.address import BusAddress
-from tokenbus_common.bus.connection import Link, LinkLostError
+from tokenbus_common.bus.connection import BusConnection, ConnectionLostError
 from tokenbus_common.bus.hub import Hub
 from tokenbus_common.bus.keys import generate_keys
 from tokenbus_common.errors import FatalError
 from tokenbus_common.protocol.codec import decode
-from tokenbus_common.protocol.control import HUB, PROTOCOL, Excuse, Gone, Hello, Ready
+from tokenbus_common.protocol.control import HUB, PROTOCOL, ExtendTimeout, Hello, MemberLeft, Ready
 from tokenbus_common.protocol.scheduling import Cancel
 from tokenbus_common.settings import BusSettings
 
@@ -30,7 +30,7 @@ class Bus:
         return until(self.turn).pop(0)
 
     def dial(self, protocol=PROTOCOL, address=None):
-        self.links.append(link := Link(address or self.address, "worker"))
+        self.links.append(link := BusConnection(address or self.address, "worker"))
         link.send(HUB, Hello(protocol=protocol, role="worker", host="", pid=0))
         return link
 
@@ -66,7 +66,7 @@ def test_a_message_for_a_member_is_passed_on_with_its_sender(bus):
 def test_a_closed_link_is_noticed_with_no_time_passing(bus):
     link = bus.member()
     bus.links.pop().close()
-    assert bus.heard() == (link.id, Gone(reason="its connection closed"))
+    assert bus.heard() == (link.id, MemberLeft(reason="its connection closed"))
 
 
 def test_a_silent_member_is_dismissed_and_then_ignored(bus):
@@ -75,7 +75,7 @@ def test_a_silent_member_is_dismissed_and_then_ignored(bus):
         assert bus.inbox == []
         bus.now += 1
         bus.turn()
-    assert bus.heard()[1].type == "gone"
+    assert bus.heard()[1].type == "member_left"
     link.send(HUB, Cancel(attempt=5))
     assert bus.next_for(link)[1].type == "dismiss"
     assert bus.dial().id == bus.heard()[0]
@@ -83,14 +83,14 @@ def test_a_silent_member_is_dismissed_and_then_ignored(bus):
 
 def test_an_excused_member_may_be_silent_for_that_much_longer(bus):
     link = bus.member()
-    for message in (Excuse(seconds=3), Cancel(attempt=5)):
+    for message in (ExtendTimeout(seconds=3), Cancel(attempt=5)):
         link.send(HUB, message)
     assert bus.heard()[1] == Cancel(attempt=5)
     for _ in range(8):
         assert bus.inbox == []
         bus.now += 1
         bus.turn()
-    assert bus.heard()[1].type == "gone"
+    assert bus.heard()[1].type == "member_left"
 
 
 def test_a_hub_that_stood_still_blames_nobody(bus):
@@ -116,7 +116,7 @@ def test_knowing_the_public_key_is_not_enough(bus, tmp_path):
 def test_a_member_with_another_key_learns_that_the_handshake_failed(bus, tmp_path):
     generate_keys(tmp_path / "other")
     link = bus.dial(address=BusAddress.parse(BusSettings(bus=bus.address.name, bus_key=tmp_path / "other/bus.key")))
-    with pytest.raises(LinkLostError, match="--bus-key"):
+    with pytest.raises(ConnectionLostError, match="--bus-key"):
         link.receive(60)
 
 

@@ -72,7 +72,7 @@ def hub(tiny_model, tmp_path, monkeypatch):
 def everything(cache):
     """What a scheduler and then a worker on its host fetch."""
     settings = ModelSettings(download_dir=cache, lora_adapters="tuned=our/adapter")
-    card = ModelFiles("our/model", None, None, cache).card("our/model", settings)
+    card = ModelFiles("our/model", None, None, cache).model_info("our/model", settings)
     own = ModelSource(download_dir=cache)
     return card, [*ModelFiles.matching(card, own).weight_files(), adapter_folder(card.adapters[0], own)]
 

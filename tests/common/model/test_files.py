@@ -23,7 +23,7 @@ PHI = {"rope_scaling": {"type": "longrope", "long_factor": [2]}, ORIGINAL: 20}
 def card(tmp_path):
     def draw(config=PLAIN, **settings):
         (tmp_path / "config.json").write_text(json.dumps(config))
-        return ModelFiles(str(tmp_path), None).card("model", ModelSettings(load_format="random", **settings))
+        return ModelFiles(str(tmp_path), None).model_info("model", ModelSettings(load_format="random", **settings))
 
     return draw
 
@@ -35,7 +35,7 @@ def test_a_wrapper_gives_its_text_model_with_the_defaults_of_transformers(card, 
     theirs = transformers.Gemma3TextConfig()
     defaults = {"vocab_size": theirs.vocab_size, "max_position_embeddings": theirs.max_position_embeddings}
     assert ModelFiles(str(tmp_path), None).config() == {**inner, **outer, **defaults}
-    assert (drawn.vocabulary, drawn.max_total_tokens, drawn.end_tokens) == (*defaults.values(), [1, 106])
+    assert (drawn.vocab_size, drawn.max_total_tokens, drawn.eos_token_ids) == (*defaults.values(), [1, 106])
 
 
 def test_gpt2_has_its_positions_and_no_rope(card):

@@ -22,7 +22,7 @@ def test_a_worker_is_seen_to_leave_while_the_reply_goes_on_and_text_stays_text(p
 
     def with_a_long_reply_of_markup(route):
         structure = {"regex": MARKUP.replace("(", r"\(").replace(")", r"\)") + "[a-z]{1500}"}
-        route.continue_(post_data={**route.request.post_data_json, "structured_outputs": structure})
+        route.continue_(post_data={**route.request_id.post_data_json, "structured_outputs": structure})
 
     with sync_playwright() as playwright:
         page, errors = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET).new_page(), []

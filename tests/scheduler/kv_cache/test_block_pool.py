@@ -20,15 +20,15 @@ def test_invariants_hold_over_a_long_random_run(seed):
             hits, free = list(itertools.takewhile(pool.__contains__, keys)), pool.free
             if (cost := len(keys) - sum(map(pool.holds, hits))) > free:
                 continue
-            table = [pool.share(key) for key in hits]
+            table = [pool.acquire_cached(key) for key in hits]
             assert [contents[block] for block in table] == hits
             for key in keys[len(hits) :]:
-                block = pool.take()
+                block = pool.allocate()
                 assert all(block not in other for other in [*tables, table])
                 table.append(block)
                 contents[block] = key
                 if rng.random() < 0.8:
-                    pool.name(block, key)
+                    pool.set_hash(block, key)
             tables.append(table)
             assert pool.free == free - cost
         held = Counter(block for table in tables for block in table)
@@ -43,9 +43,9 @@ def test_invariants_hold_over_a_long_random_run(seed):
 
 def test_empty_blocks_go_first_and_then_the_tails_of_the_oldest_prefixes():
     pool = BlockPool(5)
-    old, new, unnamed = [pool.take(), pool.take()], [pool.take(), pool.take()], [pool.take()]
+    old, new, unnamed = [pool.allocate(), pool.allocate()], [pool.allocate(), pool.allocate()], [pool.allocate()]
     for block in old + new:
-        pool.name(block, bytes([block]))
+        pool.set_hash(block, bytes([block]))
     for table in (old, new, unnamed):
         pool.release(table)
-    assert [pool.take() for _ in range(5)] == [*unnamed, *reversed(old), *reversed(new)]
+    assert [pool.allocate() for _ in range(5)] == [*unnamed, *reversed(old), *reversed(new)]

@@ -12,11 +12,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from tokenbus_common.settings import WorkerSettings
-from tokenbus_worker.backends.batch import Batch, pack
-from tokenbus_worker.backends.interface import Delta, Focus, Heads, Rotation, Scale
+from tokenbus_worker.backends.batch import Batch, pack_batch
+from tokenbus_worker.backends.interface import AttentionParams, DeltaNetParams, HeadConfig, NormParams, RopeParams
 from tokenbus_worker.backends.triton import TritonBackend
 from tokenbus_worker.devices.cpu import CpuDevice
-from tokenbus_worker.weights.quantization.weight import Coded
+from tokenbus_worker.weights.quantization.weight import QuantizedWeight
 
 TYPES = {
     torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.int32: "i32", torch.int8: "i8",
@@ -60,43 +60,47 @@ class Calls:
 
     def batch(self, rows):
         zero, memory = np.zeros(1, int), torch.zeros(1, 64, dtype=torch.int32)
-        return Batch.over(torch.from_numpy(pack(zero, zero, zero + rows, zero, zero)), rows, 1, memory, memory)
+        return Batch.from_packed(
+            torch.from_numpy(pack_batch(zero, zero, zero + rows, zero, zero)), rows, 1, memory, memory
+        )
 
     def attention(self, rows, size, rotated, kv_type, focus):
         batch, qkv, norm = self.batch(rows), self.rows(rows, 12 * size), torch.ones(size)
-        cache = self.backend.cache(1, Heads(8, 2, size), kv_type)
-        rotation = Rotation(torch.zeros(1, rotated), norm, norm, 1e-6) if rotated else Rotation()
-        self.backend.rotate_and_store(batch, qkv, rotation, cache)
-        self.backend.attend(batch, qkv, cache, focus)
+        cache = self.backend.allocate_kv_cache(1, HeadConfig(8, 2, size), kv_type)
+        rotation = RopeParams(torch.zeros(1, rotated), norm, norm, 1e-6) if rotated else RopeParams()
+        self.backend.rope_and_cache(batch, qkv, rotation, cache)
+        self.backend.paged_attention(batch, qkv, cache, focus)
 
     def products(self, rows, weight, stacked):
         backend, indices = self.backend, torch.zeros(rows, dtype=torch.int32)
         if stacked:
-            backend.linear_by_choice(self.rows(rows, 512), backend.stack([weight] * 2), indices)
+            backend.grouped_linear(self.rows(rows, 512), backend.pack_stack([weight] * 2), indices)
         else:
-            backend.linear(self.rows(rows, 512), backend.matrix(weight, torch.zeros(64)))
-            backend.embed(indices, backend.matrix(weight, None))
+            backend.linear(self.rows(rows, 512), backend.pack_matrix(weight, torch.zeros(64)))
+            backend.embed(indices, backend.pack_matrix(weight, None))
 
     def others(self, rows, activation, biased):
         backend, batch, x, ones = self.backend, self.batch(rows), self.rows(rows, 384), torch.ones(384)
-        backend.norm(x, x, Scale(ones, 1e-6, ones if biased else None))
+        backend.norm(x, x, NormParams(ones, 1e-6, ones if biased else None))
         backend.activate(x, None if biased else x, activation)
-        backend.blend(x, backend.route(x, 1, biased)[1], 1)
-        backend.convolve(batch, x, torch.ones(4, 384), ones if biased else None, torch.zeros(1, 3, 384))
-        backend.recur(batch, x, self.rows(rows, 2), Delta(1, ones, ones), torch.zeros(1, 1, 128, 128))
+        backend.moe_combine(x, backend.topk_softmax(x, 1, biased)[1], 1)
+        backend.causal_conv1d(batch, x, torch.ones(4, 384), ones if biased else None, torch.zeros(1, 3, 384))
+        backend.gated_delta_rule(
+            batch, x, self.rows(rows, 2), DeltaNetParams(1, ones, ones), torch.zeros(1, 1, 128, 128)
+        )
         backend.sample(x.float(), torch.zeros(rows, 5))
 
 
 def coded(kind, group_size, shuffled):
     scales = torch.ones(64, 512 // group_size, dtype=torch.float32 if kind == "fp8" else torch.float16)
     codes, sources = torch.zeros(64, 512, dtype=torch.uint8), torch.arange(512, dtype=torch.int32)
-    return Coded(kind, codes, scales, None if kind == "fp8" else scales, 512, sources if shuffled else None)
+    return QuantizedWeight(kind, codes, scales, None if kind == "fp8" else scales, 512, sources if shuffled else None)
 
 
 def for_sm_80():
     calls = Calls(80, torch.float16)
-    calls.attention(1, 80, 20, "fp8", Focus(1.0, 100))
-    calls.attention(2, 16, 16, "auto", Focus(1.0, 100, 30.0))
+    calls.attention(1, 80, 20, "fp8", AttentionParams(1.0, 100))
+    calls.attention(2, 16, 16, "auto", AttentionParams(1.0, 100, 30.0))
     calls.products(1, coded("fp8", 128, True), stacked=False)
     calls.products(1, torch.zeros(16, 512), stacked=True)
     calls.others(1, "gelu", biased=True)
@@ -104,8 +108,8 @@ def for_sm_80():
 
 def for_sm_90():
     calls = Calls(90, torch.bfloat16)
-    calls.attention(2, 128, 128, "auto", Focus(1.0))
-    calls.attention(1, 256, 0, "int8", Focus(1.0))
+    calls.attention(2, 128, 128, "auto", AttentionParams(1.0))
+    calls.attention(1, 256, 0, "int8", AttentionParams(1.0))
     calls.products(64, coded("int4", 32, False), stacked=False)
     calls.products(1, coded("int8", 128, True), stacked=True)
     calls.others(2, "silu", biased=False)

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from tokenbus_common.settings import WorkerSettings
-from tokenbus_worker.backends.batch import Batch, pack
-from tokenbus_worker.backends.interface import Delta, Focus, Heads, Rotation, Scale
+from tokenbus_worker.backends.batch import Batch, pack_batch
+from tokenbus_worker.backends.interface import AttentionParams, DeltaNetParams, HeadConfig, NormParams, RopeParams
 from tokenbus_worker.backends.reference import ACTIVATIONS, ReferenceBackend
 from tokenbus_worker.devices import open_device
-from tokenbus_worker.weights.quantization.weight import Coded
+from tokenbus_worker.weights.quantization.weight import QuantizedWeight
 
 GPU = torch.cuda.is_available()
 TOLERANCE = {torch.float32: 2e-3, torch.float16: 4e-3, torch.bfloat16: 2e-2}  # the cpu backend's cache is fp16
@@ -45,9 +45,11 @@ class Bench:
 
     def batch(self, computed, counts, memory=None):
         slots = np.arange(len(counts))
-        packed = pack(slots, np.array(computed[: len(counts)]), np.array(counts), np.full_like(slots, -1), 4 - slots)
+        packed = pack_batch(
+            slots, np.array(computed[: len(counts)]), np.array(counts), np.full_like(slots, -1), 4 - slots
+        )
         memory = self.keep(torch.zeros(4, 1088, dtype=torch.int32) if memory is None else memory)
-        return Batch.over(
+        return Batch.from_packed(
             self.keep(torch.from_numpy(packed)), sum(counts), len(counts), memory[:, :1024], memory[:, 1024:]
         )
 
@@ -102,10 +104,10 @@ def weight_of(kind, outputs, inputs, group_size=None, shuffled=False):
     sources = (torch.randperm(shape[1]) - (shape[1] - inputs)).clamp(min=-1).int() if shuffled else None
     if kind == "fp8":
         codes = torch.randint(127, shape) + 128 * torch.randint(2, shape)  # all but the two that are not numbers
-        return Coded(kind, codes.byte(), scales / 100, None, inputs, sources)
+        return QuantizedWeight(kind, codes.byte(), scales / 100, None, inputs, sources)
     levels = {"int4": 16, "int8": 256}[kind]
     zeros = (torch.rand(outputs, groups) * levels).half()
-    return Coded(kind, torch.randint(levels, shape).byte(), (scales / levels).half(), zeros, inputs, sources)
+    return QuantizedWeight(kind, torch.randint(levels, shape).byte(), (scales / levels).half(), zeros, inputs, sources)
 
 
 @pytest.mark.parametrize("kind", [torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -115,7 +117,7 @@ def weight_of(kind, outputs, inputs, group_size=None, shuffled=False):
 )
 def test_linear(agree, kind, rows, inputs, outputs, biased):
     x, weight, bias = noise(rows, inputs), weight_of(kind, outputs, inputs), noise(outputs) if biased else None
-    agree(lambda on: on.backend.linear(on.put(x), on.backend.matrix(weight, bias)))
+    agree(lambda on: on.backend.linear(on.put(x), on.backend.pack_matrix(weight, bias)))
 
 
 @pytest.mark.parametrize(("zeros", "compacted"), [(0.003, True), (0.5, False)])
@@ -129,12 +131,12 @@ def test_compact_weights_give_the_bits_of_whole_ones(monkeypatch, zeros, compact
     for instruction_set in module.instruction_sets():
         monkeypatch.setattr(f"{module.__name__}._{instruction_set}.compact_pays", lambda: True)
         backend = module.CpuBackend(cpu(), instruction_set)
-        small, whole = backend.stack(weights), backend.stack([each.float() for each in weights])
+        small, whole = backend.pack_stack(weights), backend.pack_stack([each.float() for each in weights])
         assert (small.weight.dtype == torch.uint8) == compacted
         for x in (noise(rows, 700) for rows in (1, 4, 9, 40)):
-            got, expected = (backend.linear_by_choice(x, each, choices[: len(x)]) for each in (small, whole))
+            got, expected = (backend.grouped_linear(x, each, choices[: len(x)]) for each in (small, whole))
             assert torch.equal(got, expected)
-        assert torch.equal(backend.embed(indices, backend.matrix(weights[1], None)), weights[1].float())
+        assert torch.equal(backend.embed(indices, backend.pack_matrix(weights[1], None)), weights[1].float())
 
 
 @pytest.mark.parametrize("kind", ["int4", "int8", "fp8"])
@@ -147,19 +149,19 @@ def test_coded_linear(agree, kind, rows, inputs, outputs, group_size, shuffled, 
     x, bias = noise(rows, inputs), noise(outputs) if biased else None
     x[1:2, :group_size] = 0  # a group with no largest activation to scale by
     weight = weight_of(kind, outputs, inputs, group_size, shuffled)
-    agree(lambda on: on.backend.linear(on.put(x), on.backend.matrix(weight, bias)))
+    agree(lambda on: on.backend.linear(on.put(x), on.backend.pack_matrix(weight, bias)))
 
 
 @pytest.mark.parametrize("kind", [torch.bfloat16, "int4"], ids=str)
 def test_logits_are_in_fp32(agree, ours, kind):
     x, weight, bias = noise(3, 600), weight_of(kind, 50, 600, 32), noise(50)
-    agree(lambda on: on.backend.logits(on.put(x), on.backend.matrix(weight, bias)))
-    assert ours.backend.logits(ours.put(x[:1]), ours.backend.matrix(weight, None)).dtype == torch.float32
+    agree(lambda on: on.backend.logits(on.put(x), on.backend.pack_matrix(weight, bias)))
+    assert ours.backend.logits(ours.put(x[:1]), ours.backend.pack_matrix(weight, None)).dtype == torch.float32
 
 
 def test_tokens(ours):
     memory = torch.arange(2 * 1088, dtype=torch.int32).view(2, -1)
-    assert ours.backend.tokens(ours.batch([5, 0], [1, 2], memory)).tolist() == [5, 1088, 1089]
+    assert ours.backend.gather_token_ids(ours.batch([5, 0], [1, 2], memory)).tolist() == [5, 1088, 1089]
 
 
 @pytest.mark.parametrize(
@@ -170,7 +172,7 @@ def test_tokens(ours):
 def test_embedding_gives_zeros_for_the_tokens_of_other_ranks(agree, kind, group_size, shuffled):
     weight = weight_of(kind, 50, 141, group_size, shuffled)
     indices = torch.tensor([0, 9, 10, 43, 59, 60], dtype=torch.int32)
-    agree(lambda on: on.backend.embed(on.keep(indices), on.backend.matrix(weight, None), 10, 2.5))
+    agree(lambda on: on.backend.embed(on.keep(indices), on.backend.pack_matrix(weight, None), 10, 2.5))
 
 
 @pytest.mark.parametrize(
@@ -195,31 +197,31 @@ def test_linear_by_choice(agree, ours, kind, group_size, shuffled, matrices, out
         weights[1] = replace(weights[1], sources=None)
     x, choices = noise(rows, inputs), torch.randint(matrices, (rows * each,), dtype=torch.int32)
     choices[0], choices[1::7], choices[2::7] = matrices - 1, -1, 1
-    agree(lambda on: on.backend.linear_by_choice(on.put(x), on.backend.stack(weights), on.keep(choices)))
+    agree(lambda on: on.backend.grouped_linear(on.put(x), on.backend.pack_stack(weights), on.keep(choices)))
 
 
 def test_linear_with_nothing_chosen(agree):
     x, weights, choices = noise(3, 20), [noise(9, 20)], torch.full((3,), -1, dtype=torch.int32)
-    agree(lambda on: on.backend.linear_by_choice(on.put(x), on.backend.stack(weights), on.keep(choices)))
+    agree(lambda on: on.backend.grouped_linear(on.put(x), on.backend.pack_stack(weights), on.keep(choices)))
 
 
 @pytest.mark.parametrize(("experts", "count", "normalize"), [(5, 2, True), (3, 3, False), (512, 10, False)])
 def test_route(ours, oracle, experts, count, normalize):
     logits = (torch.stack([torch.randperm(experts) for _ in range(3)]) - experts // 2) / 32  # exact, with no equals
-    got, expected = (on.backend.route(on.put(logits), count, normalize) for on in (ours, oracle))
+    got, expected = (on.backend.topk_softmax(on.put(logits), count, normalize) for on in (ours, oracle))
     for mine, theirs in zip(got, expected, strict=True):
         torch.testing.assert_close(mine.cpu(), theirs, rtol=1e-4, atol=0)
 
 
 def test_logits_that_are_not_numbers_still_route_to_experts(ours):
-    choices, _ = ours.backend.route(ours.put(torch.full((2, 5), torch.nan)), 2, True)
+    choices, _ = ours.backend.topk_softmax(ours.put(torch.full((2, 5), torch.nan)), 2, True)
     assert all(0 <= choice < 5 for choice in choices.tolist())
 
 
 @pytest.mark.parametrize(("count", "width"), [(1, 7), (3, 1101), (17, 40)])
 def test_blend(agree, count, width):
     x, weights = noise(2 * count, width), torch.rand(2 * count)
-    agree(lambda on: on.backend.blend(on.put(x), on.keep(weights), count))
+    agree(lambda on: on.backend.moe_combine(on.put(x), on.keep(weights), count))
 
 
 def test_add(agree):
@@ -241,7 +243,7 @@ def test_norm(agree, adds, centred):
 
     def norm(on):
         total = on.put(residual)
-        out = on.backend.norm(total, on.put(update, 1), Scale(on.keep(weight), 0.1, on.keep(bias)))
+        out = on.backend.norm(total, on.put(update, 1), NormParams(on.keep(weight), 0.1, on.keep(bias)))
         assert out.is_contiguous()
         return out, total
 
@@ -261,11 +263,11 @@ def test_activation(agree, activation, gated):
 @pytest.mark.parametrize(
     ("heads", "rotated", "head_norms", "kv_type", "window", "softcap"),
     [
-        (Heads(6, 2, 24), 24, True, "auto", None, None),
-        (Heads(1, 1, 128), 128, False, "auto", 7, None),  # the window leaves a split out
-        (Heads(17, 1, 80), 20, True, "auto", None, None),
-        (Heads(2, 1, 256), 0, False, "int8", 66, 1.5),  # and here crosses one
-        (Heads(4, 2, 40), 40, True, "fp8", None, None),
+        (HeadConfig(6, 2, 24), 24, True, "auto", None, None),
+        (HeadConfig(1, 1, 128), 128, False, "auto", 7, None),  # the window leaves a split out
+        (HeadConfig(17, 1, 80), 20, True, "auto", None, None),
+        (HeadConfig(2, 1, 256), 0, False, "int8", 66, 1.5),  # and here crosses one
+        (HeadConfig(4, 2, 40), 40, True, "fp8", None, None),
     ],
     ids=str,
 )
@@ -274,24 +276,24 @@ def test_attention_over_ragged_batches_and_block_edges(
 ):
     steps = [[270, 16, 15, 1], [1, 1, 1, 1], [3, 17, 1, 31], [1, 1, 1, 1], [1], [2]]
     if ours.interpreted:  # its splits are of 64 or less
-        steps = [[70, 2], [1, 1], [3, 1, 2], [1]] if heads.size in (24, 256) else [[17], [1, 1], [2]]
+        steps = [[70, 2], [1, 1], [3, 1, 2], [1]] if heads.head_dim in (24, 256) else [[17], [1, 1], [2]]
     memory, computed = torch.zeros(4, 1088, dtype=torch.int32), np.zeros(4, int)
     memory[:, 1024:1044] = torch.randperm(80).view(4, 20)
     turns = torch.rand(320, rotated // 2) * 7
     angles = torch.cat([turns.cos(), turns.sin()], dim=1) if rotated else None
-    scales = [noise(heads.size) if head_norms else None for _ in "qk"]
-    caches = {on: on.backend.cache(80, heads, kv_type) for on in (ours, oracle)}
+    scales = [noise(heads.head_dim) if head_norms else None for _ in "qk"]
+    caches = {on: on.backend.allocate_kv_cache(80, heads, kv_type) for on in (ours, oracle)}
     for each in caches[ours].tensors:
         each.fill_(99)  # what other sequences have left must not show
 
     def attend(on):
         batch, own = on.batch(computed, counts, memory), on.put(qkv)
-        on.backend.rotate_and_store(batch, own, Rotation(on.keep(angles), *map(on.keep, scales), 1e-6), caches[on])
-        out = on.backend.attend(batch, own, caches[on], Focus(heads.size**-0.5, window, softcap))
-        return out, own[:, : heads.queries * heads.size]
+        on.backend.rope_and_cache(batch, own, RopeParams(on.keep(angles), *map(on.keep, scales), 1e-6), caches[on])
+        out = on.backend.paged_attention(batch, own, caches[on], AttentionParams(heads.head_dim**-0.5, window, softcap))
+        return out, own[:, : heads.num_heads * heads.head_dim]
 
     for counts in steps:
-        qkv = noise(sum(counts), (heads.queries + 2 * heads.kv) * heads.size)
+        qkv = noise(sum(counts), (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim)
         agree(attend, KV_SLACK[kv_type])
         computed[: len(counts)] += counts
 
@@ -306,10 +308,10 @@ def test_narrow_caches_round_to_the_nearest_code_and_ties_to_the_even_one(ours, 
         batch, own, cache = (
             on.batch([0] * 3, [1] * 3, memory),
             on.put(qkv),
-            on.backend.cache(3, Heads(1, 1, 256), kv_type),
+            on.backend.allocate_kv_cache(3, HeadConfig(1, 1, 256), kv_type),
         )
-        on.backend.rotate_and_store(batch, own, Rotation(), cache)
-        results.append(on.backend.attend(batch, own, cache, Focus(1e-6)).float().cpu())
+        on.backend.rope_and_cache(batch, own, RopeParams(), cache)
+        results.append(on.backend.paged_attention(batch, own, cache, AttentionParams(1e-6)).float().cpu())
     torch.testing.assert_close(*results, rtol=1e-3, atol=0)
 
 
@@ -320,7 +322,9 @@ def test_convolution_goes_on_from_step_to_step(agree, ours, oracle, taps, channe
     states = {on: on.keep(stale) for on in (ours, oracle)}
 
     def convolve(on):
-        out = on.backend.convolve(on.batch(computed, counts), on.put(x), on.keep(weights), on.keep(bias), states[on])
+        out = on.backend.causal_conv1d(
+            on.batch(computed, counts), on.put(x), on.keep(weights), on.keep(bias), states[on]
+        )
         return out, states[on].flatten(1)
 
     for counts in [[35, 1], [1, 1], [2, 5]] if ours.interpreted else STEPS:
@@ -336,8 +340,8 @@ def test_delta_rule_goes_on_from_step_to_step(agree, ours, oracle, key_heads, he
     states = {on: on.keep(stale) for on in (ours, oracle)}
 
     def recur(on):
-        delta = Delta(key_heads, on.keep(rates), on.keep(biases))
-        out = on.backend.recur(on.batch(computed, counts), on.put(qkv), on.put(gates, 1), delta, states[on])
+        delta = DeltaNetParams(key_heads, on.keep(rates), on.keep(biases))
+        out = on.backend.gated_delta_rule(on.batch(computed, counts), on.put(qkv), on.put(gates, 1), delta, states[on])
         assert out.is_contiguous()
         return out, states[on].flatten(1)
 
@@ -351,7 +355,7 @@ def test_delta_rule_goes_on_from_step_to_step(agree, ours, oracle, key_heads, he
 def test_restricting_leaves_the_allowed_tokens_of_those_rows(ours):
     allowed, logits = np.random.default_rng(0).random((2, 1024)) < 0.5, torch.randn(3, 1001)
     got, bits = ours.keep(logits), torch.from_numpy(np.packbits(allowed, axis=1, bitorder="little"))
-    ours.backend.restrict(got, ours.keep(torch.tensor([2, 0])), ours.keep(bits))
+    ours.backend.apply_token_bitmask(got, ours.keep(torch.tensor([2, 0])), ours.keep(bits))
     for row, own in zip([2, 0], allowed, strict=True):
         logits[row, ~own[:1001]] = -torch.inf
     assert torch.equal(got.cpu(), logits)

@@ -17,12 +17,12 @@ from tests.models import cpu, loader_for, our_logits, save_tiny_model, transform
 from tests.published import CONFIGS, publish
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model.files import ModelFiles
-from tokenbus_worker.backends.batch import Batch, pack
+from tokenbus_worker.backends.batch import Batch, pack_batch
 from tokenbus_worker.backends.cpu import CpuBackend
-from tokenbus_worker.models import FAMILIES, read_family
+from tokenbus_worker.models import FAMILIES, read_model_config
 from tokenbus_worker.startup.selfcheck import check_kernels
 from tokenbus_worker.weights.checkpoint import RandomCheckpoint
-from tokenbus_worker.weights.lora import Adapters
+from tokenbus_worker.weights.lora import LoraAdapters
 
 TOKENS = list(range(5, 285, 7))
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
@@ -100,8 +100,8 @@ def test_a_row_has_the_same_bits_in_any_batch(olmo, backend):
 
     def step(*sequences):
         columns = np.array([[*each, -1, 0] for each in sequences]).T
-        batch = Batch.over(
-            torch.from_numpy(pack(*columns)), int(columns[2].sum()), len(sequences), *memory.split(16, 1)
+        batch = Batch.from_packed(
+            torch.from_numpy(pack_batch(*columns)), int(columns[2].sum()), len(sequences), *memory.split(16, 1)
         )
         return model.logits(model(batch))
 
@@ -115,7 +115,7 @@ def test_an_adapter_applies_to_the_rows_that_choose_it(olmo, tmp_path, backend):
     (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "lora_alpha": 4}')
     model = transformers.AutoModelForCausalLM.from_pretrained(olmo, dtype="float32").requires_grad_(False)
     for adapter in (-1, 0):
-        got = our_logits(olmo, backend, TOKENS, adapter, adapters=Adapters({"one": tmp_path}))
+        got = our_logits(olmo, backend, TOKENS, adapter, adapters=LoraAdapters({"one": tmp_path}))
         assert error(got, model(torch.tensor([TOKENS])).logits[0]) < 3e-3
         model.get_submodule(layer).weight += up @ down
 
@@ -126,7 +126,7 @@ def test_quantization_reaches_the_linear_layers(olmo, backend):
 
 def test_random_weights_and_the_check_of_the_kernels(olmo, backend):
     family, loader = loader_for(olmo, backend)
-    assert family.count_weights() == pytest.approx(loader.checkpoint.count(), rel=0.02)
+    assert family.num_weights() == pytest.approx(loader.checkpoint.num_weights(), rel=0.02)
     check_kernels(family, loader)
     family.build(replace(loader, checkpoint=RandomCheckpoint(torch.bfloat16, torch.device("cpu"))))
 
@@ -179,8 +179,8 @@ def test_a_repository_s_code_runs_only_when_trusted(olmo, tmp_path, backend, mon
     family, loader = loader_for(known, backend)
     plain = family.build(loader)
     with pytest.raises(FatalError, match="--trust-remote-code"):
-        read_family(ModelFiles(str(own), None))
-    trusted = read_family(ModelFiles(str(own), None), None, trust_remote_code=True).build(loader)
+        read_model_config(ModelFiles(str(own), None))
+    trusted = read_model_config(ModelFiles(str(own), None), None, trust_remote_code=True).build(loader)
     hidden = torch.randn(3, 72)
     assert torch.equal(trusted.logits(hidden), 2 * plain.logits(hidden))
 
@@ -188,7 +188,7 @@ def test_a_repository_s_code_runs_only_when_trusted(olmo, tmp_path, backend, mon
 def test_a_family_of_our_own_goes_before_the_repository_s_code(olmo, tmp_path):
     folder = edited(olmo, tmp_path / "phi", model_type="phi3", auto_map={"AutoModelForCausalLM": "own.Own"})
     with capture_logs() as lines:
-        assert type(read_family(ModelFiles(str(folder), None), None, trust_remote_code=True)) is FAMILIES["phi3"]
+        assert type(read_model_config(ModelFiles(str(folder), None), None, trust_remote_code=True)) is FAMILIES["phi3"]
     assert lines[0]["model_type"] == "phi3"
 
 

@@ -18,42 +18,57 @@ from transformers import (
 
 from tests.models import cpu, loader_for, transformers_logits
 from tokenbus_common.model.files import ModelFiles
-from tokenbus_common.protocol.request import Sampling
-from tokenbus_common.protocol.steps import Join, Step
+from tokenbus_common.protocol.request import SamplingParams
+from tokenbus_common.protocol.steps import NewSequence, Step
 from tokenbus_common.settings import ModelSettings, SharedSettings
-from tokenbus_common.text.grammar import Matchers
+from tokenbus_common.text.grammar import GrammarCompiler
 from tokenbus_worker.backends.cpu import CpuBackend, instruction_sets
 from tokenbus_worker.backends.reference import ReferenceBackend
-from tokenbus_worker.runner.model_runner import Runner
-from tokenbus_worker.sampling.tensors import Draws
+from tokenbus_worker.runner.model_runner import ModelRunner
+from tokenbus_worker.sampling.tensors import SamplingTensors
 
 TOKENS = torch.randint(333, (600,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
 def runner_for(folder, backend, graphs=()):
     family, loader = loader_for(folder, backend)
-    runner = Runner(loader, family.build(loader), 4, SharedSettings())
+    runner = ModelRunner(loader, family.build(loader), 4, SharedSettings())
     runner.allocate(160, 4)
     runner.capture(graphs)
     return runner
 
 
 def join(sequence, tokens, stop_tokens=(), prompt_length=None, **fields):
-    place = {"computed": 0, "state": sequence, "blocks": list(range(40 * sequence, 40 * sequence + 40))}
-    lengths = {"tokens": tokens, "prompt_length": prompt_length or len(tokens)}
-    return Join(sequence=sequence, sampling=Sampling(**fields), stop_tokens=stop_tokens, **lengths, **place)
+    place = {
+        "num_computed_tokens": 0,
+        "state_slot": sequence,
+        "block_table": list(range(40 * sequence, 40 * sequence + 40)),
+    }
+    lengths = {"token_ids": tokens, "num_prompt_tokens": prompt_length or len(tokens)}
+    return NewSequence(
+        sequence_id=sequence, sampling=SamplingParams(**fields), stop_token_ids=stop_tokens, **lengths, **place
+    )
 
 
 def step(counts, joins=()):
     return Step(
-        number=0, leaves=[], joins=joins, grown=[], new_blocks=[], sequences=[*counts], counts=[*counts.values()]
+        number=0,
+        removed_ids=[],
+        new_sequences=joins,
+        new_block_owners=[],
+        new_blocks=[],
+        sequence_ids=[*counts],
+        num_scheduled_tokens=[*counts.values()],
     )
 
 
 def generate(runner, joining, count):
     runner.clear()
-    steps = [step({joining.sequence: len(joining.tokens)}, [joining]), *[step({joining.sequence: 1})] * (count - 1)]
-    return [token for each in steps for token in runner.launch(each).land().tokens]
+    steps = [
+        step({joining.sequence_id: len(joining.token_ids)}, [joining]),
+        *[step({joining.sequence_id: 1})] * (count - 1),
+    ]
+    return [token for each in steps for token in runner.launch(each).wait_result().token_ids]
 
 
 @pytest.mark.parametrize("instruction_set", instruction_sets())
@@ -112,8 +127,8 @@ def test_draws_follow_the_distribution_that_transformers_defines():
     warped = logits / 1.3
     for warper in (TopKLogitsWarper(30), TopPLogitsWarper(0.9), MinPLogitsWarper(0.1)):
         warped = warper(None, warped)
-    expected, draws = warped.softmax(1)[0] * count, Draws(1, 200)
-    draws.seat(0, Sampling(temperature=1.3, top_k=30, top_p=0.9, min_p=0.1, seed=0))
+    expected, draws = warped.softmax(1)[0] * count, SamplingTensors(1, 200)
+    draws.add_sequence(0, SamplingParams(temperature=1.3, top_k=30, top_p=0.9, min_p=0.1, seed=0))
     rows = torch.from_numpy(draws.at(np.zeros(count, int), np.arange(count)))
     seen = CpuBackend(cpu()).sample(logits.expand(count, -1), rows).bincount(minlength=200)
     kept = expected > 0
@@ -123,10 +138,10 @@ def test_draws_follow_the_distribution_that_transformers_defines():
 
 def test_a_grammar_that_breaks_under_way_ends_its_sequence_alone(tiny_model):
     files, runner = ModelFiles(str(tiny_model), None), runner_for(tiny_model, CpuBackend(cpu()))
-    runner.matchers = Matchers(files, files.card("", ModelSettings()))
+    runner.matchers = GrammarCompiler(files, files.model_info("", ModelSettings()))
     strayed = join(0, [1, 2], prompt_length=1).model_copy(update={"grammar": 'start: "abc"'})
-    result = runner.launch(step({0: 2, 1: 1}, [strayed, join(1, [1])])).land()
-    assert (result.sequences, list(result.failures)) == ([1], [0])
+    result = runner.launch(step({0: 2, 1: 1}, [strayed, join(1, [1])])).wait_result()
+    assert (result.sequence_ids, list(result.failures)) == ([1], [0])
 
 
 def test_transformers_finds_the_watermark(tiny_model, runner):

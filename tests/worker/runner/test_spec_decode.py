@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from tokenbus_worker.runner.spec_decode.decoder import Speculation
+from tokenbus_worker.runner.spec_decode.decoder import SpecDecoder
 
 
 def step(drafts, count=1, joins=()):
-    return SimpleNamespace(drafts=drafts, counts=[count], joins=joins, leaves=[])
+    return SimpleNamespace(max_draft_tokens=drafts, num_scheduled_tokens=[count], new_sequences=joins, removed_ids=[])
 
 
 class Unfinished:
@@ -30,8 +30,8 @@ class Unfinished:
 )
 def test_a_step_waits_only_if_a_sequence_may_draft(grammar, misses, count, waits):
     slots = SimpleNamespace(sequences={0: SimpleNamespace(slot=0)}, computed=[0])
-    speculation = Speculation(None, slots, None, rows=8)
-    speculation.catch_up(step({}, joins=[SimpleNamespace(sequence=0, tokens=[1], grammar=grammar)]))
+    speculation = SpecDecoder(None, slots, None, rows=8)
+    speculation.catch_up(step({}, joins=[SimpleNamespace(sequence_id=0, token_ids=[1], grammar=grammar)]))
     for _ in range(misses):
         speculation.watch(Unfinished({0: [9]}))
         speculation.catch_up(step({}))

@@ -14,7 +14,7 @@ from tests.models import (
 from tokenbus_common.errors import FatalError
 from tokenbus_worker.backends.cpu import CpuBackend
 from tokenbus_worker.backends.reference import ReferenceBackend
-from tokenbus_worker.weights.lora import Adapters
+from tokenbus_worker.weights.lora import LoraAdapters
 
 TOKENS = list(range(5, 45))
 
@@ -34,7 +34,7 @@ def test_logits_are_those_of_peft(tmp_path, family, settings):
         save_adapter(tmp_path / str(rank), folder, r=rank, lora_alpha=2, **settings)(torch.tensor([TOKENS])).logits[0]
         for rank in (2, 9)
     ]
-    adapters = Adapters({name: tmp_path / name for name in "29"})
+    adapters = LoraAdapters({name: tmp_path / name for name in "29"})
     for index, expected in enumerate([transformers_logits(folder, TOKENS), *tuned], -1):
         got = our_logits(folder, CpuBackend(cpu()), TOKENS, index, adapters=adapters)
         assert (got - expected).abs().max() < 3e-2
@@ -53,7 +53,7 @@ def test_logits_are_those_of_peft(tmp_path, family, settings):
 )
 def test_what_cannot_be_applied_is_refused_by_name(tiny_model, tmp_path, settings, sizes, cause):
     def load():
-        adapters = Adapters({"mine": tmp_path / "adapter"})
+        adapters = LoraAdapters({"mine": tmp_path / "adapter"})
         family, loader = loader_for(tiny_model, ReferenceBackend(cpu(), torch.float32), adapters=adapters)
         family.build(loader)
         adapters.check_all_used()
@@ -68,4 +68,4 @@ def test_factors_for_a_vision_tower_are_ignored(tmp_path):
     towers = "vision_tower.vision_model", "model.vision_tower", "model.visual"
     factors = {f"base_model.model.{tower}.q_proj.lora_A.weight": torch.ones(2, 4) for tower in towers}
     save_file(factors, tmp_path / "adapter_model.safetensors")
-    Adapters({"mine": tmp_path}).check_all_used()
+    LoraAdapters({"mine": tmp_path}).check_all_used()

@@ -12,7 +12,7 @@ from tokenbus_worker.weights.checkpoint import RandomCheckpoint, SafetensorsChec
 from tokenbus_worker.weights.cutting import join_rows, take_columns, take_rows
 from tokenbus_worker.weights.quantization import rtn
 from tokenbus_worker.weights.quantization.formats import choose_format
-from tokenbus_worker.weights.quantization.rtn import round_weight
+from tokenbus_worker.weights.quantization.rtn import quantize_rtn
 from tokenbus_worker.weights.quantization.weight import GROUP_SIZES
 
 
@@ -47,9 +47,9 @@ def check_form(weight):
     assert weight.scales.dtype == (torch.float32 if weight.type == "fp8" else torch.float16)
     assert weight.zeros is None if weight.type == "fp8" else weight.zeros.dtype == torch.float16
     assert weight.type != "int4" or weight.codes.max() < 16
-    if weight.sources is not None:
-        assert weight.sources.dtype == torch.int32
-        assert sorted(weight.sources[weight.sources >= 0].tolist()) == list(range(weight.inputs))
+    if weight.input_perm is not None:
+        assert weight.input_perm.dtype == torch.int32
+        assert sorted(weight.input_perm[weight.input_perm >= 0].tolist()) == list(range(weight.in_features))
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
@@ -58,13 +58,13 @@ def test_a_published_layer_is_read_cut_and_joined_exactly(quantized, kind):
     original[3] = original[3].abs()  # a zero of 0, which GPTQ stores as -1
     checkpoint, dense = quantized(kind, original)
     assert (dense - original).norm() < 0.15 * original.norm()
-    assert (checkpoint.dtype, checkpoint.count()) == (torch.bfloat16, 40 * 168 + 15)
+    assert (checkpoint.dtype, checkpoint.num_weights()) == (torch.bfloat16, 40 * 168 + 15)
     assert checkpoint.has("up.weight")
     assert not checkpoint.has("up.bias")
     assert checkpoint.differ("up.weight", "head.weight")
     assert torch.equal(checkpoint.linear("head", 3, 5), noise(3, 5).bfloat16())
     weight = checkpoint.linear("up", 40, 168)
-    assert weight.type == checkpoint.code_type
+    assert weight.type == checkpoint.quant_type
     assert take_columns(weight, range(168)) is weight
     for got, expected in [
         (weight, dense),
@@ -74,7 +74,7 @@ def test_a_published_layer_is_read_cut_and_joined_exactly(quantized, kind):
         (join_rows([weight, take_rows(weight, [range(4)])]), torch.cat([dense, dense[:4]])),
     ]:
         check_form(got)
-        assert torch.equal(got.dense(), expected)
+        assert torch.equal(got.dequantize(), expected)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_a_published_layer_is_read_cut_and_joined_exactly(quantized, kind):
 )
 def test_groups_take_the_smallest_form(quantized, kind, inputs, size, columns, in_order):
     weight = quantized(kind, noise(8, inputs))[0].linear("up", 8, inputs)
-    assert (weight.group_size, weight.codes.shape[1], weight.sources is None) == (size, columns, in_order)
+    assert (weight.group_size, weight.codes.shape[1], weight.input_perm is None) == (size, columns, in_order)
 
 
 def test_what_cannot_be_joined_is_refused_or_widened(quantized):
@@ -99,9 +99,9 @@ def test_what_cannot_be_joined_is_refused_or_widened(quantized):
     with pytest.raises(FatalError, match="act-order"):
         join_rows([ordered, shuffled])
     with pytest.raises(FatalError, match="int4 and int8"):
-        join_rows([ordered, round_weight(noise(8, 64), "int8")])
+        join_rows([ordered, quantize_rtn(noise(8, 64), "int8")])
     plain = noise(2, 64).half()
-    assert torch.equal(join_rows([shuffled, plain]), torch.cat([shuffled.dense().half(), plain]))
+    assert torch.equal(join_rows([shuffled, plain]), torch.cat([shuffled.dequantize().half(), plain]))
 
 
 @pytest.mark.parametrize(
@@ -170,7 +170,7 @@ def test_a_published_model_has_a_plain_twin(tmp_path):
     config = json.loads((target / "config.json").read_text())["quantization_config"]
     coded = SafetensorsCheckpoint([target / "model.safetensors"], None, config).linear("up_proj", 8, 64)
     plain = SafetensorsCheckpoint([twin / "model.safetensors"], None).linear("up_proj", 8, 64)
-    assert torch.equal(coded.dense(), plain)
+    assert torch.equal(coded.dequantize(), plain)
 
 
 @pytest.mark.parametrize(
@@ -186,7 +186,7 @@ def test_a_published_model_has_a_plain_twin(tmp_path):
 def test_names_are_the_text_models(store, stored, asked):
     towers = {f"{name}.weight": noise(4, 4).half() for name in ("model.visual.up", "vision_tower.up", "mtp.fc")}
     checkpoint = store({f"{stored}.weight": noise(2, 3)} | towers)
-    assert (checkpoint.dtype, checkpoint.count(), checkpoint.code_type) == (torch.float32, 6, None)
+    assert (checkpoint.dtype, checkpoint.num_weights(), checkpoint.quant_type) == (torch.float32, 6, None)
     assert torch.equal(checkpoint.linear(asked, 2, 3), noise(2, 3))
 
 
@@ -220,17 +220,17 @@ def test_random_weights_depend_on_their_names_alone():
 @pytest.mark.parametrize(("shape", "int8_size"), [((1, 1), 64), ((7, 33), 64), ((64, 380), 128), ((3, 1030), 128)])
 def test_rounding_picks_the_nearest_codes_in_any_chunks(monkeypatch, code_type, most, shape, int8_size):
     original, size = noise(*shape), int8_size if code_type == "int8" else 32
-    weight = round_weight(original, code_type)
+    weight = quantize_rtn(original, code_type)
     assert torch.equal(original, noise(*shape))
     check_form(weight)
     assert (weight.shape, weight.group_size) == (shape, size)
-    error = (weight.dense() - original).abs()
+    error = (weight.dequantize() - original).abs()
     assert error.norm() < most * original.norm()
     scales, zeros = (t.float().repeat_interleave(size, 1)[:, : shape[1]] for t in (weight.scales, weight.zeros))
     for code in range(256 if code_type == "int8" else 16):
         assert (error <= (scales * (code - zeros) - original).abs() + 1e-5).all()
     monkeypatch.setattr(rtn, "CPU_CHUNK", 1000)
-    assert torch.equal(round_weight(original, code_type).dense(), weight.dense())
+    assert torch.equal(quantize_rtn(original, code_type).dequantize(), weight.dequantize())
 
 
 @pytest.mark.parametrize(("code_type", "most"), [("int8", 0.01), ("int4", 0.15)])
@@ -238,10 +238,10 @@ def test_rounding_takes_extreme_groups(code_type, most):
     row = noise(128)
     rows = [0 * row, 0 * row + 3.3, 0 * row - 6e4, 100 + row / 1e3, row * 1e-5, row * 1e-30, row * 1e5]
     original = torch.stack(rows)
-    dense = round_weight(original, code_type).dense()
+    dense = quantize_rtn(original, code_type).dequantize()
     assert not dense[0].any()
     assert ((dense - original).abs().amax(1) <= most * original.abs().amax(1) + 1e-7).all()
-    assert round_weight(row[None] * 1e37, code_type).dense().isfinite().all()
+    assert quantize_rtn(row[None] * 1e37, code_type).dequantize().isfinite().all()
 
 
 def test_a_tensor_is_read_without_the_header(store, tmp_path):

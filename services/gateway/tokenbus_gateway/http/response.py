@@ -12,10 +12,10 @@ from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.protocol.request import MAX_SCORES, Ask
+from tokenbus_common.protocol.request import MAX_LOGPROBS, InferenceRequest
 from tokenbus_gateway.core import Caller, Request, RequestTable
 from tokenbus_gateway.http.errors import error_body
-from tokenbus_gateway.output import Piece, join
+from tokenbus_gateway.output import OutputChunk, join
 
 Json = dict[str, Any]
 MAX_BACKLOG = 32768  # pieces that a streaming client has yet to read
@@ -32,15 +32,15 @@ def event(data: Json, name: str | None = None) -> str:
     return f"event: {name}\ndata: {_to_json(data)}\n\n" if name else f"data: {_to_json(data)}\n\n"
 
 
-class Format:
+class ResponseFormatter:
     """How one route words its reply. Each of its asks is a choice."""
 
     id = ""  # of the first request, from its opening on
 
-    def whole(self, replies: list[Piece]) -> Any:
+    def whole(self, replies: list[OutputChunk]) -> Any:
         raise NotImplementedError
 
-    def events(self, choice: int, piece: Piece) -> Iterable[str]:
+    def events(self, choice: int, piece: OutputChunk) -> Iterable[str]:
         raise NotImplementedError
 
     def closing(self, error: RequestError | None) -> Iterable[str]:
@@ -50,11 +50,13 @@ class Format:
 
 
 class Reply(Response):
-    def __init__(self, table: RequestTable, asks: list[Ask], form: Format, stream: bool = False) -> None:
+    def __init__(
+        self, table: RequestTable, asks: list[InferenceRequest], form: ResponseFormatter, stream: bool = False
+    ) -> None:
         super().__init__()
         self._table, self._asks, self._form, self._stream = table, asks, form, stream
         self._requests: list[Request] = []
-        self._pieces: list[tuple[int, Piece]] = []
+        self._pieces: list[tuple[int, OutputChunk]] = []
         self._scores = 0  # among those pieces
         self._unchecked = self._unfinished = len(asks)
         self._error: RequestError | None = None
@@ -91,14 +93,14 @@ class Reply(Response):
         for request in self._requests:
             self._table.cancel(request)
 
-    def _listen(self, choice: int, news: Piece | RequestError) -> None:
+    def _listen(self, choice: int, news: OutputChunk | RequestError) -> None:
         if self._stream and len(self._pieces) >= MAX_BACKLOG:
             news = RequestError(f"the client has fallen {MAX_BACKLOG} tokens behind", "overloaded")
-        elif isinstance(news, Piece) and news.extra.logprobs:
-            self._scores += sum(len(detail.ids) for detail in news.extra.logprobs)
-            if self._scores > MAX_SCORES:
+        elif isinstance(news, OutputChunk) and news.extra.logprobs:
+            self._scores += sum(len(detail.token_ids) for detail in news.extra.logprobs)
+            if self._scores > MAX_LOGPROBS:
                 news = RequestError(
-                    f"over {MAX_SCORES} log-probabilities wait to be read; stream them, or ask for fewer"
+                    f"over {MAX_LOGPROBS} log-probabilities wait to be read; stream them, or ask for fewer"
                 )
         if isinstance(news, RequestError):
             self._error = self._error or news
@@ -111,7 +113,7 @@ class Reply(Response):
             self._changed.set()
 
     def _whole(self) -> Response:
-        replies: list[list[Piece]] = [[] for _ in self._asks]
+        replies: list[list[OutputChunk]] = [[] for _ in self._asks]
         for choice, piece in self._pieces:
             replies[choice].append(piece)
         return Response(_to_json(self._form.whole(list(map(join, replies)))), media_type="application/json")

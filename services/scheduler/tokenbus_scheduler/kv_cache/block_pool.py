@@ -6,7 +6,7 @@ Device blocks, host blocks and the places of the state cache are each such a poo
 from collections import OrderedDict
 from collections.abc import Callable
 
-from tokenbus_common.protocol.control import Blocks
+from tokenbus_common.protocol.control import BlockUsage
 
 
 class BlockPool:
@@ -28,14 +28,14 @@ class BlockPool:
     def free(self) -> int:
         return len(self._free)
 
-    def usage(self) -> Blocks:
-        return Blocks(used=self.size - self.free, cached=self._free_with_key, total=self.size)
+    def usage(self) -> BlockUsage:
+        return BlockUsage(used=self.size - self.free, cached=self._free_with_key, total=self.size)
 
     def holds(self, key: bytes) -> bool:
         """Whether its block can be shared without using up a free one."""
         return key in self._by_key and self._references[self._by_key[key]] > 0
 
-    def share(self, key: bytes) -> int:
+    def acquire_cached(self, key: bytes) -> int:
         block = self._by_key[key]
         if not self._references[block]:
             del self._free[block]
@@ -43,7 +43,7 @@ class BlockPool:
         self._references[block] += 1
         return block
 
-    def take(self) -> int:
+    def allocate(self) -> int:
         block, _ = self._free.popitem(last=False)
         if (key := self._keys.pop(block, None)) is not None:
             del self._by_key[key]
@@ -53,7 +53,7 @@ class BlockPool:
         self._references[block] = 1
         return block
 
-    def name(self, block: int, key: bytes) -> None:
+    def set_hash(self, block: int, key: bytes) -> None:
         """Offer a held, full block. Of two with the same contents, the first keeps the key unless it is free."""
         if key in self._by_key:
             self.drop(key)
@@ -63,8 +63,8 @@ class BlockPool:
     def store(self, key: bytes) -> int | None:
         """Make the key the most recent. If it is new, returns the free block that the caller must fill."""
         known = key in self._by_key
-        block = self.share(key) if known else self.take()
-        self.name(block, key)
+        block = self.acquire_cached(key) if known else self.allocate()
+        self.set_hash(block, key)
         self.release([block])
         return None if known else block
 
@@ -85,7 +85,7 @@ class BlockPool:
             self._free_with_key -= 1
             self._free.move_to_end(block, last=False)
 
-    def forget(self) -> int:
+    def reset_hashes(self) -> int:
         """Drop every key, and say how many there were."""
         count = len(self._keys)
         self._keys, self._by_key, self._free_with_key = {}, {}, 0

@@ -10,12 +10,12 @@ from tokenbus_scheduler.kv_cache.block_pool import BlockPool
 Copies = list[tuple[int, int]]  # (from, to)
 
 
-class Tiers:
+class TieredBlockPool:
     """A block that is swapped in stays on the host too, so that its next eviction needs no copy."""
 
     def __init__(self, capacity: Capacity) -> None:
-        self.device = BlockPool(capacity.blocks, self._swap_out if capacity.host_blocks else None)
-        self.host = BlockPool(capacity.host_blocks)
+        self.device = BlockPool(capacity.num_blocks, self._swap_out if capacity.num_host_blocks else None)
+        self.host = BlockPool(capacity.num_host_blocks)
         self._out: dict[int, int] = {}  # by host block: a step that overruns the tier makes only the last copy to each
         self._in: Copies = []  # their host blocks are held until the step is sent
 
@@ -25,13 +25,13 @@ class Tiers:
     def claim(self, hits: list[bytes], length: int) -> list[int]:
         """A table of `length` blocks that begins with those cached ones."""
         # Every hit is held before any block is taken, since taking one evicts in both tiers.
-        on_device = {key: self.device.share(key) for key in hits if key in self.device}
-        on_host = {key: self.host.share(key) for key in hits if key not in on_device}
+        on_device = {key: self.device.acquire_cached(key) for key in hits if key in self.device}
+        on_host = {key: self.host.acquire_cached(key) for key in hits if key not in on_device}
         for key, host_block in on_host.items():
-            block = on_device[key] = self.device.take()
-            self.device.name(block, key)
+            block = on_device[key] = self.device.allocate()
+            self.device.set_hash(block, key)
             self._in.append((host_block, block))
-        return [on_device[key] for key in hits] + [self.device.take() for _ in range(length - len(hits))]
+        return [on_device[key] for key in hits] + [self.device.allocate() for _ in range(length - len(hits))]
 
     def drain(self) -> tuple[Copies, Copies]:
         """The swaps out and in, for a step that is being sent."""

@@ -4,13 +4,13 @@ A state reflects exactly the tokens computed so far, and a worker makes a step's
 a snapshot is copied in the step that moves a sequence on from a block boundary. It has the key of the block before.
 """
 
-from tokenbus_common.protocol.steps import BLOCK_TOKENS
+from tokenbus_common.protocol.steps import BLOCK_SIZE
 from tokenbus_scheduler.kv_cache.block_pool import BlockPool
 from tokenbus_scheduler.kv_cache.offload import Copies
 from tokenbus_scheduler.sequence import Sequence
 
 
-class States:
+class StateCache:
     """There are more places than running sequences, so one is always free: empty, or else the oldest snapshot."""
 
     def __init__(self, size: int) -> None:
@@ -30,18 +30,18 @@ class States:
 
     def admit(self, sequence: Sequence, hits: list[bytes], cached: int) -> None:
         """Give it a place, with the state after its hits. KV was found for its first `cached` blocks."""
-        snapshots = [self.pool.share(key) for key in hits[-1:]]
-        sequence.state = self.pool.take()
+        snapshots = [self.pool.acquire_cached(key) for key in hits[-1:]]
+        sequence.state = self.pool.allocate()
         self._copies += [(snapshot, sequence.state) for snapshot in snapshots]
         self.pool.release(snapshots)
         # A hit leaves a token to compute, so the last boundary of any use lies before the last token.
-        ends = {cached, (sequence.prompt_length - 1) // BLOCK_TOKENS, (len(sequence.tokens) - 1) // BLOCK_TOKENS}
-        sequence.cuts = sorted(end * BLOCK_TOKENS for end in ends if end > len(hits))
+        ends = {cached, (sequence.prompt_length - 1) // BLOCK_SIZE, (len(sequence.tokens) - 1) // BLOCK_SIZE}
+        sequence.snapshot_positions = sorted(end * BLOCK_SIZE for end in ends if end > len(hits))
 
     def advance(self, sequence: Sequence, count: int) -> int:
         """Take a snapshot if one pays where it stands. Returns how many of `count` tokens it may compute."""
-        position, cuts = sequence.computed, sequence.cuts
-        if position % BLOCK_TOKENS == 0:
+        position, cuts = sequence.num_computed_tokens, sequence.snapshot_positions
+        if position % BLOCK_SIZE == 0:
             if at_cut := position in cuts:
                 cuts.remove(position)
             if at_cut or position >= sequence.prompt_length:
@@ -58,8 +58,8 @@ class States:
 
     def _snapshot(self, sequence: Sequence) -> None:
         # With at most one step in flight, only the token after `computed` can be unknown.
-        key = sequence.keys(sequence.computed)[-1]
-        if sequence.computed >= sequence.prompt_length and key not in self.pool:
+        key = sequence.keys(sequence.num_computed_tokens)[-1]
+        if sequence.num_computed_tokens >= sequence.prompt_length and key not in self.pool:
             if sequence.reply_snapshot:
                 self.pool.drop(sequence.reply_snapshot)
             sequence.reply_snapshot = key

@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass, field
 
-from tokenbus_common.protocol.steps import Join, Step
-from tokenbus_scheduler.kv_cache.prefix_cache import Cache
+from tokenbus_common.protocol.steps import NewSequence, Step
+from tokenbus_scheduler.kv_cache.prefix_cache import PrefixCache
 from tokenbus_scheduler.sequence import Sequence
 
 
 @dataclass
-class Plan:
+class ScheduledStep:
     budget: int
     sent: float = 0.0
     tokens: int = 0
-    joins: list[Join] = field(default_factory=list)
+    joins: list[NewSequence] = field(default_factory=list)
     grown: list[int] = field(default_factory=list)
     new_blocks: list[int] = field(default_factory=list)
     sequences: list[int] = field(default_factory=list)
@@ -21,23 +21,23 @@ class Plan:
     alone: bool = False
 
     def grow(self, sequence: Sequence, block: int) -> None:
-        sequence.table.append(block)
+        sequence.block_table.append(block)
         self.grown.append(sequence.id)
         self.new_blocks.append(block)
 
-    def step(self, number: int, leaves: list[int], cache: Cache) -> Step:
+    def step(self, number: int, leaves: list[int], cache: PrefixCache) -> Step:
         """Copies wait in the cache until here, so a plan that turns out empty loses none."""
         swaps_out, swaps_in = cache.tiers.drain()
         return Step(
             number=number,
-            leaves=leaves,
-            joins=self.joins,
-            grown=self.grown,
+            removed_ids=leaves,
+            new_sequences=self.joins,
+            new_block_owners=self.grown,
             new_blocks=self.new_blocks,
             swaps_out=swaps_out,
             swaps_in=swaps_in,
             state_copies=cache.states.drain() if cache.states else [],
-            sequences=self.sequences,
-            counts=self.counts,
-            drafts=self.drafts,
+            sequence_ids=self.sequences,
+            num_scheduled_tokens=self.counts,
+            max_draft_tokens=self.drafts,
         )

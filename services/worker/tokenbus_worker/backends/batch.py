@@ -17,23 +17,23 @@ class Batch:
 
     slots: Tensor  # [rows]
     positions: Tensor  # [rows]
-    adapters: Tensor  # [rows], with -1 for none
-    states: Tensor  # [rows]: places in the state cache. A sequence that begins at position 0 reads zeros instead.
-    starts: Tensor  # [sequences + 1]: each sequence's first row
-    tokens: Tensor  # [slot, position]
-    tables: Tensor  # [slot, position // BLOCK_TOKENS], with the same row stride as `tokens`
-    rows: int
-    sequences: int
+    adapter_indices: Tensor  # [rows], with -1 for none
+    state_slots: Tensor  # [rows]: places in the state cache. A sequence that begins at position 0 reads zeros instead.
+    query_start_loc: Tensor  # [sequences + 1]: each sequence's first row
+    token_ids: Tensor  # [slot, position]
+    block_tables: Tensor  # [slot, position // BLOCK_TOKENS], with the same row stride as `tokens`
+    num_tokens: int
+    num_seqs: int
 
     @classmethod
-    def over(cls, packed: Tensor, rows: int, sequences: int, tokens: Tensor, tables: Tensor) -> "Batch":
+    def from_packed(cls, packed: Tensor, rows: int, sequences: int, tokens: Tensor, tables: Tensor) -> "Batch":
         """Views of what `pack` made."""
         section = _aligned(rows)
         slots, positions, adapters, states = (packed[index * section :][:rows] for index in range(SECTIONS))
         return cls(slots, positions, adapters, states, packed[SECTIONS * section :], tokens, tables, rows, sequences)
 
 
-def pack(slots: Ints, computed: Ints, counts: Ints, adapters: Ints, states: Ints) -> Ints:
+def pack_batch(slots: Ints, computed: Ints, counts: Ints, adapters: Ints, states: Ints) -> Ints:
     """One array, for one copy to the device, from a column of each sequence's facts."""
     ends = counts.cumsum()
     rows = int(ends[-1])

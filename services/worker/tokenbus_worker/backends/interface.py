@@ -13,22 +13,22 @@ import torch
 from torch import Tensor
 
 from tokenbus_worker.backends.batch import Batch
-from tokenbus_worker.weights.quantization.weight import CodeType, Weight
+from tokenbus_worker.weights.quantization.weight import QuantType, Weight
 
 Forward = Callable[[], Tensor]
 Activation = Literal["identity", "silu", "sigmoid", "relu", "gelu", "gelu_tanh"]
-KvType = Literal["auto", "int8", "fp8"]
-KV_PEAKS = {"int8": 127.0, "fp8": 448.0}  # a head's largest value is stored as this
+KVCacheDtype = Literal["auto", "int8", "fp8"]
+KV_CACHE_MAX = {"int8": 127.0, "fp8": 448.0}  # a head's largest value is stored as this
 
 
 @dataclass(frozen=True)
-class Coding:
+class QuantParams:
     """What a backend keeps of a `Coded` besides the codes, in its own layout."""
 
-    type: CodeType
+    type: QuantType
     group_size: int
     columns: int
-    sources: Tensor | None
+    input_perm: Tensor | None
     scales: Tensor | None = None
     zeros: Tensor | None = None
 
@@ -39,13 +39,13 @@ class Matrix:
 
     weight: Tensor  # in the backend's own layout
     bias: Tensor | None
-    outputs: int
-    inputs: int
-    coding: Coding | None = None
+    out_features: int
+    in_features: int
+    quant: QuantParams | None = None
 
 
 @dataclass(frozen=True)
-class Scale:
+class NormParams:
     """An RMSNorm's parameters or, with a bias, a LayerNorm's."""
 
     weight: Tensor
@@ -54,21 +54,21 @@ class Scale:
 
 
 @dataclass(frozen=True)
-class Heads:
+class HeadConfig:
     """Those of this rank. A row of qkv is [queries | keys | values], head by head."""
 
-    queries: int
-    kv: int
-    size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
 
 
 @dataclass(frozen=True)
-class Cache:
+class KVCache:
     """One layer's KV memory, block first and otherwise in the backend's own layout."""
 
     keys: Tensor
     values: Tensor
-    heads: Heads
+    heads: HeadConfig
     scales: Tensor | None = None  # of 8-bit keys and values: [block, kv head, keys | values, position] in fp32
 
     @property
@@ -77,47 +77,47 @@ class Cache:
 
 
 @dataclass(frozen=True)
-class Rotation:
-    angles: Tensor | None = None  # [position, cosines | sines]. A head's values past that width are not rotated.
-    query_scale: Tensor | None = None  # the weights of an RMSNorm over each head, ahead of the rotation
-    key_scale: Tensor | None = None
+class RopeParams:
+    cos_sin_cache: Tensor | None = None  # [position, cosines | sines]. A head's values past that width are not rotated.
+    q_norm_weight: Tensor | None = None  # the weights of an RMSNorm over each head, ahead of the rotation
+    k_norm_weight: Tensor | None = None
     epsilon: float = 0.0
 
 
 @dataclass(frozen=True)
-class Focus:
+class AttentionParams:
     scale: float
-    window: int | None = None  # a row sees that many positions, its own included
+    sliding_window: int | None = None  # a row sees that many positions, its own included
     softcap: float | None = None  # a score becomes softcap * tanh(score / softcap)
 
 
 @dataclass(frozen=True)
-class Delta:
+class DeltaNetParams:
     """A gated delta rule's parameters. Neighbouring value heads share a key head."""
 
-    key_heads: int
-    rates: Tensor  # [value heads]: a state decays by exp(-rate * softplus(a + bias))
-    biases: Tensor
+    num_key_heads: int
+    decay_rates: Tensor  # [value heads]: a state decays by exp(-rate * softplus(a + bias))
+    dt_bias: Tensor
 
 
 class Backend(ABC):
     name: str
     dtype: torch.dtype  # of activations
     # Up to this many rows, a graph serves any batch of its number of rows, and is cheap enough to capture on first use.
-    ragged_rows = 0
+    max_mixed_graph_rows = 0
 
     @abstractmethod
-    def matrix(self, weight: Weight, bias: Tensor | None) -> Matrix: ...
+    def pack_matrix(self, weight: Weight, bias: Tensor | None) -> Matrix: ...
 
     @abstractmethod
-    def stack(self, weights: Sequence[Weight]) -> Matrix:
+    def pack_stack(self, weights: Sequence[Weight]) -> Matrix:
         """Of one shape and type and, if coded, with as many columns and groups. Their sources may differ."""
 
     @abstractmethod
-    def cache(self, blocks: int, heads: Heads, kv_type: KvType) -> Cache: ...
+    def allocate_kv_cache(self, blocks: int, heads: HeadConfig, kv_type: KVCacheDtype) -> KVCache: ...
 
     @abstractmethod
-    def tokens(self, batch: Batch) -> Tensor:
+    def gather_token_ids(self, batch: Batch) -> Tensor:
         """Each row's, in int32."""
 
     @abstractmethod
@@ -132,18 +132,18 @@ class Backend(ABC):
         return self.linear(x, matrix).float()
 
     @abstractmethod
-    def linear_by_choice(self, x: Tensor, stack: Matrix, choices: Tensor) -> Tensor:
+    def grouped_linear(self, x: Tensor, stack: Matrix, choices: Tensor) -> Tensor:
         """A row for each of the int32 choices, through that matrix of the stack, or of zeros for -1.
 
         Where there are k times as many choices as rows of x, each row serves k neighbouring choices.
         """
 
     @abstractmethod
-    def route(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
+    def topk_softmax(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
         """The likeliest `count` of each row's softmax, as int32 choices and fp32 weights, both [rows * count]."""
 
     @abstractmethod
-    def blend(self, x: Tensor, weights: Tensor, count: int) -> Tensor:
+    def moe_combine(self, x: Tensor, weights: Tensor, count: int) -> Tensor:
         """The weighted sum of each `count` neighbouring rows."""
 
     @abstractmethod
@@ -151,7 +151,7 @@ class Backend(ABC):
         """In place."""
 
     @abstractmethod
-    def norm(self, residual: Tensor, update: Tensor | None, scale: Scale) -> Tensor:
+    def norm(self, residual: Tensor, update: Tensor | None, scale: NormParams) -> Tensor:
         """Add the update to the residual, in place, and return the sum's norm, contiguous."""
 
     @abstractmethod
@@ -159,28 +159,30 @@ class Backend(ABC):
         """activation(x) * factor"""
 
     @abstractmethod
-    def rotate_and_store(self, batch: Batch, qkv: Tensor, rotation: Rotation, cache: Cache) -> None:
+    def rope_and_cache(self, batch: Batch, qkv: Tensor, rotation: RopeParams, cache: KVCache) -> None:
         """Apply rope, in place to the queries, and write keys and values to their blocks."""
 
     @abstractmethod
-    def attend(self, batch: Batch, qkv: Tensor, cache: Cache, focus: Focus) -> Tensor:
+    def paged_attention(self, batch: Batch, qkv: Tensor, cache: KVCache, focus: AttentionParams) -> Tensor:
         """Each row's queries over its sequence's cache, up to its own position."""
 
     @abstractmethod
-    def convolve(self, batch: Batch, x: Tensor, taps: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
+    def causal_conv1d(self, batch: Batch, x: Tensor, taps: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
         """A causal convolution of each channel. `taps` is [tap, channel], the oldest first.
 
         `states` is [state, taps - 1, channel] in fp32: a sequence's last inputs, which this moves on.
         """
 
     @abstractmethod
-    def recur(self, batch: Batch, qkv: Tensor, gates: Tensor, delta: Delta, states: Tensor) -> Tensor:
+    def gated_delta_rule(
+        self, batch: Batch, qkv: Tensor, gates: Tensor, delta: DeltaNetParams, states: Tensor
+    ) -> Tensor:
         """The gated delta rule, for rows of `gates` that are [b | a], with one of each for a value head.
 
         `states` is [state, value head, key size, value size] in fp32. The result is contiguous.
         """
 
-    def restrict(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+    def apply_token_bitmask(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
         """In place, leave those int64 rows only the allowed tokens: a bit for each, lowest first, in whole 4 bytes."""
         shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
         for some, bits in zip(rows.split(32), allowed.split(32), strict=True):  # start-up measures no room for this

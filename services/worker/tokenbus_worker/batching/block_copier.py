@@ -5,15 +5,15 @@ import torch
 
 from tokenbus_common.protocol.steps import Step
 from tokenbus_worker.devices.interface import Device
-from tokenbus_worker.layers.interface import Memory
+from tokenbus_worker.layers.interface import CacheTensors
 
 AT_ONCE = 32  # blocks, which are gathered on the device so that each crosses to the host in one piece
 
 
-class Copies:
+class BlockCopier:
     """All are queued in order with the device's other work, so the host waits for none."""
 
-    def __init__(self, device: Device, memory: Memory, host_blocks: int) -> None:
+    def __init__(self, device: Device, memory: CacheTensors, host_blocks: int) -> None:
         self._device, self._states = device, memory.states
         self._parts = [tensor.flatten(1).view(torch.uint8) for tensor in memory.blocks]
         self._widths = [part.shape[1] for part in self._parts]

@@ -5,7 +5,7 @@ from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 
-class Guide:
+class GrammarState:
     def __init__(self, matcher: LLMatcher, position: int) -> None:
         self.position = position  # of the first token that it has not seen
         self.failed_at: int | None = None  # the position of the first token that it could not vouch for

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from tokenbus_worker.backends.batch import Batch, Ints
 from tokenbus_worker.backends.interface import Backend, Forward
-from tokenbus_worker.batching.slots import Slots
+from tokenbus_worker.batching.slots import SlotTable
 from tokenbus_worker.models.interface import Model
 
 
-class Graphs:
-    def __init__(self, backend: Backend, slots: Slots, model: Model) -> None:
+class GraphRunner:
+    def __init__(self, backend: Backend, slots: SlotTable, model: Model) -> None:
         self.model, self._backend, self._slots = model, backend, slots
         self._sizes: list[int] = []
         self._graphs: dict[int, tuple[Tensor, Forward]] = {}  # each with the packed batch that it reads
@@ -36,23 +36,25 @@ class Graphs:
         rows = int(counts.sum())
         if rows == len(slots) and self.covers(rows):
             size = self._sizes[bisect.bisect_left(self._sizes, rows)]
-            fresh = self._padded(slots, computed, size) if size > rows else self._slots.pack(slots, computed, counts)
+            fresh = (
+                self._padded(slots, computed, size) if size > rows else self._slots.build_batch(slots, computed, counts)
+            )
         else:
-            size, fresh = rows, self._slots.pack(slots, computed, counts)
-            if not self._sizes or rows > self._backend.ragged_rows:
-                return self.model(Batch.over(fresh, rows, len(slots), self._slots.tokens, self._slots.tables))
+            size, fresh = rows, self._slots.build_batch(slots, computed, counts)
+            if not self._sizes or rows > self._backend.max_mixed_graph_rows:
+                return self.model(Batch.from_packed(fresh, rows, len(slots), self._slots.tokens, self._slots.tables))
         packed, replay = self._graphs.get(size) or self._capture(size)
         (packed if len(slots) == rows else packed[: len(fresh)]).copy_(fresh)
         return replay() if size == rows else replay()[:rows]
 
     def _capture(self, size: int) -> tuple[Tensor, Forward]:
         packed = self._padded(np.zeros(0, np.int64), np.zeros(0, np.int64), size).clone()
-        batch = Batch.over(packed, size, size, self._slots.tokens, self._slots.tables)
+        batch = Batch.from_packed(packed, size, size, self._slots.tokens, self._slots.tables)
         self._graphs[size] = packed, self._backend.capture(partial(self.model, batch))
         return self._graphs[size]
 
     def _padded(self, slots: Ints, positions: Ints, size: int) -> Tensor:
         """The padding rows all compute position 0 of the spare slot, whose block and state are no sequence's."""
-        columns = np.full((3, size), [[self._slots.spare], [0], [1]])
+        columns = np.full((3, size), [[self._slots.padding_slot], [0], [1]])
         columns[0, : len(slots)], columns[1, : len(slots)] = slots, positions
-        return self._slots.pack(*columns)
+        return self._slots.build_batch(*columns)

@@ -6,27 +6,27 @@ import torch
 from torch import Tensor
 
 from tokenbus_worker.backends.batch import Batch
-from tokenbus_worker.backends.interface import Activation, Delta, Scale
-from tokenbus_worker.layers.interface import Layer, Memory
+from tokenbus_worker.backends.interface import Activation, DeltaNetParams, NormParams
+from tokenbus_worker.layers.interface import CacheTensors, Layer
 from tokenbus_worker.layers.linear import Linear
-from tokenbus_worker.layers.loader import Loader
-from tokenbus_worker.weights.sharding import Part
+from tokenbus_worker.layers.loader import WeightLoader
+from tokenbus_worker.weights.sharding import WeightSlice
 
 
 class Convolution(Layer):
-    def __init__(self, loader: Loader, channels: Part, taps: int, bias: bool) -> None:
-        name, count, rows = channels.name, channels.outputs, channels.rows
+    def __init__(self, loader: WeightLoader, channels: WeightSlice, taps: int, bias: bool) -> None:
+        name, count, rows = channels.name, channels.out_features, channels.rows
         self._loader = loader
         self._taps = loader.parameter(f"{name}.weight", count, 1, taps, rows=rows)[:, 0].T.contiguous()
         self._bias = loader.parameter(f"{name}.bias", count, rows=rows) if bias else None
 
-    def allocate(self, blocks: int, states: int) -> Memory:
+    def allocate(self, blocks: int, states: int) -> CacheTensors:
         taps, channels = self._taps.shape
         self._states = self._loader.device.zeros((states, taps - 1, channels), torch.float32)
-        return Memory(states=[self._states])
+        return CacheTensors(states=[self._states])
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self._loader.backend.convolve(batch, x, self._taps, self._bias, self._states)
+        return self._loader.backend.causal_conv1d(batch, x, self._taps, self._bias, self._states)
 
 
 @dataclass
@@ -35,7 +35,7 @@ class GatedConvolution(Layer):
     convolution: Convolution
     out: Linear
 
-    def allocate(self, blocks: int, states: int) -> Memory:
+    def allocate(self, blocks: int, states: int) -> CacheTensors:
         return self.convolution.allocate(blocks, states)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
@@ -45,24 +45,27 @@ class GatedConvolution(Layer):
 
 @dataclass
 class GatedDeltaNet(Layer):
-    loader: Loader
+    loader: WeightLoader
     into: Linear  # [queries | keys | values | gate]
     gates: Linear  # [b | a]
     convolution: Convolution
     activation: Activation
-    delta: Delta
+    delta: DeltaNetParams
     key_size: int
-    norm: Scale  # of each value head
+    norm: NormParams  # of each value head
     out: Linear
 
-    def allocate(self, blocks: int, states: int) -> Memory:
-        shape = states, len(self.delta.rates), self.key_size, len(self.norm.weight)
+    def allocate(self, blocks: int, states: int) -> CacheTensors:
+        shape = states, len(self.delta.decay_rates), self.key_size, len(self.norm.weight)
         self._states = self.loader.device.zeros(shape, torch.float32)
-        return self.convolution.allocate(blocks, states) + Memory(states=[self._states])
+        return self.convolution.allocate(blocks, states) + CacheTensors(states=[self._states])
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        backend, (qkv, gate) = self.loader.backend, self.into(x, batch).tensor_split([-self.out.matrix.inputs], dim=1)
+        backend, (qkv, gate) = (
+            self.loader.backend,
+            self.into(x, batch).tensor_split([-self.out.matrix.in_features], dim=1),
+        )
         qkv = backend.activate(self.convolution(qkv, batch), None, self.activation)
-        values = backend.recur(batch, qkv, self.gates(x, batch), self.delta, self._states)
+        values = backend.gated_delta_rule(batch, qkv, self.gates(x, batch), self.delta, self._states)
         normed = backend.norm(values.view(-1, len(self.norm.weight)), None, self.norm).view(values.shape)
         return self.out(backend.activate(gate, normed, "silu"), batch)

@@ -8,9 +8,9 @@ from tokenbus_common.errors import FatalError, explain
 from tokenbus_common.logs import log
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_worker.models import gemma3, gpt2, lfm2, llama, mistral, mixtral, phi3, qwen2, qwen3, qwen3_5, qwen3_moe
-from tokenbus_worker.models.interface import Family
+from tokenbus_worker.models.interface import ModelConfig
 
-FAMILIES: dict[str, type[Family]] = {
+FAMILIES: dict[str, type[ModelConfig]] = {
     "gemma3_text": gemma3.Gemma3,
     "gpt2": gpt2.Gpt2,
     "lfm2": lfm2.Lfm2,
@@ -25,7 +25,9 @@ FAMILIES: dict[str, type[Family]] = {
 }
 
 
-def read_family(files: ModelFiles, rope_flags: dict[str, Any] | None = None, trust_remote_code: bool = False) -> Family:
+def read_model_config(
+    files: ModelFiles, rope_flags: dict[str, Any] | None = None, trust_remote_code: bool = False
+) -> ModelConfig:
     raw = files.config()
     kind = str(raw.get("model_type"))
     own_code = trust_remote_code and "AutoModelForCausalLM" in str(raw.get("auto_map"))

@@ -8,10 +8,10 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, ValidationInfo, model_validator
 
-from tokenbus_worker.backends.interface import Activation, Heads
-from tokenbus_worker.layers.loader import Loader
-from tokenbus_worker.models.interface import Family
-from tokenbus_worker.weights.sharding import Split
+from tokenbus_worker.backends.interface import Activation, HeadConfig
+from tokenbus_worker.layers.loader import WeightLoader
+from tokenbus_worker.models.interface import ModelConfig
+from tokenbus_worker.weights.sharding import Shard
 
 Json = dict[str, Any]
 NULL_MEANS_NONE = {"sliding_window", "block_ffn_dim_multiplier"}  # elsewhere it means the default
@@ -24,7 +24,7 @@ ACTIVATION_NAMES = {
 NamedActivation = Annotated[Activation, BeforeValidator(lambda name: ACTIVATION_NAMES.get(str(name), name))]
 
 
-class Config(Family):
+class DecoderConfig(ModelConfig):
     """Validation takes the rope parameters that flags have set as its context."""
 
     unread: ClassVar[set[str]] = set()  # inherited settings that transformers does not read for this family
@@ -61,22 +61,22 @@ class Config(Family):
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads, and head_dim even")
         return self
 
-    def share_heads(self, loader: Loader) -> tuple[Heads, Split, Split]:
+    def share_heads(self, loader: WeightLoader) -> tuple[HeadConfig, Shard, Shard]:
         """This rank's heads, and its outputs of the queries' projection and of the keys' or the values'."""
         counts = self.num_attention_heads, self.num_key_value_heads
-        queries, kv = map(Split, counts, loader.ranks.share_heads(*counts))
+        queries, kv = map(Shard, counts, loader.parallel_group.shard_heads(*counts))
         return (
-            Heads(len(queries.own), len(kv.own), self.head_dim),
+            HeadConfig(len(queries.local), len(kv.local), self.head_dim),
             queries.times(self.head_dim),
             kv.times(self.head_dim),
         )
 
-    def count_weights(self) -> int:
+    def num_weights(self) -> int:
         layer = 2 * (self.num_attention_heads + self.num_key_value_heads) * self.head_dim + 3 * self.intermediate_size
         embeddings = self.vocab_size * (1 if self.tie_word_embeddings else 2)
         return self.hidden_size * (self.num_hidden_layers * layer + embeddings)
 
-    def miniature(self, vocabulary: int) -> Self:
+    def tiny_config(self, vocabulary: int) -> Self:
         sizes = {"num_hidden_layers": 1, "hidden_size": 96, "intermediate_size": 160, "vocab_size": vocabulary}
         return self.model_copy(update=sizes)
 

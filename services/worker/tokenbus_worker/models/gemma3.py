@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from tokenbus_worker.backends.interface import Focus, Rotation, Scale
-from tokenbus_worker.layers.decoder import Branch, Ends
-from tokenbus_worker.layers.loader import Loader
+from tokenbus_worker.backends.interface import AttentionParams, NormParams, RopeParams
+from tokenbus_worker.layers.decoder import EmbeddingConfig, ResidualBlock
+from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.layers.rope import Rope
 from tokenbus_worker.models.config import Json, NamedActivation, gather_rope
 from tokenbus_worker.models.llama import Layered
@@ -42,24 +42,24 @@ class Gemma3(Layered):
             "local_rope": gather_rope(fields, local, {}, {}),
         }
 
-    def ends(self) -> Ends:
+    def ends(self) -> EmbeddingConfig:
         return replace(super().ends(), scale=self.hidden_size**0.5, softcap=self.final_logit_softcapping)
 
-    def layer(self, loader: Loader, name: str, index: int) -> list[Branch]:
+    def layer(self, loader: WeightLoader, name: str, index: int) -> list[ResidualBlock]:
         places = "input", "post_attention", "pre_feedforward", "post_feedforward"
         norms = [self.norm(loader, f"{name}.{place}_layernorm") for place in places]
         return [
-            Branch(norms[0], self.mixer(loader, name, index), norms[1]),
-            Branch(norms[2], self.mlp(loader, name, index), norms[3]),
+            ResidualBlock(norms[0], self.mixer(loader, name, index), norms[1]),
+            ResidualBlock(norms[2], self.mlp(loader, name, index), norms[3]),
         ]
 
-    def norm(self, loader: Loader, name: str, width: int | None = None) -> Scale:
-        return Scale(1 + super().norm(loader, name, width).weight, self.rms_norm_eps)
+    def norm(self, loader: WeightLoader, name: str, width: int | None = None) -> NormParams:
+        return NormParams(1 + super().norm(loader, name, width).weight, self.rms_norm_eps)
 
-    def rotation(self, loader: Loader, name: str, index: int) -> Rotation:
+    def rotation(self, loader: WeightLoader, name: str, index: int) -> RopeParams:
         rope = self.local_rope if self.layer_types[index] == "sliding_attention" else self.rope_parameters
         return self.normed_rotation(loader, rope, name + ".{}_norm")
 
-    def focus(self, index: int) -> Focus:
+    def focus(self, index: int) -> AttentionParams:
         window = self.sliding_window if self.layer_types[index] == "sliding_attention" else None
-        return Focus(self.query_pre_attn_scalar**-0.5, window)
+        return AttentionParams(self.query_pre_attn_scalar**-0.5, window)

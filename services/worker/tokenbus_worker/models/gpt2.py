@@ -5,13 +5,13 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from tokenbus_worker.backends.interface import Focus, Rotation, Scale
+from tokenbus_worker.backends.interface import AttentionParams, NormParams, RopeParams
 from tokenbus_worker.layers.attention import Attention
-from tokenbus_worker.layers.decoder import Branch, Decoder, Ends
-from tokenbus_worker.layers.loader import Loader
-from tokenbus_worker.layers.mlp import Mlp
-from tokenbus_worker.models.config import Config, Json, NamedActivation
-from tokenbus_worker.weights.sharding import Part
+from tokenbus_worker.layers.decoder import Decoder, EmbeddingConfig, ResidualBlock
+from tokenbus_worker.layers.loader import WeightLoader
+from tokenbus_worker.layers.mlp import MLP
+from tokenbus_worker.models.config import DecoderConfig, Json, NamedActivation
+from tokenbus_worker.weights.sharding import WeightSlice
 
 NAMES = {
     "n_embd": "hidden_size",
@@ -22,7 +22,7 @@ NAMES = {
 }
 
 
-class Gpt2(Config):
+class Gpt2(DecoderConfig):
     unread = {"intermediate_size", "num_key_value_heads", "head_dim"}
 
     max_position_embeddings: PositiveInt
@@ -40,27 +40,27 @@ class Gpt2(Config):
         fields = {NAMES.get(name, name): value for name, value in fields.items() if name != "num_key_value_heads"}
         return {"intermediate_size": 4 * fields.get("hidden_size", 0), **fields}
 
-    def build(self, loader: Loader) -> Decoder:
+    def build(self, loader: WeightLoader) -> Decoder:
         loader, width = replace(loader, transposed=True), self.hidden_size
-        positions = loader.exact("transformer.wpe", self.max_position_embeddings, width)
-        ends = Ends(self.vocab_size, width, self.tie_word_embeddings, "transformer.wte", positions=positions)
+        positions = loader.replicated("transformer.wpe", self.max_position_embeddings, width)
+        ends = EmbeddingConfig(self.vocab_size, width, self.tie_word_embeddings, "transformer.wte", positions=positions)
         branches = [branch for index in range(self.num_hidden_layers) for branch in self.layer(loader, index)]
         return Decoder(loader, ends, branches, self.norm(loader, "transformer.ln_f"))
 
-    def layer(self, loader: Loader, index: int) -> list[Branch]:
+    def layer(self, loader: WeightLoader, index: int) -> list[ResidualBlock]:
         name, width = f"transformer.h.{index}", self.hidden_size
-        (heads, queries, kv), inner = self.share_heads(loader), loader.split(self.intermediate_size)
+        (heads, queries, kv), inner = self.share_heads(loader), loader.shard(self.intermediate_size)
         scale = self.head_dim**-0.5 if self.scale_attn_weights else 1
-        focus = Focus(scale / (index + 1 if self.scale_attn_by_inverse_layer_idx else 1))
-        qkv = loader.by_outputs([Part.of(f"{name}.attn.c_attn", queries, kv, kv)], width, bias=True)
-        out = loader.by_inputs(f"{name}.attn.c_proj", width, queries, bias=True)
-        up = loader.by_outputs([Part.of(f"{name}.mlp.c_fc", inner)], width, bias=True)
-        down = loader.by_inputs(f"{name}.mlp.c_proj", width, inner, bias=True)
+        focus = AttentionParams(scale / (index + 1 if self.scale_attn_by_inverse_layer_idx else 1))
+        qkv = loader.column_parallel([WeightSlice.of(f"{name}.attn.c_attn", queries, kv, kv)], width, bias=True)
+        out = loader.row_parallel(f"{name}.attn.c_proj", width, queries, bias=True)
+        up = loader.column_parallel([WeightSlice.of(f"{name}.mlp.c_fc", inner)], width, bias=True)
+        down = loader.row_parallel(f"{name}.mlp.c_proj", width, inner, bias=True)
         return [
-            Branch(self.norm(loader, f"{name}.ln_1"), Attention(loader, heads, qkv, out, Rotation(), focus)),
-            Branch(self.norm(loader, f"{name}.ln_2"), Mlp(up, down, self.activation_function)),
+            ResidualBlock(self.norm(loader, f"{name}.ln_1"), Attention(loader, heads, qkv, out, RopeParams(), focus)),
+            ResidualBlock(self.norm(loader, f"{name}.ln_2"), MLP(up, down, self.activation_function)),
         ]
 
-    def norm(self, loader: Loader, name: str) -> Scale:
+    def norm(self, loader: WeightLoader, name: str) -> NormParams:
         weight, bias = (loader.parameter(f"{name}.{each}", self.hidden_size) for each in ("weight", "bias"))
-        return Scale(weight, self.layer_norm_epsilon, bias)
+        return NormParams(weight, self.layer_norm_epsilon, bias)

@@ -7,15 +7,15 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveInt
 from torch import Tensor
 
 from tokenbus_worker.backends.batch import Batch
-from tokenbus_worker.layers.interface import Memory
-from tokenbus_worker.layers.loader import Loader
+from tokenbus_worker.layers.interface import CacheTensors
+from tokenbus_worker.layers.loader import WeightLoader
 
 
 class Model(Protocol):
-    vocabulary: int
+    vocab_size: int
     capturable: bool  # it touches tensors through the backend and the ranks alone
 
-    def allocate(self, blocks: int, states: int) -> Memory: ...
+    def allocate(self, blocks: int, states: int) -> CacheTensors: ...
 
     def __call__(self, batch: Batch) -> Tensor:
         """The last hidden state of each row."""
@@ -23,7 +23,7 @@ class Model(Protocol):
     def logits(self, hidden: Tensor) -> Tensor: ...
 
 
-class Family(BaseModel):
+class ModelConfig(BaseModel):
     """A config.json that can put its model together."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
@@ -33,12 +33,12 @@ class Family(BaseModel):
     dtype: str = Field("bfloat16", validation_alias=AliasChoices("dtype", "torch_dtype"))  # for random weights
 
     @abstractmethod
-    def build(self, loader: Loader) -> Model: ...
+    def build(self, loader: WeightLoader) -> Model: ...
 
     @abstractmethod
-    def count_weights(self) -> int:
+    def num_weights(self) -> int:
         """Near enough to refuse random weights that do not fit, before any are made."""
 
     @abstractmethod
-    def miniature(self, vocabulary: int) -> "Family":
+    def tiny_config(self, vocabulary: int) -> "ModelConfig":
         """A small model that needs the same kernels, for heads of the same shape."""

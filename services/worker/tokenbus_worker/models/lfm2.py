@@ -4,14 +4,14 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
-from tokenbus_worker.backends.interface import Rotation, Scale
-from tokenbus_worker.layers.decoder import Branch
+from tokenbus_worker.backends.interface import NormParams, RopeParams
+from tokenbus_worker.layers.decoder import ResidualBlock
 from tokenbus_worker.layers.interface import Layer
-from tokenbus_worker.layers.loader import Loader
+from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.layers.recurrent import Convolution, GatedConvolution
 from tokenbus_worker.models.config import Json
 from tokenbus_worker.models.llama import Layered
-from tokenbus_worker.weights.sharding import Part, Split
+from tokenbus_worker.weights.sharding import Shard, WeightSlice
 
 
 class Lfm2(Layered):
@@ -41,30 +41,32 @@ class Lfm2(Layered):
             "tie_word_embeddings": fields.get("tie_embedding", fields.get("tie_word_embeddings", True)),
         }
 
-    def layer(self, loader: Loader, name: str, index: int) -> list[Branch]:
+    def layer(self, loader: WeightLoader, name: str, index: int) -> list[ResidualBlock]:
         return [
-            Branch(self.norm(loader, f"{name}.operator_norm"), self.mixer(loader, name, index)),
-            Branch(self.norm(loader, f"{name}.ffn_norm"), self.mlp(loader, name, index)),
+            ResidualBlock(self.norm(loader, f"{name}.operator_norm"), self.mixer(loader, name, index)),
+            ResidualBlock(self.norm(loader, f"{name}.ffn_norm"), self.mlp(loader, name, index)),
         ]
 
-    def last_norm(self, loader: Loader) -> Scale:
+    def last_norm(self, loader: WeightLoader) -> NormParams:
         return self.norm(loader, "model.embedding_norm")
 
-    def mixer(self, loader: Loader, name: str, index: int) -> Layer:
+    def mixer(self, loader: WeightLoader, name: str, index: int) -> Layer:
         if self.layer_types[index] == "full_attention":
             return super().mixer(loader, name, index)
-        width, own = self.hidden_size, loader.split(self.hidden_size)
+        width, own = self.hidden_size, loader.shard(self.hidden_size)
         return GatedConvolution(
-            loader.by_outputs([Part.of(f"{name}.conv.in_proj", own, own, own)], width, self.conv_bias),
-            Convolution(loader, Part.of(f"{name}.conv.conv", own), self.conv_L_cache, self.conv_bias),
-            loader.by_inputs(f"{name}.conv.out_proj", width, own, self.conv_bias),
+            loader.column_parallel([WeightSlice.of(f"{name}.conv.in_proj", own, own, own)], width, self.conv_bias),
+            Convolution(loader, WeightSlice.of(f"{name}.conv.conv", own), self.conv_L_cache, self.conv_bias),
+            loader.row_parallel(f"{name}.conv.out_proj", width, own, self.conv_bias),
         )
 
     def out_name(self, name: str) -> str:
         return f"{name}.out_proj"
 
-    def rotation(self, loader: Loader, name: str, index: int) -> Rotation:
+    def rotation(self, loader: WeightLoader, name: str, index: int) -> RopeParams:
         return self.normed_rotation(loader, self.rope_parameters, name + ".{}_layernorm")
 
-    def mlp_parts(self, name: str, inner: Split) -> tuple[list[Part], str]:
-        return [Part.of(f"{name}.feed_forward.{each}", inner) for each in ("w1", "w3")], f"{name}.feed_forward.w2"
+    def mlp_parts(self, name: str, inner: Shard) -> tuple[list[WeightSlice], str]:
+        return [
+            WeightSlice.of(f"{name}.feed_forward.{each}", inner) for each in ("w1", "w3")
+        ], f"{name}.feed_forward.w2"

@@ -4,18 +4,18 @@ from typing import ClassVar, Self
 
 from pydantic import model_validator
 
-from tokenbus_worker.backends.interface import Focus, Rotation, Scale
+from tokenbus_worker.backends.interface import AttentionParams, NormParams, RopeParams
 from tokenbus_worker.layers.attention import Attention
-from tokenbus_worker.layers.decoder import Branch, Decoder, Ends
+from tokenbus_worker.layers.decoder import Decoder, EmbeddingConfig, ResidualBlock
 from tokenbus_worker.layers.interface import Layer
-from tokenbus_worker.layers.loader import Loader
-from tokenbus_worker.layers.mlp import Mlp
+from tokenbus_worker.layers.loader import WeightLoader
+from tokenbus_worker.layers.mlp import MLP
 from tokenbus_worker.layers.rope import Rope
-from tokenbus_worker.models.config import Config, Json, NamedActivation, gather_rope
-from tokenbus_worker.weights.sharding import Part, Split
+from tokenbus_worker.models.config import DecoderConfig, Json, NamedActivation, gather_rope
+from tokenbus_worker.weights.sharding import Shard, WeightSlice
 
 
-class Llama(Config):
+class Llama(DecoderConfig):
     usual_rope: ClassVar[Json] = {}  # a family that names a partial_rotary_factor here can have one
 
     hidden_act: NamedActivation = "silu"
@@ -35,33 +35,37 @@ class Llama(Config):
             raise ValueError("this family has no partial_rotary_factor")
         return self
 
-    def build(self, loader: Loader) -> Decoder:
+    def build(self, loader: WeightLoader) -> Decoder:
         layers = (self.layer(loader, f"model.layers.{index}", index) for index in range(self.num_hidden_layers))
         return Decoder(loader, self.ends(), [branch for layer in layers for branch in layer], self.last_norm(loader))
 
-    def ends(self) -> Ends:
-        return Ends(self.vocab_size, self.hidden_size, self.tie_word_embeddings)
+    def ends(self) -> EmbeddingConfig:
+        return EmbeddingConfig(self.vocab_size, self.hidden_size, self.tie_word_embeddings)
 
-    def layer(self, loader: Loader, name: str, index: int) -> list[Branch]:
+    def layer(self, loader: WeightLoader, name: str, index: int) -> list[ResidualBlock]:
         return [
-            Branch(self.norm(loader, f"{name}.input_layernorm"), self.mixer(loader, name, index)),
-            Branch(self.norm(loader, f"{name}.post_attention_layernorm"), self.mlp(loader, name, index)),
+            ResidualBlock(self.norm(loader, f"{name}.input_layernorm"), self.mixer(loader, name, index)),
+            ResidualBlock(self.norm(loader, f"{name}.post_attention_layernorm"), self.mlp(loader, name, index)),
         ]
 
-    def norm(self, loader: Loader, name: str, width: int | None = None) -> Scale:
-        return Scale(loader.parameter(f"{name}.weight", width or self.hidden_size), self.rms_norm_eps)
+    def norm(self, loader: WeightLoader, name: str, width: int | None = None) -> NormParams:
+        return NormParams(loader.parameter(f"{name}.weight", width or self.hidden_size), self.rms_norm_eps)
 
-    def last_norm(self, loader: Loader) -> Scale:
+    def last_norm(self, loader: WeightLoader) -> NormParams:
         return self.norm(loader, "model.norm")
 
-    def mixer(self, loader: Loader, name: str, index: int) -> Layer:
+    def mixer(self, loader: WeightLoader, name: str, index: int) -> Layer:
         name, (heads, queries, kv) = f"{name}.self_attn", self.share_heads(loader)
-        qkv = loader.by_outputs(self.qkv_parts(name, queries, kv), self.hidden_size, self.qkv_bias())
-        out = loader.by_inputs(self.out_name(name), self.hidden_size, queries, self.attention_bias)
+        qkv = loader.column_parallel(self.qkv_parts(name, queries, kv), self.hidden_size, self.qkv_bias())
+        out = loader.row_parallel(self.out_name(name), self.hidden_size, queries, self.attention_bias)
         return Attention(loader, heads, qkv, out, self.rotation(loader, name, index), self.focus(index))
 
-    def qkv_parts(self, name: str, queries: Split, kv: Split) -> list[Part]:
-        return [Part.of(f"{name}.q_proj", queries), Part.of(f"{name}.k_proj", kv), Part.of(f"{name}.v_proj", kv)]
+    def qkv_parts(self, name: str, queries: Shard, kv: Shard) -> list[WeightSlice]:
+        return [
+            WeightSlice.of(f"{name}.q_proj", queries),
+            WeightSlice.of(f"{name}.k_proj", kv),
+            WeightSlice.of(f"{name}.v_proj", kv),
+        ]
 
     def qkv_bias(self) -> bool:
         return self.attention_bias
@@ -69,26 +73,26 @@ class Llama(Config):
     def out_name(self, name: str) -> str:
         return f"{name}.o_proj"
 
-    def rotation(self, loader: Loader, name: str, index: int) -> Rotation:
-        return Rotation(loader.angles(self.rope_parameters, self.head_dim))
+    def rotation(self, loader: WeightLoader, name: str, index: int) -> RopeParams:
+        return RopeParams(loader.cos_sin_cache(self.rope_parameters, self.head_dim))
 
-    def normed_rotation(self, loader: Loader, rope: Rope, pattern: str) -> Rotation:
+    def normed_rotation(self, loader: WeightLoader, rope: Rope, pattern: str) -> RopeParams:
         """With an RMSNorm over each query head and key head, named by the pattern with a q and a k."""
         query, key = (self.norm(loader, pattern.format(each), self.head_dim).weight for each in "qk")
-        return Rotation(loader.angles(rope, self.head_dim), query, key, self.rms_norm_eps)
+        return RopeParams(loader.cos_sin_cache(rope, self.head_dim), query, key, self.rms_norm_eps)
 
-    def focus(self, index: int) -> Focus:
-        return Focus(self.head_dim**-0.5)
+    def focus(self, index: int) -> AttentionParams:
+        return AttentionParams(self.head_dim**-0.5)
 
-    def mlp(self, loader: Loader, name: str, index: int) -> Layer:
-        inner = loader.split(self.intermediate_size)
+    def mlp(self, loader: WeightLoader, name: str, index: int) -> Layer:
+        inner = loader.shard(self.intermediate_size)
         ups, down = self.mlp_parts(name, inner)
-        up = loader.by_outputs(ups, self.hidden_size, self.mlp_bias)
-        return Mlp(up, loader.by_inputs(down, self.hidden_size, inner, self.mlp_bias), self.hidden_act)
+        up = loader.column_parallel(ups, self.hidden_size, self.mlp_bias)
+        return MLP(up, loader.row_parallel(down, self.hidden_size, inner, self.mlp_bias), self.hidden_act)
 
-    def mlp_parts(self, name: str, inner: Split) -> tuple[list[Part], str]:
+    def mlp_parts(self, name: str, inner: Shard) -> tuple[list[WeightSlice], str]:
         """Those of [gate | up], and the name of the way down."""
-        return [Part.of(f"{name}.mlp.{each}_proj", inner) for each in ("gate", "up")], f"{name}.mlp.down_proj"
+        return [WeightSlice.of(f"{name}.mlp.{each}_proj", inner) for each in ("gate", "up")], f"{name}.mlp.down_proj"
 
 
 class Layered(Llama):
@@ -106,6 +110,8 @@ class Layered(Llama):
     def recurrent(self) -> bool:
         return not set(self.layer_types) <= {"full_attention", "sliding_attention"}
 
-    def miniature(self, vocabulary: int) -> Self:
+    def tiny_config(self, vocabulary: int) -> Self:
         types = tuple(sorted(set(self.layer_types)))
-        return super().miniature(vocabulary).model_copy(update={"layer_types": types, "num_hidden_layers": len(types)})
+        return (
+            super().tiny_config(vocabulary).model_copy(update={"layer_types": types, "num_hidden_layers": len(types)})
+        )

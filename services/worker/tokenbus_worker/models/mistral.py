@@ -2,7 +2,7 @@
 
 from pydantic import PositiveInt
 
-from tokenbus_worker.backends.interface import Focus
+from tokenbus_worker.backends.interface import AttentionParams
 from tokenbus_worker.models.llama import Llama
 
 
@@ -13,6 +13,6 @@ class Mistral(Llama):
     sliding_window: PositiveInt | None = 4096
     layer_types: tuple[str, ...] = ()  # with these, transformers takes it for a Ministral
 
-    def focus(self, index: int) -> Focus:
+    def focus(self, index: int) -> AttentionParams:
         full = self.layer_types[index : index + 1] == ("full_attention",)
-        return Focus(self.head_dim**-0.5, None if full else self.sliding_window)
+        return AttentionParams(self.head_dim**-0.5, None if full else self.sliding_window)

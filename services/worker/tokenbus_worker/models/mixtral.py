@@ -3,7 +3,7 @@
 from pydantic import PositiveInt
 
 from tokenbus_worker.layers.interface import Layer
-from tokenbus_worker.layers.loader import Loader
+from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models.config import Json
 from tokenbus_worker.models.mistral import Mistral
 from tokenbus_worker.models.moe import Mixture
@@ -24,5 +24,5 @@ class Mixtral(Mixture, Mistral):
         inner = {"moe_intermediate_size": fields.get("intermediate_size")}
         return {"num_local_experts": 8, **super().respell(fields, rope_flags), **inner}
 
-    def mlp(self, loader: Loader, name: str, index: int) -> Layer:
+    def mlp(self, loader: WeightLoader, name: str, index: int) -> Layer:
         return self.experts(loader, f"{name}.block_sparse_moe", "w1", "w3", "w2")

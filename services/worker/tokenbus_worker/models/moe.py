@@ -4,10 +4,10 @@ from typing import Self
 
 from pydantic import AliasChoices, Field, PositiveInt, model_validator
 
-from tokenbus_worker.layers.loader import Loader
-from tokenbus_worker.layers.mlp import Experts
+from tokenbus_worker.layers.loader import WeightLoader
+from tokenbus_worker.layers.mlp import MoE
 from tokenbus_worker.models.llama import Llama
-from tokenbus_worker.weights.sharding import Part, Split
+from tokenbus_worker.weights.sharding import Shard, WeightSlice
 
 
 class Mixture(Llama):
@@ -22,25 +22,25 @@ class Mixture(Llama):
             raise ValueError("num_experts_per_tok is more than there are experts")
         return self
 
-    def experts(self, loader: Loader, name: str, gate: str, up: str, down: str) -> Experts:
-        inner, width = loader.split(self.moe_intermediate_size), self.hidden_size
+    def experts(self, loader: WeightLoader, name: str, gate: str, up: str, down: str) -> MoE:
+        inner, width = loader.shard(self.moe_intermediate_size), self.hidden_size
         names = [f"{name}.experts.{index}" for index in range(self.num_experts)]
-        ups = [[Part.of(f"{each}.{gate}", inner), Part.of(f"{each}.{up}", inner)] for each in names]
-        return Experts(
+        ups = [[WeightSlice.of(f"{each}.{gate}", inner), WeightSlice.of(f"{each}.{up}", inner)] for each in names]
+        return MoE(
             loader,
-            loader.exact(f"{name}.gate", self.num_experts, width),
-            loader.stack(ups, Split(width, range(width))),
-            loader.stack([[Part.whole(f"{each}.{down}", width)] for each in names], inner),
+            loader.replicated(f"{name}.gate", self.num_experts, width),
+            loader.experts(ups, Shard(width, range(width))),
+            loader.experts([[WeightSlice.whole(f"{each}.{down}", width)] for each in names], inner),
             self.hidden_act,
             self.num_experts_per_tok,
             self.norm_topk_prob,
         )
 
-    def count_weights(self) -> int:
+    def num_weights(self) -> int:
         as_dense = self.model_copy(update={"intermediate_size": self.num_experts * self.moe_intermediate_size})
-        return Llama.count_weights(as_dense)
+        return Llama.num_weights(as_dense)
 
-    def miniature(self, vocabulary: int) -> Self:
+    def tiny_config(self, vocabulary: int) -> Self:
         """All its experts are chosen, so that rounding decides nothing."""
         sizes = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
-        return super().miniature(vocabulary).model_copy(update=sizes)
+        return super().tiny_config(vocabulary).model_copy(update=sizes)

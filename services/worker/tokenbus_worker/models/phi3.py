@@ -4,7 +4,7 @@ from pydantic import Field, PositiveInt
 
 from tokenbus_worker.models.config import Json
 from tokenbus_worker.models.mistral import Mistral
-from tokenbus_worker.weights.sharding import Part, Split
+from tokenbus_worker.weights.sharding import Shard, WeightSlice
 
 
 class Phi3(Mistral):
@@ -22,8 +22,8 @@ class Phi3(Mistral):
             fields["rope_parameters"]["rope_type"] = "longrope"
         return fields
 
-    def qkv_parts(self, name: str, queries: Split, kv: Split) -> list[Part]:
-        return [Part.of(f"{name}.qkv_proj", queries, kv, kv)]
+    def qkv_parts(self, name: str, queries: Shard, kv: Shard) -> list[WeightSlice]:
+        return [WeightSlice.of(f"{name}.qkv_proj", queries, kv, kv)]
 
-    def mlp_parts(self, name: str, inner: Split) -> tuple[list[Part], str]:
-        return [Part.of(f"{name}.mlp.gate_up_proj", inner, inner)], f"{name}.mlp.down_proj"
+    def mlp_parts(self, name: str, inner: Shard) -> tuple[list[WeightSlice], str]:
+        return [WeightSlice.of(f"{name}.mlp.gate_up_proj", inner, inner)], f"{name}.mlp.down_proj"

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from tokenbus_worker.backends.interface import Focus
+from tokenbus_worker.backends.interface import AttentionParams
 from tokenbus_worker.models.config import Json
 from tokenbus_worker.models.llama import Layered
 
@@ -28,7 +28,7 @@ class Qwen2(Layered):
     def qkv_bias(self) -> bool:
         return True
 
-    def focus(self, index: int) -> Focus:
-        return Focus(
+    def focus(self, index: int) -> AttentionParams:
+        return AttentionParams(
             self.head_dim**-0.5, self.sliding_window if self.layer_types[index] == "sliding_attention" else None
         )

@@ -2,8 +2,8 @@
 
 from pydantic import PositiveInt
 
-from tokenbus_worker.backends.interface import Rotation
-from tokenbus_worker.layers.loader import Loader
+from tokenbus_worker.backends.interface import RopeParams
+from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models.qwen2 import Qwen2
 
 
@@ -15,5 +15,5 @@ class Qwen3(Qwen2):
     def qkv_bias(self) -> bool:
         return self.attention_bias
 
-    def rotation(self, loader: Loader, name: str, index: int) -> Rotation:
+    def rotation(self, loader: WeightLoader, name: str, index: int) -> RopeParams:
         return self.normed_rotation(loader, self.rope_parameters, name + ".{}_norm")

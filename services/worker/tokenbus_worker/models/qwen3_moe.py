@@ -3,7 +3,7 @@
 from pydantic import Field, PositiveInt
 
 from tokenbus_worker.layers.interface import Layer
-from tokenbus_worker.layers.loader import Loader
+from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models.config import Json
 from tokenbus_worker.models.moe import Mixture
 from tokenbus_worker.models.qwen3 import Qwen3
@@ -24,7 +24,7 @@ class Qwen3Moe(Qwen3, Mixture):
     def respell(cls, fields: Json, rope_flags: Json) -> Json:
         return super().respell({"num_local_experts": 128, **fields, "max_window_layers": 0}, rope_flags)
 
-    def mlp(self, loader: Loader, name: str, index: int) -> Layer:
+    def mlp(self, loader: WeightLoader, name: str, index: int) -> Layer:
         if index in self.mlp_only_layers or (index + 1) % self.decoder_sparse_step:
             return super().mlp(loader, name, index)
         return self.experts(loader, f"{name}.mlp", "gate_proj", "up_proj", "down_proj")

@@ -31,7 +31,7 @@ class Embedded:
     def done(self) -> bool:
         return True
 
-    def land(self) -> StepResult:
+    def wait_result(self) -> StepResult:
         return self.result
 
 
@@ -57,17 +57,19 @@ class Embedder:
         self._model = model.to(device.place).eval()
 
     def launch(self, step: Step) -> Embedded:
-        vectors, joins = {}, sorted(step.joins, key=lambda join: len(join.tokens))
+        vectors, joins = {}, sorted(step.new_sequences, key=lambda join: len(join.token_ids))
         while joins:  # in runs of like length, so that little is padding
-            count = sum(len(join.tokens) <= 1.25 * len(joins[0].tokens) + 4 for join in joins)
+            count = sum(len(join.token_ids) <= 1.25 * len(joins[0].token_ids) + 4 for join in joins)
             run, joins = joins[:count], joins[count:]
-            rows = [torch.tensor(join.tokens) for join in run]
+            rows = [torch.tensor(join.token_ids) for join in run]
             tokens, mask = (pad_sequence(each, True).to(self._place) for each in (rows, [*map(torch.ones_like, rows)]))
             states = self._model(input_ids=tokens, attention_mask=mask).last_hidden_state.float()
             for join, own in zip(run, states, strict=True):
-                vector = torch.cat([pool(own[: len(join.tokens)]) for pool in self._poolings])
-                vectors[join.sequence] = (F.normalize(vector, dim=0) if self._normalizes else vector).tolist()
-        return Embedded(StepResult(number=step.number, sequences=[], tokens=[], stopped=[], vectors=vectors))
+                vector = torch.cat([pool(own[: len(join.token_ids)]) for pool in self._poolings])
+                vectors[join.sequence_id] = (F.normalize(vector, dim=0) if self._normalizes else vector).tolist()
+        return Embedded(
+            StepResult(number=step.number, sequence_ids=[], token_ids=[], stopped_ids=[], embeddings=vectors)
+        )
 
 
 def _read_modules(files: ModelFiles) -> tuple[list[Callable[[Tensor], Tensor]], bool]:

@@ -11,7 +11,7 @@ from tokenbus_worker.sampling.logprobs import Scores
 
 
 @dataclass
-class Flight:
+class InFlightStep:
     number: int
     sequences: list[Sequence]  # with these two, a row for each token that is sampled
     slots: Ints
@@ -37,9 +37,9 @@ class Flight:
             row += 1 + len(draft)
         return valid
 
-    def land(self) -> StepResult:
+    def wait_result(self) -> StepResult:
         drafted = {sequence: len(draft) for sequence, draft in self.drafts.items()}
-        result = StepResult(number=self.number, sequences=[], tokens=[], stopped=[], drafted=drafted)
+        result = StepResult(number=self.number, sequence_ids=[], token_ids=[], stopped_ids=[], num_draft_tokens=drafted)
         scores = dict(zip(self.scores[0], self.scores[1].wait(), strict=True)) if self.scores else {}
         for row, token in self.valid.items():
             sequence = self.sequences[row]
@@ -49,12 +49,12 @@ class Flight:
                 sequence.stopped, result.failures[sequence.id] = True, guide.failure
                 continue
             if row in scores:
-                result.scores[len(result.tokens)] = scores[row]
-            result.sequences.append(sequence.id)
-            result.tokens.append(token)
+                result.logprobs[len(result.token_ids)] = scores[row]
+            result.sequence_ids.append(sequence.id)
+            result.token_ids.append(token)
             if token in sequence.stop_tokens:
                 sequence.stopped = True
-                result.stopped.append(sequence.id)
+                result.stopped_ids.append(sequence.id)
         for sequence, prompt_scores in self.prompt_scores:
-            result.prompt_scores.setdefault(sequence.id, []).extend(prompt_scores.wait())
+            result.prompt_logprobs.setdefault(sequence.id, []).extend(prompt_scores.wait())
         return result

@@ -5,40 +5,42 @@ from torch import Tensor
 
 from tokenbus_common.protocol.steps import Step
 from tokenbus_common.settings import SharedSettings
-from tokenbus_common.text.grammar import Matchers
+from tokenbus_common.text.grammar import GrammarCompiler
 from tokenbus_worker.backends.batch import Ints
-from tokenbus_worker.batching.block_copier import Copies
-from tokenbus_worker.batching.grammar_state import Guide
-from tokenbus_worker.batching.graphs import Graphs
-from tokenbus_worker.batching.slots import Sequence, Slots
-from tokenbus_worker.layers.interface import Memory
-from tokenbus_worker.layers.loader import Loader
+from tokenbus_worker.batching.block_copier import BlockCopier
+from tokenbus_worker.batching.grammar_state import GrammarState
+from tokenbus_worker.batching.graphs import GraphRunner
+from tokenbus_worker.batching.slots import Sequence, SlotTable
+from tokenbus_worker.layers.interface import CacheTensors
+from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models.interface import Model
-from tokenbus_worker.runner.in_flight import Flight
-from tokenbus_worker.runner.spec_decode.decoder import Speculation
+from tokenbus_worker.runner.in_flight import InFlightStep
+from tokenbus_worker.runner.spec_decode.decoder import SpecDecoder
 from tokenbus_worker.sampling.logprobs import Scores
 from tokenbus_worker.sampling.sampler import Sampler
 
 SCORED_ROWS = 128  # of a prompt at a time, since each has logits for the whole vocabulary
 
 
-class Runner:
-    def __init__(self, loader: Loader, model: Model, batch_size: int, settings: SharedSettings) -> None:
+class ModelRunner:
+    def __init__(self, loader: WeightLoader, model: Model, batch_size: int, settings: SharedSettings) -> None:
         self._device, self._model = loader.device, model
-        self.slots = Slots(loader.device, batch_size, loader.positions)
-        self.sampler = Sampler(loader, self.slots, model.vocabulary, settings)
-        self.graphs = [Graphs(loader.backend, self.slots, model)]  # and a draft model's, which computes every row too
-        self.matchers: Matchers | None = None
-        self.speculation: Speculation | None = None
+        self.slots = SlotTable(loader.device, batch_size, loader.max_seq_len)
+        self.sampler = Sampler(loader, self.slots, model.vocab_size, settings)
+        self.graphs = [
+            GraphRunner(loader.backend, self.slots, model)
+        ]  # and a draft model's, which computes every row too
+        self.matchers: GrammarCompiler | None = None
+        self.speculation: SpecDecoder | None = None
 
-    def allocate(self, blocks: int, states: int = 0, host_blocks: int = 0) -> Memory:
+    def allocate(self, blocks: int, states: int = 0, host_blocks: int = 0) -> CacheTensors:
         """That many for the scheduler to give out, and a spare block and state for padding rows."""
-        memory = Memory()
+        memory = CacheTensors()
         for graphs in self.graphs:
             graphs.clear()
             memory += graphs.model.allocate(blocks + 1, states + 1)
-        self.slots.tables[self.slots.spare], self.slots.states[self.slots.spare] = blocks, states
-        self._copies = Copies(self._device, memory, host_blocks)
+        self.slots.tables[self.slots.padding_slot], self.slots.states[self.slots.padding_slot] = blocks, states
+        self._copies = BlockCopier(self._device, memory, host_blocks)
         return memory
 
     def capture(self, sizes: list[int]) -> None:
@@ -52,7 +54,7 @@ class Runner:
         for graphs in self.graphs if ranks_change else ():
             graphs.clear()  # they hold the old meeting's collectives
 
-    def launch(self, step: Step) -> Flight:
+    def launch(self, step: Step) -> InFlightStep:
         flight, logits = self.compute(step)
         if logits is None:
             tokens = self.slots.tokens[0, :0]
@@ -63,21 +65,23 @@ class Runner:
             self.speculation.watch(flight)
         return flight
 
-    def compute(self, step: Step) -> tuple[Flight, Tensor | None]:
+    def compute(self, step: Step) -> tuple[InFlightStep, Tensor | None]:
         """Run the model. The logits have a row for each token that the flight is due."""
         drafts = self._prepare(step)
         # A stopped sequence's last row is computed all the same: ranks learn of a stop at different times.
-        sequences = list(map(self.slots.sequences.__getitem__, step.sequences))
-        slots, counts = np.array([sequence.slot for sequence in sequences]), np.array(step.counts)
+        sequences = list(map(self.slots.sequences.__getitem__, step.sequence_ids))
+        slots, counts = np.array([sequence.slot for sequence in sequences]), np.array(step.num_scheduled_tokens)
         computed = self.slots.computed[slots]
         due = (computed + counts >= self.slots.given[slots]).astype(np.int64)  # tokens, of each sequence
         if drafts:
-            more = np.array([len(drafts.get(each, ())) for each in step.sequences])
+            more = np.array([len(drafts.get(each, ())) for each in step.sequence_ids])
             counts, due = counts + more, due + more
         ends = self.slots.computed[slots] = computed + counts
         owners = np.arange(len(due)).repeat(due)
         behind = due.cumsum()[owners] - 1 - np.arange(len(owners))  # each row's distance from its sequence's last
-        flight = Flight(step.number, [sequences[each] for each in owners], slots[owners], ends[owners] - behind, drafts)
+        flight = InFlightStep(
+            step.number, [sequences[each] for each in owners], slots[owners], ends[owners] - behind, drafts
+        )
 
         if len(owners) == counts.sum() and self.graphs[0].covers(len(owners)):  # drafts too, as rows of their own
             return flight, self._model.logits(self._forward(flight.slots, flight.positions - 1, np.ones_like(owners)))
@@ -96,10 +100,10 @@ class Runner:
         """Take in the step's changes. Returns the drafts, by sequence, which are then in their slots."""
         if self.speculation:
             self.speculation.catch_up(step)
-        for join, sequence in zip(step.joins, self.slots.apply(step), strict=True):
+        for join, sequence in zip(step.new_sequences, self.slots.apply(step), strict=True):
             if join.grammar and self.matchers:
-                sequence.grammar = Guide(self.matchers.start(join.grammar), join.prompt_length)
-            self.sampler.seat(sequence)
+                sequence.grammar = GrammarState(self.matchers.new_matcher(join.grammar), join.num_prompt_tokens)
+            self.sampler.add_sequence(sequence)
         self._copies.apply(step)
         return self.speculation.draft(step) if self.speculation else {}
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tokenbus_common.protocol.records import Score
+from tokenbus_common.protocol.records import Logprobs
 from tokenbus_worker.devices.interface import Device
 
 LOWEST = -9999.0  # stands for minus infinity, which JSON lacks
@@ -18,12 +18,12 @@ class Scores:
         self._values = device.download(values.nan_to_num(LOWEST, neginf=LOWEST).flatten())
         self._tokens = device.download(top.indices.flatten())
 
-    def wait(self) -> list[Score]:
+    def wait(self) -> list[Logprobs]:
         values, tokens, width = self._values.wait(), self._tokens.wait(), self._width
         return [
-            Score(
+            Logprobs(
                 logprob=values[row * (width + 1)],
-                top_tokens=tokens[row * width : (row + 1) * width][:top],
+                top_token_ids=tokens[row * width : (row + 1) * width][:top],
                 top_logprobs=values[row * (width + 1) + 1 : (row + 1) * (width + 1)][:top],
             )
             for row, top in enumerate(self._tops)

@@ -5,23 +5,31 @@ from torch import Tensor
 
 from tokenbus_common.settings import SharedSettings
 from tokenbus_worker.backends.batch import Ints
-from tokenbus_worker.batching.slots import Sequence, Slots
-from tokenbus_worker.layers.loader import Loader
+from tokenbus_worker.batching.slots import Sequence, SlotTable
+from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.sampling.logprobs import Scores
 from tokenbus_worker.sampling.processors import logits_steps
 from tokenbus_worker.sampling.processors.interface import Row
-from tokenbus_worker.sampling.tensors import Draws
+from tokenbus_worker.sampling.tensors import SamplingTensors
 
 
 class Sampler:
-    def __init__(self, loader: Loader, slots: Slots, vocabulary: int, settings: SharedSettings) -> None:
-        self._device, self._backend, self._ranks, self._slots = loader.device, loader.backend, loader.ranks, slots
-        self._steps, self._draws = logits_steps(settings, loader.backend), Draws(slots.spare, vocabulary)
-        self._wanted = np.zeros((slots.spare, len(self._steps)), bool)  # by each slot
-        self._tops = np.full(slots.spare, -1)  # each slot's `logprobs`
+    def __init__(self, loader: WeightLoader, slots: SlotTable, vocabulary: int, settings: SharedSettings) -> None:
+        self._device, self._backend, self._ranks, self._slots = (
+            loader.device,
+            loader.backend,
+            loader.parallel_group,
+            slots,
+        )
+        self._steps, self._draws = (
+            logits_steps(settings, loader.backend),
+            SamplingTensors(slots.padding_slot, vocabulary),
+        )
+        self._wanted = np.zeros((slots.padding_slot, len(self._steps)), bool)  # by each slot
+        self._tops = np.full(slots.padding_slot, -1)  # each slot's `logprobs`
 
-    def seat(self, sequence: Sequence) -> None:
-        self._draws.seat(sequence.slot, sequence.sampling)
+    def add_sequence(self, sequence: Sequence) -> None:
+        self._draws.add_sequence(sequence.slot, sequence.sampling)
         self._wanted[sequence.slot] = [each.wanted(sequence) for each in self._steps]
         self._tops[sequence.slot] = -1 if sequence.sampling.logprobs is None else sequence.sampling.logprobs
 
@@ -45,6 +53,6 @@ class Sampler:
     def draw(self, logits: Tensor, slots: Ints, positions: Ints) -> Tensor:
         """The tokens also go to those positions of the slots."""
         tokens = self._backend.sample(logits, self._device.upload(self._draws.at(slots, positions)))
-        self._ranks.agree(tokens)
+        self._ranks.broadcast(tokens)
         self._slots.write(slots, positions, tokens)
         return tokens

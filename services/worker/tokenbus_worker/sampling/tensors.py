@@ -13,19 +13,19 @@ from hashlib import blake2b
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenbus_common.protocol.request import Sampling
+from tokenbus_common.protocol.request import SamplingParams
 from tokenbus_worker.backends.batch import Ints
 
 COLDEST = 1e-5  # below this temperature, fp32 leaves a weight to the best token alone
 
 
-class Draws:
+class SamplingTensors:
     def __init__(self, slots: int, vocabulary: int) -> None:
         self._settings = np.zeros((slots, 5), np.float32)
         self._streams = np.zeros(slots, np.uint64)
         self._vocabulary = vocabulary
 
-    def seat(self, slot: int, sampling: Sampling) -> None:
+    def add_sequence(self, slot: int, sampling: SamplingParams) -> None:
         greedy = sampling.temperature < COLDEST or sampling.top_k == 1 or sampling.top_p == 0
         top_k = sampling.top_k if 0 < sampling.top_k < self._vocabulary else 0
         self._settings[slot, :4] = 0 if greedy else sampling.temperature, top_k, sampling.top_p, sampling.min_p

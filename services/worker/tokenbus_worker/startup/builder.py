@@ -10,39 +10,39 @@ from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.protocol.control import Welcome
 from tokenbus_common.settings import ModelSource, WorkerSettings
 from tokenbus_worker.backends import open_backend
-from tokenbus_worker.batching.graphs import Graphs
+from tokenbus_worker.batching.graphs import GraphRunner
 from tokenbus_worker.devices.interface import Device
-from tokenbus_worker.distributed import Ranks
-from tokenbus_worker.layers.loader import Loader
-from tokenbus_worker.models import read_family
-from tokenbus_worker.models.interface import Family, Model
-from tokenbus_worker.runner.model_runner import Runner
-from tokenbus_worker.runner.spec_decode.decoder import Drafter, Speculation
+from tokenbus_worker.distributed import ParallelGroup
+from tokenbus_worker.layers.loader import WeightLoader
+from tokenbus_worker.models import read_model_config
+from tokenbus_worker.models.interface import Model, ModelConfig
+from tokenbus_worker.runner.model_runner import ModelRunner
+from tokenbus_worker.runner.spec_decode.decoder import Drafter, SpecDecoder
 from tokenbus_worker.runner.spec_decode.draft_model import DraftModel
-from tokenbus_worker.runner.spec_decode.ngram import look_up
+from tokenbus_worker.runner.spec_decode.ngram import propose_ngram
 from tokenbus_worker.startup.conflicts import check_settings, check_vocabulary
 from tokenbus_worker.startup.memory import check_weights_fit, weight_bytes
 from tokenbus_worker.startup.selfcheck import check_kernels
 from tokenbus_worker.weights.checkpoint import Checkpoint, RandomCheckpoint, SafetensorsCheckpoint
-from tokenbus_worker.weights.lora import Adapters
+from tokenbus_worker.weights.lora import LoraAdapters
 
 
-class Assembly:
+class ModelBuilder:
     def __init__(
-        self, welcome: Welcome, source: ModelSource, settings: WorkerSettings, device: Device, ranks: Ranks
+        self, welcome: Welcome, source: ModelSource, settings: WorkerSettings, device: Device, ranks: ParallelGroup
     ) -> None:
         self._welcome, self._source, self._settings, self._device = welcome, source, settings, device
         card = welcome.model
         self.files = ModelFiles.matching(card, source)
-        self._family = read_family(self.files, card.rope, source.trust_remote_code)
+        self._family = read_model_config(self.files, card.rope, source.trust_remote_code)
         check_settings(card.name, self._family, settings)
         self._draft = self._read_draft(settings.draft_model) if settings.draft_model else None
         checkpoint = self._checkpoint(self.files, self._family)
         backend = open_backend(
             "reference" if settings.disable_custom_kernels else settings.backend, device, checkpoint.dtype
         )
-        adapters = Adapters({each.name: adapter_folder(each, source) for each in card.adapters})
-        self.loader = Loader(
+        adapters = LoraAdapters({each.name: adapter_folder(each, source) for each in card.adapters})
+        self.loader = WeightLoader(
             checkpoint,
             backend,
             ranks,
@@ -53,29 +53,29 @@ class Assembly:
             adapters,
         )
 
-    def runner(self, batch_size: int, batch_tokens: int) -> Runner:
-        runner = Runner(self.loader, self._build(self._family, self.loader), batch_size, self._welcome.settings)
+    def runner(self, batch_size: int, batch_tokens: int) -> ModelRunner:
+        runner = ModelRunner(self.loader, self._build(self._family, self.loader), batch_size, self._welcome.settings)
         if self._settings.speculate:
             drafter, rows = self._drafter(runner), min(self._device.draft_rows, batch_tokens)
-            runner.speculation = Speculation(self._device, runner.slots, drafter, rows)
+            runner.speculation = SpecDecoder(self._device, runner.slots, drafter, rows)
         return runner
 
-    def _read_draft(self, model: str) -> tuple[ModelFiles, Family]:
+    def _read_draft(self, model: str) -> tuple[ModelFiles, ModelConfig]:
         files = ModelFiles(model, None, download_dir=self._source.download_dir)
         check_vocabulary(self._welcome.model.name, self.files, files)
-        family = read_family(files, None, self._source.trust_remote_code)
+        family = read_model_config(files, None, self._source.trust_remote_code)
         check_settings(f"--draft-model {files.source}", family, self._settings)
         return files, family
 
-    def _drafter(self, runner: Runner) -> Drafter:
+    def _drafter(self, runner: ModelRunner) -> Drafter:
         if not self._draft:
-            return look_up
+            return propose_ngram
         files, family = self._draft
-        loader = replace(self.loader, checkpoint=self._checkpoint(files, family), adapters=Adapters({}))
-        runner.graphs.append(Graphs(loader.backend, runner.slots, self._build(family, loader)))
+        loader = replace(self.loader, checkpoint=self._checkpoint(files, family), adapters=LoraAdapters({}))
+        runner.graphs.append(GraphRunner(loader.backend, runner.slots, self._build(family, loader)))
         return DraftModel(runner.graphs[-1], runner.sampler, self._family.vocab_size)
 
-    def _build(self, family: Family, loader: Loader) -> Model:
+    def _build(self, family: ModelConfig, loader: WeightLoader) -> Model:
         check_weights_fit(weight_bytes(family, loader), self._device.room())
         if loader.backend.name != "reference":
             check_kernels(family, loader)
@@ -83,7 +83,7 @@ class Assembly:
         loader.adapters.check_all_used()
         return model
 
-    def _checkpoint(self, files: ModelFiles, family: Family) -> Checkpoint:
+    def _checkpoint(self, files: ModelFiles, family: ModelConfig) -> Checkpoint:
         dtype = None if self._settings.dtype == "auto" else getattr(torch, self._settings.dtype)
         if not self._welcome.model.random_weights:
             return SafetensorsCheckpoint(files.weight_files(), dtype, family.quantization_config)

@@ -6,34 +6,36 @@ from dataclasses import dataclass
 from tokenbus_common.errors import FatalError
 from tokenbus_common.logs import log
 from tokenbus_common.model.files import ModelFiles
-from tokenbus_common.protocol.control import Capacity, Offer, Welcome
-from tokenbus_common.protocol.steps import BLOCK_TOKENS
+from tokenbus_common.protocol.control import Capacity, RegisterRank, Welcome
+from tokenbus_common.protocol.steps import BLOCK_SIZE
 from tokenbus_common.settings import ModelSource, WorkerSettings
-from tokenbus_common.text.grammar import Matchers
+from tokenbus_common.text.grammar import GrammarCompiler
 from tokenbus_worker.backends.interface import Backend
 from tokenbus_worker.devices.interface import Device
-from tokenbus_worker.distributed import Ranks
+from tokenbus_worker.distributed import ParallelGroup
 from tokenbus_worker.runner.embedding import BATCH_TOKENS, Embedder
-from tokenbus_worker.runner.model_runner import Runner
-from tokenbus_worker.startup.builder import Assembly
+from tokenbus_worker.runner.model_runner import ModelRunner
+from tokenbus_worker.startup.builder import ModelBuilder
 from tokenbus_worker.startup.memory import GIB, count_blocks, count_host_blocks, count_states
-from tokenbus_worker.startup.warmup import rehearsal
+from tokenbus_worker.startup.warmup import dummy_steps
 
 
 @dataclass
 class Loaded:
     welcome: Welcome
-    runner: Runner | Embedder
-    offer: Offer
+    runner: ModelRunner | Embedder
+    offer: RegisterRank
     capacity: Capacity
     graph_sizes: list[int]
 
 
-def load(welcome: Welcome, source: ModelSource, settings: WorkerSettings, device: Device, ranks: Ranks) -> Loaded:
+def load(
+    welcome: Welcome, source: ModelSource, settings: WorkerSettings, device: Device, ranks: ParallelGroup
+) -> Loaded:
     started, card = time.monotonic(), welcome.model
-    if card.embeds:
+    if card.is_embedding_model:
         return _load_embedder(welcome, source, settings, device, ranks)
-    assembly = Assembly(welcome, source, settings, device, ranks)
+    assembly = ModelBuilder(welcome, source, settings, device, ranks)
     files, loader, backend = assembly.files, assembly.loader, assembly.loader.backend
     batch_size = welcome.settings.max_batch_size or device.batch_size
     batch_tokens = welcome.settings.max_batch_tokens or device.batch_tokens
@@ -42,11 +44,13 @@ def load(welcome: Welcome, source: ModelSource, settings: WorkerSettings, device
     runner = assembly.runner(batch_size, batch_tokens)
 
     def rehearse(lengths: list[int]) -> None:
-        for step in rehearsal(lengths, card.vocabulary, blocks=1):
-            runner.launch(step).land()
+        for step in dummy_steps(lengths, card.vocab_size, blocks=1):
+            runner.launch(step).wait_result()
         runner.clear()
 
-    runner.matchers = Matchers(files, card) if card.end_tokens else None  # now, so that no stream waits for it later
+    runner.matchers = (
+        GrammarCompiler(files, card) if card.eos_token_ids else None
+    )  # now, so that no stream waits for it later
     memory = runner.allocate(1, 1)
     block_bytes, state_bytes = (sum(each[0].nbytes for each in part) for part in (memory.blocks, memory.states))
     for rows in (2, 40):  # some kernels have one form for few rows and another for many
@@ -57,15 +61,15 @@ def load(welcome: Welcome, source: ModelSource, settings: WorkerSettings, device
     room -= (states + 1) * state_bytes
     blocks = count_blocks(block_bytes, room, device.usual_cache_bytes, card.max_total_tokens, settings.kv_cache_tokens)
     capacity = Capacity(
-        blocks=blocks,
-        batch_size=seats,
-        batch_tokens=batch_tokens,
-        host_blocks=count_host_blocks(block_bytes, settings.swap_space),
-        states=states,
-        drafts=settings.speculate,
+        num_blocks=blocks,
+        max_batch_size=seats,
+        max_batch_tokens=batch_tokens,
+        num_host_blocks=count_host_blocks(block_bytes, settings.swap_space),
+        num_state_slots=states,
+        max_draft_tokens=settings.speculate,
         draft_rows=runner.speculation.rows if runner.speculation else 0,
     )
-    runner.allocate(blocks, states, capacity.host_blocks)
+    runner.allocate(blocks, states, capacity.num_host_blocks)
 
     dtype = "+".join(filter(None, (str(loader.checkpoint.dtype).removeprefix("torch."), settings.quantize)))
     log.info(
@@ -75,28 +79,28 @@ def load(welcome: Welcome, source: ModelSource, settings: WorkerSettings, device
         dtype=dtype,
         threads=device.threads,
         kv_blocks=blocks,
-        kv_tokens=blocks * BLOCK_TOKENS,
+        kv_tokens=blocks * BLOCK_SIZE,
         kv_gib=round(blocks * block_bytes / GIB, 2),
-        full_length_requests=round(blocks * BLOCK_TOKENS / card.max_total_tokens, 1),
-        **{name: count for name in ("host_blocks", "states") if (count := getattr(capacity, name))},
+        full_length_requests=round(blocks * BLOCK_SIZE / card.max_total_tokens, 1),
+        **{name: count for name, count in (("host_blocks", capacity.num_host_blocks), ("states", states)) if count},
         seconds=round(time.monotonic() - started, 1),
     )
-    offer = Offer(
-        group=ranks.group,
+    offer = RegisterRank(
+        group=ranks.name,
         rank=ranks.rank,
-        ranks=ranks.size,
-        weights="random" if card.random_weights else files.weights_digest(),
-        arithmetic=f"{backend.name} {device.name} kv-{settings.kv_cache_dtype} {dtype} x{ranks.size}",
+        world_size=ranks.world_size,
+        weights_digest="random" if card.random_weights else files.weights_digest(),
+        numerics_id=f"{backend.name} {device.name} kv-{settings.kv_cache_dtype} {dtype} x{ranks.world_size}",
     )
     return Loaded(welcome, runner, offer, capacity, graph_sizes)
 
 
 def _load_embedder(
-    welcome: Welcome, source: ModelSource, settings: WorkerSettings, device: Device, ranks: Ranks
+    welcome: Welcome, source: ModelSource, settings: WorkerSettings, device: Device, ranks: ParallelGroup
 ) -> Loaded:
     card, shared, files = welcome.model, welcome.settings, ModelFiles.matching(welcome.model, source)
     unusable = {
-        "--tensor-parallel": ranks.size > 1,
+        "--tensor-parallel": ranks.world_size > 1,
         "--load-format random": card.random_weights,
         "--backend": settings.backend not in (None, "reference"),
         "--kv-cache-tokens": settings.kv_cache_tokens,
@@ -113,15 +117,17 @@ def _load_embedder(
     batch_size = shared.max_batch_size or device.batch_size
     log.info("loaded", device=str(device.place), threads=device.threads)
     capacity = Capacity(
-        blocks=batch_size * (card.max_total_tokens // BLOCK_TOKENS + 2),  # there is no cache, so these never run out
-        batch_size=batch_size,
-        batch_tokens=shared.max_batch_tokens or max(device.batch_tokens, BATCH_TOKENS, card.max_input_tokens),
+        num_blocks=batch_size * (card.max_total_tokens // BLOCK_SIZE + 2),  # there is no cache, so these never run out
+        max_batch_size=batch_size,
+        max_batch_tokens=shared.max_batch_tokens or max(device.batch_tokens, BATCH_TOKENS, card.max_input_tokens),
     )
-    offer = Offer(group=ranks.group, rank=0, ranks=1, weights=files.weights_digest(), arithmetic=device.name)
+    offer = RegisterRank(
+        group=ranks.name, rank=0, world_size=1, weights_digest=files.weights_digest(), numerics_id=device.name
+    )
     return Loaded(welcome, embedder, offer, capacity, [])
 
 
-def _graph_sizes(settings: WorkerSettings, backend: Backend, ranks: Ranks, most: int) -> list[int]:
+def _graph_sizes(settings: WorkerSettings, backend: Backend, ranks: ParallelGroup, most: int) -> list[int]:
     usual = backend.graph_sizes() if ranks.capturable else None
     if settings.cuda_graphs is None:
         sizes = usual or []

@@ -2,20 +2,20 @@
 
 from tokenbus_common.errors import FatalError
 from tokenbus_common.machine import free_memory
-from tokenbus_common.protocol.steps import BLOCK_TOKENS
-from tokenbus_worker.layers.loader import Loader
-from tokenbus_worker.models.interface import Family
+from tokenbus_common.protocol.steps import BLOCK_SIZE
+from tokenbus_worker.layers.loader import WeightLoader
+from tokenbus_worker.models.interface import ModelConfig
 
 GIB = 1 << 30
 CODE_BYTES = {"int4": 0.53, "int8": 1.03, "fp8": 1.03}  # for each weight, with its share of a scale, at least
 
 
-def weight_bytes(family: Family, loader: Loader) -> int:
-    code_type, backend = loader.quantize or loader.checkpoint.code_type, loader.backend
+def weight_bytes(family: ModelConfig, loader: WeightLoader) -> int:
+    code_type, backend = loader.quantize or loader.checkpoint.quant_type, loader.backend
     each = CODE_BYTES[code_type] if code_type else loader.checkpoint.dtype.itemsize
     if backend.name == "reference":  # it widens every weight
         each = backend.dtype.itemsize
-    return int((loader.checkpoint.count() or family.count_weights()) * each / loader.ranks.size)
+    return int((loader.checkpoint.num_weights() or family.num_weights()) * each / loader.parallel_group.world_size)
 
 
 def check_weights_fit(weight_bytes: int, room: int) -> None:
@@ -31,13 +31,13 @@ def count_blocks(block_bytes: int, room: int, usual_bytes: int | None, longest: 
     """`usual_bytes` of cache, more if the longest request needs it, and never more than there is room for."""
     most = room // block_bytes - 1  # one is the spare
     if asked_tokens:
-        blocks = -(-asked_tokens // BLOCK_TOKENS)
+        blocks = -(-asked_tokens // BLOCK_SIZE)
     else:
         usual = usual_bytes // block_bytes if usual_bytes else most
-        blocks = max(1, min(most, max(usual, -(-longest // BLOCK_TOKENS))))
+        blocks = max(1, min(most, max(usual, -(-longest // BLOCK_SIZE))))
     if blocks > most:
         raise FatalError(
-            f"the KV cache does not fit: {blocks * BLOCK_TOKENS} tokens take {blocks * block_bytes / GIB:.2f} GiB, "
+            f"the KV cache does not fit: {blocks * BLOCK_SIZE} tokens take {blocks * block_bytes / GIB:.2f} GiB, "
             f"and the weights and the largest step leave {max(room, 0) / GIB:.2f} GiB. Lower --kv-cache-tokens or "
             "--max-batch-tokens, or raise --tensor-parallel or, on a GPU, --cuda-memory-fraction"
         )

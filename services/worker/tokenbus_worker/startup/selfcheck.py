@@ -9,11 +9,11 @@ from torch import Tensor
 from tokenbus_common.errors import FatalError
 from tokenbus_common.settings import RankSettings, SharedSettings
 from tokenbus_worker.backends.reference import ReferenceBackend
-from tokenbus_worker.distributed import Ranks
-from tokenbus_worker.layers.loader import Loader
-from tokenbus_worker.models.interface import Family
-from tokenbus_worker.runner.model_runner import Runner
-from tokenbus_worker.startup.warmup import rehearsal
+from tokenbus_worker.distributed import ParallelGroup
+from tokenbus_worker.layers.loader import WeightLoader
+from tokenbus_worker.models.interface import ModelConfig
+from tokenbus_worker.runner.model_runner import ModelRunner
+from tokenbus_worker.startup.warmup import dummy_steps
 from tokenbus_worker.weights.checkpoint import RandomCheckpoint
 from tokenbus_worker.weights.quantization.grouping import regroup
 from tokenbus_worker.weights.quantization.weight import GROUP_SIZES, Weight
@@ -39,23 +39,23 @@ class _RandomFp8(RandomCheckpoint):
         return regroup("fp8", codes, scales, None, owners)
 
 
-def check_kernels(family: Family, real: Loader) -> float:
+def check_kernels(family: ModelConfig, real: WeightLoader) -> float:
     """Returns the relative error of the logits, unless that is too large."""
-    device, small, published = real.device, family.miniature(VOCABULARY), real.checkpoint.code_type
-    ours = Loader(
+    device, small, published = real.device, family.tiny_config(VOCABULARY), real.checkpoint.quant_type
+    ours = WeightLoader(
         (_RandomFp8 if published == "fp8" else RandomCheckpoint)(real.checkpoint.dtype, torch.device("cpu")),
         real.backend,
-        Ranks(RankSettings(), device.collectives),
+        ParallelGroup(RankSettings(), device.collectives),
         device,
         max(LENGTHS),
         real.quantize if published in (None, "fp8") else published,
-        real.kv_type,
+        real.kv_cache_dtype,
     )
     oracle = replace(ours, backend=ReferenceBackend(device, torch.float32))
     got, expected = (_logits(small, loader) for loader in (ours, oracle))
     error = float((got - expected).norm() / expected.norm())
     advice = "--disable-custom-kernels serves without them"
-    if not error < TOLERANCE[real.backend.dtype] + KV_TOLERANCE[real.kv_type]:
+    if not error < TOLERANCE[real.backend.dtype] + KV_TOLERANCE[real.kv_cache_dtype]:
         raise FatalError(f"the {real.backend.name} kernels differ from `reference` by {error:.2%}; {advice}")
     draws = device.upload(np.array(DRAWS, np.float32))
     if not torch.equal(real.backend.sample(expected, draws), oracle.backend.sample(expected, draws)):
@@ -63,9 +63,9 @@ def check_kernels(family: Family, real: Loader) -> float:
     return error
 
 
-def _logits(family: Family, loader: Loader) -> Tensor:
-    runner = Runner(loader, family.build(loader), len(LENGTHS), SharedSettings())
+def _logits(family: ModelConfig, loader: WeightLoader) -> Tensor:
+    runner = ModelRunner(loader, family.build(loader), len(LENGTHS), SharedSettings())
     runner.allocate(BLOCKS, BLOCKS)
-    *_, logits = (runner.compute(step)[-1] for step in rehearsal(LENGTHS, VOCABULARY, BLOCKS))
+    *_, logits = (runner.compute(step)[-1] for step in dummy_steps(LENGTHS, VOCABULARY, BLOCKS))
     assert logits is not None
     return logits

@@ -13,7 +13,7 @@ from torch import Tensor
 from tokenbus_common.errors import FatalError
 from tokenbus_worker.weights.heap import Sweeper
 from tokenbus_worker.weights.quantization.formats import choose_format
-from tokenbus_worker.weights.quantization.weight import CodeType, Weight
+from tokenbus_worker.weights.quantization.weight import QuantType, Weight
 from tokenbus_worker.weights.stored import FLOAT_TYPES, Stored, list_tensors
 
 PREFIXES = {
@@ -27,7 +27,7 @@ TOWERS = {"visual", "vision_tower", "vision_model", "audio_tower", "multi_modal_
 
 class Checkpoint(Protocol):
     dtype: torch.dtype  # of the matrices that are not quantized
-    code_type: CodeType | None  # of those that are
+    quant_type: QuantType | None  # of those that are
 
     def has(self, name: str) -> bool:
         """Whether that tensor is stored. A quantized layer has a ".weight", whatever its format calls it."""
@@ -41,7 +41,7 @@ class Checkpoint(Protocol):
     def differ(self, first: str, second: str) -> bool:
         """Whether both are stored, with other values. transformers then unties them, whatever the config says."""
 
-    def count(self) -> int | None:
+    def num_weights(self) -> int | None:
         """The number of weights in the stored matrices."""
 
 
@@ -50,7 +50,7 @@ class SafetensorsCheckpoint:
         self, paths: list[Path], dtype: torch.dtype | None, quantization_config: dict[str, Any] | None = None
     ) -> None:
         self._format = choose_format(quantization_config) if quantization_config else None
-        self.code_type = self._format.code_type if self._format else None
+        self.quant_type = self._format.quant_type if self._format else None
         listed = (entry for path in paths for entry in list_tensors(path))
         self._entries = {text_name(entry.name): entry for entry in listed if not in_tower(entry.name)}
         self._sweeper = Sweeper()
@@ -83,7 +83,7 @@ class SafetensorsCheckpoint:
         one, other = (self._entries.get(text_name(name)) for name in (first, second))
         return not (one and other and one.type == other.type and torch.equal(one.read(), other.read()))
 
-    def count(self) -> int:
+    def num_weights(self) -> int:
         total = 0
         for name, entry in self._entries.items():
             layer, _, part = name.rpartition(".")
@@ -150,7 +150,7 @@ class RandomCheckpoint:
 
     def __init__(self, dtype: torch.dtype, place: torch.device) -> None:
         self.dtype, self._place = dtype, place
-        self.code_type: CodeType | None = None
+        self.quant_type: QuantType | None = None
 
     def has(self, name: str) -> bool:
         return False
@@ -168,5 +168,5 @@ class RandomCheckpoint:
     def differ(self, first: str, second: str) -> bool:
         return False
 
-    def count(self) -> None:
+    def num_weights(self) -> None:
         return None

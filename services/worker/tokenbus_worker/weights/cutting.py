@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tokenbus_common.errors import FatalError
 from tokenbus_worker.weights.quantization.grouping import regroup, ungroup
-from tokenbus_worker.weights.quantization.weight import Coded, Weight
+from tokenbus_worker.weights.quantization.weight import QuantizedWeight, Weight
 
 
 def take_rows(weight: Weight, rows: list[range]) -> Weight:
@@ -33,10 +33,10 @@ def take_columns(weight: Weight, columns: range) -> Weight:
 def join_rows(weights: list[Weight]) -> Weight:
     if len(weights) == 1:
         return weights[0]
-    coded = [weight for weight in weights if isinstance(weight, Coded)]
+    coded = [weight for weight in weights if isinstance(weight, QuantizedWeight)]
     if len(coded) < len(weights):
         plain = next(weight for weight in weights if isinstance(weight, Tensor))
-        return torch.cat([(w.dense() if isinstance(w, Coded) else w).to(plain) for w in weights])
+        return torch.cat([(w.dequantize() if isinstance(w, QuantizedWeight) else w).to(plain) for w in weights])
     first = coded[0]
     for other in coded[1:]:
         if reason := _difference(first, other):
@@ -49,15 +49,15 @@ def join_rows(weights: list[Weight]) -> Weight:
     )
 
 
-def _difference(one: Coded, other: Coded) -> str | None:
+def _difference(one: QuantizedWeight, other: QuantizedWeight) -> str | None:
     if one.type != other.type:
         return f"type ({one.type} and {other.type})"
-    if one.inputs != other.inputs:
-        return f"inputs ({one.inputs} and {other.inputs})"
+    if one.in_features != other.in_features:
+        return f"inputs ({one.in_features} and {other.in_features})"
     if one.group_size != other.group_size:
         return f"group size ({one.group_size} and {other.group_size})"
-    if one.sources is None or other.sources is None:
-        same_order = one.sources is other.sources
+    if one.input_perm is None or other.input_perm is None:
+        same_order = one.input_perm is other.input_perm
     else:
-        same_order = torch.equal(one.sources, other.sources)
+        same_order = torch.equal(one.input_perm, other.input_perm)
     return None if same_order else "act-order (g_idx)"

@@ -15,7 +15,7 @@ from torch import Tensor
 from tokenbus_common.errors import FatalError, explain
 from tokenbus_common.model.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from tokenbus_worker.weights.checkpoint import in_tower, text_name
-from tokenbus_worker.weights.sharding import Part, Split
+from tokenbus_worker.weights.sharding import Shard, WeightSlice
 
 
 class _Config(BaseModel):
@@ -54,29 +54,29 @@ class _Adapter:
         self._keys = {text_name(key): key for key in self._tensors}
         self.unused = {key for key in self._tensors if not in_tower(key)}
 
-    def factors(self, part: Part, inputs: Split) -> tuple[Tensor, Tensor]:
+    def factors(self, part: WeightSlice, inputs: Shard) -> tuple[Tensor, Tensor]:
         """[rank, inputs] and [outputs, rank], with a rank of 0 if it leaves that layer alone."""
         first, second = (self._keys.get(text_name(f"{part.name}.lora_{each}.weight")) for each in "AB")
         if first is None or second is None:
-            return torch.zeros(0, len(inputs.own)), torch.zeros(sum(map(len, part.rows)), 0)
+            return torch.zeros(0, len(inputs.local)), torch.zeros(sum(map(len, part.rows)), 0)
         self.unused -= {first, second}
         down, up = self._tensors[first].float(), self._tensors[second].float()
-        if not down.numel() or (down.shape, up.shape) != ((len(down), inputs.size), (part.outputs, len(down))):
+        if not down.numel() or (down.shape, up.shape) != ((len(down), inputs.size), (part.out_features, len(down))):
             raise FatalError(
                 f"the adapter {self.name} is for another model: its {part.name} has the shapes {tuple(down.shape)} "
-                f"and {tuple(up.shape)}, but the layer has {inputs.size} inputs and {part.outputs} outputs"
+                f"and {tuple(up.shape)}, but the layer has {inputs.size} inputs and {part.out_features} outputs"
             )
         up = up * self._config.scale(first.removesuffix(".lora_A.weight"), len(down))
-        return down[:, inputs.own.start : inputs.own.stop], torch.cat(
+        return down[:, inputs.local.start : inputs.local.stop], torch.cat(
             [up[each.start : each.stop] for each in part.rows]
         )
 
 
-class Adapters:
+class LoraAdapters:
     def __init__(self, folders: dict[str, Path]) -> None:
         self._adapters = [_Adapter(name, folder) for name, folder in folders.items()]
 
-    def factors(self, parts: list[Part], inputs: Split) -> list[list[Tensor]]:
+    def factors(self, parts: list[WeightSlice], inputs: Shard) -> list[list[Tensor]]:
         """Every adapter's first factor and every adapter's second, padded to one rank. Nothing if none applies."""
         downs, ups = [], []
         for adapter in self._adapters:

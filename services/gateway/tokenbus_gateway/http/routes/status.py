@@ -8,7 +8,7 @@ from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.protocol.control import Member
+from tokenbus_common.protocol.control import MemberInfo
 from tokenbus_gateway.core import RequestTable
 
 
@@ -25,12 +25,12 @@ def add_routes(app: FastAPI, table: RequestTable) -> None:
     @app.get("/status")
     async def status() -> JSONResponse:
         """The members that are ready, and their load."""
-        own = Member(role="gateway", id=table.id, host=socket.gethostname(), pid=os.getpid())
-        roster = table.roster.model_copy(
-            update={"members": table.roster.members or [own], "waiting": table.roster.waiting + len(table.unsent)}
+        own = MemberInfo(role="gateway", id=table.id, host=socket.gethostname(), pid=os.getpid())
+        roster = table.cluster.model_copy(
+            update={"members": table.cluster.members or [own], "waiting": table.cluster.waiting + len(table.unsent)}
         )
         return JSONResponse(roster.model_dump(exclude={"type"}, exclude_none=True))
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(table.metrics.render(table.roster, len(table.requests)), media_type=CONTENT_TYPE_LATEST)
+        return Response(table.metrics.render(table.cluster, len(table.requests)), media_type=CONTENT_TYPE_LATEST)

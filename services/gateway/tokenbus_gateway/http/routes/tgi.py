@@ -9,14 +9,14 @@ from fastapi import FastAPI
 from pydantic import Field
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.protocol.output import Candidate
-from tokenbus_common.protocol.request import MAX_STOP_STRINGS, MAX_TOP_LOGPROBS, Ask, Schema
+from tokenbus_common.protocol.output import TokenLogprob
+from tokenbus_common.protocol.request import MAX_STOP_STRINGS, MAX_TOP_LOGPROBS, InferenceRequest, Schema
 from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.errors import tgi_error_body
-from tokenbus_gateway.http.response import Format, Json, Reply, event
+from tokenbus_gateway.http.response import Json, Reply, ResponseFormatter, event
 from tokenbus_gateway.http.routes.openai.models import served_model
-from tokenbus_gateway.output import Piece, join
+from tokenbus_gateway.output import OutputChunk, join
 
 
 class Grammar(Schema):
@@ -56,7 +56,7 @@ class GenerateBody(Schema):
     stream: bool = False  # for POST /
 
 
-class TgiFormat(Format):
+class TgiFormat(ResponseFormatter):
     def __init__(self, body: GenerateBody, stream: bool, listed: bool) -> None:
         self._body, self._given, self._listed = body, body.parameters, listed
         given = body.parameters
@@ -78,10 +78,12 @@ class TgiFormat(Format):
         }
         if stream and given.decoder_input_details:
             raise RequestError("decoder_input_details cannot be used with a stream")
-        self.ask = Ask.model_validate({"model": given.adapter_id, "prompt": body.inputs, "sampling": sampling})
-        self._pieces: list[Piece] = []
+        self.ask = InferenceRequest.model_validate(
+            {"model": given.adapter_id, "prompt": body.inputs, "sampling": sampling}
+        )
+        self._pieces: list[OutputChunk] = []
 
-    def whole(self, replies: list[Piece]) -> Any:
+    def whole(self, replies: list[OutputChunk]) -> Any:
         (reply,), worded = replies, dict[str, Any](generated_text=self._text(replies[0]))
         if self._detailed:
             worded["details"] = {
@@ -92,7 +94,7 @@ class TgiFormat(Format):
             }
         return [worded] if self._listed else worded
 
-    def events(self, choice: int, piece: Piece) -> Iterator[str]:
+    def events(self, choice: int, piece: OutputChunk) -> Iterator[str]:
         for detail in piece.extra.logprobs:
             self._pieces.append(piece)
             chosen = detail.chosen
@@ -111,17 +113,17 @@ class TgiFormat(Format):
         if error:
             yield event(tgi_error_body(error))
 
-    def _text(self, reply: Piece) -> str:
+    def _text(self, reply: OutputChunk) -> str:
         return self._body.inputs + reply.text if self._given.return_full_text else reply.text
 
-    def _details(self, last: Piece) -> Json:
+    def _details(self, last: OutputChunk) -> Json:
         assert last.usage
         reason = "length" if last.finish_reason == "length" else "stop_sequence" if last.at_stop_string else "eos_token"
         counts = {"generated_tokens": last.usage.completion_tokens, "input_length": last.usage.prompt_tokens}
         return {"finish_reason": reason, **counts, "seed": self._seed}
 
 
-def _token(token: Candidate) -> Json:
+def _token(token: TokenLogprob) -> Json:
     text = token.bytes.decode(errors="replace")
     return {"id": token.id, "text": text, "logprob": token.logprob, "special": token.special}
 
@@ -149,7 +151,7 @@ def add_routes(app: FastAPI, table: RequestTable, settings: GatewaySettings) -> 
         return {
             "model_id": model.name,
             "model_sha": model.commit,
-            "model_pipeline_tag": "feature-extraction" if model.embeds else "text-generation",
+            "model_pipeline_tag": "feature-extraction" if model.is_embedding_model else "text-generation",
             "max_concurrent_requests": settings.max_concurrent_requests,
             "max_best_of": 1,
             "max_stop_sequences": MAX_STOP_STRINGS,

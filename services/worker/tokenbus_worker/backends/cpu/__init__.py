@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tokenbus_common.errors import FatalError
-from tokenbus_common.protocol.steps import BLOCK_TOKENS
+from tokenbus_common.protocol.steps import BLOCK_SIZE
 from tokenbus_worker.backends.batch import Batch
 from tokenbus_worker.backends.cpu.arguments import (
     CACHE_TYPES,
@@ -26,16 +26,16 @@ from tokenbus_worker.backends.cpu.memory import Scratch
 from tokenbus_worker.backends.cpu.packing import Packer
 from tokenbus_worker.backends.interface import (
     Activation,
+    AttentionParams,
     Backend,
-    Cache,
-    Delta,
-    Focus,
+    DeltaNetParams,
     Forward,
-    Heads,
-    KvType,
+    HeadConfig,
+    KVCache,
+    KVCacheDtype,
     Matrix,
-    Rotation,
-    Scale,
+    NormParams,
+    RopeParams,
 )
 from tokenbus_worker.devices.interface import Device
 from tokenbus_worker.weights.quantization.weight import Weight
@@ -61,7 +61,7 @@ def _kernels(instruction_set: str) -> ModuleType:
 
 class CpuBackend(Backend):
     dtype = torch.float32
-    ragged_rows = 512  # in larger steps Python vanishes
+    max_mixed_graph_rows = 512  # in larger steps Python vanishes
 
     def __init__(self, device: Device, instruction_set: str | None = None) -> None:
         if device.place.type != "cpu":
@@ -73,25 +73,29 @@ class CpuBackend(Backend):
         self._packer, self._scratch = Packer(self._kernels, self._engine), Scratch()
         torch.set_num_threads(1)  # torch's own threads spin after each of its operations, on the kernels' cores
 
-    def matrix(self, weight: Weight, bias: Tensor | None) -> Matrix:
+    def pack_matrix(self, weight: Weight, bias: Tensor | None) -> Matrix:
         return self._packer.pack([weight], bias)
 
-    def stack(self, weights: Sequence[Weight]) -> Matrix:
+    def pack_stack(self, weights: Sequence[Weight]) -> Matrix:
         return self._packer.pack(weights, None)
 
-    def cache(self, blocks: int, heads: Heads, kv_type: KvType) -> Cache:
-        shape = (blocks, heads.kv, BLOCK_TOKENS * (heads.size + -heads.size % self._kernels.PANEL))
+    def allocate_kv_cache(self, blocks: int, heads: HeadConfig, kv_type: KVCacheDtype) -> KVCache:
+        shape = (blocks, heads.num_kv_heads, BLOCK_SIZE * (heads.head_dim + -heads.head_dim % self._kernels.PANEL))
         keys, values = (self._device.zeros(shape, CACHE_TYPES[kv_type]) for _ in "kv")
-        scales = None if kv_type == "auto" else self._device.zeros((blocks, heads.kv, 2, BLOCK_TOKENS), torch.float32)
-        return Cache(keys, values, heads, scales)
+        scales = (
+            None
+            if kv_type == "auto"
+            else self._device.zeros((blocks, heads.num_kv_heads, 2, BLOCK_SIZE), torch.float32)
+        )
+        return KVCache(keys, values, heads, scales)
 
-    def tokens(self, batch: Batch) -> Tensor:
-        out = self._scratch.take(1, batch.rows)[0].view(torch.int32)
+    def gather_token_ids(self, batch: Batch) -> Tensor:
+        out = self._scratch.take(1, batch.num_tokens)[0].view(torch.int32)
         self._engine.tokens(as_batch(batch), out.data_ptr())
         return out
 
     def embed(self, indices: Tensor, matrix: Matrix, first: int = 0, scale: float = 1.0) -> Tensor:
-        out, end = self._scratch.take(len(indices), matrix.inputs), first + matrix.outputs
+        out, end = self._scratch.take(len(indices), matrix.in_features), first + matrix.out_features
         self._engine.embed(indices.data_ptr(), len(indices), as_matrix(matrix), first, end, scale, as_rows(out))
         return out
 
@@ -99,20 +103,20 @@ class CpuBackend(Backend):
         packed, rows = as_matrix(matrix), x.shape[0]
         out = self._scratch.take(rows, packed[3])
         self._engine.linear(as_rows(x), rows, packed, as_rows(out))
-        return out if packed[3] == matrix.outputs else out[:, : matrix.outputs]
+        return out if packed[3] == matrix.out_features else out[:, : matrix.out_features]
 
-    def linear_by_choice(self, x: Tensor, stack: Matrix, choices: Tensor) -> Tensor:
+    def grouped_linear(self, x: Tensor, stack: Matrix, choices: Tensor) -> Tensor:
         packed, rows = as_matrix(stack), len(choices)
         out = self._scratch.take(rows, packed[3])
         self._engine.linear_by_choice(as_rows(x), rows // len(x), choices.data_ptr(), rows, packed, as_rows(out))
-        return out[:, : stack.outputs]
+        return out[:, : stack.out_features]
 
-    def route(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
+    def topk_softmax(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
         choices, weights = self._scratch.take(2, len(logits) * count)
         self._engine.route(as_rows(logits), *logits.shape, count, normalize, choices.data_ptr(), weights.data_ptr())
         return choices.view(torch.int32), weights
 
-    def blend(self, x: Tensor, weights: Tensor, count: int) -> Tensor:
+    def moe_combine(self, x: Tensor, weights: Tensor, count: int) -> Tensor:
         out = self._scratch.take(len(x) // count, x.shape[1])
         self._engine.blend(as_rows(x), weights.data_ptr(), len(out), count, x.shape[1], as_rows(out))
         return out
@@ -120,7 +124,7 @@ class CpuBackend(Backend):
     def add(self, x: Tensor, update: Tensor) -> None:
         self._engine.add(as_rows(x), as_rows(update), *x.shape)
 
-    def norm(self, residual: Tensor, update: Tensor | None, scale: Scale) -> Tensor:
+    def norm(self, residual: Tensor, update: Tensor | None, scale: NormParams) -> Tensor:
         out, parameters = self._scratch.take(*residual.shape), (address(scale.weight), address(scale.bias))
         self._engine.norm(as_rows(residual), as_rows(update), *out.shape, *parameters, scale.epsilon, as_rows(out))
         return out
@@ -130,28 +134,38 @@ class CpuBackend(Backend):
         self._engine.activate(as_rows(x), as_rows(factor), *out.shape, ACTIVATIONS.index(activation), as_rows(out))
         return out
 
-    def rotate_and_store(self, batch: Batch, qkv: Tensor, rotation: Rotation, cache: Cache) -> None:
-        norms = address(rotation.query_scale), address(rotation.key_scale), rotation.epsilon
-        self._engine.rotate_and_store(as_batch(batch), as_rows(qkv), as_rows(rotation.angles), *norms, as_cache(cache))
+    def rope_and_cache(self, batch: Batch, qkv: Tensor, rotation: RopeParams, cache: KVCache) -> None:
+        norms = address(rotation.q_norm_weight), address(rotation.k_norm_weight), rotation.epsilon
+        self._engine.rotate_and_store(
+            as_batch(batch), as_rows(qkv), as_rows(rotation.cos_sin_cache), *norms, as_cache(cache)
+        )
 
-    def attend(self, batch: Batch, qkv: Tensor, cache: Cache, focus: Focus) -> Tensor:
-        out = self._scratch.take(batch.rows, cache.heads.queries * cache.heads.size)
-        numbers = focus.scale, focus.window or 1 << 31, focus.softcap or 0
+    def paged_attention(self, batch: Batch, qkv: Tensor, cache: KVCache, focus: AttentionParams) -> Tensor:
+        out = self._scratch.take(batch.num_tokens, cache.heads.num_heads * cache.heads.head_dim)
+        numbers = focus.scale, focus.sliding_window or 1 << 31, focus.softcap or 0
         self._engine.attend(as_batch(batch), as_rows(qkv), as_cache(cache), *numbers, as_rows(out))
         return out
 
-    def convolve(self, batch: Batch, x: Tensor, taps: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
+    def causal_conv1d(self, batch: Batch, x: Tensor, taps: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
         out, layer = self._scratch.take(*x.shape), (address(taps), address(bias), *taps.shape, address(states))
         self._engine.convolve(as_batch(batch), as_rows(x), layer, as_rows(out))
         return out
 
-    def recur(self, batch: Batch, qkv: Tensor, gates: Tensor, delta: Delta, states: Tensor) -> Tensor:
-        out = self._scratch.take(batch.rows, states.shape[1] * states.shape[3])
-        layer = address(delta.rates), address(delta.biases), delta.key_heads, *states.shape[1:], address(states)
+    def gated_delta_rule(
+        self, batch: Batch, qkv: Tensor, gates: Tensor, delta: DeltaNetParams, states: Tensor
+    ) -> Tensor:
+        out = self._scratch.take(batch.num_tokens, states.shape[1] * states.shape[3])
+        layer = (
+            address(delta.decay_rates),
+            address(delta.dt_bias),
+            delta.num_key_heads,
+            *states.shape[1:],
+            address(states),
+        )
         self._engine.recur(as_batch(batch), as_rows(qkv), as_rows(gates), layer, as_rows(out))
         return out
 
-    def restrict(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+    def apply_token_bitmask(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
         words = as_rows(allowed.view(torch.int32))
         self._engine.restrict(as_rows(logits), rows.data_ptr(), len(rows), logits.shape[1], *words)
 

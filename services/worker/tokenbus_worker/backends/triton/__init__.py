@@ -11,7 +11,17 @@ from torch import Tensor
 
 from tokenbus_common.errors import FatalError
 from tokenbus_worker.backends.batch import Batch
-from tokenbus_worker.backends.interface import Activation, Cache, Delta, Focus, Forward, Heads, Matrix, Rotation, Scale
+from tokenbus_worker.backends.interface import (
+    Activation,
+    AttentionParams,
+    DeltaNetParams,
+    Forward,
+    HeadConfig,
+    KVCache,
+    Matrix,
+    NormParams,
+    RopeParams,
+)
 from tokenbus_worker.backends.reference import ReferenceBackend
 from tokenbus_worker.backends.triton.attention import attention_kernel, merge_kernel
 from tokenbus_worker.backends.triton.matmul import embed_kernel, order_kernel, product_kernel
@@ -21,7 +31,7 @@ from tokenbus_worker.backends.triton.rope import rotate_and_store_kernel
 from tokenbus_worker.backends.triton.rowwise import activate_kernel, blend_kernel, norm_kernel, route_kernel
 from tokenbus_worker.backends.triton.sample import sample_kernel
 from tokenbus_worker.devices.interface import Device
-from tokenbus_worker.weights.quantization.weight import Coded, Weight
+from tokenbus_worker.weights.quantization.weight import QuantizedWeight, Weight
 
 MOST_SPLITS = 32  # of a context
 MOST_PARTS = 16  # of a product's depth
@@ -50,67 +60,71 @@ class TritonBackend(ReferenceBackend):
         else:
             self.processors, self.shared_memory = 2, 1 << 18
 
-    def matrix(self, weight: Weight, bias: Tensor | None) -> Matrix:
-        if isinstance(weight, Coded):
+    def pack_matrix(self, weight: Weight, bias: Tensor | None) -> Matrix:
+        if isinstance(weight, QuantizedWeight):
             return lay_out([weight], None if bias is None else self._place(bias), self.device.place)
-        return super().matrix(weight, bias)
+        return super().pack_matrix(weight, bias)
 
-    def stack(self, weights: Sequence[Weight]) -> Matrix:
-        coded = [each for each in weights if isinstance(each, Coded)]
-        return lay_out(coded, None, self.device.place) if coded else super().stack(weights)
+    def pack_stack(self, weights: Sequence[Weight]) -> Matrix:
+        coded = [each for each in weights if isinstance(each, QuantizedWeight)]
+        return lay_out(coded, None, self.device.place) if coded else super().pack_stack(weights)
 
     def embed(self, indices: Tensor, matrix: Matrix, first: int = 0, scale: float = 1.0) -> Tensor:
-        if (coding := matrix.coding) is None:
+        if (coding := matrix.quant) is None:
             return super().embed(indices, matrix, first, scale)
-        out = indices.new_empty(len(indices), matrix.inputs, dtype=self.dtype)
+        out = indices.new_empty(len(indices), matrix.in_features, dtype=self.dtype)
         embed_kernel[len(indices), coding.columns // DEPTH](
-            indices, matrix.weight, coding.scales, coding.zeros, coding.sources, out, first, float(scale),
-            matrix.outputs, matrix.inputs, coding.columns, coding.type, coding.group_size, DEPTH, num_warps=1,
+            indices, matrix.weight, coding.scales, coding.zeros, coding.input_perm, out, first, float(scale),
+            matrix.out_features, matrix.in_features, coding.columns, coding.type, coding.group_size, DEPTH, num_warps=1,
         )  # fmt: skip
         return out
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return self._multiply(x, matrix, None, self.dtype) if matrix.coding else super().linear(x, matrix)
+        return self._multiply(x, matrix, None, self.dtype) if matrix.quant else super().linear(x, matrix)
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if matrix.coding:
+        if matrix.quant:
             return self._multiply(x, matrix, None, torch.float32)
         if x.is_cuda and self.dtype != torch.float32:  # rounded to 16 bits, the best logits would often tie
             out = torch.mm(x, matrix.weight.t(), out_dtype=torch.float32)
             return out if matrix.bias is None else out.add_(matrix.bias)
         return super().logits(x, matrix)
 
-    def linear_by_choice(self, x: Tensor, stack: Matrix, choices: Tensor) -> Tensor:
+    def grouped_linear(self, x: Tensor, stack: Matrix, choices: Tensor) -> Tensor:
         return self._multiply(x, stack, choices, self.dtype)
 
     def _multiply(self, x: Tensor, matrix: Matrix, choices: Tensor | None, dtype: torch.dtype) -> Tensor:
         count, matrices = len(x if choices is None else choices), len(matrix.weight)
-        if coding := matrix.coding:
-            columns, depth, sources = coding.columns, DEPTH, coding.sources
+        if coding := matrix.quant:
+            columns, depth, sources = coding.columns, DEPTH, coding.input_perm
         else:
-            columns, depth, sources = matrix.inputs, min(256 // self.dtype.itemsize, _power_of_two(matrix.inputs)), None
+            columns, depth, sources = (
+                matrix.in_features,
+                min(256 // self.dtype.itemsize, _power_of_two(matrix.in_features)),
+                None,
+            )
         roomy = self.dtype.itemsize == 2 and (sources is None or choices is None)  # else 64 rows spill registers
-        rows, lines = 64 if roomy and count > 16 * matrices else 16, min(64, _power_of_two(matrix.outputs))
+        rows, lines = 64 if roomy and count > 16 * matrices else 16, min(64, _power_of_two(matrix.out_features))
         tiles, order, ends = -(-count // rows), None, None
         if choices is not None:
             order, ends = torch.empty_like(choices), choices.new_empty(matrices + 1)
             order_kernel[matrices + 1,](choices, order, ends, count, 1024)
             tiles = min(count, tiles + matrices)  # every choice but one may add a tile that is not full
         elif sources is not None:  # once, rather than in every program. The source -1 finds the added zero.
-            x, sources = F.pad(x, (0, 1)).index_select(1, sources[0] % (matrix.inputs + 1)), None
-        grid = tiles, -(-matrix.outputs // lines)
+            x, sources = F.pad(x, (0, 1)).index_select(1, sources[0] % (matrix.in_features + 1)), None
+        grid = tiles, -(-matrix.out_features // lines)
         splits = max(1, min(MOST_PARTS, columns // (2 * depth), 4 * self.processors // math.prod(grid)))
-        out = x.new_empty(count, matrix.outputs, dtype=dtype)
-        parts = x.new_empty(count * splits if splits > 1 else 1, matrix.outputs, dtype=torch.float32)
+        out = x.new_empty(count, matrix.out_features, dtype=dtype)
+        parts = x.new_empty(count * splits if splits > 1 else 1, matrix.out_features, dtype=torch.float32)
         product_kernel[*grid, splits](
             x, matrix.weight, coding and coding.scales, coding and coding.zeros, sources, matrix.bias, order, ends,
-            out, parts, count, count // len(x), x.stride(0), matrix.outputs, x.shape[1], columns,
+            out, parts, count, count // len(x), x.stride(0), matrix.out_features, x.shape[1], columns,
             coding and coding.type, coding and coding.group_size, matrices + 1, rows, lines, depth,
             num_stages=3 if self.dtype.itemsize == 2 else 2,
         )  # fmt: skip
         return _blend(parts, None, splits, out) if splits > 1 else out
 
-    def route(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
+    def topk_softmax(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
         rows, experts = logits.shape
         choices, weights = (logits.new_empty(rows * count, dtype=each) for each in (torch.int32, torch.float32))
         route_kernel[rows,](
@@ -118,10 +132,10 @@ class TritonBackend(ReferenceBackend):
         )
         return choices, weights
 
-    def blend(self, x: Tensor, weights: Tensor, count: int) -> Tensor:
+    def moe_combine(self, x: Tensor, weights: Tensor, count: int) -> Tensor:
         return _blend(x, weights, count, x.new_empty(len(x) // count, x.shape[1]))
 
-    def norm(self, residual: Tensor, update: Tensor | None, scale: Scale) -> Tensor:
+    def norm(self, residual: Tensor, update: Tensor | None, scale: NormParams) -> Tensor:
         (rows, width), out = residual.shape, residual.new_empty(residual.shape)
         lanes = _power_of_two(width)
         norm_kernel[rows,](
@@ -137,41 +151,48 @@ class TritonBackend(ReferenceBackend):
         )
         return out
 
-    def rotate_and_store(self, batch: Batch, qkv: Tensor, rotation: Rotation, cache: Cache) -> None:
-        heads, together, rotated = cache.heads, 8, 0 if rotation.angles is None else rotation.angles.shape[1]
-        rotate_and_store_kernel[batch.rows, -(-heads.queries // together) + -(-heads.kv // together)](
+    def rope_and_cache(self, batch: Batch, qkv: Tensor, rotation: RopeParams, cache: KVCache) -> None:
+        heads, together, rotated = (
+            cache.heads,
+            8,
+            0 if rotation.cos_sin_cache is None else rotation.cos_sin_cache.shape[1],
+        )
+        rotate_and_store_kernel[batch.num_tokens, -(-heads.num_heads // together) + -(-heads.num_kv_heads // together)](
             qkv, cache.keys, cache.values, cache.scales,
-            rotation.angles, rotation.query_scale, rotation.key_scale, rotation.epsilon,
-            batch.slots, batch.positions, batch.tables, batch.tables.stride(0), qkv.stride(0),
-            heads.queries, heads.kv, heads.size, rotated, _power_of_two(heads.size), together, num_warps=2,
+            rotation.cos_sin_cache, rotation.q_norm_weight, rotation.k_norm_weight, rotation.epsilon,
+            batch.slots, batch.positions, batch.block_tables, batch.block_tables.stride(0), qkv.stride(0),
+            heads.num_heads, heads.num_kv_heads, heads.head_dim, rotated, _power_of_two(heads.head_dim),
+            together, num_warps=2,
         )  # fmt: skip
 
-    def attend(self, batch: Batch, qkv: Tensor, cache: Cache, focus: Focus) -> Tensor:
-        heads, decoding, lanes = cache.heads, batch.rows == batch.sequences, _power_of_two(cache.heads.size)
+    def paged_attention(self, batch: Batch, qkv: Tensor, cache: KVCache, focus: AttentionParams) -> Tensor:
+        heads, decoding, lanes = cache.heads, batch.num_tokens == batch.num_seqs, _power_of_two(cache.heads.head_dim)
         tiling = self.tiling(heads, decoding)
-        tokens = tiling.queries // (heads.queries // heads.kv)
-        tiles = batch.rows if decoding else batch.rows // tokens + batch.sequences
-        splits = min(MOST_SPLITS, -(-tiling.programs * self.processors // (tiles * heads.kv)))
-        out = qkv.new_empty(batch.rows, heads.queries * heads.size)
+        tokens = tiling.queries // (heads.num_heads // heads.num_kv_heads)
+        tiles = batch.num_tokens if decoding else batch.num_tokens // tokens + batch.num_seqs
+        splits = min(MOST_SPLITS, -(-tiling.programs * self.processors // (tiles * heads.num_kv_heads)))
+        out = qkv.new_empty(batch.num_tokens, heads.num_heads * heads.head_dim)
         parts = qkv.new_empty(
-            batch.rows * heads.queries * splits * (lanes + 4) if splits > 1 else 4, dtype=torch.float32
+            batch.num_tokens * heads.num_heads * splits * (lanes + 4) if splits > 1 else 4, dtype=torch.float32
         )
         scale, squeeze = (focus.softcap, focus.scale / focus.softcap) if focus.softcap else (focus.scale, None)
-        attention_kernel[tiles * heads.kv, splits](
+        attention_kernel[tiles * heads.num_kv_heads, splits](
             qkv, cache.keys, cache.values, cache.scales, out, parts,
-            batch.slots, batch.positions, batch.starts, batch.tables, batch.tables.stride(0), batch.sequences,
-            float(scale), qkv.stride(0) - (heads.queries + 2 * heads.kv) * heads.size, heads.queries, heads.kv,
-            heads.size, lanes, tiling.queries, tiling.stride, focus.window or None, squeeze, decoding,
+            batch.slots, batch.positions, batch.query_start_loc, batch.block_tables, batch.block_tables.stride(0),
+            batch.num_seqs,
+            float(scale), qkv.stride(0) - (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim,
+            heads.num_heads, heads.num_kv_heads,
+            heads.head_dim, lanes, tiling.queries, tiling.stride, focus.sliding_window or None, squeeze, decoding,
             num_warps=4, num_stages=tiling.stages,
         )  # fmt: skip
         if splits > 1:
-            merge_kernel[batch.rows * heads.queries,](parts, out, splits, heads.size, lanes, MOST_SPLITS)
+            merge_kernel[batch.num_tokens * heads.num_heads,](parts, out, splits, heads.head_dim, lanes, MOST_SPLITS)
         return out
 
-    def tiling(self, heads: Heads, decoding: bool) -> Tiling:
+    def tiling(self, heads: HeadConfig, decoding: bool) -> Tiling:
         """Tuned on an H100 for 16-bit heads of 128, and scaled down for wider heads and smaller chips."""
-        group = _power_of_two(heads.queries // heads.kv)
-        head_bytes = _power_of_two(heads.size) * self.dtype.itemsize
+        group = _power_of_two(heads.num_heads // heads.num_kv_heads)
+        head_bytes = _power_of_two(heads.head_dim) * self.dtype.itemsize
         stride = max(16, min(64, 16384 // head_bytes))
         stages = 3 if self.shared_memory >= 160 << 10 else 2
         if decoding:
@@ -179,21 +200,24 @@ class TritonBackend(ReferenceBackend):
         queries = max(group, min(128, 32768 // head_bytes))
         return Tiling(queries, stride, stages, programs=1)
 
-    def convolve(self, batch: Batch, x: Tensor, taps: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
+    def causal_conv1d(self, batch: Batch, x: Tensor, taps: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
         (length, channels), out = taps.shape, x.new_empty(x.shape)
-        rows, lanes = (4, 256) if batch.rows == batch.sequences else (32, 64)
-        convolve_kernel[batch.sequences, -(-channels // lanes)](
-            x, taps, bias, states, out, batch.positions, batch.states, batch.starts,
+        rows, lanes = (4, 256) if batch.num_tokens == batch.num_seqs else (32, 64)
+        convolve_kernel[batch.num_seqs, -(-channels // lanes)](
+            x, taps, bias, states, out, batch.positions, batch.state_slots, batch.query_start_loc,
             x.stride(0), channels, length, max(rows, triton.next_power_of_2(length)), lanes,
         )  # fmt: skip
         return out
 
-    def recur(self, batch: Batch, qkv: Tensor, gates: Tensor, delta: Delta, states: Tensor) -> Tensor:
+    def gated_delta_rule(
+        self, batch: Batch, qkv: Tensor, gates: Tensor, delta: DeltaNetParams, states: Tensor
+    ) -> Tensor:
         (_, heads, key_size, value_size), lanes = states.shape, 16
-        out = qkv.new_empty(batch.rows, heads * value_size)
-        recur_kernel[batch.sequences, heads, -(-value_size // lanes)](
-            qkv, gates, delta.rates, delta.biases, states, out, batch.positions, batch.states, batch.starts,
-            qkv.stride(0), gates.stride(0), delta.key_heads, heads, key_size, value_size,
+        out = qkv.new_empty(batch.num_tokens, heads * value_size)
+        recur_kernel[batch.num_seqs, heads, -(-value_size // lanes)](
+            qkv, gates, delta.decay_rates, delta.dt_bias, states, out, batch.positions, batch.state_slots,
+            batch.query_start_loc,
+            qkv.stride(0), gates.stride(0), delta.num_key_heads, heads, key_size, value_size,
             _power_of_two(key_size), lanes, num_warps=1,  # so that the sums need no barrier
         )  # fmt: skip
         return out

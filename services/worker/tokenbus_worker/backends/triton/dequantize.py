@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from tokenbus_worker.backends.interface import KV_PEAKS
+from tokenbus_worker.backends.interface import KV_CACHE_MAX
 
-INT8_PEAK, FP8_PEAK = tl.constexpr(KV_PEAKS["int8"]), tl.constexpr(KV_PEAKS["fp8"])
+INT8_PEAK, FP8_PEAK = tl.constexpr(KV_CACHE_MAX["int8"]), tl.constexpr(KV_CACHE_MAX["fp8"])
 
 
 @triton.jit

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from tokenbus_common.protocol.steps import BLOCK_TOKENS
+from tokenbus_common.protocol.steps import BLOCK_SIZE
 from tokenbus_worker.backends.triton.dequantize import narrow
 
-BLOCK = tl.constexpr(BLOCK_TOKENS)
+BLOCK = tl.constexpr(BLOCK_SIZE)
 
 
 @triton.jit

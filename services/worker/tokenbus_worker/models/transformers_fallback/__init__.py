@@ -4,34 +4,34 @@ from typing import Any
 
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model.files import ModelFiles
-from tokenbus_worker.layers.loader import Loader
+from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models.config import Json
-from tokenbus_worker.models.interface import Family
+from tokenbus_worker.models.interface import ModelConfig
 from tokenbus_worker.models.llama import Llama
 from tokenbus_worker.models.transformers_fallback.code import find_code, make_skeleton, refusing
-from tokenbus_worker.models.transformers_fallback.model import BorrowedModel
+from tokenbus_worker.models.transformers_fallback.model import TransformersModel
 from tokenbus_worker.models.transformers_fallback.probe import check_against_eager
 from tokenbus_worker.models.transformers_fallback.rope import apply_rope_flags
 
 
-class Borrowed(Family):
+class TransformersConfig(ModelConfig):
     model_type: str
     model_class: Any
     config: Any  # transformers' own
 
-    def build(self, loader: Loader) -> BorrowedModel:
+    def build(self, loader: WeightLoader) -> TransformersModel:
         with refusing(self.model_type):
-            if loader.ranks.size > 1:
+            if loader.parallel_group.world_size > 1:
                 raise FatalError("--tensor-parallel is only for the families that tokenbus has its own code for")
-            model = BorrowedModel(make_skeleton(self.model_class, self.config, loader.backend.dtype), loader)
+            model = TransformersModel(make_skeleton(self.model_class, self.config, loader.backend.dtype), loader)
             check_against_eager(model, loader)
         return model
 
-    def count_weights(self) -> int:
+    def num_weights(self) -> int:
         with refusing(self.model_type):
             return sum(each.numel() for each in make_skeleton(self.model_class, self.config).parameters())
 
-    def miniature(self, vocabulary: int) -> Llama:
+    def tiny_config(self, vocabulary: int) -> Llama:
         with refusing(self.model_type):
             config, heads = self.config, self.config.num_attention_heads
             size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
@@ -42,10 +42,10 @@ class Borrowed(Family):
                 "head_dim": size + size % 2,
             }
             sizes = dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"), 1)
-            return Llama.model_validate(fields | sizes).miniature(vocabulary)
+            return Llama.model_validate(fields | sizes).tiny_config(vocabulary)
 
 
-def borrow(files: ModelFiles, rope_flags: Json, own_code: bool) -> Borrowed:
+def borrow(files: ModelFiles, rope_flags: Json, own_code: bool) -> TransformersConfig:
     """Only with `own_code` is any of the repository's Python run."""
     raw = files.config()
     kind = str(raw.get("model_type"))
@@ -54,4 +54,4 @@ def borrow(files: ModelFiles, rope_flags: Json, own_code: bool) -> Borrowed:
         apply_rope_flags(config, rope_flags)
         make_skeleton(model_class, config)  # most refusals come before any weights are downloaded
         found = {"model_type": kind, "model_class": model_class, "config": config, "vocab_size": config.vocab_size}
-    return Borrowed.model_validate({name: value for name, value in raw.items() if value is not None} | found)
+    return TransformersConfig.model_validate({name: value for name, value in raw.items() if value is not None} | found)

@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from tokenbus_common.errors import FatalError
 from tokenbus_worker.backends.batch import Batch
-from tokenbus_worker.backends.interface import Backend, Cache, Focus, Heads, Rotation
+from tokenbus_worker.backends.interface import AttentionParams, Backend, HeadConfig, KVCache, RopeParams
 
 IMPLEMENTATION = "tokenbus"
 OBEYED = {"scaling", "softcap", "sliding_window", "is_causal"}
@@ -23,8 +23,8 @@ MEANINGS = {"s_aux": "attention sinks", "alibi": "ALiBi", "position_bias": "a bi
 
 @dataclass(frozen=True)
 class Call:
-    heads: Heads
-    focus: Focus
+    heads: HeadConfig
+    focus: AttentionParams
 
 
 @dataclass(frozen=True)
@@ -77,15 +77,15 @@ class Survey:
             raise FatalError("num_attention_heads must be a multiple of num_key_value_heads")
         size = max(key.shape[3], value.shape[3])
         window = mask.window if mask else options.get("sliding_window")  # eager attention obeys the mask alone
-        focus = Focus(options.get("scaling") or key.shape[3] ** -0.5, window, options.get("softcap"))
-        self.calls.append(Call(Heads(query.shape[1], key.shape[1], size + size % 2), focus))
+        focus = AttentionParams(options.get("scaling") or key.shape[3] ** -0.5, window, options.get("softcap"))
+        self.calls.append(Call(HeadConfig(query.shape[1], key.shape[1], size + size % 2), focus))
         return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
 
 
 class Paged:
     """The calls come in the order of the survey, and each has a cache of its own."""
 
-    def __init__(self, backend: Backend, batch: Batch, calls: list[Call], caches: list[Cache]) -> None:
+    def __init__(self, backend: Backend, batch: Batch, calls: list[Call], caches: list[KVCache]) -> None:
         self._backend, self._batch, self._calls = backend, batch, zip(calls, caches, strict=True)
 
     def mask(self, mask_function: Callable[..., Tensor], **facts: Any) -> _Mask:
@@ -93,11 +93,11 @@ class Paged:
 
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Tensor:
         call, cache = next(self._calls)
-        heads = [_widened(each[0].transpose(0, 1), call.heads.size) for each in (query, key, value)]
+        heads = [_widened(each[0].transpose(0, 1), call.heads.head_dim) for each in (query, key, value)]
         qkv = torch.cat(heads, dim=1).flatten(1).to(self._backend.dtype).contiguous()
-        self._backend.rotate_and_store(self._batch, qkv, Rotation(), cache)
-        attended = self._backend.attend(self._batch, qkv, cache, call.focus)
-        by_head = attended.reshape(1, len(qkv), -1, call.heads.size)
+        self._backend.rope_and_cache(self._batch, qkv, RopeParams(), cache)
+        attended = self._backend.paged_attention(self._batch, qkv, cache, call.focus)
+        by_head = attended.reshape(1, len(qkv), -1, call.heads.head_dim)
         return by_head[..., : value.shape[3]].to(value.dtype).contiguous()
 
 

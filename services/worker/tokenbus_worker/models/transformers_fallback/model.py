@@ -9,10 +9,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from tokenbus_common.errors import FatalError
-from tokenbus_worker.backends.batch import Batch, pack
-from tokenbus_worker.backends.interface import Cache
-from tokenbus_worker.layers.interface import Memory
-from tokenbus_worker.layers.loader import Loader
+from tokenbus_worker.backends.batch import Batch, pack_batch
+from tokenbus_worker.backends.interface import KVCache
+from tokenbus_worker.layers.interface import CacheTensors
+from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models.transformers_fallback.attention import IMPLEMENTATION, Paged, Pass, Survey, attending
 from tokenbus_worker.models.transformers_fallback.rope import fix_rope_length
 from tokenbus_worker.models.transformers_fallback.weights import Weights
@@ -20,40 +20,43 @@ from tokenbus_worker.models.transformers_fallback.weights import Weights
 PLAIN = {"use_cache": False, "return_dict": True, "output_attentions": False, "output_hidden_states": False}
 
 
-class BorrowedModel:
+class TransformersModel:
     capturable = False
 
-    def __init__(self, skeleton: Any, loader: Loader) -> None:
+    def __init__(self, skeleton: Any, loader: WeightLoader) -> None:
         self._whole, self._loader, self._weights = skeleton, loader, Weights(skeleton, loader)
-        self._caches: list[Cache] = []
-        fix_rope_length(skeleton, loader.positions)
+        self._caches: list[KVCache] = []
+        fix_rope_length(skeleton, loader.max_seq_len)
         skeleton.config._attn_implementation = IMPLEMENTATION
         self._survey()
 
     def _survey(self) -> None:
         """A dry run shows the attention calls, and which module is the body: the last model within to return."""
-        survey, returned = Survey(self._loader.positions), []
+        survey, returned = Survey(self._loader.max_seq_len), []
         hooks = [
             module.register_forward_hook(lambda module, _, output: returned.append((module, output)))
             for module in self._whole.modules()
             if isinstance(module, PreTrainedModel) and module is not self._whole
         ]
         with attending(survey):
-            self.vocabulary = self._own_run(self._zeros(1)).shape[1]
+            self.vocab_size = self._own_run(self._zeros(1)).shape[1]
         for hook in hooks:
             hook.remove()
         if not survey.calls:
             raise FatalError("its code does not use transformers' attention interface")
         if not returned or getattr(returned[-1][1], "last_hidden_state", None) is None:
             raise FatalError("its code has no body that returns a last_hidden_state")
-        if self.vocabulary != self._whole.config.vocab_size:
-            raise FatalError(f"it gives {self.vocabulary} logits, which is not its vocab_size")
+        if self.vocab_size != self._whole.config.vocab_size:
+            raise FatalError(f"it gives {self.vocab_size} logits, which is not its vocab_size")
         self.calls, (self._body, self._output) = survey.calls, returned[-1]
 
-    def allocate(self, blocks: int, states: int) -> Memory:
+    def allocate(self, blocks: int, states: int) -> CacheTensors:
         self._caches.clear()
-        self._caches += (self._loader.backend.cache(blocks, call.heads, self._loader.kv_type) for call in self.calls)
-        return Memory(blocks=[tensor for cache in self._caches for tensor in cache.tensors])
+        self._caches += (
+            self._loader.backend.allocate_kv_cache(blocks, call.heads, self._loader.kv_cache_dtype)
+            for call in self.calls
+        )
+        return CacheTensors(blocks=[tensor for cache in self._caches for tensor in cache.tensors])
 
     def __call__(self, batch: Batch) -> Tensor:
         return self.hidden(batch, Paged(self._loader.backend, batch, self.calls, self._caches))
@@ -61,7 +64,7 @@ class BorrowedModel:
     @torch.no_grad()
     def hidden(self, batch: Batch, through: Pass) -> Tensor:
         self._weights.batch = batch
-        tokens, positions = self._loader.backend.tokens(batch).long()[None], batch.positions.long()[None]
+        tokens, positions = self._loader.backend.gather_token_ids(batch).long()[None], batch.positions.long()[None]
         with attending(through):
             hidden: Tensor = self._body(input_ids=tokens, position_ids=positions, **PLAIN).last_hidden_state[0]
         return hidden
@@ -83,8 +86,10 @@ class BorrowedModel:
             self._whole.config._attn_implementation = IMPLEMENTATION
 
     def _own_run(self, tokens: Tensor) -> Tensor:
-        packed = self._loader.device.upload(pack(*np.array([[0], [0], [len(tokens)], [-1], [0]])))
-        self._weights.batch = Batch.over(packed, len(tokens), 1, tokens[None], tokens[None])  # for its adapters alone
+        packed = self._loader.device.upload(pack_batch(*np.array([[0], [0], [len(tokens)], [-1], [0]])))
+        self._weights.batch = Batch.from_packed(
+            packed, len(tokens), 1, tokens[None], tokens[None]
+        )  # for its adapters alone
         return self._logits(tokens)
 
     @torch.no_grad()

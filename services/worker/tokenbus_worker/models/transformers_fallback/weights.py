@@ -10,10 +10,10 @@ from tokenbus_common.errors import FatalError
 from tokenbus_worker.backends.batch import Batch
 from tokenbus_worker.backends.interface import Activation, Backend, Matrix
 from tokenbus_worker.layers.linear import Linear
-from tokenbus_worker.layers.loader import Loader
+from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models.transformers_fallback.names import Names
-from tokenbus_worker.weights.quantization.rtn import round_weight
-from tokenbus_worker.weights.sharding import Part
+from tokenbus_worker.weights.quantization.rtn import quantize_rtn
+from tokenbus_worker.weights.sharding import WeightSlice
 
 ROUTERS = {"gate", "router", "shared_expert_gate"}  # rounding would change their choices
 EXPERT_LAYERS = [("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")]
@@ -35,7 +35,7 @@ class _Table(nn.Embedding):
 class Weights:
     batch: Batch  # the step under way, whose rows choose their adapters
 
-    def __init__(self, model: Any, loader: Loader) -> None:
+    def __init__(self, model: Any, loader: WeightLoader) -> None:
         self._loader, self._backend, self._names = loader, loader.backend, Names(model, loader.checkpoint)
         self._tables: dict[str, Matrix] = {}
         self._wide = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
@@ -63,7 +63,7 @@ class Weights:
         if layer != first and not checkpoint.differ(f"{layer}.weight", f"{first}.weight"):
             layer = first
         if layer not in self._tables:
-            self._tables[layer] = self._loader.table(Part.whole(layer, outputs), inputs)
+            self._tables[layer] = self._loader.embedding(WeightSlice.whole(layer, outputs), inputs)
         self._empty(module, "weight")
         return self._tables[layer]
 
@@ -84,14 +84,14 @@ class Weights:
     def _linear(self, name: str, module: Any) -> None:
         layer, (outputs, inputs), bias = self._layer(name), module.weight.shape, module.bias is not None
         if name.rpartition(".")[2] in ROUTERS and outputs < inputs and not bias:
-            linear = Linear(self._backend, self._loader.exact(layer, outputs, inputs), [], None)
+            linear = Linear(self._backend, self._loader.replicated(layer, outputs, inputs), [], None)
         else:
-            linear = self._loader.by_outputs([Part.whole(layer, outputs)], inputs, bias)
+            linear = self._loader.column_parallel([WeightSlice.whole(layer, outputs)], inputs, bias)
         self._empty(module, "weight", *["bias"] * bias)
 
         def forward(x: Tensor) -> Tensor:
             rows = self._rows(x)
-            if linear.low_rank and (len(rows) != self.batch.rows or ".experts." in name):
+            if linear.low_rank and (len(rows) != self.batch.num_tokens or ".experts." in name):
                 raise FatalError(f"an adapter cannot be applied to {name}, which does not see each row once")
             return _shaped(linear(rows, self.batch), x) if len(rows) else x.new_zeros(*x.shape[:-1], outputs)
 
@@ -106,9 +106,9 @@ class Weights:
 
         def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
             choices, weights = top_k_index.flatten().int(), top_k_weights.flatten().float().contiguous()
-            inner = module._apply_gate(backend.linear_by_choice(self._rows(hidden_states), ups, choices))
-            results = backend.linear_by_choice(self._rows(inner), downs, choices)
-            return _shaped(backend.blend(results, weights, top_k_index.shape[-1]), hidden_states)
+            inner = module._apply_gate(backend.grouped_linear(self._rows(hidden_states), ups, choices))
+            results = backend.grouped_linear(self._rows(inner), downs, choices)
+            return _shaped(backend.moe_combine(results, weights, top_k_index.shape[-1]), hidden_states)
 
         module.forward = forward
 
@@ -118,19 +118,19 @@ class Weights:
             return self._fused(ups, count, 2 * inner, width), self._fused(downs, count, width, inner)
         layers = next((each for each in EXPERT_LAYERS if find(f"{name}.0.{each[0]}.weight")), EXPERT_LAYERS[0])
 
-        def part(index: int, layer: str, outputs: int) -> Part:
+        def part(index: int, layer: str, outputs: int) -> WeightSlice:
             own = f"{name}.{index}.{layer}.weight"
-            return Part.whole((find(own) or own).removesuffix(".weight"), outputs)
+            return WeightSlice.whole((find(own) or own).removesuffix(".weight"), outputs)
 
         gates_and_ups = [[part(index, layer, inner) for layer in layers[:2]] for index in range(count)]
         ways_down = [[part(index, layers[2], width)] for index in range(count)]
-        return loader.stack(gates_and_ups, loader.split(width)), loader.stack(ways_down, loader.split(inner))
+        return loader.experts(gates_and_ups, loader.shard(width)), loader.experts(ways_down, loader.shard(inner))
 
     def _fused(self, stored: str, *shape: int) -> Matrix:
         loader, code_type = self._loader, self._loader.quantize
         whole = _unquantized(stored, loader.checkpoint.tensor(stored, shape))
         weights = whole.to(loader.device.place, loader.checkpoint.dtype)
-        return self._backend.stack([round_weight(each, code_type) if code_type else each for each in weights])
+        return self._backend.pack_stack([quantize_rtn(each, code_type) if code_type else each for each in weights])
 
     def _rest(self, name: str, module: nn.Module) -> None:
         for part, old in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:

@@ -7,22 +7,22 @@ from typing import Protocol
 import numpy as np
 
 from tokenbus_common.protocol.steps import Step
-from tokenbus_worker.batching.slots import Slots
+from tokenbus_worker.batching.slots import SlotTable
 from tokenbus_worker.devices.interface import Device
-from tokenbus_worker.runner.in_flight import Flight
+from tokenbus_worker.runner.in_flight import InFlightStep
 
 LONGEST_PAUSE = 64  # steps
 
 
 @dataclass(frozen=True)
-class Wish:
+class DraftRequest:
     slot: int
     tokens: str  # so far, a character for each, since strings are quick to search
     most: int
 
 
 class Drafter(Protocol):
-    def __call__(self, wishes: list[Wish], rows: int) -> list[list[int]]:
+    def __call__(self, wishes: list[DraftRequest], rows: int) -> list[list[int]]:
         """What may follow for each, with no more than `rows` tokens in all."""
 
 
@@ -39,38 +39,40 @@ class _Record:
         self.pause = min(LONGEST_PAUSE, 2**self.misses // 2 - 1) if self.misses > 1 else 0
 
 
-class Speculation:
-    def __init__(self, device: Device, slots: Slots, drafter: Drafter, rows: int) -> None:
+class SpecDecoder:
+    def __init__(self, device: Device, slots: SlotTable, drafter: Drafter, rows: int) -> None:
         """Drafts fill a step up to that many rows."""
         self._device, self._slots, self._drafter, self.rows = device, slots, drafter, rows
         self._records: dict[int, _Record] = {}  # by sequence
-        self._unread: deque[Flight] = deque()
+        self._unread: deque[InFlightStep] = deque()
 
     def clear(self) -> None:
         self._records.clear()
         self._unread.clear()
 
-    def watch(self, flight: Flight) -> None:
+    def watch(self, flight: InFlightStep) -> None:
         self._unread.append(flight)
 
     def catch_up(self, step: Step) -> None:
         """Drafts follow from the last tokens, and a sequence goes on from where its last draft went wrong."""
         while self._unread and (self._unread[-1].drafts or self._may_draft(step) or self._unread[0].done()):
             self._read(self._unread.popleft())
-        for sequence in step.leaves:
+        for sequence in step.removed_ids:
             self._records.pop(sequence, None)
-        for join in step.joins:
+        for join in step.new_sequences:
             if not join.grammar:  # its masks follow from tokens that stand
-                self._records[join.sequence] = _Record("".join(map(chr, join.tokens)), reach=4)
+                self._records[join.sequence_id] = _Record("".join(map(chr, join.token_ids)), reach=4)
 
     def draft(self, step: Step) -> dict[int, list[int]]:
         wishes = {}
-        for sequence, most in step.drafts.items():
+        for sequence, most in step.max_draft_tokens.items():
             if (record := self._records.get(sequence)) and record.pause:
                 record.pause -= 1
             elif record:
-                wishes[sequence] = Wish(self._slots.sequences[sequence].slot, record.tokens, min(most, record.reach))
-        if not wishes or (rows := self.rows - sum(step.counts)) <= 0:
+                wishes[sequence] = DraftRequest(
+                    self._slots.sequences[sequence].slot, record.tokens, min(most, record.reach)
+                )
+        if not wishes or (rows := self.rows - sum(step.num_scheduled_tokens)) <= 0:
             return {}
         drafts = dict(zip(wishes, self._drafter(list(wishes.values()), rows), strict=True))
         cells = [
@@ -85,10 +87,10 @@ class Speculation:
 
     def _may_draft(self, step: Step) -> bool:
         """Alike on all ranks: only a flight with drafts sets a pause, and each of those is read by the next step."""
-        records = map(self._records.get, step.drafts)
-        return sum(step.counts) < self.rows and any(record and not record.pause for record in records)
+        records = map(self._records.get, step.max_draft_tokens)
+        return sum(step.num_scheduled_tokens) < self.rows and any(record and not record.pause for record in records)
 
-    def _read(self, flight: Flight) -> None:
+    def _read(self, flight: InFlightStep) -> None:
         accepted = dict.fromkeys(flight.drafts, -1)
         for row, token in flight.valid.items():
             if record := self._records.get(sequence := flight.sequences[row].id):

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tokenbus_worker.batching.graphs import Graphs
-from tokenbus_worker.runner.spec_decode.decoder import Wish, share_rows
+from tokenbus_worker.batching.graphs import GraphRunner
+from tokenbus_worker.runner.spec_decode.decoder import DraftRequest, share_rows
 from tokenbus_worker.sampling.sampler import Sampler
 
 
 @dataclass(frozen=True)
 class DraftModel:
-    graphs: Graphs
+    graphs: GraphRunner
     sampler: Sampler  # with the same random numbers, like distributions mostly give the same token
     vocabulary: int  # of the served model; either may be padded further than the other
 
-    def __call__(self, wishes: list[Wish], rows: int) -> list[list[int]]:
+    def __call__(self, wishes: list[DraftRequest], rows: int) -> list[list[int]]:
         counts = np.array(share_rows([wish.most for wish in wishes], rows))
         slots, lengths = np.array([(wish.slot, len(wish.tokens)) for wish in wishes]).T
         owners, tokens = [], []

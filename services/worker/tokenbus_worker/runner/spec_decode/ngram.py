@@ -2,12 +2,12 @@
 
 from itertools import cycle, islice
 
-from tokenbus_worker.runner.spec_decode.decoder import Wish, share_rows
+from tokenbus_worker.runner.spec_decode.decoder import DraftRequest, share_rows
 
 MATCHES = {8: 16, 4: 4, 3: 2}  # the tokens that match, and how far that is trusted
 
 
-def look_up(wishes: list[Wish], rows: int) -> list[list[int]]:
+def propose_ngram(wishes: list[DraftRequest], rows: int) -> list[list[int]]:
     drafts = [_sequel(wish.tokens, wish.most) for wish in wishes]
     return [draft[:count] for draft, count in zip(drafts, share_rows(list(map(len, drafts)), rows), strict=True)]
 

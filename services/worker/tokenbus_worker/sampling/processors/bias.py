@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from tokenbus_worker.devices.interface import Device
-from tokenbus_worker.sampling.processors.interface import LogitsStep, Row
+from tokenbus_worker.sampling.processors.interface import LogitsProcessor, Row
 
 
 def _bias(logits: Tensor, rows: list[Row], _tokens: Tensor, device: Device) -> None:
@@ -25,5 +25,5 @@ def _add(logits: Tensor, entries: list[tuple[int, int, float]], device: Device) 
         logits[places[0], places[1]] += device.upload(np.array(amounts, np.float32))
 
 
-LOGIT_BIAS = LogitsStep(lambda sequence: bool(sequence.sampling.logit_bias), _bias)
-MIN_TOKENS = LogitsStep(lambda sequence: sequence.sampling.min_tokens > 0, _hold_stop_tokens_off)
+LOGIT_BIAS = LogitsProcessor(lambda sequence: bool(sequence.sampling.logit_bias), _bias)
+MIN_TOKENS = LogitsProcessor(lambda sequence: sequence.sampling.min_tokens > 0, _hold_stop_tokens_off)

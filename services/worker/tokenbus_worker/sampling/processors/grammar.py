@@ -5,10 +5,10 @@ from torch import Tensor
 
 from tokenbus_worker.backends.interface import Backend
 from tokenbus_worker.devices.interface import Device
-from tokenbus_worker.sampling.processors.interface import LogitsStep, Row
+from tokenbus_worker.sampling.processors.interface import LogitsProcessor, Row
 
 
-def grammar(backend: Backend) -> LogitsStep:
+def grammar(backend: Backend) -> LogitsProcessor:
     """The one step that waits for the device: a mask follows from the last token, and is worked out on the host."""
 
     def mask(logits: Tensor, rows: list[Row], tokens: Tensor, device: Device) -> None:
@@ -17,6 +17,8 @@ def grammar(backend: Backend) -> LogitsStep:
         places = [(row.sequence.slot, position) for row, own in zip(rows, unseen, strict=True) for position in own]
         fresh = iter(tokens[tuple(device.upload(np.array(places).T.copy()))].tolist() if places else ())
         masks = [guide.allowed_after([next(fresh) for _ in own]) for guide, own in zip(guides, unseen, strict=True)]
-        backend.restrict(logits, device.upload(np.array([row.index for row in rows])), device.upload(np.stack(masks)))
+        backend.apply_token_bitmask(
+            logits, device.upload(np.array([row.index for row in rows])), device.upload(np.stack(masks))
+        )
 
-    return LogitsStep(lambda sequence: sequence.grammar is not None, mask)
+    return LogitsProcessor(lambda sequence: sequence.grammar is not None, mask)

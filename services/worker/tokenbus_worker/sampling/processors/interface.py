@@ -17,7 +17,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class LogitsStep:
+class LogitsProcessor:
     """`apply(logits, rows, tokens, device)` changes its rows in place."""
 
     wanted: Callable[[Sequence], bool]

@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenbus_common.protocol.request import Sampling
+from tokenbus_common.protocol.request import SamplingParams
 from tokenbus_worker.devices.interface import Device
-from tokenbus_worker.sampling.processors.interface import LogitsStep, Row
+from tokenbus_worker.sampling.processors.interface import LogitsProcessor, Row
 
 
-def _amounts(sampling: Sampling) -> tuple[float, float, float]:
+def _amounts(sampling: SamplingParams) -> tuple[float, float, float]:
     return sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
 
 
@@ -28,4 +28,4 @@ def _penalize(logits: Tensor, rows: list[Row], tokens: Tensor, device: Device) -
     logits[index, seen] = values - frequency * counts - presence * (counts > 0)  # a token's copies write one value
 
 
-PENALTIES = LogitsStep(lambda sequence: _amounts(sequence.sampling) != (1, 0, 0), _penalize)
+PENALTIES = LogitsProcessor(lambda sequence: _amounts(sequence.sampling) != (1, 0, 0), _penalize)

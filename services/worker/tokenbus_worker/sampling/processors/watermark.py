@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tokenbus_worker.devices.interface import Device
-from tokenbus_worker.sampling.processors.interface import LogitsStep, Row
+from tokenbus_worker.sampling.processors.interface import LogitsProcessor, Row
 
 HASHING_KEY = 15485863  # the detector's default
 
@@ -21,5 +21,5 @@ def _favour(gamma: float, delta: float, logits: Tensor, rows: list[Row], tokens:
         logits[row.index, device.upload(order[: int(vocabulary * gamma)].numpy())] += delta
 
 
-def watermark(gamma: float, delta: float) -> LogitsStep:
-    return LogitsStep(lambda sequence: sequence.sampling.watermark, partial(_favour, gamma, delta))
+def watermark(gamma: float, delta: float) -> LogitsProcessor:
+    return LogitsProcessor(lambda sequence: sequence.sampling.watermark, partial(_favour, gamma, delta))

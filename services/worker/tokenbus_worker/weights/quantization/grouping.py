@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
-from tokenbus_worker.weights.quantization.weight import GROUP_SIZES, Coded, CodeType
+from tokenbus_worker.weights.quantization.weight import GROUP_SIZES, QuantizedWeight, QuantType
 
 GROUP_BITS = 32  # an fp16 scale and zero, or an fp32 scale
 
 
-def regroup(code_type: CodeType, codes: Tensor, scales: Tensor, zeros: Tensor | None, owners: Tensor) -> Coded:
+def regroup(
+    code_type: QuantType, codes: Tensor, scales: Tensor, zeros: Tensor | None, owners: Tensor
+) -> QuantizedWeight:
     """codes: [outputs, inputs]. scales and zeros: [outputs, any]. owners: [inputs], the scale that each input has."""
     inputs, place = len(owners), codes.device
     owners = owners.long().cpu()
@@ -24,7 +26,7 @@ def regroup(code_type: CodeType, codes: Tensor, scales: Tensor, zeros: Tensor | 
     if not in_order or len(sources) > inputs:
         codes = codes.index_select(1, sources.clamp(min=0).to(place)).masked_fill_((sources < 0).to(place), 0)
     kept = torch.repeat_interleave(groups).to(place)
-    return Coded(
+    return QuantizedWeight(
         code_type,
         codes.contiguous(),
         scales.index_select(1, kept),
@@ -34,9 +36,9 @@ def regroup(code_type: CodeType, codes: Tensor, scales: Tensor, zeros: Tensor | 
     )
 
 
-def ungroup(weight: Coded, columns: range) -> tuple[Tensor, Tensor]:
+def ungroup(weight: QuantizedWeight, columns: range) -> tuple[Tensor, Tensor]:
     """The codes and the owners of those inputs, as `regroup` takes them."""
-    places = weight.places()[columns.start : columns.stop : columns.step]
+    places = weight.input_columns()[columns.start : columns.stop : columns.step]
     return weight.codes.index_select(1, places), places // weight.group_size
 
 

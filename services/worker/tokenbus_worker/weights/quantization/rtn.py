@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from tokenbus_worker.weights.quantization.weight import Coded
+from tokenbus_worker.weights.quantization.weight import QuantizedWeight
 
 # The group size, the highest code, and the rounds of fitting. At 8 bits a fit gains nothing that can be measured.
 PLANS = {"int8": (128, 255, 0), "int4": (32, 15, 3)}
@@ -16,7 +16,7 @@ HALF_STEP = 2.0**-24  # the smallest fp16 number
 ZERO_MAX = 1024  # beyond it an fp16 zero can miss by more than a code
 
 
-def round_weight(weight: Tensor, code_type: Literal["int8", "int4"]) -> Coded:
+def quantize_rtn(weight: Tensor, code_type: Literal["int8", "int4"]) -> QuantizedWeight:
     size, top, rounds = PLANS[code_type]
     outputs, inputs = weight.shape
     if size > 64 and 0 < inputs % size <= 64 and inputs < 1024:  # the padding would cost more than twice the scales
@@ -34,7 +34,7 @@ def round_weight(weight: Tensor, code_type: Literal["int8", "int4"]) -> Coded:
         scale, zero = _fit(values, top, rounds)
         codes[chunk] = _encode(values, scale, zero, top).view(-1, groups * size)
         scales[chunk], zeros[chunk] = scale.view(-1, groups), zero.view(-1, groups)
-    return Coded(code_type, codes, scales, zeros, inputs)
+    return QuantizedWeight(code_type, codes, scales, zeros, inputs)
 
 
 def _fit(values: Tensor, top: int, rounds: int) -> tuple[Tensor, Tensor]:

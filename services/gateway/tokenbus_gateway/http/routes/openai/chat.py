@@ -6,13 +6,13 @@ from fastapi import FastAPI
 from pydantic import Field
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.protocol.output import CallPart, Candidate, TokenDetail
-from tokenbus_common.protocol.request import MAX_TOP_LOGPROBS, Ask, Chat
+from tokenbus_common.protocol.output import PositionLogprobs, TokenLogprob, ToolCallDelta
+from tokenbus_common.protocol.request import MAX_TOP_LOGPROBS, Chat, InferenceRequest
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.response import Json, Reply
 from tokenbus_gateway.http.routes.openai.choices import Body, ChoicesFormat
 from tokenbus_gateway.http.routes.openai.models import check_model
-from tokenbus_gateway.output import Piece, merge_calls
+from tokenbus_gateway.output import OutputChunk, merge_calls
 
 
 class ChatBody(Body, Chat):
@@ -26,7 +26,7 @@ class ChatFormat(ChoicesFormat):
     prefix = "chatcmpl"
     objects = "chat.completion", "chat.completion.chunk"
 
-    def content(self, choice: int, piece: Piece, streamed: bool) -> Json:
+    def content(self, choice: int, piece: OutputChunk, streamed: bool) -> Json:
         extra, message = piece.extra, dict[str, object]({} if streamed and not piece.opening else {"role": "assistant"})
         if piece.text or not (extra.calls or extra.reasoning):
             message["content"] = piece.text
@@ -40,15 +40,15 @@ class ChatFormat(ChoicesFormat):
         return {"delta" if streamed else "message": message, "logprobs": logprobs}
 
 
-def _call(part: CallPart, streamed: bool) -> Json:
+def _call(part: ToolCallDelta, streamed: bool) -> Json:
     call: Json = {"function": {"arguments": part.arguments}}
     if part.name:
         call = {"id": part.id, "type": "function", "function": {"name": part.name, "arguments": part.arguments}}
     return {"index": part.index, **call} if streamed else call
 
 
-def logprob_entry(detail: TokenDetail) -> Json:
-    def plain(each: Candidate) -> Json:
+def logprob_entry(detail: PositionLogprobs) -> Json:
+    def plain(each: TokenLogprob) -> Json:
         return {"token": each.bytes.decode(errors="replace"), "logprob": each.logprob, "bytes": list(each.bytes)}
 
     return {**plain(detail.chosen), "top_logprobs": list(map(plain, detail.top))}
@@ -65,5 +65,7 @@ def add_routes(app: FastAPI, table: RequestTable) -> None:
             max_tokens=body.max_completion_tokens or body.max_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
         )
-        asks = [Ask.model_construct(model=body.model, chat=chat, sampling=sampling) for sampling in samplings]
+        asks = [
+            InferenceRequest.model_construct(model=body.model, chat=chat, sampling=sampling) for sampling in samplings
+        ]
         return Reply(table, asks, ChatFormat(body, table), body.stream)

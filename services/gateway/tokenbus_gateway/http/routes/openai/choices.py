@@ -7,11 +7,11 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.protocol.request import Ignored, JsonObject, Prompt, Sampling, Schema, Structure
+from tokenbus_common.protocol.request import Ignored, JsonObject, Prompt, SamplingParams, Schema, StructuredOutputs
 from tokenbus_gateway.core import RequestTable
-from tokenbus_gateway.http.response import Format, Json, event
+from tokenbus_gateway.http.response import Json, ResponseFormatter, event
 from tokenbus_gateway.http.routes.openai.models import served_name
-from tokenbus_gateway.output import Piece, Usage
+from tokenbus_gateway.output import OutputChunk, Usage
 
 MAX_CHOICES = 128  # of one request: its prompts times n
 
@@ -25,7 +25,7 @@ Prompts = Annotated[
 ]
 
 
-class Harmless(Schema):
+class IgnoredFields(Schema):
     """The model, and what clients send by habit and changes no reply."""
 
     model: str | None = None
@@ -54,10 +54,10 @@ class ResponseFormat(Schema):
             raise ValueError("the type json_schema, and no other, needs a json_schema")
         return self
 
-    def structure(self) -> Structure | None:
+    def structure(self) -> StructuredOutputs | None:
         if self.json_schema:
-            return Structure.model_construct(json_schema=self.json_schema.json_schema)
-        return Structure(json_object=True) if self.type == "json_object" else None
+            return StructuredOutputs.model_construct(json_schema=self.json_schema.json_schema)
+        return StructuredOutputs(json_object=True) if self.type == "json_object" else None
 
 
 class StreamOptions(Schema):
@@ -65,25 +65,25 @@ class StreamOptions(Schema):
     include_obfuscation: Ignored = None
 
 
-class Body(Sampling, Harmless):
+class Body(SamplingParams, IgnoredFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     response_format: ResponseFormat = ResponseFormat()
 
-    def samplings(self, **changes: Any) -> list[Sampling]:
+    def samplings(self, **changes: Any) -> list[SamplingParams]:
         """One for each choice. Their seeds count up from the request's."""
-        fields = {name: getattr(self, name) for name in Sampling.model_fields} | changes
+        fields = {name: getattr(self, name) for name in SamplingParams.model_fields} | changes
         if structure := self.response_format.structure():
             if self.structured_outputs:
                 raise RequestError("give response_format or structured_outputs, not both")
             fields["structured_outputs"] = structure
         seeds = [self.seed, *(None if self.seed is None else (self.seed + each) % 2**64 for each in range(1, self.n))]
-        return [Sampling.model_construct(**fields).model_copy(update={"seed": seed}) for seed in seeds]
+        return [SamplingParams.model_construct(**fields).model_copy(update={"seed": seed}) for seed in seeds]
 
 
-class ChoicesFormat(Format):
+class ChoicesFormat(ResponseFormatter):
     prefix: ClassVar[str]
     objects: ClassVar[tuple[str, str]]  # whole, and streamed
 
@@ -91,14 +91,14 @@ class ChoicesFormat(Format):
         self.body, self._table, self._created = body, table, int(time.time())
         self._usages: dict[int, Usage] = {}
 
-    def content(self, choice: int, piece: Piece, streamed: bool) -> Json | None:
+    def content(self, choice: int, piece: OutputChunk, streamed: bool) -> Json | None:
         raise NotImplementedError
 
-    def whole(self, replies: list[Piece]) -> Json:
+    def whole(self, replies: list[OutputChunk]) -> Json:
         choices = [self._choice(choice, reply, streamed=False) for choice, reply in enumerate(replies)]
         return {**self._head(streamed=False), "choices": choices, "usage": self._usage()}
 
-    def events(self, choice: int, piece: Piece) -> Iterator[str]:
+    def events(self, choice: int, piece: OutputChunk) -> Iterator[str]:
         if worded := self._choice(choice, piece, streamed=True):
             yield event({**self._head(streamed=True), "choices": [worded]})
 
@@ -116,7 +116,7 @@ class ChoicesFormat(Format):
             "model": model,
         }
 
-    def _choice(self, choice: int, piece: Piece, streamed: bool) -> Json | None:
+    def _choice(self, choice: int, piece: OutputChunk, streamed: bool) -> Json | None:
         if piece.usage:
             self._usages[choice] = piece.usage
         if (content := self.content(choice, piece, streamed)) is None:

@@ -6,13 +6,13 @@ from itertools import accumulate
 from fastapi import FastAPI
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.protocol.output import Candidate, TokenDetail
-from tokenbus_common.protocol.request import Ask
+from tokenbus_common.protocol.output import PositionLogprobs, TokenLogprob
+from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.response import Json, Reply
 from tokenbus_gateway.http.routes.openai.choices import MAX_CHOICES, Body, ChoicesFormat, Prompts
 from tokenbus_gateway.http.routes.openai.models import check_model
-from tokenbus_gateway.output import Piece
+from tokenbus_gateway.output import OutputChunk
 
 
 class CompletionBody(Body):
@@ -30,7 +30,7 @@ class CompletionFormat(ChoicesFormat):
         self._prompts = body.prompt
         self._offsets: Counter[int] = Counter()  # by choice
 
-    def content(self, choice: int, piece: Piece, streamed: bool) -> Json | None:
+    def content(self, choice: int, piece: OutputChunk, streamed: bool) -> Json | None:
         if piece.opening:
             return None
         echo, prompt = piece.extra.echo, self._prompts[choice // self.body.n]
@@ -42,7 +42,7 @@ class CompletionFormat(ChoicesFormat):
         logprobs = None if self.body.logprobs is None else self._logprobs(choice, piece)
         return {"text": echo + piece.text, "logprobs": logprobs}
 
-    def _logprobs(self, choice: int, piece: Piece) -> Json:
+    def _logprobs(self, choice: int, piece: OutputChunk) -> Json:
         details = piece.extra.prompt_logprobs + piece.extra.logprobs
         chosen = [detail.chosen for detail in details]
         *offsets, self._offsets[choice] = accumulate(map(_length, details), initial=self._offsets[choice])
@@ -57,12 +57,12 @@ class CompletionFormat(ChoicesFormat):
         }
 
 
-def _length(detail: TokenDetail) -> int:
+def _length(detail: PositionLogprobs) -> int:
     """A character counts where its first byte is."""
     return sum(byte & 0xC0 != 0x80 for byte in detail.chosen.bytes)
 
 
-def _name(token: Candidate) -> str:
+def _name(token: TokenLogprob) -> str:
     """Parts of characters keep their bytes, so that two of them are not one key."""
     return token.bytes.decode(errors="backslashreplace")
 
@@ -76,7 +76,7 @@ def add_routes(app: FastAPI, table: RequestTable) -> None:
         if (choices := len(body.prompt) * body.n) > MAX_CHOICES:
             raise RequestError(f"{len(body.prompt)} prompts times n is more than the limit of {MAX_CHOICES} choices")
         asks = [
-            Ask.model_construct(
+            InferenceRequest.model_construct(
                 model=body.model,
                 prompt=prompt,
                 add_special_tokens=body.add_special_tokens,

@@ -5,7 +5,7 @@ import time
 from fastapi import FastAPI
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.model.info import PLACEHOLDERS, ModelCard
+from tokenbus_common.model.info import PLACEHOLDERS, ModelInfo
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.response import Json
 
@@ -21,7 +21,7 @@ def served_name(table: RequestTable, asked: str | None) -> str:
     return asked if asked and asked not in PLACEHOLDERS else model.name
 
 
-def served_model(table: RequestTable) -> ModelCard:
+def served_model(table: RequestTable) -> ModelInfo:
     if table.model is None:
         raise RequestError("there is no scheduler yet, and it names the model", "unavailable")
     return table.model

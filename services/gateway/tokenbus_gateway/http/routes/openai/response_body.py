@@ -8,14 +8,14 @@ from tokenbus_common.protocol.request import (
     MAX_MESSAGES,
     MAX_TOOLS,
     MAX_TOP_LOGPROBS,
-    Ask,
     Function,
     Ignored,
+    InferenceRequest,
     JsonObject,
     Schema,
 )
 from tokenbus_gateway.http.response import Json
-from tokenbus_gateway.http.routes.openai.choices import Harmless
+from tokenbus_gateway.http.routes.openai.choices import IgnoredFields
 
 
 class Part(Schema):
@@ -99,7 +99,7 @@ class TextOptions(Schema):
     format: TextFormat = TextFormat()
 
 
-class ResponseBody(Harmless):
+class ResponseBody(IgnoredFields):
     input: Annotated[
         list[AnyItem],
         Field(max_length=MAX_MESSAGES, fail_fast=True),
@@ -127,7 +127,7 @@ class ResponseBody(Harmless):
     background: Literal[False] = False
     truncation: Literal["disabled"] = "disabled"
 
-    def ask(self) -> Ask:
+    def ask(self) -> InferenceRequest:
         """Raises ValidationError for what the chat or the sampling does not allow."""
         choice: Any = self.tool_choice
         form = self.text.format
@@ -144,7 +144,7 @@ class ResponseBody(Harmless):
             "logprobs": self.top_logprobs or (0 if "message.output_text.logprobs" in self.include else None),
             **self.model_dump(include={"temperature", "top_p", "seed", "watermark"}),
         }
-        return Ask.model_validate({"model": self.model, "chat": chat, "sampling": sampling})
+        return InferenceRequest.model_validate({"model": self.model, "chat": chat, "sampling": sampling})
 
     def _messages(self) -> list[Json]:
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []

@@ -7,19 +7,19 @@ from collections.abc import Iterator
 from fastapi import FastAPI
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.protocol.output import CallPart
+from tokenbus_common.protocol.output import ToolCallDelta
 from tokenbus_gateway.core import RequestTable
-from tokenbus_gateway.http.response import Format, Json, Reply, event
+from tokenbus_gateway.http.response import Json, Reply, ResponseFormatter, event
 from tokenbus_gateway.http.routes.openai.chat import logprob_entry
 from tokenbus_gateway.http.routes.openai.models import check_model, served_name
 from tokenbus_gateway.http.routes.openai.response_body import ResponseBody
-from tokenbus_gateway.output import Piece
+from tokenbus_gateway.output import OutputChunk
 
 PART_TYPES = {"message": "output_text", "reasoning": "reasoning_text"}
 ECHOED = {"instructions", "tools", "tool_choice", "parallel_tool_calls", "max_output_tokens", "temperature", "top_p"}
 
 
-class ResponsesFormat(Format):
+class ResponsesFormat(ResponseFormatter):
     """The last of the items is open, until another kind of text comes. A whole reply is built the same way."""
 
     def __init__(self, body: ResponseBody, table: RequestTable) -> None:
@@ -27,14 +27,14 @@ class ResponsesFormat(Format):
         self._items: list[Json] = []
         self._numbers = itertools.count()
         self._logprobs: list[Json] = []  # of tokens whose text is yet to come
-        self._last = Piece()
+        self._last = OutputChunk()
 
-    def whole(self, replies: list[Piece]) -> Json:
+    def whole(self, replies: list[OutputChunk]) -> Json:
         for _ in self.events(0, replies[0]):
             pass
         return self._response()
 
-    def events(self, choice: int, piece: Piece) -> Iterator[str]:
+    def events(self, choice: int, piece: OutputChunk) -> Iterator[str]:
         self._last = piece
         if piece.opening:
             yield from (self._event(name, response=self._response()) for name in ("created", "in_progress"))
@@ -70,7 +70,7 @@ class ResponsesFormat(Format):
         part.get("logprobs", []).extend(logprobs)
         yield self._item_event(f"{part['type']}.delta", content_index=0, delta=text, logprobs=logprobs)
 
-    def _add_call(self, part: CallPart) -> Iterator[str]:
+    def _add_call(self, part: ToolCallDelta) -> Iterator[str]:
         if part.name:
             yield from self._open({"type": "function_call", "call_id": part.id, "name": part.name, "arguments": ""})
         if part.arguments:

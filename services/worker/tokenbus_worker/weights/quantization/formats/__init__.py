@@ -9,9 +9,9 @@ from tokenbus_worker.weights.quantization.formats.awq import Awq
 from tokenbus_worker.weights.quantization.formats.compressed_tensors import CompressedTensors
 from tokenbus_worker.weights.quantization.formats.fp8 import FbgemmFp8, Fp8
 from tokenbus_worker.weights.quantization.formats.gptq import Gptq
-from tokenbus_worker.weights.quantization.formats.interface import Format
+from tokenbus_worker.weights.quantization.formats.interface import QuantFormat
 
-FORMATS: dict[str, type[Format]] = {
+FORMATS: dict[str, type[QuantFormat]] = {
     "awq": Awq,
     "gptq": Gptq,
     "fp8": Fp8,
@@ -20,7 +20,7 @@ FORMATS: dict[str, type[Format]] = {
 }
 
 
-def choose_format(config: dict[str, Any]) -> Format:
+def choose_format(config: dict[str, Any]) -> QuantFormat:
     method = str(config.get("quant_method")).lower()
     if method not in FORMATS:
         raise FatalError(f"quantization_config.quant_method is {method!r}; {', '.join(FORMATS)} can be served")

@@ -6,14 +6,14 @@ import torch
 from pydantic import BeforeValidator
 from torch import Tensor
 
-from tokenbus_worker.weights.quantization.formats.interface import Format, GroupSize, StoredLayer, Unset
+from tokenbus_worker.weights.quantization.formats.interface import GroupSize, QuantFormat, StoredLayer, Unset
 from tokenbus_worker.weights.quantization.formats.packing import group_count, integer_weight, read_owners, unpack, words
-from tokenbus_worker.weights.quantization.weight import Coded, CodeType
+from tokenbus_worker.weights.quantization.weight import QuantizedWeight, QuantType
 
 Gemm = Annotated[Literal["gemm"] | None, BeforeValidator(lambda name: name and str(name).lower())]
 
 
-class Awq(Format):
+class Awq(QuantFormat):
     bits: Literal[4] = 4
     group_size: GroupSize = 128
     zero_point: Literal[True] = True
@@ -23,14 +23,14 @@ class Awq(Format):
     dynamic: Unset = None
 
     @property
-    def code_type(self) -> CodeType:
+    def quant_type(self) -> QuantType:
         return "int4"
 
     @property
     def codes_name(self) -> str:
         return "qweight"
 
-    def read(self, layer: StoredLayer) -> Coded:
+    def read(self, layer: StoredLayer) -> QuantizedWeight:
         groups = group_count(layer, self.group_size)
         codes, zeros = _read(layer, "qweight", layer.inputs), _read(layer, "qzeros", groups)
         scales = layer.read("scales", (groups, layer.outputs)).T

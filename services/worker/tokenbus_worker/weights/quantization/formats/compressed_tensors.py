@@ -6,9 +6,9 @@ import torch
 from pydantic import BaseModel, Field, PositiveInt, model_validator
 
 from tokenbus_worker.weights.quantization.formats.fp8 import read_fp8
-from tokenbus_worker.weights.quantization.formats.interface import Format, GroupSize, StoredLayer, Unset
+from tokenbus_worker.weights.quantization.formats.interface import GroupSize, QuantFormat, StoredLayer, Unset
 from tokenbus_worker.weights.quantization.formats.packing import integer_weight, read_owners, read_scales, unpack, words
-from tokenbus_worker.weights.quantization.weight import Coded, CodeType
+from tokenbus_worker.weights.quantization.weight import QuantizedWeight, QuantType
 
 Layout = Literal["float-quantized", "naive-quantized", "pack-quantized"]
 
@@ -58,7 +58,7 @@ class Sparsity(BaseModel):
     format: Literal["dense"] = "dense"  # its zeros are stored like any other weight
 
 
-class CompressedTensors(Format):
+class CompressedTensors(QuantFormat):
     format: Layout
     config_groups: dict[str, ConfigGroup] = Field(min_length=1)
     sparsity_config: Sparsity | None = None
@@ -79,14 +79,14 @@ class CompressedTensors(Format):
         return next(iter(self.config_groups.values())).weights
 
     @property
-    def code_type(self) -> CodeType:
+    def quant_type(self) -> QuantType:
         return "fp8" if self.scheme.type == "float" else "int4" if self.scheme.num_bits == 4 else "int8"
 
     @property
     def codes_name(self) -> str:
         return "weight" if self.scheme.type == "float" else "weight_packed"
 
-    def read(self, layer: StoredLayer) -> Coded:
+    def read(self, layer: StoredLayer) -> QuantizedWeight:
         bits, block = self.scheme.num_bits, self.scheme.block(layer)
         if self.scheme.type == "float":
             return read_fp8(layer, "weight_scale", block)

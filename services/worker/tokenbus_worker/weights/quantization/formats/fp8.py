@@ -5,15 +5,15 @@ from typing import Literal
 import torch
 from pydantic import PositiveInt
 
-from tokenbus_worker.weights.quantization.formats.interface import Format, StoredLayer
+from tokenbus_worker.weights.quantization.formats.interface import QuantFormat, StoredLayer
 from tokenbus_worker.weights.quantization.formats.packing import read_owners, read_scales
 from tokenbus_worker.weights.quantization.grouping import regroup
-from tokenbus_worker.weights.quantization.weight import Coded, CodeType
+from tokenbus_worker.weights.quantization.weight import QuantizedWeight, QuantType
 
 
-class _E4m3(Format):
+class _E4m3(QuantFormat):
     @property
-    def code_type(self) -> CodeType:
+    def quant_type(self) -> QuantType:
         return "fp8"
 
     @property
@@ -29,7 +29,7 @@ class Fp8(_E4m3):
     activation_scheme: Literal["static", "dynamic"] = "dynamic"
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
 
-    def read(self, layer: StoredLayer) -> Coded:
+    def read(self, layer: StoredLayer) -> QuantizedWeight:
         part = "weight_scale_inv" if layer.has("weight_scale_inv") else "weight_scale"  # both multiply
         return read_fp8(layer, part, self.weight_block_size or (layer.outputs, layer.inputs))
 
@@ -37,10 +37,10 @@ class Fp8(_E4m3):
 class FbgemmFp8(_E4m3):
     """A scale for each row."""
 
-    def read(self, layer: StoredLayer) -> Coded:
+    def read(self, layer: StoredLayer) -> QuantizedWeight:
         return read_fp8(layer, "weight_scale", (1, layer.inputs))
 
 
-def read_fp8(layer: StoredLayer, scales: str, block: tuple[int, int]) -> Coded:
+def read_fp8(layer: StoredLayer, scales: str, block: tuple[int, int]) -> QuantizedWeight:
     codes = layer.read("weight", (layer.outputs, layer.inputs), dtype=torch.float8_e4m3fn).view(torch.uint8)
     return regroup("fp8", codes, read_scales(layer, scales, block), None, read_owners(layer, block[1]))

@@ -5,12 +5,12 @@ from typing import Any, Literal, Self
 import torch
 from pydantic import field_validator, model_validator
 
-from tokenbus_worker.weights.quantization.formats.interface import Format, GroupSize, StoredLayer, Unset
+from tokenbus_worker.weights.quantization.formats.interface import GroupSize, QuantFormat, StoredLayer, Unset
 from tokenbus_worker.weights.quantization.formats.packing import group_count, integer_weight, read_owners, unpack, words
-from tokenbus_worker.weights.quantization.weight import Coded, CodeType
+from tokenbus_worker.weights.quantization.weight import QuantizedWeight, QuantType
 
 
-class Gptq(Format):
+class Gptq(QuantFormat):
     """`sym` changes nothing here, since the zeros are stored either way."""
 
     bits: Literal[4, 8]
@@ -38,14 +38,14 @@ class Gptq(Format):
         return self
 
     @property
-    def code_type(self) -> CodeType:
+    def quant_type(self) -> QuantType:
         return "int4" if self.bits == 4 else "int8"
 
     @property
     def codes_name(self) -> str:
         return "qweight"
 
-    def read(self, layer: StoredLayer) -> Coded:
+    def read(self, layer: StoredLayer) -> QuantizedWeight:
         bits, groups = self.bits, group_count(layer, self.group_size)
         packed = layer.read("qweight", (words(layer.inputs, bits), layer.outputs), dtype=torch.int32)
         packed_zeros = layer.read("qzeros", (groups, words(layer.outputs, bits)), dtype=torch.int32)

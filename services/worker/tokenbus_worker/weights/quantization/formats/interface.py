@@ -7,7 +7,7 @@ import torch
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt
 from torch import Tensor
 
-from tokenbus_worker.weights.quantization.weight import Coded, CodeType
+from tokenbus_worker.weights.quantization.weight import QuantizedWeight, QuantType
 
 Unset = Annotated[None, BeforeValidator(lambda value: value or None)]  # a setting that cannot be obeyed
 GroupSize = PositiveInt | Literal[-1]  # -1: a whole row
@@ -29,14 +29,14 @@ class StoredLayer(Protocol):
         """The tensor "<name>.<part>", which must have one of those shapes."""
 
 
-class Format(BaseModel):
+class QuantFormat(BaseModel):
     """The fields are quantization_config's. The makers' tools add notes on their runs to it, which are let pass."""
 
     model_config = ConfigDict(frozen=True)
 
     @property
     @abstractmethod
-    def code_type(self) -> CodeType: ...
+    def quant_type(self) -> QuantType: ...
 
     @property
     @abstractmethod
@@ -45,7 +45,7 @@ class Format(BaseModel):
 
     @property
     def codes_per_element(self) -> int:
-        return {"int4": 8, "int8": 4, "fp8": 1}[self.code_type]
+        return {"int4": 8, "int8": 4, "fp8": 1}[self.quant_type]
 
     @abstractmethod
-    def read(self, layer: StoredLayer) -> Coded: ...
+    def read(self, layer: StoredLayer) -> QuantizedWeight: ...

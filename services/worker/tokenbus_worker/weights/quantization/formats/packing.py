@@ -6,7 +6,7 @@ from torch import Tensor
 from tokenbus_common.errors import FatalError
 from tokenbus_worker.weights.quantization.formats.interface import StoredLayer
 from tokenbus_worker.weights.quantization.grouping import regroup
-from tokenbus_worker.weights.quantization.weight import Coded
+from tokenbus_worker.weights.quantization.weight import QuantizedWeight
 
 
 def words(count: int, bits: int) -> int:
@@ -35,7 +35,7 @@ def read_owners(layer: StoredLayer, group_size: int, part: str | None = None) ->
 
 def integer_weight(
     layer: StoredLayer, bits: int, codes: Tensor, scales: Tensor, zeros: Tensor, owners: Tensor
-) -> Coded:
+) -> QuantizedWeight:
     scales = scales.half()
     if not scales.isfinite().all():
         raise FatalError(f"{layer.name} has scales that fp16 cannot hold")
