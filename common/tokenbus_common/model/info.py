@@ -1,5 +1,8 @@
 """The card by which every process knows the model and its adapters."""
 
+import hashlib
+import json
+
 from pydantic import BaseModel, ConfigDict
 
 from tokenbus_common.errors import RequestError
@@ -35,6 +38,17 @@ class ModelInfo(BaseModel):
     tool_call_format: str | None = None
     rope: dict[str, str | int | float] = {}  # in place of those parameters of the config's rope
     adapters: list[AdapterInfo] = []
+
+    @property
+    def weights_version(self) -> str | None:
+        """Changes whenever the weights do."""
+        return self.weights_digest or self.commit
+
+    @property
+    def digest(self) -> str:
+        """A hash of all that must stay the same for a reply to go on, apart from its adapter."""
+        identity = [self.fingerprint, self.weights_version, self.rope, self.chat_template, self.tool_call_format]
+        return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
 
     def adapter_named(self, name: str | None) -> AdapterInfo | None:
         """What a request's `model` picks. None is the model itself."""

@@ -80,6 +80,7 @@ class RegisterRank(Record):
     world_size: int
     weights_digest: str  # a digest
     numerics_id: str  # groups that agree in this compute the same bits
+    group_settings: dict[str, str] = {}  # by flag, such as "--dtype": the values that all ranks of a group must share
 
 
 class InitProcessGroup(Record):

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from datetime import datetime
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -212,12 +213,20 @@ class Chat(Schema):
 Prompt = Annotated[Annotated[StrictStr, Tag("text")] | Annotated[TokenIds, Tag("list")], Discriminator(_shape)]
 
 
+def _check_iso_time(text: str) -> str:
+    datetime.fromisoformat(text)
+    return text
+
+
 class InferenceRequest(Schema):
     """One request: a prompt or a chat, and the tokens that an earlier attempt at it gave."""
 
     task: Literal["generate", "embed", "tokenize", "detokenize"] = "generate"
     model: str | None = None  # an adapter's name, or the model's
     adapter_digest: str | None = None  # of the adapter that gave the output
+    model_digest: str | None = None  # the `ModelInfo.digest` of the model that gave the output
+    # The time that a chat template sees, in ISO 8601 with its offset, so that every attempt renders the same prompt.
+    prompt_time: Annotated[str, Field(max_length=64), AfterValidator(_check_iso_time)] | None = None
     prompt: Prompt | None = None
     chat: Chat | None = None
     add_special_tokens: bool = True  # to a prompt that is text
