@@ -59,7 +59,7 @@ class Bus:
             elif isinstance(letter, Tokens):
                 for row, (attempt, token) in enumerate(zip(letter.attempts, letter.token_ids, strict=True)):
                     self.replies[attempt].append((token, letter.logprobs[row].logprob))
-            elif letter.type == "notice":
+            elif letter.type == "metric_event":
                 seen.update({letter.event: 1, "accepted": letter.num_accepted_tokens})
 
     def serve(self, requests, kill_at=None):
@@ -102,10 +102,10 @@ def draw_request(rng, prefix, adapters):
     fields = rng.choice([{"temperature": 0}, {"temperature": 0.2, "top_k": 3}, {"top_p": 0.8, "presence_penalty": -2}])
     sampling = SamplingParams(max_tokens=rng.randint(1, 50), seed=rng.randrange(2), logprobs=0, **fields)
     return {
-        "prompt": prefix[: rng.choice([1, 33, 60])] + rng.choices(range(3), k=rng.randint(1, 20)),
+        "prompt_token_ids": prefix[: rng.choice([1, 33, 60])] + rng.choices(range(3), k=rng.randint(1, 20)),
         "sampling": sampling.model_copy(update={"watermark": rng.random() < 0.3}),
-        "stop_tokens": rng.sample(range(333), 3),
-        "adapter": rng.choice([None, 0, 1]) if adapters else None,
+        "stop_token_ids": rng.sample(range(333), 3),
+        "adapter_index": rng.choice([None, 0, 1]) if adapters else None,
     }
 
 

@@ -23,17 +23,28 @@ from tokenbus_common.protocol.scheduling import Accepted, Cancel, Encode, Failed
 from tokenbus_common.protocol.steps import Step, StepResult
 
 MAX_MESSAGE_BYTES = 256 << 20
-Message = (
-    Hello | Welcome | Heartbeat | ExtendTimeout | Evict
-    | Ready | MemberLeft | RegisterRank | Submit | Cancel | ResetCache | StepResult
-    | Encode
-    | InitProcessGroup | Step | Profile | CancelProfile
-    | StartOutput | Tokens | AbortOutput
-    | Accepted | MetricEvent | DirectResult | Output | Failed | ClusterStatus
-    | CacheReset | TracePart
-)  # fmt: skip
-Outbox = list[tuple[str, Message]]  # each with its receiver's id
-_schema: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
+
+ControlMessage = (
+    Hello
+    | Welcome
+    | Heartbeat
+    | ExtendTimeout
+    | Evict
+    | Ready
+    | MemberLeft
+    | RegisterRank
+    | InitProcessGroup
+    | ClusterStatus
+)
+SchedulingMessage = Encode | Submit | Cancel | Accepted | MetricEvent | Failed
+StepMessage = Step | StepResult
+OutputMessage = StartOutput | Tokens | AbortOutput | DirectResult | Output
+OperatorMessage = ResetCache | CacheReset | Profile | CancelProfile | TracePart
+Message = ControlMessage | SchedulingMessage | StepMessage | OutputMessage | OperatorMessage
+
+Outbox = list[tuple[str, Message]]  # (receiver id, message), in the order of sending
+
+_validator: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
 
 
 def encode(record: BaseModel) -> bytes:
@@ -44,8 +55,9 @@ def encode(record: BaseModel) -> bytes:
 def decode(packed: bytes) -> Message:
     """Raises ValueError for anything but a valid message."""
     try:
-        return _schema.validate_python(msgpack.unpackb(packed, strict_map_key=False))
-    except TypeError as error:  # a map as a map's key
+        fields = msgpack.unpackb(packed, strict_map_key=False)
+        return _validator.validate_python(fields)
+    except TypeError as error:  # msgpack raises this for a key that cannot be hashed, such as a map
         raise ValueError(str(error)) from None
 
 

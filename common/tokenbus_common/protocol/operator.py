@@ -6,31 +6,37 @@ from tokenbus_common.protocol.records import Record
 
 
 class ResetCache(Record):
-    """From an operator, who gets a CacheReset."""
+    """Operator to scheduler: empty the prefix cache of every group."""
 
     type: Literal["reset_cache"] = "reset_cache"
 
 
 class CacheReset(Record):
+    """Scheduler to operator: the prefix cache is empty."""
+
     type: Literal["cache_reset"] = "cache_reset"
-    num_blocks: int  # that the prefix cache has forgotten
+    num_blocks: int  # the cached blocks that were dropped
 
 
 class Profile(Record):
-    """From an operator, who gets the trace in parts."""
+    """Operator to worker: record a torch trace of the next steps."""
 
     type: Literal["profile"] = "profile"
     steps: int
-    seconds: float  # after which the trace ends with the steps that it has
+    seconds: float  # the timeout, after which the trace ends with the steps recorded so far
 
 
 class CancelProfile(Record):
+    """Operator to worker: stop recording, and send nothing more."""
+
     type: Literal["cancel_profile"] = "cancel_profile"
 
 
 class TracePart(Record):
+    """Worker to operator: the trace of some steps."""
+
     type: Literal["trace_part"] = "trace_part"
     steps: int = 0
-    gzipped: bytes = b""  # a Chrome trace of those steps
+    gzipped: bytes = b""  # in Chrome's trace format
     last: bool
     failure: str | None = None

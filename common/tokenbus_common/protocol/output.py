@@ -1,6 +1,6 @@
 """The messages that take a reply from the scheduler through a detokenizer to the gateway.
 
-Those that go out at every step are columns: lists of equal length, with one entry for each token.
+Those that go out at every step are columns: lists of equal length, with one row for each token.
 """
 
 from typing import Literal, NamedTuple
@@ -10,35 +10,37 @@ from tokenbus_common.protocol.request import FinishReason, SamplingParams
 
 
 class StartOutput(Record):
-    """Sent just ahead of an attempt's first token."""
+    """Scheduler to detokenizer, just ahead of an attempt's first token."""
 
     type: Literal["start_output"] = "start_output"
     route: Route
-    output_token_ids: list[int]
+    output_token_ids: list[int]  # delivered by earlier attempts; the detokenizer replays them to rebuild its state
     sampling: SamplingParams
     num_cached_tokens: int
     parser_config: ParserConfig = ParserConfig()
-    echo_token_ids: list[int] = []  # the prompt, if it is to come back
-    prompt_logprobs: list[Logprobs] = []  # of all its tokens but the first
+    echo_token_ids: list[int] = []  # the prompt, if the request sets `echo`
+    prompt_logprobs: list[Logprobs] = []  # for every prompt token but the first
 
 
 class Tokens(Record):
+    """Scheduler to detokenizer: the tokens of one step."""
+
     type: Literal["tokens"] = "tokens"
     attempts: list[int]
     token_ids: list[int]
-    finish_reasons: dict[int, FinishReason]  # attempts whose last token is here
+    finish_reasons: dict[int, FinishReason]  # by attempt, for the attempts that end with their last row here
     logprobs: dict[int, Logprobs] = {}  # by row
 
 
 class AbortOutput(Record):
-    """The attempt has ended with no last token."""
+    """Scheduler to detokenizer: the attempt was cancelled or has failed, and no more tokens come."""
 
     type: Literal["abort_output"] = "abort_output"
     attempt: int
 
 
 class DirectResult(Record):
-    """The whole of a reply that is not generated."""
+    """To the gateway: the whole result of a request to tokenize, detokenize or embed."""
 
     type: Literal["direct_result"] = "direct_result"
     attempt: int
@@ -48,12 +50,16 @@ class DirectResult(Record):
 
 
 class OutputEnd(Record):
+    """How a reply has ended."""
+
     finish_reason: FinishReason
     num_cached_tokens: int
     at_stop_string: bool = False
 
 
 class TokenLogprob(NamedTuple):
+    """One token with its logprob. The field names are those of the SDK's protocol."""
+
     id: int
     bytes: bytes
     special: bool
@@ -61,7 +67,10 @@ class TokenLogprob(NamedTuple):
 
 
 class PositionLogprobs(Record):
-    """The chosen token, then the likeliest in its place. Records in place of columns would take 20 times as long."""
+    """The chosen token at one position, then the likeliest tokens there.
+
+    These are columns, since a record for each token would take 20 times as long to validate.
+    """
 
     token_ids: list[int]
     token_bytes: list[bytes]
@@ -74,11 +83,12 @@ class PositionLogprobs(Record):
 
     @property
     def top(self) -> list[TokenLogprob]:
-        return list(map(TokenLogprob, self.token_ids, self.token_bytes, self.is_special, self.logprobs))[1:]
+        tokens = list(map(TokenLogprob, self.token_ids, self.token_bytes, self.is_special, self.logprobs))
+        return tokens[1:]
 
 
 class ToolCallDelta(Record):
-    """A call's first part has its id and name."""
+    """A part of a tool call. Only the first part of a call has its id and name."""
 
     index: int
     arguments: str = ""
@@ -87,7 +97,7 @@ class ToolCallDelta(Record):
 
 
 class OutputExtras(Record):
-    """What a token brings besides its text."""
+    """What a token brings besides its text. The field names are those of the SDK's protocol."""
 
     reasoning: str = ""
     calls: list[ToolCallDelta] = []
@@ -97,9 +107,11 @@ class OutputExtras(Record):
 
 
 class Output(Record):
+    """Detokenizer to gateway: the tokens of one step, each with the text that it releases."""
+
     type: Literal["output"] = "output"
     attempts: list[int]
     token_ids: list[int]
     texts: list[str]
-    ends: dict[int, OutputEnd]
+    ends: dict[int, OutputEnd]  # by attempt
     extras: dict[int, OutputExtras] = {}  # by row

@@ -8,48 +8,58 @@ from typing import Literal
 from tokenbus_common.protocol.records import Logprobs, Record
 from tokenbus_common.protocol.request import SamplingParams
 
-BLOCK_SIZE = 16
+BLOCK_SIZE = 16  # tokens in a block of the KV cache
 
 
 class NewSequence(Record):
+    """All that a worker must know of a sequence. Later steps name the sequence by its id."""
+
     sequence_id: int
-    token_ids: list[int]
+    token_ids: list[int]  # the prompt, then any output so far
     num_prompt_tokens: int
-    num_computed_tokens: int  # tokens whose KV the blocks already hold
+    num_computed_tokens: int  # the leading tokens whose KV the blocks already hold
     block_table: list[int]
     sampling: SamplingParams
     stop_token_ids: list[int]
     grammar: str | None = None
     wants_prompt_logprobs: bool = False
     adapter_index: int | None = None
-    state_slot: int = 0  # its place in the state cache. A row at position 0 reads nothing from it.
+    state_slot: int = 0  # in a hybrid model's state cache. A sequence that starts at position 0 ignores the contents.
 
 
 class Step(Record):
-    """What has changed since the last step, in the order in which it applies, and what to compute."""
+    """Scheduler to every rank: the changes since the last step, in the order in which they apply, then the batch."""
 
     type: Literal["step"] = "step"
-    number: int
+    number: int  # counts up from 0, so that a worker notices a gap
+
     removed_ids: list[int]
     new_sequences: list[NewSequence]
-    new_block_owners: list[int]  # sequences, each of which gets the block beside it
+    # The sequence new_block_owners[i] appends new_blocks[i] to its block table.
+    new_block_owners: list[int]
     new_blocks: list[int]
-    swaps_out: list[tuple[int, int]] = []  # (block, host block), all at once
-    swaps_in: list[tuple[int, int]] = []  # (host block, block), all at once
-    state_copies: list[tuple[int, int]] = []  # (from, to), one after the other
+    swaps_out: list[tuple[int, int]] = []  # (block, host block); all are read before any swap in is written
+    swaps_in: list[tuple[int, int]] = []  # (host block, block)
+    state_copies: list[tuple[int, int]] = []  # (source slot, target slot), one after the other
+
     sequence_ids: list[int]
-    num_scheduled_tokens: list[int]  # tokens to compute
-    max_draft_tokens: dict[int, int] = {}  # by sequence: the further tokens that the worker may try, after a count of 1
+    num_scheduled_tokens: list[int]
+    # By sequence id: how many draft tokens the worker may add after the sequence's one scheduled token.
+    max_draft_tokens: dict[int, int] = {}
 
 
 class StepResult(Record):
+    """Rank 0 to scheduler: a row for each sampled token."""
+
     type: Literal["step_result"] = "step_result"
     number: int
-    sequence_ids: list[int]  # one that has had drafts accepted is here several times in a row
+    sequence_ids: list[int]  # a sequence with accepted draft tokens has several neighbouring rows
     token_ids: list[int]
-    stopped_ids: list[int]  # the sequences whose last token here is a stop token
+    stopped_ids: list[int]  # the sequences whose last row is a stop token
     logprobs: dict[int, Logprobs] = {}  # by row
-    num_draft_tokens: dict[int, int] = {}  # this and the following are by sequence, for those that have any
+
+    # These are by sequence id, and list only the sequences that have any.
+    num_draft_tokens: dict[int, int] = {}
     prompt_logprobs: dict[int, list[Logprobs]] = {}
     embeddings: dict[int, list[float]] = {}
     failures: dict[int, str] = {}
