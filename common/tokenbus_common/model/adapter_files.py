@@ -1,8 +1,9 @@
-"""Finding the files of LoRA adapters: for the card on the scheduler's host, and again on each worker's."""
+"""Finding the files of LoRA adapters: first on the scheduler's host, then on each worker's."""
 
 import hashlib
 import json
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from tokenbus_common.errors import FatalError
@@ -10,36 +11,49 @@ from tokenbus_common.model.download import fetch_snapshot, local_folder
 from tokenbus_common.model.info import PLACEHOLDERS, AdapterInfo
 from tokenbus_common.settings import ModelSource
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-MAX_ADAPTERS = 64  # every worker holds them all
-NAME = re.compile(r"\w[\w./:@+-]{0,199}", re.ASCII)
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+MAX_ADAPTERS = 64  # every worker holds them all in memory
+ADAPTER_NAME = re.compile(r"\w[\w./:@+-]{0,199}", re.ASCII)
 
 
-def read_adapters(listing: str, model_name: str, download_dir: Path | None) -> list[AdapterInfo]:
-    """From the text of --lora-adapters, all of which is checked before anything is fetched."""
+@dataclass(frozen=True)
+class _Location:
+    folder: Path
+    commit: str | None  # None unless the adapter is from the Hub
+
+
+def read_adapters(flag_value: str, model_name: str, download_dir: Path | None) -> list[AdapterInfo]:
+    """The adapters that --lora-adapters lists. The whole list is checked before anything is downloaded."""
     adapters = []
-    for name, source in _parse(listing, model_name).items():
-        folder, commit = _find(name, source, None, download_dir)
-        place = source if commit else str(folder)
-        adapters.append(AdapterInfo(name=name, source=place, commit=commit, digest=_digest(name, folder)))
+    for name, source in _parse_flag(flag_value, model_name).items():
+        location = _locate(name, source, commit=None, download_dir=download_dir)
+        adapter = AdapterInfo(
+            name=name,
+            source=source if location.commit else str(location.folder),
+            commit=location.commit,
+            digest=_digest(name, location.folder),
+        )
+        adapters.append(adapter)
     return adapters
 
 
-def adapter_folder(adapter: AdapterInfo, own: ModelSource) -> Path:
-    """This host's copy."""
-    folder, _ = _find(adapter.name, adapter.source, adapter.commit, own.download_dir)
+def adapter_folder(adapter: AdapterInfo, local: ModelSource) -> Path:
+    """This host's copy of an adapter that the scheduler serves. A copy that differs is refused."""
+    folder = _locate(adapter.name, adapter.source, adapter.commit, local.download_dir).folder
     if _digest(adapter.name, folder) != adapter.digest:
         raise FatalError(f"refused: the adapter {adapter.name} in {folder} differs from the one that the bus serves")
     return folder
 
 
-def _parse(listing: str, model_name: str) -> dict[str, str]:
+def _parse_flag(flag_value: str, model_name: str) -> dict[str, str]:
+    """Each adapter's folder or Hub id, by name."""
     sources: dict[str, str] = {}
-    for entry in listing.split(","):
+    for entry in flag_value.split(","):
         name, _, source = map(str.strip, entry.partition("="))
         if not source:
             raise FatalError(f"--lora-adapters takes NAME=PATH,..., not {entry!r}")
-        if not NAME.fullmatch(name):
+        if not ADAPTER_NAME.fullmatch(name):
             raise FatalError(f"--lora-adapters: {name!r} is no name: use 1 to 200 letters, digits and _ . / : @ + -")
         if name in sources:
             raise FatalError(f"--lora-adapters names {name} twice")
@@ -51,19 +65,21 @@ def _parse(listing: str, model_name: str) -> dict[str, str]:
     return sources
 
 
-def _find(name: str, source: str, commit: str | None, download_dir: Path | None) -> tuple[Path, str | None]:
-    """Its folder and, if that is from the Hub, its commit."""
+def _locate(name: str, source: str, commit: str | None, download_dir: Path | None) -> _Location:
     try:
-        if not commit and (folder := local_folder(str(Path(source).expanduser()) if source[0] == "~" else source)):
-            return folder, None
-        folder = fetch_snapshot(source, commit, [ADAPTER_CONFIG, ADAPTER_WEIGHTS], download_dir)
-    except (FatalError, RuntimeError) as error:  # the second is for ~ with an unknown user
+        if source.startswith("~"):  # a shell does not expand it in the middle of a flag's value
+            source = str(Path(source).expanduser())
+        folder = None if commit else local_folder(source)
+        if folder:
+            return _Location(folder, commit=None)
+        snapshot = fetch_snapshot(source, commit, [ADAPTER_CONFIG, ADAPTER_WEIGHTS], download_dir)
+    except (FatalError, RuntimeError) as error:  # expanduser raises RuntimeError for an unknown user
         raise FatalError(f"the adapter {name}: {error}") from None
-    return folder, folder.name
+    return _Location(snapshot, commit=snapshot.name)
 
 
 def _digest(name: str, folder: Path) -> str:
-    """Of every byte, since adapters are small and two checkpoints of one training run are much alike."""
+    """A hash of every byte, since adapters are small and two checkpoints of one training run are much alike."""
     for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
         if not (folder / file).is_file():
             raise FatalError(f"the adapter {name} has no {file} in {folder}; it must be in peft's safetensors format")

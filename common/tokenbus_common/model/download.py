@@ -17,27 +17,27 @@ def local_folder(source: str) -> Path | None:
     return None
 
 
-def fetch_snapshot(repository: str, revision: str | None, patterns: list[str], cache: Path | None) -> Path:
+def fetch_snapshot(repo_id: str, revision: str | None, patterns: list[str], cache_dir: Path | None) -> Path:
     """The folder, named after its commit, that has the matching files. With no Hub in reach, the cache answers."""
     from huggingface_hub import snapshot_download  # a process that reads a folder saves the import
     from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
-    cache = cache and cache.expanduser().resolve()  # other processes are told the folder
+    cache_dir = cache_dir.expanduser().resolve() if cache_dir else None  # other processes are told the folder
     # HF_HUB_DISABLE_PROGRESS_BARS overrules these switches, and warns.
-    with _explained(f"{repository}, which is no folder,"), warnings.catch_warnings(action="ignore"):
+    with _explained(f"{repo_id}, which is no folder,"), warnings.catch_warnings(action="ignore"):
         disable_progress_bars()
         try:
-            return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns, cache_dir=cache))
+            return Path(snapshot_download(repo_id, revision=revision, allow_patterns=patterns, cache_dir=cache_dir))
         finally:
             enable_progress_bars()
 
 
-def fetch_file(repository: str, commit: str | None, name: str, cache: Path | None) -> Path:
+def fetch_file(repo_id: str, commit: str | None, name: str, cache_dir: Path | None) -> Path:
     """One large file, with a progress bar."""
     from huggingface_hub import hf_hub_download
 
-    with _explained(f"{name} of {repository}"):
-        return Path(hf_hub_download(repository, name, revision=commit, cache_dir=cache))
+    with _explained(f"{name} of {repo_id}"):
+        return Path(hf_hub_download(repo_id, name, revision=commit, cache_dir=cache_dir))
 
 
 @contextmanager

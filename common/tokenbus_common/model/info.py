@@ -1,4 +1,4 @@
-"""The card by which every process knows the model and its adapters."""
+"""What every service knows of the served model and its adapters. The scheduler sends it in its welcome."""
 
 import hashlib
 import json
@@ -7,36 +7,41 @@ from pydantic import BaseModel, ConfigDict
 
 from tokenbus_common.errors import RequestError
 
-PLACEHOLDERS = ("tgi", "dummy")  # what programs for TGI, and huggingface_hub's client, send for "the served one"
+# Programs for TGI, and huggingface_hub's client, send these names to mean the served model.
+PLACEHOLDERS = ("tgi", "dummy")
 
 
 class AdapterInfo(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    """A LoRA adapter."""
 
-    name: str  # as clients know it
-    source: str  # a Hub id, or an absolute path on the scheduler's host
-    commit: str | None
-    digest: str  # of its config and its weights
-
-
-class ModelInfo(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     name: str  # as clients know it
     source: str  # a Hub id, or an absolute path on the scheduler's host
     commit: str | None  # None for a folder
-    snapshot: str | None = None  # where the scheduler's host keeps that commit
-    fingerprint: str  # of its config and its tokenizer
-    weights_digest: str | None  # a digest, where the scheduler has the weights at hand
+    digest: str  # of its config and its weights
+
+
+class ModelInfo(BaseModel):
+    """The served model: where its files are, what identifies them, and its limits."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str  # as clients know it
+    source: str  # a Hub id, or an absolute path on the scheduler's host
+    commit: str | None  # None for a folder
+    snapshot: str | None = None  # the folder in which the scheduler's host keeps that commit
+    fingerprint: str  # a hash of the config, the tokenizer and the chat templates
+    weights_digest: str | None  # only for a folder, since the scheduler downloads no weights
     random_weights: bool
     vocab_size: int
     eos_token_ids: list[int]
     max_input_tokens: int
     max_total_tokens: int
-    is_embedding_model: bool = False  # a sentence-transformers model, which gives one vector in place of a reply
-    chat_template: str | None = None  # in place of the model's own
-    tool_call_format: str | None = None
-    rope: dict[str, str | int | float] = {}  # in place of those parameters of the config's rope
+    is_embedding_model: bool = False  # a sentence-transformers model, which gives a vector and no text
+    chat_template: str | None = None  # from --chat-template
+    tool_call_format: str | None = None  # from --tool-call-format
+    rope: dict[str, str | int | float] = {}  # the rope parameters of config.json that flags override
     adapters: list[AdapterInfo] = []
 
     @property
@@ -51,7 +56,7 @@ class ModelInfo(BaseModel):
         return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
 
     def adapter_named(self, name: str | None) -> AdapterInfo | None:
-        """What a request's `model` picks. None is the model itself."""
+        """The adapter that a request's `model` picks, or None for the base model. An unknown name is an error."""
         if not name or name == self.name or name in PLACEHOLDERS:
             return None
         for adapter in self.adapters:
@@ -61,4 +66,8 @@ class ModelInfo(BaseModel):
         raise RequestError(f"there is no model {name[:200]}; this server has {served}", "unknown_model")
 
     def adapter_digest(self, name: str | None) -> str | None:
-        return next((adapter.digest for adapter in self.adapters if adapter.name == name), None)
+        """None unless the name is an adapter's."""
+        for adapter in self.adapters:
+            if adapter.name == name:
+                return adapter.digest
+        return None

@@ -1,4 +1,4 @@
-"""Reading a model's tokenizer.json, or standing in for it beside random weights."""
+"""Reading a model's tokenizer.json, or making a stand-in for random weights that come with none."""
 
 import json
 from typing import Any
@@ -17,7 +17,7 @@ def has_tokenizer(files: ModelFiles) -> bool:
 
 def read_tokenizer(files: ModelFiles) -> Tokenizer:
     if not has_tokenizer(files):
-        return _stand_in(files.config()["vocab_size"])
+        return _stand_in_tokenizer(files.config()["vocab_size"])
     try:
         return Tokenizer.from_file(str(files.folder / "tokenizer.json"))
     except Exception as error:  # tokenizers raises nothing narrower
@@ -25,15 +25,19 @@ def read_tokenizer(files: ModelFiles) -> Tokenizer:
 
 
 def decoder_steps(tokenizer: Tokenizer) -> list[dict[str, Any]]:
-    """As tokenizer.json describes them."""
-    decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {"type": "none"}
+    """The steps of the tokenizer's decoder, each as tokenizer.json describes it."""
+    if not tokenizer.decoder:
+        return [{"type": "none"}]
+    decoder = json.loads(tokenizer.decoder.__getstate__())
     return list(decoder.get("decoders", [decoder]))
 
 
-def _stand_in(size: int) -> Tokenizer:
-    """A token for each byte; the others spell their own number."""
-    tokens = sorted(pre_tokenizers.ByteLevel.alphabet()) + [f"<{token}>" for token in range(256, size)]
-    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+def _stand_in_tokenizer(vocab_size: int) -> Tokenizer:
+    """The first 256 tokens are the bytes. Every other token decodes to its own id, such as <300>."""
+    byte_tokens = sorted(pre_tokenizers.ByteLevel.alphabet())
+    other_tokens = [f"<{token_id}>" for token_id in range(len(byte_tokens), vocab_size)]
+    vocab = {token: token_id for token_id, token in enumerate(byte_tokens + other_tokens)}
+    tokenizer = Tokenizer(models.BPE(vocab, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer

@@ -27,7 +27,7 @@ class Own(PreTrainedTokenizerFast):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path, files = self.path.partition("?")[0], self.server.files
-        self.server.asked.append(path)
+        self.server.requested.append(path)
         status, body = 200, files.get(path.rpartition("/")[2], b"")
         if self.headers["Authorization"] != f"Bearer {TOKEN}":
             status, body = 401, b"{}"
@@ -54,7 +54,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tiny_model, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.asked, server.files = [], {file.name: file.read_bytes() for file in tiny_model.iterdir()}
+        server.requested, server.files = [], {file.name: file.read_bytes() for file in tiny_model.iterdir()}
         server.files |= {"adapter_config.json": b"{}", "adapter_model.safetensors": b"weights"}
         server.files |= {"own.py": CODE, "marks.py": b"MARK = 7"}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -69,47 +69,47 @@ def hub(tiny_model, tmp_path, monkeypatch):
         server.shutdown()
 
 
-def everything(cache):
+def fetch_all(cache):
     """What a scheduler and then a worker on its host fetch."""
     settings = ModelSettings(download_dir=cache, lora_adapters="tuned=our/adapter")
-    card = ModelFiles("our/model", None, None, cache).model_info("our/model", settings)
-    own = ModelSource(download_dir=cache)
-    return card, [*ModelFiles.matching(card, own).weight_files(), adapter_folder(card.adapters[0], own)]
+    info = ModelFiles("our/model", None, None, cache).model_info("our/model", settings)
+    local = ModelSource(download_dir=cache)
+    return info, [*ModelFiles.matching(info, local).weight_files(), adapter_folder(info.adapters[0], local)]
 
 
 def test_everything_but_the_code_lands_in_the_download_dir(hub, tmp_path):
-    card, paths = everything(tmp_path / "cache")
-    assert (card.commit, card.adapters[0].commit, card.adapters[0].source) == (COMMIT, COMMIT, "our/adapter")
+    info, paths = fetch_all(tmp_path / "cache")
+    assert (info.commit, info.adapters[0].commit, info.adapters[0].source) == (COMMIT, COMMIT, "our/adapter")
     assert all(path.is_relative_to(tmp_path / "cache") for path in paths)
-    assert ModelFiles.matching(card, ModelSource()).weight_files() == paths[:1]
-    (other,) = ModelFiles.matching(card, ModelSource(download_dir=tmp_path / "other")).weight_files()
+    assert ModelFiles.matching(info, ModelSource()).weight_files() == paths[:1]
+    (other,) = ModelFiles.matching(info, ModelSource(download_dir=tmp_path / "other")).weight_files()
     assert other.is_relative_to(tmp_path / "other")
     assert not (tmp_path / "default").exists()
-    assert not [path for path in hub.asked if path.endswith(".py")]
+    assert not [path for path in hub.requested if path.endswith(".py")]
 
 
 def test_a_refusal_names_the_token_and_does_not_show_it(hub, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "mistyped")
     with pytest.raises(FatalError, match="HF_TOKEN") as refusal:
-        everything(tmp_path)
+        fetch_all(tmp_path)
     assert "mistyped" not in str(refusal.value)
 
 
 def test_offline_the_cache_answers_and_nothing_is_asked(hub, tmp_path, monkeypatch):
-    online = everything(tmp_path / "warm")
-    hub.asked.clear()
+    online = fetch_all(tmp_path / "warm")
+    hub.requested.clear()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert everything(tmp_path / "warm") == online
+    assert fetch_all(tmp_path / "warm") == online
     with pytest.raises(FatalError, match="our/model"):
-        everything(tmp_path / "cold")
-    assert not hub.asked
+        fetch_all(tmp_path / "cold")
+    assert not hub.requested
 
 
 def test_with_the_hub_out_of_reach_the_cache_answers(hub, tmp_path):
-    online = everything(tmp_path)
+    online = fetch_all(tmp_path)
     hub.shutdown()
     hub.server_close()
-    assert everything(tmp_path) == online
+    assert fetch_all(tmp_path) == online
 
 
 def test_a_tokenizers_own_code_is_fetched_and_run_only_on_trust(hub, tmp_path):

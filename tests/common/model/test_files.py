@@ -1,4 +1,4 @@
-"""The card: what it makes of config.json, of the rope's flags and of adapters."""
+"""ModelInfo: what it makes of config.json, of the rope's flags and of adapters."""
 
 import json
 
@@ -9,61 +9,61 @@ from pydantic import ValidationError
 from tests.cards import save_adapter
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model.adapter_files import MAX_ADAPTERS, adapter_folder
-from tokenbus_common.model.config import ORIGINAL
+from tokenbus_common.model.config import ORIGINAL_LENGTH
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.settings import ModelSettings, ModelSource
 
 PLAIN = {"vocab_size": 9, "max_position_embeddings": 100}
-YARN = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 50}
+YARN = {"rope_type": "yarn", "factor": 4.0, ORIGINAL_LENGTH: 50}
 GEMMA = {"model_type": "gemma3_text", "rope_scaling": {"rope_type": "linear", "factor": 2.0}}
-PHI = {"rope_scaling": {"type": "longrope", "long_factor": [2]}, ORIGINAL: 20}
+PHI = {"rope_scaling": {"type": "longrope", "long_factor": [2]}, ORIGINAL_LENGTH: 20}
 
 
 @pytest.fixture
-def card(tmp_path):
-    def draw(config=PLAIN, **settings):
+def read_info(tmp_path):
+    def read(config=PLAIN, **settings):
         (tmp_path / "config.json").write_text(json.dumps(config))
         return ModelFiles(str(tmp_path), None).model_info("model", ModelSettings(load_format="random", **settings))
 
-    return draw
+    return read
 
 
-def test_a_wrapper_gives_its_text_model_with_the_defaults_of_transformers(card, tmp_path):
+def test_a_wrapper_gives_its_text_model_with_the_defaults_of_transformers(read_info, tmp_path):
     inner = {"model_type": "gemma3_text", "dtype": "float16", "eos_token_id": None}
     outer = {"eos_token_id": [1, 106], "quantization_config": {"bits": 4}, "tie_word_embeddings": False}
-    drawn = card({"model_type": "gemma3", "text_config": inner, "torch_dtype": "bfloat16", **outer})
+    info = read_info({"model_type": "gemma3", "text_config": inner, "torch_dtype": "bfloat16", **outer})
     theirs = transformers.Gemma3TextConfig()
     defaults = {"vocab_size": theirs.vocab_size, "max_position_embeddings": theirs.max_position_embeddings}
     assert ModelFiles(str(tmp_path), None).config() == {**inner, **outer, **defaults}
-    assert (drawn.vocab_size, drawn.max_total_tokens, drawn.eos_token_ids) == (*defaults.values(), [1, 106])
+    assert (info.vocab_size, info.max_total_tokens, info.eos_token_ids) == (*defaults.values(), [1, 106])
 
 
-def test_gpt2_has_its_positions_and_no_rope(card):
+def test_gpt2_has_its_positions_and_no_rope(read_info):
     config = {"vocab_size": 9, "n_positions": 64}
-    assert card(config).max_total_tokens == 64
+    assert read_info(config).max_total_tokens == 64
     with pytest.raises(FatalError, match="no rope"):
-        card(config, rope_factor=2)
+        read_info(config, rope_factor=2)
 
 
 @pytest.mark.parametrize(
-    ("own", "flags", "kind", "original"),
+    ("rope_config", "flags", "rope_type", "original"),
     [
         ({}, {}, "linear", 100),
         ({"rope_parameters": {"rope_type": "default"}}, {"rope_scaling": "dynamic"}, "dynamic", 100),
         ({"rope_scaling": YARN}, {}, "yarn", 50),
         ({"rope_parameters": {"full_attention": YARN}}, {"rope_scaling": "llama3"}, "llama3", 50),
         (GEMMA, {}, "linear", 50),
-        (PHI | {ORIGINAL: 40}, {"rope_scaling": "yarn"}, "yarn", 40),
+        (PHI | {ORIGINAL_LENGTH: 40}, {"rope_scaling": "yarn"}, "yarn", 40),
     ],
 )
-def test_the_flags_stretch_the_original_context(card, own, flags, kind, original):
-    drawn = card(PLAIN | own, rope_factor=3, **flags)
-    assert drawn.rope == {"rope_type": kind, "factor": 3, ORIGINAL: original}
-    assert drawn.max_total_tokens == 3 * original
+def test_the_flags_stretch_the_original_context(read_info, rope_config, flags, rope_type, original):
+    info = read_info(PLAIN | rope_config, rope_factor=3, **flags)
+    assert info.rope == {"rope_type": rope_type, "factor": 3, ORIGINAL_LENGTH: original}
+    assert info.max_total_tokens == 3 * original
 
 
 @pytest.mark.parametrize(
-    ("own", "longest"),
+    ("rope_config", "maximum"),
     [
         ({"rope_scaling": {"type": "linear", "factor": 2}}, 200),
         ({"rope_parameters": {"full_attention": YARN}}, 200),
@@ -71,11 +71,11 @@ def test_the_flags_stretch_the_original_context(card, own, flags, kind, original
         ({"rope_scaling": {**YARN, "rope_type": "llama3"}}, 100),
     ],
 )
-def test_the_configs_own_rope_allows_a_longer_context_on_request(card, own, longest):
-    assert (card(PLAIN | own).max_total_tokens, card(PLAIN | own).rope) == (100, {})
-    assert card(PLAIN | own, max_total_tokens=longest).max_total_tokens == longest
-    with pytest.raises(FatalError, match=f"context length is {longest}"):
-        card(PLAIN | own, max_total_tokens=longest + 1)
+def test_the_configs_own_rope_allows_a_longer_context_on_request(read_info, rope_config, maximum):
+    assert (read_info(PLAIN | rope_config).max_total_tokens, read_info(PLAIN | rope_config).rope) == (100, {})
+    assert read_info(PLAIN | rope_config, max_total_tokens=maximum).max_total_tokens == maximum
+    with pytest.raises(FatalError, match=f"context length is {maximum}"):
+        read_info(PLAIN | rope_config, max_total_tokens=maximum + 1)
 
 
 def test_a_kind_of_rope_needs_a_factor():
@@ -83,9 +83,9 @@ def test_a_kind_of_rope_needs_a_factor():
         ModelSettings(rope_scaling="yarn")
 
 
-def test_a_copy_of_an_adapter_must_be_the_same(card, tmp_path):
+def test_a_copy_of_an_adapter_must_be_the_same(read_info, tmp_path):
     listing = f"a={save_adapter(tmp_path / 'a')}, b={save_adapter(tmp_path / 'b')}"
-    first, second = card(lora_adapters=listing).adapters
+    first, second = read_info(lora_adapters=listing).adapters
     assert (first.name, second.name, adapter_folder(second, ModelSource())) == ("a", "b", tmp_path / "b")
     save_adapter(tmp_path / "b", b"trained further")
     with pytest.raises(FatalError, match=r"adapter b .* differs"):
@@ -105,31 +105,31 @@ def test_a_copy_of_an_adapter_must_be_the_same(card, tmp_path):
         pytest.param(",".join(f"{n}=/x" for n in range(MAX_ADAPTERS + 1)), "the limit", id="too many"),
     ],
 )
-def test_a_bad_list_of_adapters_is_refused(card, tmp_path, listing, cause):
+def test_a_bad_list_of_adapters_is_refused(read_info, tmp_path, listing, cause):
     with pytest.raises(FatalError, match=cause):
-        card(lora_adapters=listing.format(tmp_path), served_model_name="served")
+        read_info(lora_adapters=listing.format(tmp_path), served_model_name="served")
 
 
 @pytest.mark.parametrize("flag", [{"lora_adapters": "a=/x"}, {"rope_factor": 2}])
-def test_an_embedding_model_takes_no_adapter_and_no_rope(card, tmp_path, flag):
+def test_an_embedding_model_takes_no_adapter_and_no_rope(read_info, tmp_path, flag):
     (tmp_path / "modules.json").write_text("[]")
     with pytest.raises(FatalError, match="embedding model"):
-        card(**flag)
+        read_info(**flag)
 
 
 @pytest.mark.parametrize(
-    ("own", "cause"),
+    ("rope_config", "cause"),
     [(GEMMA, "from 100 to 75 tokens.*at least 2"), ({"rope_scaling": YARN}, "would cut"), (PHI, "longrope")],
 )
-def test_a_factor_that_would_not_stretch_is_refused(card, own, cause):
+def test_a_factor_that_would_not_stretch_is_refused(read_info, rope_config, cause):
     with pytest.raises(FatalError, match=cause):
-        card(PLAIN | own, rope_factor=1.5)
+        read_info(PLAIN | rope_config, rope_factor=1.5)
 
 
-def test_gemmas_context_already_includes_its_factor(card):
+def test_gemmas_context_already_includes_its_factor(read_info):
     with pytest.raises(FatalError, match="context length is 100"):
-        card(PLAIN | GEMMA, max_total_tokens=101)
-    assert card(PLAIN | GEMMA, rope_factor=4, rope_scaling="dynamic").rope["max_position_embeddings"] == 50
+        read_info(PLAIN | GEMMA, max_total_tokens=101)
+    assert read_info(PLAIN | GEMMA, rope_factor=4, rope_scaling="dynamic").rope["max_position_embeddings"] == 50
 
 
 @pytest.mark.parametrize(
@@ -141,8 +141,10 @@ def test_gemmas_context_already_includes_its_factor(card):
         ("tokenizer_config.json", ["repo--file.Class", None], "AutoTokenizer"),
     ],
 )
-def test_trust_does_not_reach_beyond_the_repository(card, tmp_path, file, auto_map, auto_class):
-    card(PLAIN | {"auto_map": {"AutoTokenizer": "names/no-code", "AutoModelForMaskedLM": "never/loaded--file.Class"}})
+def test_trust_does_not_reach_beyond_the_repository(read_info, tmp_path, file, auto_map, auto_class):
+    read_info(
+        PLAIN | {"auto_map": {"AutoTokenizer": "names/no-code", "AutoModelForMaskedLM": "never/loaded--file.Class"}}
+    )
     files = ModelFiles(str(tmp_path), None)
     files.fetch_code(auto_class)
     (tmp_path / file).write_text(json.dumps({"auto_map": auto_map}))
