@@ -1,15 +1,24 @@
-"""Fetching files from the Hugging Face Hub. huggingface_hub itself obeys HF_TOKEN and HF_HUB_OFFLINE."""
+"""Downloading files from the Hugging Face Hub. huggingface_hub itself obeys HF_TOKEN and HF_HUB_OFFLINE.
 
+huggingface_hub is imported inside each function, so that a process that reads a folder saves the import.
+"""
+
+import time
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from tokenbus_common.errors import FatalError
+from tokenbus_common.logs import log
+
+RETRY_PAUSES = (1, 2, 4, 8, 16)  # seconds. huggingface_hub does not retry its first request for a repository.
+RETRY_STATUSES = (408, 429, 500, 502, 503, 504)
+MAX_RETRY_AFTER = 300  # seconds, the window of the Hub's rate limits
 
 
 def local_folder(source: str) -> Path | None:
-    """The folder that `source` names, or None if it is to be taken for a Hub id."""
+    """The folder that `source` names, or None if `source` is to be taken for a Hub id."""
     if Path(source).is_dir():
         return Path(source).resolve()
     if source.startswith((".", "/", "~")):
@@ -17,17 +26,36 @@ def local_folder(source: str) -> Path | None:
     return None
 
 
-def fetch_snapshot(repo_id: str, revision: str | None, patterns: list[str], cache_dir: Path | None) -> Path:
-    """The folder, named after its commit, that has the matching files. With no Hub in reach, the cache answers."""
-    from huggingface_hub import snapshot_download  # a process that reads a folder saves the import
+def fetch_snapshot(
+    repo_id: str, revision: str | None, patterns: list[str], cache_dir: Path | None, optional: tuple[str, ...] = ()
+) -> Path:
+    """The folder, named after its commit, that holds the files that match `patterns` or `optional`.
+
+    With no Hub in reach the cache answers, and the files of `optional` may then be missing.
+    """
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import IncompleteSnapshotError
     from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
-    cache_dir = cache_dir.expanduser().resolve() if cache_dir else None  # other processes are told the folder
-    # HF_HUB_DISABLE_PROGRESS_BARS overrules these switches, and warns.
-    with _explained(f"{repo_id}, which is no folder,"), warnings.catch_warnings(action="ignore"):
+    if cache_dir:
+        cache_dir = cache_dir.expanduser().resolve()  # other processes are told the folder
+
+    def download() -> str:
+        try:
+            return snapshot_download(
+                repo_id, revision=revision, allow_patterns=[*patterns, *optional], cache_dir=cache_dir
+            )
+        except IncompleteSnapshotError as error:
+            if not optional:
+                raise
+            folder = snapshot_download(repo_id, revision=revision, allow_patterns=patterns, cache_dir=cache_dir)
+            log.warning("going on with the files that are cached", cause=str(error))
+            return folder
+
+    with warnings.catch_warnings(action="ignore"):  # HF_HUB_DISABLE_PROGRESS_BARS overrules these switches, and warns
         disable_progress_bars()
         try:
-            return Path(snapshot_download(repo_id, revision=revision, allow_patterns=patterns, cache_dir=cache_dir))
+            return _download_with_retries(download, f"{repo_id}, which is no folder,")
         finally:
             enable_progress_bars()
 
@@ -36,16 +64,54 @@ def fetch_file(repo_id: str, commit: str | None, name: str, cache_dir: Path | No
     """One large file, with a progress bar."""
     from huggingface_hub import hf_hub_download
 
-    with _explained(f"{name} of {repo_id}"):
-        return Path(hf_hub_download(repo_id, name, revision=commit, cache_dir=cache_dir))
+    def download() -> str:
+        return hf_hub_download(repo_id, name, revision=commit, cache_dir=cache_dir)
+
+    return _download_with_retries(download, f"{name} of {repo_id}")
 
 
-@contextmanager
-def _explained(wanted: str) -> Iterator[None]:
+def list_files(repo_id: str, commit: str, cache_dir: Path | None) -> dict[str, str]:
+    """The git hash of every file of a commit, by path, from the listing that `fetch_snapshot` has cached.
+
+    The result is empty where another tool has filled the cache and the Hub has been out of reach since.
+    """
+    from huggingface_hub import get_cached_repo_tree
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
     try:
-        yield
-    except Exception as error:  # the Hub's errors and its HTTP client's have no common base
-        refused = getattr(getattr(error, "response", None), "status_code", None) in (401, 403)
-        hint = " (a private or gated repository needs HF_TOKEN)" if refused else ""
-        cause = " ".join(str(error).split())
-        raise FatalError(f"cannot get {wanted} from the Hugging Face Hub{hint}: {cause}") from None
+        files = get_cached_repo_tree(repo_id, revision=commit, cache_dir=cache_dir)
+    except CachedRepoTreeNotFoundError:
+        return {}
+    return {file.path: file.blob_id for file in files}
+
+
+def _download_with_retries(download: Callable[[], str], description: str) -> Path:
+    pauses = list(RETRY_PAUSES)
+    while True:
+        try:
+            return Path(download())
+        except Exception as error:  # the Hub's errors and its HTTP client's have no common base
+            response = _http_response(error)
+            status = response.status_code if response is not None else None
+            if status not in RETRY_STATUSES or not pauses:
+                hint = " (a private or gated repository needs HF_TOKEN)" if status in (401, 403) else ""
+                cause = " ".join(str(error).split())
+                raise FatalError(f"cannot get {description} from the Hugging Face Hub{hint}: {cause}") from None
+        pause = max(pauses.pop(0), _retry_after(response))
+        log.warning("the Hugging Face Hub is busy; trying again", status=status, seconds=pause)
+        time.sleep(pause)
+
+
+def _http_response(error: BaseException | None) -> Any:
+    """The response behind an error, or None. With a cold cache, huggingface_hub wraps the HTTP error in its own."""
+    while error is not None:
+        response = getattr(error, "response", None)
+        if response is not None:
+            return response
+        error = error.__cause__
+    return None
+
+
+def _retry_after(response: Any) -> int:
+    seconds = response.headers.get("Retry-After", "")
+    return min(int(seconds), MAX_RETRY_AFTER) if seconds.isdecimal() else 0

@@ -10,13 +10,14 @@ from pydantic import ValidationError
 from tokenbus_common.errors import FatalError, explain
 from tokenbus_common.model.adapter_files import read_adapters
 from tokenbus_common.model.config import ContextLength, read_context_length, text_config
-from tokenbus_common.model.download import fetch_file, fetch_snapshot, local_folder
+from tokenbus_common.model.download import fetch_file, fetch_snapshot, list_files, local_folder
 from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.settings import ModelCopy, ModelSettings
 
 SINGLE_WEIGHT_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 FINGERPRINTED_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+NAMED_CHAT_TEMPLATES = "additional_chat_templates/*.jinja"
 SENTENCE_TRANSFORMERS_FILES = ["modules.json", "sentence_bert_config.json", "*_Pooling/config.json"]
 SMALL_FILES = [
     *FINGERPRINTED_FILES,
@@ -59,7 +60,8 @@ class ModelFiles:
             files = cls(model, served.commit, served.snapshot, local.download_dir)
         else:
             files = cls(model, local.revision, download_dir=local.download_dir)
-        if files.commit and served.commit and files.commit != served.commit:
+        is_another_commit = files.commit and served.commit and files.commit != served.commit
+        if is_another_commit and files.hub_digest() != served.hub_digest:
             raise FatalError(
                 f"refused: this is {model} at {files.commit}; the bus serves {served.name} at {served.commit}"
             )
@@ -87,6 +89,7 @@ class ModelFiles:
                 snapshot=str(self.folder) if self.commit else None,
                 fingerprint=self.fingerprint(),
                 weights_digest=self.weights_digest() if has_local_weights else None,
+                hub_digest=self.hub_digest(),
                 random_weights=random_weights,
                 vocab_size=self.config().get("vocab_size", "missing"),
                 eos_token_ids=self._eos_token_ids(),
@@ -131,8 +134,9 @@ class ModelFiles:
         return [self._weight_file(name) for name in self._weight_file_names()]
 
     def fingerprint(self) -> str:
-        """A hash of the config, the tokenizer and the chat template."""
+        """A hash of the config, the tokenizer and the chat templates."""
         files = [self.folder / name for name in FINGERPRINTED_FILES]
+        files += sorted(self.folder.glob(NAMED_CHAT_TEMPLATES))
         contents = b"".join(file.read_bytes() for file in files if file.exists())
         return hashlib.sha256(contents).hexdigest()[:16]
 
@@ -147,13 +151,23 @@ class ModelFiles:
                     digest.update(file.read(WEIGHT_SAMPLE_BYTES))
         return digest.hexdigest()[:16]
 
+    def hub_digest(self) -> str | None:
+        """For a Hub model, a hash of its weights and code that needs no download and ignores files such as a README."""
+        hashes = {path: blob for path, blob in self._hub_files().items() if path.endswith((".safetensors", ".py"))}
+        if not hashes:
+            return self.commit
+        return hashlib.sha256(json.dumps(hashes, sort_keys=True).encode()).hexdigest()[:16]
+
+    def _hub_files(self) -> dict[str, str]:
+        return list_files(self.source, self.commit, self._cache_dir) if self.commit else {}
+
     def _find_snapshot(self, repo_id: str, revision: str | None, known_snapshot: str | None) -> Path:
         if known_snapshot:
             folder = Path(known_snapshot)
             is_in_our_cache = self._cache_dir in (None, _cache_dir_of(folder))
             if is_in_our_cache and folder.is_dir():
                 return folder
-        return fetch_snapshot(repo_id, revision, SMALL_FILES, self._cache_dir)
+        return fetch_snapshot(repo_id, revision, SMALL_FILES, self._cache_dir, optional=(NAMED_CHAT_TEMPLATES,))
 
     def _is_embedding_model(self) -> bool:
         return (self.folder / "modules.json").exists()
@@ -182,6 +196,10 @@ class ModelFiles:
         return token_ids
 
     def _weight_file_names(self) -> list[str]:
+        """As in transformers, a single file wins over a shard index, which an earlier save may have left behind."""
+        has_index = (self.folder / SHARD_INDEX).exists()
+        if not has_index or (self.folder / SINGLE_WEIGHT_FILE).is_file() or SINGLE_WEIGHT_FILE in self._hub_files():
+            return [SINGLE_WEIGHT_FILE]
         weight_map = self.json(SHARD_INDEX).get("weight_map", {})
         if not isinstance(weight_map, dict):
             raise FatalError(f"the weight_map in {self.folder / SHARD_INDEX} must be a JSON object")

@@ -33,6 +33,7 @@ class ModelInfo(BaseModel):
     snapshot: str | None = None  # the folder in which the scheduler's host keeps that commit
     fingerprint: str  # a hash of the config, the tokenizer and the chat templates
     weights_digest: str | None  # only for a folder, since the scheduler downloads no weights
+    hub_digest: str | None = None  # only for a Hub model: a hash of the git hashes of its weights and code
     random_weights: bool
     vocab_size: int
     eos_token_ids: list[int]
@@ -46,13 +47,21 @@ class ModelInfo(BaseModel):
 
     @property
     def weights_version(self) -> str | None:
-        """Changes whenever the weights do."""
-        return self.weights_digest or self.commit
+        """Changes when the weights do, and not with a commit that leaves them alone."""
+        return self.weights_digest or self.hub_digest
 
     @property
     def digest(self) -> str:
         """A hash of all that must stay the same for a reply to go on, apart from its adapter."""
-        identity = [self.fingerprint, self.weights_version, self.rope, self.chat_template, self.tool_call_format]
+        identity = [
+            self.fingerprint,
+            self.weights_version,
+            self.random_weights,
+            self.eos_token_ids,
+            self.rope,
+            self.chat_template,
+            self.tool_call_format,
+        ]
         return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
 
     def adapter_named(self, name: str | None) -> AdapterInfo | None:

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 import pytest
 from huggingface_hub import constants
@@ -14,7 +16,9 @@ from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.settings import ModelSettings, ModelSource
 from tokenbus_tokenizer.encoder import Encoder
 
-COMMIT, TOKEN = "c" * 40, "made-up"
+COMMIT = "c" * 40
+TOKEN = "made-up"
+RETRY_AFTER = 3
 CODE = b"""
 from transformers import PreTrainedTokenizerFast
 from .marks import MARK
@@ -26,24 +30,37 @@ class Own(PreTrainedTokenizerFast):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        path, files = self.path.partition("?")[0], self.server.files
+        path = self.path.partition("?")[0]
         self.server.requested.append(path)
-        status, body = 200, files.get(path.rpartition("/")[2], b"")
-        if self.headers["Authorization"] != f"Bearer {TOKEN}":
-            status, body = 401, b"{}"
-        elif "/tree/" in path:
-            entries = [{"type": "file", "path": name, "size": len(files[name]), "oid": "0" * 40} for name in files]
-            body = json.dumps(entries).encode()
-        elif path.startswith("/api/"):
-            body = json.dumps(
-                {"id": "our/model", "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
-            ).encode()
+        status, body = self.answer(path)
+        pinned = re.search("[0-9a-f]{40}", path)
         self.send_response(status)
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", pinned[0] if pinned else self.server.commit)
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
         self.send_header("Content-Length", len(body))
+        if status == 429:
+            self.send_header("Retry-After", RETRY_AFTER)
         self.end_headers()
         self.wfile.write(body if self.command == "GET" else b"")
+
+    def answer(self, path):
+        files = self.server.files
+        if self.headers["Authorization"] != f"Bearer {TOKEN}":
+            return 401, b"{}"
+        for part, statuses in self.server.errors.items():
+            if part in path and statuses:
+                return statuses.pop(), b"{}"
+        if "/tree/" in path:
+            tree = [
+                {"type": "file", "path": name, "size": len(contents), "oid": hashlib.sha1(contents).hexdigest()}
+                for name, contents in files.items()
+            ]
+            return 200, json.dumps(tree).encode()
+        if path.startswith("/api/"):
+            siblings = [{"rfilename": name} for name in files]
+            return 200, json.dumps({"id": "our/model", "sha": self.server.commit, "siblings": siblings}).encode()
+        _revision, _, name = unquote(path).partition("/resolve/")[2].partition("/")
+        return 200, files.get(name, b"")
 
     do_HEAD = do_GET
 
@@ -54,7 +71,10 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tiny_model, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requested, server.files = [], {file.name: file.read_bytes() for file in tiny_model.iterdir()}
+        server.commit = COMMIT
+        server.requested = []
+        server.errors = {}  # by a part of the path: the statuses that its next requests get
+        server.files = {file.name: file.read_bytes() for file in tiny_model.iterdir()}
         server.files |= {"adapter_config.json": b"{}", "adapter_model.safetensors": b"weights"}
         server.files |= {"own.py": CODE, "marks.py": b"MARK = 7"}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -123,3 +143,83 @@ def test_a_tokenizers_own_code_is_fetched_and_run_only_on_trust(hub, tmp_path):
     assert Encoder(files, trust_remote_code=True).tokenizer.mark == 7
     with pytest.raises(FatalError, match="--trust-remote-code"):
         Encoder(files)
+
+
+def served_info(cache):
+    return ModelFiles("our/model", None, download_dir=cache).model_info("our/model", ModelSettings())
+
+
+def test_a_commit_that_changes_no_file_of_the_model_keeps_its_digest(hub, tmp_path):
+    before = served_info(tmp_path)
+    hub.commit = "d" * 40
+    hub.files["README.md"] = b"A better description."
+    after = served_info(tmp_path)
+    assert after.commit != before.commit
+    assert after.digest == before.digest
+    assert after.weights_version == before.weights_version
+    pinned = ModelFiles.matching(after, ModelSource(revision=before.commit, download_dir=tmp_path))
+    assert pinned.commit == before.commit
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "own.py"])
+def test_a_commit_that_changes_the_weights_or_the_code_changes_the_digest(hub, tmp_path, file):
+    before = served_info(tmp_path)
+    hub.commit = "d" * 40
+    hub.files[file] += b" "
+    after = served_info(tmp_path)
+    assert after.digest != before.digest
+    with pytest.raises(FatalError, match=f"refused: this is our/model at {before.commit}"):
+        ModelFiles.matching(after, ModelSource(revision=before.commit, download_dir=tmp_path))
+
+
+def test_named_chat_templates_are_downloaded_and_count_in_the_fingerprint(hub, tmp_path):
+    without = served_info(tmp_path / "first")
+    hub.files["additional_chat_templates/tool_use.jinja"] = b"{{ tools }}"
+    files = ModelFiles("our/model", None, download_dir=tmp_path / "second")
+    assert Encoder(files).tokenizer.chat_template["tool_use"] == "{{ tools }}"
+    assert files.fingerprint() != without.fingerprint
+
+
+def test_offline_a_cache_without_the_named_chat_templates_still_opens(hub, tmp_path, monkeypatch):
+    hub.files["additional_chat_templates/tool_use.jinja"] = b"{{ tools }}"
+    folder = ModelFiles("our/model", None, download_dir=tmp_path).folder
+    (folder / "additional_chat_templates/tool_use.jinja").unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert ModelFiles("our/model", None, download_dir=tmp_path).folder == folder
+
+
+def test_a_single_weight_file_on_the_hub_wins_over_a_stale_shard_index(hub, tmp_path):
+    hub.files["model.safetensors.index.json"] = b'{"weight_map": {"a": "model-00001-of-00002.safetensors"}}'
+    (weights,) = ModelFiles("our/model", None, download_dir=tmp_path).weight_files()
+    assert weights.name == "model.safetensors"
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The pauses between tries, which take no time."""
+    taken = []
+    monkeypatch.setattr("time.sleep", taken.append)
+    return taken
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("path", ["/api/", "/config.json", "/model.safetensors"])
+def test_a_passing_error_of_the_hub_is_waited_out(hub, tmp_path, pauses, path, status):
+    hub.errors[path] = [status] * 2
+    _, paths = fetch_all(tmp_path)
+    assert paths[0].read_bytes() == hub.files["model.safetensors"]
+    assert not hub.errors[path]
+
+
+def test_a_lasting_error_of_the_hub_is_named_after_a_few_tries(hub, tmp_path, pauses):
+    hub.errors["/api/"] = [429] * 100
+    with pytest.raises(FatalError, match=r"cannot get our/model.*429"):
+        fetch_all(tmp_path)
+    assert pauses == [RETRY_AFTER, RETRY_AFTER, 4, 8, 16]
+
+
+def test_a_missing_repository_is_not_tried_again(hub, tmp_path, pauses):
+    hub.errors["/api/"] = [404] * 100
+    with pytest.raises(FatalError, match="404"):
+        fetch_all(tmp_path)
+    assert not pauses

@@ -7,6 +7,7 @@ import transformers
 from pydantic import ValidationError
 
 from tests.cards import save_adapter
+from tests.models import save_tiny_model
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model.adapter_files import MAX_ADAPTERS, adapter_folder
 from tokenbus_common.model.config import ORIGINAL_LENGTH
@@ -150,3 +151,28 @@ def test_trust_does_not_reach_beyond_the_repository(read_info, tmp_path, file, a
     (tmp_path / file).write_text(json.dumps({"auto_map": auto_map}))
     with pytest.raises(FatalError, match="only the repository's own code"):
         files.fetch_code(auto_class)
+
+
+def test_a_single_weight_file_wins_over_a_stale_shard_index_as_in_transformers(tmp_path):
+    save_tiny_model(tmp_path, shard_size="100KB")
+    assert len(ModelFiles(str(tmp_path), None).weight_files()) > 1
+    (tmp_path / "model.safetensors").touch()
+    assert ModelFiles(str(tmp_path), None).weight_files() == [tmp_path / "model.safetensors"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"fingerprint": "1"},
+        {"weights_digest": "1"},
+        {"random_weights": False},
+        {"eos_token_ids": [7]},
+        {"rope": {"factor": 2}},
+        {"chat_template": "{{ messages }}"},
+        {"tool_call_format": "llama3"},
+    ],
+)
+def test_whatever_would_change_a_reply_changes_the_digest(read_info, change):
+    info = read_info()
+    assert info.model_copy(update=change).digest != info.digest
+    assert info.model_copy(update={"name": "renamed", "max_total_tokens": 50}).digest == info.digest
