@@ -5,51 +5,62 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack, ExitStack
 from typing import Any, Self
 
-from tokenbus.connection import Connection, Messages, Prompt, Request, request_for, requests_for
-from tokenbus.piece import Piece, join
+from tokenbus.connection import BaseClient, Messages, Prompt, Request, request_for, requests_for
+from tokenbus.piece import Piece, join_pieces
 from tokenbus.streams import AsyncStream, Stream
 
 
-class Client(Connection):
-    """Safe to share between threads.
+class Client(BaseClient):
+    """A blocking client, which is safe to share between threads.
 
     `fields` are the sampling fields of the HTTP routes, a chat's tools and template arguments, `model` to pick an
     adapter, `traceparent`, and `timeout`: the seconds that the whole reply may take.
     """
 
     def generate(self, prompt: Prompt, **fields: Any) -> Piece:
-        return self._gather([request_for(prompt, fields, chat=False)])[0]
+        """Return the whole continuation of a text or of token ids."""
+        (reply,) = self._gather([request_for(prompt, fields, chat=False)])
+        return reply
 
     def chat(self, messages: Messages, **fields: Any) -> Piece:
-        return self._gather([request_for(messages, fields, chat=True)])[0]
+        """Return the assistant's whole reply to the messages."""
+        (reply,) = self._gather([request_for(messages, fields, chat=True)])
+        return reply
 
     def stream(self, prompt: Prompt, **fields: Any) -> Stream:
+        """Like `generate`, but piece by piece."""
         return Stream(self, request_for(prompt, fields, chat=False))
 
     def stream_chat(self, messages: Messages, **fields: Any) -> Stream:
+        """Like `chat`, but piece by piece."""
         return Stream(self, request_for(messages, fields, chat=True))
 
     def batch(self, inputs: Sequence[Prompt | Messages], n: int = 1, **fields: Any) -> list[Piece]:
-        """`n` replies to each prompt or chat, in order."""
-        return self._gather(requests_for(inputs, n, fields))
+        """Return `n` whole replies to each prompt or chat, in order."""
+        return self._gather(requests_for(inputs, fields, n=n))
 
     def embed(self, inputs: Sequence[Prompt], **fields: Any) -> list[list[float]]:
-        return [reply.vector for reply in self._gather(requests_for(inputs, 1, fields, "embed"))]
+        """Return the embedding of each input, in order."""
+        replies = self._gather(requests_for(inputs, fields, task="embed"))
+        return [reply.vector for reply in replies]
 
     def tokenize(self, text: str | Messages, **fields: Any) -> list[int]:
-        return self._gather(requests_for([text], 1, fields, "tokenize"))[0].token_ids
+        (reply,) = self._gather(requests_for([text], fields, task="tokenize"))
+        return reply.token_ids
 
     def detokenize(self, tokens: Sequence[int], **fields: Any) -> str:
-        return self._gather(requests_for([tokens], 1, fields, "detokenize"))[0].text
+        (reply,) = self._gather(requests_for([tokens], fields, task="detokenize"))
+        return reply.text
 
     def close(self) -> None:
-        """Open calls are cancelled, and raise."""
+        """Cancel the open calls, which then raise TokenbusError."""
         self._dispatcher.close()
 
     def _gather(self, requests: list[Request]) -> list[Piece]:
+        """Run the requests concurrently. An error in one cancels the others."""
         with ExitStack() as stack:
             streams = [stack.enter_context(Stream(self, request)) for request in requests]
-            return [join(list(stream)) for stream in streams]
+            return [join_pieces(list(stream)) for stream in streams]
 
     def __enter__(self) -> Self:
         return self
@@ -58,14 +69,16 @@ class Client(Connection):
         self.close()
 
 
-class AsyncClient(Connection):
-    """Client's twin for asyncio. Cancelling a task cancels its requests."""
+class AsyncClient(BaseClient):
+    """The calls of `Client`, for asyncio. Cancelling a task cancels its requests."""
 
     async def generate(self, prompt: Prompt, **fields: Any) -> Piece:
-        return (await self._gather([request_for(prompt, fields, chat=False)]))[0]
+        (reply,) = await self._gather([request_for(prompt, fields, chat=False)])
+        return reply
 
     async def chat(self, messages: Messages, **fields: Any) -> Piece:
-        return (await self._gather([request_for(messages, fields, chat=True)]))[0]
+        (reply,) = await self._gather([request_for(messages, fields, chat=True)])
+        return reply
 
     def stream(self, prompt: Prompt, **fields: Any) -> AsyncStream:
         return AsyncStream(self, request_for(prompt, fields, chat=False))
@@ -74,16 +87,19 @@ class AsyncClient(Connection):
         return AsyncStream(self, request_for(messages, fields, chat=True))
 
     async def batch(self, inputs: Sequence[Prompt | Messages], n: int = 1, **fields: Any) -> list[Piece]:
-        return await self._gather(requests_for(inputs, n, fields))
+        return await self._gather(requests_for(inputs, fields, n=n))
 
     async def embed(self, inputs: Sequence[Prompt], **fields: Any) -> list[list[float]]:
-        return [reply.vector for reply in await self._gather(requests_for(inputs, 1, fields, "embed"))]
+        replies = await self._gather(requests_for(inputs, fields, task="embed"))
+        return [reply.vector for reply in replies]
 
     async def tokenize(self, text: str | Messages, **fields: Any) -> list[int]:
-        return (await self._gather(requests_for([text], 1, fields, "tokenize")))[0].token_ids
+        (reply,) = await self._gather(requests_for([text], fields, task="tokenize"))
+        return reply.token_ids
 
     async def detokenize(self, tokens: Sequence[int], **fields: Any) -> str:
-        return (await self._gather(requests_for([tokens], 1, fields, "detokenize")))[0].text
+        (reply,) = await self._gather(requests_for([tokens], fields, task="detokenize"))
+        return reply.text
 
     async def close(self) -> None:
         await asyncio.to_thread(self._dispatcher.close)
@@ -91,7 +107,11 @@ class AsyncClient(Connection):
     async def _gather(self, requests: list[Request]) -> list[Piece]:
         async with AsyncExitStack() as stack:
             streams = [await stack.enter_async_context(AsyncStream(self, request)) for request in requests]
-            return [join([piece async for piece in stream]) for stream in streams]
+            replies = []
+            for stream in streams:
+                pieces = [piece async for piece in stream]
+                replies.append(join_pieces(pieces))
+            return replies
 
     async def __aenter__(self) -> Self:
         return self

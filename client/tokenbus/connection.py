@@ -1,4 +1,4 @@
-"""What the two clients share: their settings, and the wording of a call's request."""
+"""What the blocking and the asynchronous client share: their settings, and how a call's arguments become requests."""
 
 import math
 import re
@@ -11,10 +11,16 @@ from typing import Any
 import msgpack
 
 from tokenbus.channel import Keys
-from tokenbus.dispatcher import Call, Dispatcher, Event
+from tokenbus.dispatcher import Dispatcher
 from tokenbus.errors import InvalidRequestError
+from tokenbus.router import Call, Event
 
-MAX_REQUEST_BYTES = 15 << 20  # the gateway's limit, less room for the tokens of a reply that is continued
+MAX_REQUEST_BYTES = 15 << 20  # the gateway's limit, less a margin for the tokens of a reply that is continued
+SERVER_KEY_LENGTH = 40
+ADDRESS_PATTERN = re.compile(r"tcp://(\w[\w.-]*|\[[\w:.%]+\]):\d{1,5}")
+
+# Every keyword argument of a call that is not listed here is a sampling field.
+REQUEST_FIELDS = ("timeout", "traceparent", "add_special_tokens", "model")
 CHAT_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs")
 
 Prompt = str | Sequence[int]
@@ -22,33 +28,40 @@ Messages = Sequence[Mapping[str, Any]]
 Request = dict[str, Any]
 
 
-def request_for(given: Prompt | Messages, fields: dict[str, Any], chat: bool, task: str = "generate") -> Request:
-    """`timeout` and `traceparent` stay in it until it becomes a call."""
+def request_for(prompt: Prompt | Messages, fields: dict[str, Any], chat: bool, task: str = "generate") -> Request:
+    """Build a request of the SDK protocol. It also holds `timeout` and `traceparent` until it is submitted."""
     sampling = dict(fields)
-    request = {name: sampling.pop(name, None) for name in ("timeout", "traceparent", "add_special_tokens", "model")}
-    if sampling.get("seed") is None:  # another gateway must be able to go on with the same text
+    request = {name: sampling.pop(name, None) for name in REQUEST_FIELDS}
+    if sampling.get("seed") is None:
+        # The client draws the seed, so that another gateway can continue with the same text.
         sampling["seed"] = secrets.randbits(63)
     if chat:
-        request["chat"] = {"messages": given, **{name: sampling.pop(name, None) for name in CHAT_FIELDS}}
-    return {**request, "task": task, "prompt": None if chat else given, "sampling": sampling}
+        chat_fields = {name: sampling.pop(name, None) for name in CHAT_FIELDS}
+        request["chat"] = {"messages": prompt, **chat_fields}
+    return {**request, "task": task, "prompt": None if chat else prompt, "sampling": sampling}
 
 
 def requests_for(
-    inputs: Sequence[Prompt | Messages], n: int, fields: dict[str, Any], task: str = "generate"
+    inputs: Sequence[Prompt | Messages], fields: dict[str, Any], *, n: int = 1, task: str = "generate"
 ) -> list[Request]:
-    """The choices of each input, whose seeds count up from the given one as they do over HTTP."""
+    """Build `n` requests for each input. Their seeds count up from the given seed, as they do over HTTP."""
     if isinstance(inputs, str):
         raise InvalidRequestError("give a list of inputs, not one string")
-    first = fields.get("seed")
-    seeds = [first if first is None or not choice else (first + choice) % 2**64 for choice in range(n)]
-    return [request_for(given, {**fields, "seed": seed}, is_chat(given), task) for given in inputs for seed in seeds]
+    requests = []
+    for prompt in inputs:
+        for choice in range(n):
+            seed = fields.get("seed")
+            if seed is not None and choice > 0:
+                seed = (seed + choice) % 2**64
+            requests.append(request_for(prompt, {**fields, "seed": seed}, chat=_is_chat(prompt), task=task))
+    return requests
 
 
-def is_chat(given: Prompt | Messages) -> bool:
-    return bool(given) and isinstance(given[0], Mapping)
+def _is_chat(prompt: Prompt | Messages) -> bool:
+    return bool(prompt) and isinstance(prompt[0], Mapping)
 
 
-class Connection:
+class BaseClient:
     def __init__(
         self,
         address: str | Sequence[str] = "tcp://127.0.0.1:5555",
@@ -67,28 +80,51 @@ class Connection:
             connect_timeout: Seconds for which a new call looks for a gateway.
             reconnect_timeout: Seconds for which a call that has lost its gateway looks for another.
         """
-        addresses = [address] if isinstance(address, str) else list(address)
-        if not addresses or not all(
-            re.fullmatch(r"tcp://(\w[\w.-]*|\[[\w:.%]+\]):\d{1,5}", each) for each in addresses
-        ):
-            raise ValueError(f"an address must look like tcp://127.0.0.1:5555, not {address!r}")
-        key = None if server_key is None else server_key.strip().encode()
-        if key is not None and len(key) != 40:
-            raise ValueError("server_key must be the 40 characters in sdk.pub")
+        addresses = _parse_addresses(address)
+        keys = Keys(server=_parse_server_key(server_key), api=api_key)
         self._connect_timeout = connect_timeout
-        self._dispatcher = Dispatcher(addresses, Keys(key, api_key), reconnect_timeout)
+        self._dispatcher = Dispatcher(addresses, keys, reconnect_timeout)
         weakref.finalize(self, self._dispatcher.close)
 
-    def _call(self, request: Request, deliver: Callable[[Event], None]) -> Call:
-        try:
-            packed = msgpack.packb(request)
-            request = msgpack.unpackb(packed, strict_map_key=False)  # a copy that the caller cannot change
-        except (TypeError, ValueError, OverflowError) as error:
-            raise InvalidRequestError(f"the request cannot be sent: {error}") from None
-        if len(packed) > MAX_REQUEST_BYTES:
-            raise InvalidRequestError(f"the request has {len(packed)} bytes; the limit is {MAX_REQUEST_BYTES}")
-        now, timeout, traceparent = time.monotonic(), request.pop("timeout"), request.pop("traceparent")
-        deadline = math.inf if timeout is None else now + timeout
-        call = Call(request, traceparent, deliver, deadline, now + self._connect_timeout)
+    def _submit(self, request: Request, deliver: Callable[[Event], None]) -> Call:
+        request = _checked_copy(request)
+        timeout = request.pop("timeout")
+        traceparent = request.pop("traceparent")
+        now = time.monotonic()
+        call = Call(
+            request=request,
+            traceparent=traceparent,
+            deliver=deliver,
+            deadline=math.inf if timeout is None else now + timeout,
+            connect_deadline=now + self._connect_timeout,
+        )
         self._dispatcher.submit(call)
         return call
+
+
+def _parse_addresses(address: str | Sequence[str]) -> list[str]:
+    addresses = [address] if isinstance(address, str) else list(address)
+    if not addresses or not all(map(ADDRESS_PATTERN.fullmatch, addresses)):
+        raise ValueError(f"an address must look like tcp://127.0.0.1:5555, not {address!r}")
+    return addresses
+
+
+def _parse_server_key(server_key: str | None) -> bytes | None:
+    if server_key is None:
+        return None
+    key = server_key.strip().encode()
+    if len(key) != SERVER_KEY_LENGTH:
+        raise ValueError(f"server_key must be the {SERVER_KEY_LENGTH} characters in sdk.pub")
+    return key
+
+
+def _checked_copy(request: Request) -> Request:
+    """Return a copy that the caller cannot change, and that is known to fit a frame."""
+    try:
+        packed = msgpack.packb(request)
+        copy: Request = msgpack.unpackb(packed, strict_map_key=False)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InvalidRequestError(f"the request cannot be sent: {error}") from None
+    if len(packed) > MAX_REQUEST_BYTES:
+        raise InvalidRequestError(f"the request has {len(packed)} bytes; the limit is {MAX_REQUEST_BYTES}")
+    return copy

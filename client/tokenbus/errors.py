@@ -10,7 +10,7 @@ class InvalidRequestError(TokenbusError, ValueError):
 
 
 class AuthenticationError(TokenbusError):
-    """The server wants an `api_key`, or another one."""
+    """The server needs an `api_key`, and none or a wrong one was given."""
 
 
 class OverloadedError(TokenbusError):
@@ -29,7 +29,7 @@ class ServerError(TokenbusError):
     """The server failed on this request."""
 
 
-BY_CODE: dict[str, type[TokenbusError]] = {
+ERROR_BY_CODE: dict[str, type[TokenbusError]] = {
     "invalid_request": InvalidRequestError,
     "unknown_model": InvalidRequestError,
     "too_large": InvalidRequestError,
