@@ -1,60 +1,72 @@
-"""A gateway's Prometheus metrics. Counters and histograms cover its own requests, so they add up over gateways."""
+"""A gateway's Prometheus metrics.
 
-from collections import Counter as Tally
+Counters and histograms cover this gateway's requests alone, so they add up over gateways.
+"""
+
+import collections
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from tokenbus_common.protocol.control import SERVICES, ClusterStatus
 from tokenbus_common.protocol.scheduling import MetricEvent
 
-SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2, 5)]
+LATENCY_BUCKETS = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500]  # seconds
 
 
 class Metrics:
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
 
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"tokenbus_{name}", meaning, labels, registry=self._registry)
+        self.requests = self._counter("requests", "Requests that have ended or were refused.", "outcome")
+        self.generation_tokens = self._counter("generation_tokens", "Tokens of replies.")
+        self.prompt_tokens = self._counter("prompt_tokens", "Tokens of the prompts of finished requests.")
+        self.cached_tokens = self._counter("cached_prompt_tokens", "Prompt tokens that came from the prefix cache.")
+        self.recoveries = self._counter("recoveries", "Times that a request went on after a service was lost.")
+        self._preemptions = self._counter("preemptions", "Times that a request gave its KV blocks back.")
+        self._draft_tokens = self._counter("draft_tokens", "Tokens that workers have drafted.")
+        self._accepted_tokens = self._counter("accepted_draft_tokens", "Draft tokens that the model has accepted.")
 
-        def histogram(name: str, meaning: str) -> Histogram:
-            return Histogram(f"tokenbus_{name}_seconds", meaning, buckets=SECONDS, registry=self._registry)
+        self.time_to_first_token = self._histogram(
+            "time_to_first_token", "From a request's arrival to its first token."
+        )
+        self.inter_token_latency = self._histogram("inter_token_latency", "Between two tokens of a reply.")
+        self._queue_time = self._histogram("queue_time", "From reaching the scheduler to starting on a worker.")
 
-        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
-            return Gauge(f"tokenbus_{name}", meaning, labels, registry=self._registry)
+        self._open_requests = self._gauge("open_requests", "Requests that this gateway holds.")
+        self._members = self._gauge("cluster_members", "Ready processes on the bus.", "role")
+        self._sequences = self._gauge("cluster_sequences", "Sequences in the scheduler.", "state")
+        self._kv_blocks = self._gauge("cluster_kv_blocks", "KV blocks of all workers.", "state")
 
-        self.requests = counter("requests", "Requests that have ended or were refused.", "outcome")
-        self.generation_tokens = counter("generation_tokens", "Tokens of replies.")
-        self.prompt_tokens = counter("prompt_tokens", "Tokens of the prompts of finished requests.")
-        self.cached_tokens = counter("cached_prompt_tokens", "Those of them that came from the prefix cache.")
-        self.recoveries = counter("recoveries", "Times that a request went on after a service was lost.")
-        self._preemptions = counter("preemptions", "Times that a request gave its KV blocks back.")
-        self._drafted = counter("draft_tokens", "Tokens that workers have drafted.")
-        self._accepted = counter("accepted_draft_tokens", "Those of them that the model has confirmed.")
-        self.first_token = histogram("time_to_first_token", "From a request's arrival to its first token.")
-        self.token_gap = histogram("inter_token_latency", "Between two tokens of a reply.")
-        self._queue_time = histogram("queue_time", "From reaching the scheduler to joining a worker.")
-        self._open = gauge("open_requests", "Requests that this gateway holds.")
-        self._members = gauge("cluster_members", "Ready processes on the bus.", "role")
-        self._sequences = gauge("cluster_sequences", "Sequences in the scheduler.", "state")
-        self._blocks = gauge("cluster_kv_blocks", "KV blocks of all workers.", "state")
+    def record(self, event: MetricEvent) -> None:
+        """Count something that the scheduler reports about a request."""
+        match event.event:
+            case "started":
+                self._queue_time.observe(event.queue_seconds)
+            case "drafted":
+                self._draft_tokens.inc(event.num_draft_tokens)
+                self._accepted_tokens.inc(event.num_accepted_tokens)
+            case "preempted":
+                self._preemptions.inc()
+            case "recovered":
+                self.recoveries.inc()
 
-    def note(self, notice: MetricEvent) -> None:
-        if notice.event == "started":
-            self._queue_time.observe(notice.queue_seconds)
-        elif notice.event == "drafted":
-            self._drafted.inc(notice.num_draft_tokens)
-            self._accepted.inc(notice.num_accepted_tokens)
-        else:
-            (self._preemptions if notice.event == "preempted" else self.recoveries).inc()
-
-    def render(self, roster: ClusterStatus, open_requests: int) -> bytes:
-        self._open.set(open_requests)
-        roles = Tally(member.role for member in roster.members)
+    def render(self, cluster: ClusterStatus, num_open_requests: int) -> bytes:
+        """Return all metrics in Prometheus's text format."""
+        self._open_requests.set(num_open_requests)
+        num_members = collections.Counter(member.role for member in cluster.members)
         for role in SERVICES:
-            self._members.labels(role).set(roles[role])
-        for state in ("running", "waiting"):
-            self._sequences.labels(state).set(getattr(roster, state))
-        for state, count in roster.blocks:
-            self._blocks.labels(state).set(count)
+            self._members.labels(role).set(num_members[role])
+        self._sequences.labels("running").set(cluster.running)
+        self._sequences.labels("waiting").set(cluster.waiting)
+        for state, num_blocks in cluster.blocks:
+            self._kv_blocks.labels(state).set(num_blocks)
         return generate_latest(self._registry)
+
+    def _counter(self, name: str, description: str, *labels: str) -> Counter:
+        return Counter(f"tokenbus_{name}", description, labels, registry=self._registry)
+
+    def _histogram(self, name: str, description: str) -> Histogram:
+        return Histogram(f"tokenbus_{name}_seconds", description, buckets=LATENCY_BUCKETS, registry=self._registry)
+
+    def _gauge(self, name: str, description: str, *labels: str) -> Gauge:
+        return Gauge(f"tokenbus_{name}", description, labels, registry=self._registry)

@@ -1,8 +1,8 @@
-"""A reply, or a part of one, as the table hands it to either face."""
+"""The chunks in which the request table hands a reply to the HTTP and SDK frontends."""
 
 from dataclasses import dataclass, field
 
-from tokenbus_common.protocol.output import OutputExtras, ToolCallDelta
+from tokenbus_common.protocol.output import OutputExtras, PositionLogprobs, ToolCallDelta
 from tokenbus_common.protocol.request import FinishReason
 
 NO_EXTRA = OutputExtras()
@@ -18,7 +18,10 @@ class Usage:
 
 @dataclass
 class OutputChunk:
-    """A reply begins with an empty piece, once the request has passed every check. Its last piece has the usage."""
+    """A part of a reply.
+
+    A reply begins with an empty chunk, once the request has passed every check. Only the last chunk has the usage.
+    """
 
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
@@ -26,29 +29,56 @@ class OutputChunk:
     finish_reason: FinishReason | None = None
     usage: Usage | None = None
     at_stop_string: bool = False
-    vector: list[float] | None = None
+    vector: list[float] | None = None  # the embedding
 
     @property
     def opening(self) -> bool:
+        """Whether this is the empty chunk that begins a reply."""
         return not self.token_ids and self.usage is None
 
 
-def merge_calls(parts: list[ToolCallDelta]) -> list[ToolCallDelta]:
-    """One part for each call."""
-    calls: dict[int, list[ToolCallDelta]] = {}
-    for part in parts:
-        calls.setdefault(part.index, []).append(part)
-    return [own[0].model_copy(update={"arguments": "".join(part.arguments for part in own)}) for own in calls.values()]
+def merge_calls(deltas: list[ToolCallDelta]) -> list[ToolCallDelta]:
+    """Return one delta for each tool call, with all of the call's arguments."""
+    deltas_by_index: dict[int, list[ToolCallDelta]] = {}
+    for delta in deltas:
+        deltas_by_index.setdefault(delta.index, []).append(delta)
+
+    merged = []
+    for call_deltas in deltas_by_index.values():
+        arguments = "".join(delta.arguments for delta in call_deltas)
+        merged.append(call_deltas[0].model_copy(update={"arguments": arguments}))
+    return merged
 
 
-def join(pieces: list[OutputChunk]) -> OutputChunk:
-    extras, last = [piece.extra for piece in pieces if piece.extra is not NO_EXTRA], pieces[-1]
-    extra = OutputExtras(
-        reasoning="".join(extra.reasoning for extra in extras),
-        calls=merge_calls([part for extra in extras for part in extra.calls]),
-        logprobs=[detail for extra in extras for detail in extra.logprobs],
-        echo="".join(extra.echo for extra in extras),
-        prompt_logprobs=[detail for extra in extras for detail in extra.prompt_logprobs],
+def join(chunks: list[OutputChunk]) -> OutputChunk:
+    """Concatenate consecutive chunks of one reply."""
+    token_ids: list[int] = []
+    for chunk in chunks:
+        token_ids += chunk.token_ids
+    last = chunks[-1]
+    return OutputChunk(
+        text="".join(chunk.text for chunk in chunks),
+        token_ids=token_ids,
+        extra=_join_extras([chunk.extra for chunk in chunks if chunk.extra is not NO_EXTRA]),
+        finish_reason=last.finish_reason,
+        usage=last.usage,
+        at_stop_string=last.at_stop_string,
+        vector=last.vector,
     )
-    text, tokens = "".join(piece.text for piece in pieces), [token for piece in pieces for token in piece.token_ids]
-    return OutputChunk(text, tokens, extra, last.finish_reason, last.usage, last.at_stop_string, last.vector)
+
+
+def _join_extras(extras: list[OutputExtras]) -> OutputExtras:
+    call_deltas: list[ToolCallDelta] = []
+    logprobs: list[PositionLogprobs] = []
+    prompt_logprobs: list[PositionLogprobs] = []
+    for extra in extras:
+        call_deltas += extra.calls
+        logprobs += extra.logprobs
+        prompt_logprobs += extra.prompt_logprobs
+    return OutputExtras(
+        reasoning="".join(extra.reasoning for extra in extras),
+        calls=merge_calls(call_deltas),
+        logprobs=logprobs,
+        echo="".join(extra.echo for extra in extras),
+        prompt_logprobs=prompt_logprobs,
+    )

@@ -153,7 +153,7 @@ class SdkServer:
             reply = {"type": "piece", "id": request_id, "text": event.text, "token_ids": event.token_ids}
             if event.extra is not NO_EXTRA:
                 reply |= _fields(event.extra)
-            model, ask = self._table.model, client.requests[request_id].ask
+            model, ask = self._table.model, client.requests[request_id].inputs
             if model and ask.model and (digest := model.adapter_digest(ask.model)):
                 reply["adapter_digest"] = digest
             if event.vector:

@@ -1,0 +1,60 @@
+"""The state of one open request in the gateway."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tokenbus_common.errors import RequestError
+from tokenbus_common.model.info import ModelInfo
+from tokenbus_common.protocol.records import Route
+from tokenbus_common.protocol.request import DEFAULT_COMPLETION_TOKENS, InferenceRequest
+from tokenbus_common.tracing import Span
+from tokenbus_gateway.output import OutputChunk
+
+Listener = Callable[[OutputChunk | RequestError], None]
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Who sent a request, and the trace that the request belongs to."""
+
+    tenant: str = ""
+    traceparent: str | None = None
+
+
+@dataclass(eq=False)
+class Request:
+    id: str
+    inputs: InferenceRequest
+    listener: Listener
+    tenant: str
+    span: Span
+    arrival_time: float
+    last_token_time: float  # the arrival time, until the first token
+    output_token_ids: list[int]
+    num_prompt_tokens: int | None = None  # None until the scheduler has accepted an attempt
+    num_reasoning_tokens: int = 0
+    route: Route | None = None  # of the current attempt
+    tokenizer_id: str | None = None  # set until the current attempt has reached the scheduler
+    failed_attempts: int = 0  # since the last token
+
+
+def with_defaults(inputs: InferenceRequest, model: ModelInfo | None, rng: random.Random) -> InferenceRequest:
+    """Fill in what the client left open, so that every attempt at the request gives the same reply."""
+    seed = inputs.sampling.seed
+    if seed is None:
+        seed = rng.getrandbits(63)
+
+    max_tokens = inputs.sampling.max_tokens
+    if inputs.task == "embed":
+        max_tokens = 1
+    elif max_tokens is None and not inputs.chat:
+        max_tokens = DEFAULT_COMPLETION_TOKENS
+
+    # The base model's name is dropped, because a restarted scheduler may serve the same model under another name.
+    model_name = inputs.model
+    if model and not model.adapter_named(model_name):
+        model_name = None
+
+    sampling = inputs.sampling.model_copy(update={"seed": seed, "max_tokens": max_tokens})
+    return inputs.model_copy(update={"model": model_name, "sampling": sampling})

@@ -1,0 +1,58 @@
+"""A request table with the services behind it played in the same process, and an SDK port in front of it."""
+
+import asyncio
+import random
+from contextlib import asynccontextmanager
+
+from tests.cards import with_adapters
+from tests.servers import free_ports
+from tokenbus_common.protocol.control import ClusterStatus, MemberInfo
+from tokenbus_common.protocol.output import Output, OutputEnd, OutputExtras, PositionLogprobs
+from tokenbus_common.protocol.scheduling import Accepted, Encode
+from tokenbus_common.settings import GatewaySettings
+from tokenbus_gateway.core import NEEDED, RequestTable
+from tokenbus_gateway.sdk_server import SdkServer
+
+LOGPROBS = PositionLogprobs(token_ids=[7], token_bytes=[b"x"], is_special=[False], logprobs=[-1])
+
+
+def cluster_status(*extra_ids, without=()):
+    """One member of each role, whose id is the role. An extra id such as "tokenizer-2" begins with its role."""
+    member_ids = [member_id for member_id in (*NEEDED, *extra_ids) if member_id not in without]
+    members = [MemberInfo(role=member_id.partition("-")[0], id=member_id, host="", pid=0) for member_id in member_ids]
+    return ClusterStatus(members=members)
+
+
+class AnsweringTable(RequestTable):
+    """Answers each attempt with the token 7, whose text is "x". With `finishes=False` the reply then stays open."""
+
+    def __init__(self, finishes=True, settings=None):
+        super().__init__(settings or GatewaySettings(), random.Random(0), 0)
+        self.finishes = finishes
+        self.tokenizer_inputs = []
+        self.receive("", with_adapters(first="1", second="2"), 0)
+        self.receive("", cluster_status(), 0)
+        self.wake = lambda: asyncio.get_running_loop().call_soon(self.answer)
+
+    def answer(self):
+        for _, message in self.tick(0):
+            if isinstance(message, Encode):
+                self.tokenizer_inputs.append(message.request)
+                self.receive("", Accepted(attempt=message.route.attempt, num_prompt_tokens=1), 0)
+                self.send_token(message.route.attempt, is_last=self.finishes)
+
+    def send_token(self, attempt, text="x", is_last=False):
+        ends = {attempt: OutputEnd(finish_reason="length", num_cached_tokens=0)} if is_last else {}
+        extras = {0: OutputExtras(logprobs=[LOGPROBS])}
+        self.receive("", Output(attempts=[attempt], token_ids=[7], texts=[text], ends=ends, extras=extras), 0)
+
+
+@asynccontextmanager
+async def sdk_port(table, host="127.0.0.1", **settings):
+    """Serve the table on a free port, and yield the address."""
+    (port,) = free_ports(1)
+    server = SdkServer(table, GatewaySettings(host=host, zmq_port=port, **settings))
+    try:
+        yield f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+    finally:
+        server.close()
