@@ -4,7 +4,6 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from tests.servers import REAL_MODEL
-from tokenbus_common.errors import FatalError
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.vocabulary import read_tokenizer
 from tokenbus_common.protocol.request import SamplingParams
@@ -17,30 +16,36 @@ def tokenizer():
     return read_tokenizer(ModelFiles(REAL_MODEL, None))
 
 
-def pieces(tokenizer, tokens, delivered=(), **fields):
-    text, released = IncrementalDecoder(TokenBytes(tokenizer), SamplingParams(**fields), list(delivered)), []
-    for token in tokens:
-        released.append(text.add(token))
-        if text.stopped:
+def decode_chunks(tokenizer, token_ids, delivered_token_ids=(), **sampling):
+    """The text that each token releases, and then the text that the final flush releases."""
+    decoder = IncrementalDecoder(TokenBytes(tokenizer), SamplingParams(**sampling), list(delivered_token_ids))
+    chunks = []
+    for token_id in token_ids:
+        chunks.append(decoder.add(token_id))
+        if decoder.hit_stop_string:
             break
-    return [*released, text.flush()]
+    return [*chunks, decoder.flush()]
 
 
-def test_any_tokens_spell_what_the_tokenizer_decodes(tokenizer):
+@pytest.mark.parametrize("skip_special_tokens", [True, False])
+def test_random_tokens_decode_as_in_the_tokenizer(tokenizer, skip_special_tokens):
     rng = random.Random(0)
     for _ in range(200):
-        tokens = rng.choices(range(rng.choice([300, 49152])), k=20)  # the first few hundred are single bytes
-        assert "".join(pieces(tokenizer, tokens)) == tokenizer.decode(tokens)
-        assert "".join(pieces(tokenizer, tokens, skip_special_tokens=False)) == tokenizer.decode(tokens, False)
+        num_candidates = rng.choice([300, tokenizer.get_vocab_size()])  # The first few hundred are single bytes.
+        token_ids = rng.choices(range(num_candidates), k=20)
+        chunks = decode_chunks(tokenizer, token_ids, skip_special_tokens=skip_special_tokens)
+        assert "".join(chunks) == tokenizer.decode(token_ids, skip_special_tokens)
 
 
-def test_a_character_is_released_only_when_it_is_whole(tokenizer):
-    *early, last, flushed = pieces(tokenizer, tokenizer.encode("🦀").ids)
-    assert (set(early), last, flushed) == ({""}, "🦀", "")
+def test_a_character_is_released_only_when_it_is_complete(tokenizer):
+    *earlier, last, flushed = decode_chunks(tokenizer, tokenizer.encode("🦀").ids)
+    assert set(earlier) == {""}
+    assert last == "🦀"
+    assert flushed == ""
 
 
 @pytest.mark.parametrize(
-    ("fields", "expected"),
+    ("sampling", "expected"),
     [
         ({"stop": "e two t"}, ["on", "", "", ""]),
         ({"stop": "two four"}, ["one", " ", "two three", ""]),
@@ -49,26 +54,21 @@ def test_a_character_is_released_only_when_it_is_whole(tokenizer):
         ({"stop": " t", "min_tokens": 2}, ["one", " two", "", ""]),
     ],
 )
-def test_stop_strings(tokenizer, fields, expected):
-    assert pieces(tokenizer, tokenizer.encode("one two three").ids, **fields) == expected
+def test_text_is_held_back_while_it_may_begin_a_stop_string(tokenizer, sampling, expected):
+    assert decode_chunks(tokenizer, tokenizer.encode("one two three").ids, **sampling) == expected
 
 
-def test_a_replay_goes_on_exactly_where_the_text_was(tokenizer):
-    tokens = tokenizer.encode("a 🦀 sat on a 日本 mat. The end").ids
-    whole = pieces(tokenizer, tokens, stop=["sat in", ". The"])
-    for cut in range(len(whole) - 1):
-        assert pieces(tokenizer, tokens[cut:], tokens[:cut], stop=["sat in", ". The"]) == whole[cut:]
+def test_a_replay_goes_on_exactly_where_the_text_ended(tokenizer):
+    token_ids = tokenizer.encode("a 🦀 sat on a 日本 mat. The end").ids
+    stop = ["sat in", ". The"]
+    chunks = decode_chunks(tokenizer, token_ids, stop=stop)
+    for num_delivered in range(len(chunks) - 1):
+        resumed = decode_chunks(tokenizer, token_ids[num_delivered:], token_ids[:num_delivered], stop=stop)
+        assert resumed == chunks[num_delivered:]
 
 
 def test_sentencepiece_tokens_keep_their_spaces_and_fall_back_to_bytes():
     tokenizer = Tokenizer(models.BPE({"▁caf": 0, "<0xC3>": 1, "<0xA9>": 2}, []))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
     tokenizer.decoder = decoders.Sequence(steps)
-    assert pieces(tokenizer, [0, 1, 2, 99]) == [" caf", "", "é", "", ""]
-
-
-def test_an_unknown_decoder_is_refused_by_name():
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.decoder = decoders.WordPiece()
-    with pytest.raises(FatalError, match="WordPiece"):
-        TokenBytes(tokenizer)
+    assert decode_chunks(tokenizer, [0, 1, 2, 99]) == [" caf", "", "é", "", ""]

@@ -1,4 +1,4 @@
-"""llguidance as the tokenizer, which vets a grammar, and the worker, which follows it, must both set it up."""
+"""Compiles grammars with llguidance, in the same way for the tokenizer's validation and for the worker's decoding."""
 
 import functools
 
@@ -9,36 +9,56 @@ from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.model.vocabulary import decoder_steps, read_tokenizer
 
-CACHED_GRAMMARS = 32
+MAX_CACHED_GRAMMARS = 32
 
 
 class GrammarCompiler:
+    """Turns grammars into matchers for one model. The model needs an EOS token: a finished grammar allows no other."""
+
     def __init__(self, files: ModelFiles, model: ModelInfo) -> None:
-        """The model must have an end token: a finished grammar allows nothing else."""
         tokenizer = read_tokenizer(files)
-        for step in decoder_steps(tokenizer):
-            if step["type"] == "Metaspace":  # llguidance would take its mark for a character, and not for a space
-                spaces = decoders.Replace(step["replacement"], " ")
-                tokenizer.decoder = decoders.Sequence([spaces, decoders.ByteFallback(), decoders.Fuse()])
-        size = max(model.vocab_size, tokenizer.get_vocab_size())
-        own = [token for token in _tokenizers_end(files, tokenizer) if token < model.vocab_size]
-        self.eos_token_ids = list(dict.fromkeys([*model.eos_token_ids, *own]))
-        self._tokenizer = LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=self.eos_token_ids)
-        self._compiled = functools.lru_cache(CACHED_GRAMMARS)(self.compile)
+        _replace_metaspace_decoder(tokenizer)
+        self.eos_token_ids = grammar_eos_token_ids(files, model, tokenizer)
+        vocab_size = max(model.vocab_size, tokenizer.get_vocab_size())
+        self._tokenizer = LLTokenizer(tokenizer.to_str(), n_vocab=vocab_size, eos_token=self.eos_token_ids)
+        self._compile_cached = functools.lru_cache(MAX_CACHED_GRAMMARS)(self.compile)
 
     def new_matcher(self, grammar: str) -> LLMatcher:
-        return self._compiled(grammar).deep_copy()
+        """A matcher for one sequence, at the start of the grammar. A bad grammar gives a matcher in its error state."""
+        return self._compile_cached(grammar).deep_copy()
 
     def compile(self, grammar: str) -> LLMatcher:
-        """llguidance's default limits bound the work of one step to about 15 ms; past them the matcher fails."""
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        matcher.compute_bitmask()  # its copies inherit what this builds
+        # llguidance's default limits bound the work of one mask to about 15 ms. Past them, the matcher fails.
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # Copies of the matcher inherit the lexer states that the first mask builds.
         return matcher
 
 
-def _tokenizers_end(files: ModelFiles, tokenizer: Tokenizer) -> list[int]:
-    """A chat model ends its turn with it, though its config.json may name only the end of a text."""
-    end = files.json("tokenizer_config.json").get("eos_token") or files.json("special_tokens_map.json").get("eos_token")
-    text = end.get("content") if isinstance(end, dict) else end
-    token = tokenizer.token_to_id(text) if isinstance(text, str) else None
-    return [] if token is None else [token]
+def grammar_eos_token_ids(files: ModelFiles, model: ModelInfo, tokenizer: Tokenizer) -> list[int]:
+    """The tokens that a finished grammar allows: the model's EOS tokens, and the tokenizer's.
+
+    A chat model ends its turn with the tokenizer's EOS token, while config.json may name only the end of a text.
+    """
+    token_ids = list(model.eos_token_ids)
+    eos_token = _read_eos_token(files)
+    token_id = None if eos_token is None else tokenizer.token_to_id(eos_token)
+    if token_id is not None and token_id < model.vocab_size:
+        token_ids.append(token_id)
+    return list(dict.fromkeys(token_ids))
+
+
+def _read_eos_token(files: ModelFiles) -> str | None:
+    entry = files.json("tokenizer_config.json").get("eos_token")
+    if not entry:
+        entry = files.json("special_tokens_map.json").get("eos_token")
+    text = entry.get("content") if isinstance(entry, dict) else entry
+    return text if isinstance(text, str) else None
+
+
+def _replace_metaspace_decoder(tokenizer: Tokenizer) -> None:
+    """llguidance does not know the Metaspace decoder, and would read "▁" as a character and not as a space."""
+    for step in decoder_steps(tokenizer):
+        if step["type"] == "Metaspace":
+            restore_spaces = decoders.Replace(step["replacement"], " ")
+            tokenizer.decoder = decoders.Sequence([restore_spaces, decoders.ByteFallback(), decoders.Fuse()])

@@ -1,1 +1,1 @@
-"""The detokenizer: tokens to text that only appends, and stop strings."""
+"""The detokenizer: turns token ids into streamed text, and finds stop strings, reasoning and tool calls in it."""

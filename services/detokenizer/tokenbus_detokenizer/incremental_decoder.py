@@ -1,4 +1,4 @@
-"""One reply's text. What it releases depends on the tokens alone, so a replay finds its place exactly."""
+"""Decodes one reply token by token, and finds its stop strings."""
 
 import codecs
 from collections.abc import Collection
@@ -10,56 +10,86 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class IncrementalDecoder:
+    """Releases text that is final, and holds back half a character or what may be the start of a stop string.
+
+    The released text depends on the tokens alone. So a decoder that is given the `delivered_token_ids` of an
+    earlier attempt goes on exactly where that attempt's text ended. `markers` are the special tokens that the
+    output parser needs, which are decoded in spite of `skip_special_tokens`.
+    """
+
     def __init__(
         self,
-        spelling: TokenBytes,
+        token_bytes: TokenBytes,
         sampling: SamplingParams,
-        delivered: list[int],
+        delivered_token_ids: list[int],
         markers: Collection[str] = (),
-        new: bool = False,
+        strip_prefix_space: bool = False,
     ) -> None:
-        self.stopped = False  # at a stop string
-        self._spelling, self._stops = spelling, sampling.stop
-        self._keeps_stop = sampling.include_stop_str_in_output
-        self._hidden = spelling.special if sampling.skip_special_tokens else set()
+        self.hit_stop_string = False
+        self._token_bytes = token_bytes
+        self._stop_strings = sampling.stop
+        self._max_stop_len = max(map(len, sampling.stop), default=0)
+        self._include_stop_string = sampling.include_stop_str_in_output
+        self._min_tokens_left = sampling.min_tokens - len(delivered_token_ids)
+        self._skipped_token_ids = token_bytes.special if sampling.skip_special_tokens else set()
         if markers:
-            self._hidden = {token for token in self._hidden if spelling[token].decode() not in markers}
-        self._unstoppable = sampling.min_tokens - len(delivered)  # tokens yet to come that cannot stop it
+            self._skipped_token_ids = {
+                token_id for token_id in self._skipped_token_ids if token_bytes[token_id].decode() not in markers
+            }
         self._utf8 = _Utf8Decoder("replace")
-        self._held = ""  # might be the start of a stop string
-        self._prefix = spelling.prefix if new else b""  # until the first bytes have come
-        spelled = b"".join(map(self._spell, delivered))
-        self.replayed = self._hold(self._utf8.decode(spelled))  # what the delivered tokens have released
+        self._held_text = ""
+        self._prefix_to_strip = token_bytes.prefix if strip_prefix_space else b""
 
-    def add(self, token: int) -> str:
-        """The text that this token releases."""
-        fresh = self._utf8.decode(self._spell(token))
-        if not self._stops:
-            return fresh
-        text, seen = self._held + fresh, len(self._held)
-        self._unstoppable -= 1
-        if self._unstoppable < 0:
-            found = [(text.find(stop, max(0, seen - len(stop) + 1)), len(stop)) for stop in self._stops]
-            if first := min((each for each in found if each[0] >= 0), default=None):
-                self.stopped = True
-                return text[: sum(first) if self._keeps_stop else first[0]]
-        return self._hold(text)
+        delivered_bytes = b"".join(map(self._next_bytes, delivered_token_ids))
+        self.delivered_text = self._release(self._utf8.decode(delivered_bytes))
 
-    def _spell(self, token: int) -> bytes:
-        spelled = b"" if token in self._hidden else self._spelling[token]
-        if self._prefix and spelled:
-            spelled, self._prefix = spelled.removeprefix(self._prefix), b""
-        return spelled
-
-    def _hold(self, text: str) -> str:
-        """Keep back the longest end of the text that begins a stop string, and return the rest."""
-        places = range(max(0, len(text) - max(map(len, self._stops), default=0)), len(text))
-        cut = next((at for at in places if self._begins_a_stop(text[at:])), len(text))
-        self._held = text[cut:]
-        return text[:cut]
+    def add(self, token_id: int) -> str:
+        """Returns the text that this token releases."""
+        new_text = self._utf8.decode(self._next_bytes(token_id))
+        if not self._stop_strings:
+            return new_text
+        text = self._held_text + new_text
+        self._min_tokens_left -= 1
+        if self._min_tokens_left < 0:
+            end = self._find_stop(text)
+            if end is not None:
+                self.hit_stop_string = True
+                return text[:end]
+        return self._release(text)
 
     def flush(self) -> str:
-        return "" if self.stopped else self._held + self._utf8.decode(b"", final=True)
+        """Returns the text that is still held back when the reply ends."""
+        if self.hit_stop_string:
+            return ""
+        return self._held_text + self._utf8.decode(b"", final=True)
 
-    def _begins_a_stop(self, tail: str) -> bool:
-        return any(len(stop) > len(tail) and stop.startswith(tail) for stop in self._stops)
+    def _next_bytes(self, token_id: int) -> bytes:
+        data = b"" if token_id in self._skipped_token_ids else self._token_bytes[token_id]
+        if self._prefix_to_strip and data:
+            data = data.removeprefix(self._prefix_to_strip)
+            self._prefix_to_strip = b""
+        return data
+
+    def _find_stop(self, text: str) -> int | None:
+        """Where the reply ends, if the new text completes a stop string. The match that starts earliest wins."""
+        matches = []
+        for stop in self._stop_strings:
+            # A match that lies wholly in the held text came before `min_tokens` was reached, and does not count.
+            search_from = max(0, len(self._held_text) - len(stop) + 1)
+            start = text.find(stop, search_from)
+            if start >= 0:
+                matches.append((start, start + len(stop)))
+        if not matches:
+            return None
+        start, end = min(matches)
+        return end if self._include_stop_string else start
+
+    def _release(self, text: str) -> str:
+        """Holds back the longest suffix of the text that begins a stop string, and returns the rest."""
+        for start in range(max(0, len(text) - self._max_stop_len), len(text)):
+            suffix = text[start:]
+            if any(len(stop) > len(suffix) and stop.startswith(suffix) for stop in self._stop_strings):
+                self._held_text = suffix
+                return text[:start]
+        self._held_text = ""
+        return text

@@ -1,7 +1,7 @@
-"""One attempt's reply: from each token to its text, and to what else the request has asked for."""
+"""One attempt's reply: for each token its text, and any reasoning, tool calls, logprobs and echo."""
 
 from tokenbus_common.protocol.output import OutputEnd, OutputExtras, PositionLogprobs, StartOutput
-from tokenbus_common.protocol.records import Logprobs
+from tokenbus_common.protocol.records import Logprobs, ParserConfig
 from tokenbus_common.protocol.request import FinishReason
 from tokenbus_common.text.tool_formats import TOOL_FORMATS
 from tokenbus_common.tracing import Span
@@ -11,50 +11,86 @@ from tokenbus_detokenizer.token_bytes import TokenBytes
 
 
 class Reply:
-    def __init__(self, spelling: TokenBytes, opening: StartOutput) -> None:
-        self.gateway, self.span = opening.route.gateway, Span("detokenize", opening.route.traceparent)
+    """Replays the tokens that earlier attempts delivered, and then takes the new tokens one by one."""
+
+    def __init__(self, token_bytes: TokenBytes, start: StartOutput) -> None:
+        self.gateway = start.route.gateway
+        self.span = Span("detokenize", start.route.traceparent)
         self.end: OutputEnd | None = None
-        self._spelling, self._cached_tokens, reading = spelling, opening.num_cached_tokens, opening.parser_config
-        self._echo = opening if opening.echo_token_ids else None
-        self._splitter = OutputParser(reading) if reading.reasoning != "off" or reading.tool_format else None
-        markers = [*THINK_MARKERS] if reading.reasoning != "off" else []
-        markers += TOOL_FORMATS[reading.tool_format].markers if reading.tool_format else ()
-        self._text = IncrementalDecoder(
-            spelling, opening.sampling, opening.output_token_ids, markers, reading.strip_prefix_space
-        )
-        if self._splitter:
-            self._splitter.add(self._text.replayed)
+        self._token_bytes = token_bytes
+        self._num_cached_tokens = start.num_cached_tokens
+        self._echo_token_ids = start.echo_token_ids
+        self._prompt_logprobs = start.prompt_logprobs
 
-    def add(self, token: int, reason: FinishReason | None, score: Logprobs | None) -> tuple[str, OutputExtras | None]:
-        """Sets `end` if this token is the last."""
-        text = "" if reason == "stop" else self._text.add(token)  # a stop token is counted, not spelled
-        reason = "stop" if self._text.stopped else reason
-        text += self._text.flush() if reason else ""
-        extra: dict[str, object] = {"logprobs": [self._detail(token, score)]} if score else {}
-        if self._splitter:
-            parts = self._splitter.add(text, last=bool(reason))
-            text = parts.text
-            if parts.reasoning or parts.calls:
-                extra |= {"reasoning": parts.reasoning, "calls": parts.calls}
-            if self._splitter.done or (self._splitter.calls and reason == "stop"):
-                reason = "tool_calls"
-        if echo := self._echo:
-            self._echo = None
-            spelled = b"".join(map(self._spelling.__getitem__, echo.echo_token_ids))
-            extra["echo"] = spelled.removeprefix(self._spelling.prefix).decode(errors="replace")
-            if score:
-                extra["prompt_logprobs"] = list(map(self._detail, echo.echo_token_ids, [None, *echo.prompt_logprobs]))
-        if reason:
+        config = start.parser_config
+        self._decoder = IncrementalDecoder(
+            token_bytes, start.sampling, start.output_token_ids, _parser_markers(config), config.strip_prefix_space
+        )
+        self._parser: OutputParser | None = None
+        if config.reasoning != "off" or config.tool_format:
+            self._parser = OutputParser(config)
+            self._parser.add(self._decoder.delivered_text)
+
+    def add(
+        self, token_id: int, finish_reason: FinishReason | None, logprobs: Logprobs | None
+    ) -> tuple[str, OutputExtras | None]:
+        """Returns the content and the extras that this token releases. Sets `end` if the token is the last."""
+        # A stop token is counted, but has no text.
+        text = "" if finish_reason == "stop" else self._decoder.add(token_id)
+        if self._decoder.hit_stop_string:
+            finish_reason = "stop"
+        if finish_reason:
+            text += self._decoder.flush()
+
+        extras: dict[str, object] = {}
+        if logprobs:
+            extras["logprobs"] = [self._position_logprobs(token_id, logprobs)]
+        if self._parser:
+            delta = self._parser.add(text, is_final=finish_reason is not None)
+            text = delta.content
+            if delta.reasoning or delta.calls:
+                extras["reasoning"] = delta.reasoning
+                extras["calls"] = delta.calls
+            stopped_after_calls = finish_reason == "stop" and self._parser.num_calls > 0
+            if self._parser.is_done or stopped_after_calls:
+                finish_reason = "tool_calls"
+        if self._echo_token_ids:
+            extras |= self._take_echo(with_logprobs=logprobs is not None)
+
+        if finish_reason:
             self.end = OutputEnd(
-                finish_reason=reason, num_cached_tokens=self._cached_tokens, at_stop_string=self._text.stopped
+                finish_reason=finish_reason,
+                num_cached_tokens=self._num_cached_tokens,
+                at_stop_string=self._decoder.hit_stop_string,
             )
-        return text, OutputExtras.model_validate(extra) if extra else None
+        return text, OutputExtras.model_validate(extras) if extras else None
 
-    def _detail(self, token: int, score: Logprobs | None) -> PositionLogprobs:
-        ids = [token, *score.top_token_ids] if score else [token]
+    def _take_echo(self, with_logprobs: bool) -> dict[str, object]:
+        """The extras that return the prompt. They go out once, with the first token."""
+        prompt_bytes = b"".join(self._token_bytes[token_id] for token_id in self._echo_token_ids)
+        prompt_bytes = prompt_bytes.removeprefix(self._token_bytes.prefix)
+        extras: dict[str, object] = {"echo": prompt_bytes.decode(errors="replace")}
+        if with_logprobs:
+            logprobs = [None, *self._prompt_logprobs]  # Nothing predicts the first token.
+            extras["prompt_logprobs"] = list(map(self._position_logprobs, self._echo_token_ids, logprobs))
+        self._echo_token_ids = []
+        self._prompt_logprobs = []
+        return extras
+
+    def _position_logprobs(self, chosen_id: int, logprobs: Logprobs | None) -> PositionLogprobs:
+        token_ids = [chosen_id, *logprobs.top_token_ids] if logprobs else [chosen_id]
         return PositionLogprobs(
-            token_ids=ids,
-            token_bytes=[self._spelling[each] for each in ids],
-            is_special=[each in self._spelling.special for each in ids],
-            logprobs=[score.logprob, *score.top_logprobs] if score else [None],
+            token_ids=token_ids,
+            token_bytes=[self._token_bytes[token_id] for token_id in token_ids],
+            is_special=[token_id in self._token_bytes.special for token_id in token_ids],
+            logprobs=[logprobs.logprob, *logprobs.top_logprobs] if logprobs else [None],
         )
+
+
+def _parser_markers(config: ParserConfig) -> list[str]:
+    markers: list[str] = []
+    if config.reasoning != "off":
+        markers += THINK_MARKERS
+    if config.tool_format:
+        markers += TOOL_FORMATS[config.tool_format].markers
+    return markers

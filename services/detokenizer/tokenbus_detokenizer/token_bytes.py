@@ -1,7 +1,6 @@
-"""The bytes that each token stands for."""
+"""The bytes that each token of a vocabulary decodes to."""
 
 import re
-from collections.abc import Callable
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -9,55 +8,72 @@ from tokenizers import Tokenizer
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model.vocabulary import decoder_steps
 
-# Byte-level vocabularies write a printable Latin-1 byte as itself, and the others in order from U+0100 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
-    chr(0x100 + index): bytes([byte]) for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
+_BYTE_FALLBACK_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a printable Latin-1 byte as itself, and the other bytes in order from U+0100 on."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    unprintable = sorted(set(range(256)) - set(printable))
+    alphabet = {chr(byte): byte for byte in printable}
+    for index, byte in enumerate(unprintable):
+        alphabet[chr(0x100 + index)] = byte
+    return alphabet
+
+
+_BYTE_LEVEL_ALPHABET = _byte_level_alphabet()
 
 
 class TokenBytes(dict[int, bytes]):
-    """Maps a token to its bytes. An id that the tokenizer lacks, as in a padded vocabulary, has none."""
+    """Maps a token id to its bytes, and is filled on demand. An id that only pads the vocabulary has no bytes.
+
+    `special` holds the ids of the special tokens. `prefix` is the space that the tokenizer puts ahead of a text's
+    first word, or is empty.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        added = tokenizer.get_added_tokens_decoder()
-        self.special = {token for token, entry in added.items() if entry.special}
-        self._tokenizer = tokenizer
         steps = decoder_steps(tokenizer)
-        self._spell = _speller(steps)
-        self.prefix = b" " if any(map(_strips, steps)) else b""  # what the tokenizer puts ahead of a text's first word
-        self.update({token: entry.content.encode() for token, entry in added.items() if entry.special})
+        step_types = {step["type"] for step in steps}
+        self._tokenizer = tokenizer
+        self._is_byte_level = "ByteLevel" in step_types
+        self._has_byte_fallback = "ByteFallback" in step_types
+        self._replacements = _read_replacements(steps)
+        self.prefix = b" " if any(map(_strips_prefix_space, steps)) else b""
+        self.special: set[int] = set()
+        for token_id, added_token in tokenizer.get_added_tokens_decoder().items():
+            if added_token.special:
+                self.special.add(token_id)
+                self[token_id] = added_token.content.encode()
 
-    def __missing__(self, token: int) -> bytes:
-        self[token] = spelled = self._spell(self._tokenizer.id_to_token(token) or "")
-        return spelled
+    def __missing__(self, token_id: int) -> bytes:
+        self[token_id] = self._decode(self._tokenizer.id_to_token(token_id) or "")
+        return self[token_id]
+
+    def _decode(self, token: str) -> bytes:
+        fallback = _BYTE_FALLBACK_TOKEN.fullmatch(token)
+        if fallback and self._has_byte_fallback:
+            return bytes.fromhex(fallback[1])
+        for old, new in self._replacements:
+            token = token.replace(old, new)
+        if self._is_byte_level and all(char in _BYTE_LEVEL_ALPHABET for char in token):
+            return bytes(_BYTE_LEVEL_ALPHABET[char] for char in token)
+        return token.encode()
 
 
-def _strips(step: dict[str, Any]) -> bool:
+def _strips_prefix_space(step: dict[str, Any]) -> bool:
     if step["type"] == "Metaspace":
         return bool(step["prepend_scheme"] != "never")
     return bool(step["type"] == "Strip" and step["content"] == " " and step["start"])
 
 
-def _speller(steps: list[dict[str, Any]]) -> Callable[[str], bytes]:
-    replacements: list[tuple[str, str]] = []
-    kinds = set()
+def _read_replacements(steps: list[dict[str, Any]]) -> list[tuple[str, str]]:
+    """The old and new strings of the decoder's replacing steps. Refuses a step that TokenBytes cannot reproduce."""
+    replacements = []
     for step in steps:
-        kinds.add(step["type"])
         if step["type"] == "Metaspace":
             replacements.append((step["replacement"], " "))
         elif step["type"] == "Replace" and "String" in step["pattern"]:
             replacements.append((step["pattern"]["String"], step["content"]))
         elif step["type"] not in ("ByteLevel", "ByteFallback", "Fuse", "Strip"):
             raise FatalError(f"tokenizer.json has a decoder of the kind {step['type']}, which is not supported")
-
-    def spell(token: str) -> bytes:
-        if "ByteFallback" in kinds and re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", token):
-            return bytes.fromhex(token[3:5])
-        for old, new in replacements:
-            token = token.replace(old, new)
-        if "ByteLevel" in kinds and all(character in _BYTE_OF for character in token):
-            return b"".join(map(_BYTE_OF.__getitem__, token))
-        return token.encode()
-
-    return spell
+    return replacements

@@ -22,7 +22,7 @@ SLOW_THREADS = 4  # for larger requests and for grammars, whose work releases th
 class Tokenizer(Core):
     def __init__(self, source: ModelSource) -> None:
         self._source = source
-        self._preparer: InputProcessor | None = None
+        self._processor: InputProcessor | None = None
         self._slow_lane = ThreadPoolExecutor(SLOW_THREADS)
         self._in_slow_lane: list[Future[Outbox]] = []
 
@@ -33,9 +33,9 @@ class Tokenizer(Core):
             case Encode():
                 self._in_slow_lane.append(self._slow_lane.submit(self._answer, message))
             case Welcome():
-                if not self._preparer or self._preparer.model != message.model:
+                if not self._processor or self._processor.model != message.model:
                     files = ModelFiles.matching(message.model, self._source)
-                    self._preparer = InputProcessor(files, message.model, self._source.trust_remote_code)
+                    self._processor = InputProcessor(files, message.model, self._source.trust_remote_code)
                 return [(HUB, Ready())]
         return []
 
@@ -43,7 +43,7 @@ class Tokenizer(Core):
         done = [future for future in self._in_slow_lane if future.done()]
         for future in done:
             self._in_slow_lane.remove(future)
-        return [letter for future in done for letter in future.result()]
+        return [outgoing for future in done for outgoing in future.result()]
 
     def poll_timeout(self) -> float:
         return 0.005 if self._in_slow_lane else math.inf
@@ -53,10 +53,10 @@ class Tokenizer(Core):
             self._in_slow_lane.pop().cancel()
 
     def _answer(self, request: Encode) -> Outbox:
-        assert self._preparer
+        assert self._processor
         route, span = request.route, Span("tokenize", request.route.traceparent)
         try:
-            prepared = self._preparer.prepare(request)
+            prepared = self._processor.process(request)
             return [(HUB if isinstance(prepared, Submit) else route.gateway, prepared)]
         except RequestError as error:
             return [(route.gateway, Failed(attempt=route.attempt, code=error.code, message=str(error)))]
@@ -67,7 +67,7 @@ class Tokenizer(Core):
             span.end()
 
 
-def _is_quick(ask: InferenceRequest) -> bool:
-    if ask.sampling.structured_outputs or (ask.chat and ask.chat.tool_choice not in ("auto", "none")):
+def _is_quick(request: InferenceRequest) -> bool:
+    if request.sampling.structured_outputs or (request.chat and request.chat.tool_choice not in ("auto", "none")):
         return False
-    return len(ask.chat.model_dump_json() if ask.chat else ask.prompt or "") < LARGE_CHARACTERS
+    return len(request.chat.model_dump_json() if request.chat else request.prompt or "") < LARGE_CHARACTERS

@@ -1,5 +1,8 @@
-"""From text to token ids and back, as the model's own tokenizer does it."""
+"""Encodes text to token ids and back, exactly as the model's tokenizer does in transformers."""
 
+from typing import Any
+
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tokenbus_common.errors import FatalError
@@ -8,43 +11,52 @@ from tokenbus_common.model.vocabulary import STAND_IN_TEMPLATE, has_tokenizer, r
 
 
 class Encoder:
-    """Safe to share between threads."""
+    """`tokenizer` is the object from transformers, and `backend` is the Rust tokenizer inside it."""
 
     def __init__(self, files: ModelFiles, trust_remote_code: bool = False) -> None:
-        if trust_remote_code:
-            files.fetch_code("AutoTokenizer")
-        try:
-            self.tokenizer = (
-                AutoTokenizer.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
-                if has_tokenizer(files)
-                else PreTrainedTokenizerFast(tokenizer_object=read_tokenizer(files), chat_template=STAND_IN_TEMPLATE)
-            )
-        except Exception as error:  # transformers passes on whatever its parsers raise
-            if not trust_remote_code and "trust_remote_code" in str(error):
-                raise FatalError(f"the tokenizer of {files.source} is its own code: see --trust-remote-code") from None
-            raise FatalError(f"cannot load the tokenizer.json of {files.source}: {error}") from None
+        self.tokenizer = _load_tokenizer(files, trust_remote_code)
         if not hasattr(self.tokenizer, "backend_tokenizer"):
             raise FatalError(f"{type(self.tokenizer).__name__} is not supported: it does not use its tokenizer.json")
-        self._backend = self.tokenizer.backend_tokenizer
-        self.lowercase = bool(files.json("sentence_bert_config.json").get("do_lower_case"))
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self.longest_token: int = max(map(len, self._backend.get_vocab()))  # in characters, at most
-        end = self.tokenizer.eos_token_id
-        self.end_tokens: list[int] = [] if end is None else [end]
+        self.backend: Tokenizer = self.tokenizer.backend_tokenizer
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.max_chars_per_token: int = max(map(len, self.backend.get_vocab()))
+        self.eos_token_id: int | None = self.tokenizer.eos_token_id
+        self._lowercase = bool(files.json("sentence_bert_config.json").get("do_lower_case"))
 
-    def added_token(self, text: str) -> int | None:
-        added: dict[str, int] = self.tokenizer.get_added_vocab()
-        return added.get(text)
+    def added_token_id(self, text: str) -> int | None:
+        added_vocab: dict[str, int] = self.tokenizer.get_added_vocab()
+        return added_vocab.get(text)
 
-    def decode(self, tokens: list[int]) -> str:
-        return str(self._backend.decode(tokens, skip_special_tokens=False))
+    def decode(self, token_ids: list[int]) -> str:
+        return str(self.backend.decode(token_ids, skip_special_tokens=False))
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        text = text.lower() if self.lowercase else text
-        # Of the calls that encode, only those for batches release the GIL.
-        tokens: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        start = self.tokenizer.bos_token_id
-        if add_special_tokens and tokens[:2] == [start, start] and self._backend.encode("").ids[:1] == [start]:
-            return tokens[1:]  # the text began with the start token that the tokenizer adds
-        return tokens
+        if self._lowercase:
+            text = text.lower()
+        # Only the batch methods release the GIL, and this one also skips the offsets.
+        (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        token_ids: list[int] = encoding.ids
+        if add_special_tokens and self._has_doubled_bos(token_ids):
+            return token_ids[1:]
+        return token_ids
+
+    def _has_doubled_bos(self, token_ids: list[int]) -> bool:
+        """Whether the text began with the BOS token, and the tokenizer has put another ahead of it."""
+        bos = [self.tokenizer.bos_token_id]
+        if token_ids[:2] != bos + bos:
+            return False
+        return bool(self.backend.encode("").ids[:1] == bos)
+
+
+def _load_tokenizer(files: ModelFiles, trust_remote_code: bool) -> Any:
+    if trust_remote_code:
+        files.fetch_code("AutoTokenizer")
+    try:
+        if has_tokenizer(files):
+            return AutoTokenizer.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
+        return PreTrainedTokenizerFast(tokenizer_object=read_tokenizer(files), chat_template=STAND_IN_TEMPLATE)
+    except Exception as error:  # transformers passes on whatever its parsers raise.
+        if not trust_remote_code and "trust_remote_code" in str(error):
+            raise FatalError(f"the tokenizer of {files.source} is its own code: see --trust-remote-code") from None
+        raise FatalError(f"cannot load the tokenizer.json of {files.source}: {error}") from None

@@ -1,4 +1,4 @@
-"""Writing a request's grammar, and compiling it here first, to refuse one that is broken or slow."""
+"""Writes the llguidance grammar for a request's structured output, or for the tool call that it requires."""
 
 import functools
 import json
@@ -11,55 +11,69 @@ from llguidance import LLMatcher
 
 from tokenbus_common.errors import RequestError
 from tokenbus_common.protocol.request import StructuredOutputs, Tool
-from tokenbus_common.text.grammar import CACHED_GRAMMARS, GrammarCompiler
+from tokenbus_common.text.grammar import MAX_CACHED_GRAMMARS, GrammarCompiler
 from tokenbus_common.text.tool_formats.interface import ToolFormat
 
-MAX_SECONDS = 0.2  # of processor time to compile a grammar, which a worker spends again between two steps
-# Fixed spacing: with free whitespace, a hot model may never leave it.
-JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+MAX_COMPILE_SECONDS = 0.2  # A worker spends this processor time again, between two steps.
+# The spacing is fixed because a model at a high temperature may write optional whitespace for ever.
+JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def _styled(schema: dict[str, Any]) -> str:
-    return json.dumps({**schema, "x-guidance": JSON_STYLE})
+def structured_output_grammar(structured: StructuredOutputs) -> str:
+    if structured.regex is not None:
+        return LLMatcher.grammar_from_regex(structured.regex)
+    if structured.choice:
+        return "start: " + " | ".join(map(_literal, structured.choice))
+    if structured.json_schema is not None:
+        return "start: " + _json_expression(structured.json_schema)
+    return "start: " + _json_expression({"type": "object"})
 
 
-def structure_grammar(structure: StructuredOutputs) -> str:
-    if structure.regex is not None:
-        return LLMatcher.grammar_from_regex(structure.regex)
-    if structure.choice:
-        return "start: " + " | ".join(map(_literal, structure.choice))
-    return "start: %json " + _styled({"type": "object"} if structure.json_schema is None else structure.json_schema)
+def tool_call_grammar(
+    tools: list[Tool], tool_format: ToolFormat, added_token_id: Callable[[str], int | None], *, parallel_calls: bool
+) -> str:
+    """A grammar for one call to any of the tools, or with `parallel_calls` for one or more."""
+    fixed_text = functools.partial(_text_with_markers, tool_format=tool_format, added_token_id=added_token_id)
+    calls = []
+    argument_rules = []
+    for index, tool in enumerate(tools):
+        calls.append(f"{fixed_text(tool_format.header_for(tool.function.name))} tool{index}")
+        schema = {**tool.function.parameters, "type": "object"}
+        argument_rules.append(f"tool{index}: {_json_expression(schema)}")
+    more_calls = f"({fixed_text(tool_format.separator)} call)*" if parallel_calls else ""
+    start_rule = f"start: {fixed_text(tool_format.opening)} call {more_calls} {fixed_text(tool_format.closing)}"
+    call_rule = "call: " + " | ".join(calls)
+    return "\n".join([start_rule, call_rule, *argument_rules])
 
 
-def call_grammar(tools: list[Tool], several: bool, form: ToolFormat, added_token: Callable[[str], int | None]) -> str:
-    def spelled(text: str) -> str:
-        parts = filter(None, re.split(f"({'|'.join(map(re.escape, form.markers))})", text))
-        ids = [(part, added_token(part) if part in form.markers else None) for part in parts]
-        return " ".join(_literal(part) if token is None else f"<[{token}]>" for part, token in ids)
-
-    further = f"({spelled(form.separator)} call)*" if several else ""
-    rules = [
-        f"start: {spelled(form.opening)} call {further} {spelled(form.closing)}",
-        "call: "
-        + " | ".join(
-            f"{spelled(form.head.replace('NAME', tool.function.name))} tool{index}" for index, tool in enumerate(tools)
-        ),
-        *(
-            f"tool{index}: %json {_styled({**tool.function.parameters, 'type': 'object'})}"
-            for index, tool in enumerate(tools)
-        ),
-    ]
-    return "\n".join(rules)
-
-
-@functools.lru_cache(CACHED_GRAMMARS)  # of those that have passed
-def validate_grammar(grammar: str, matchers: GrammarCompiler) -> None:
-    began = time.thread_time()
-    matcher = matchers.compile(grammar)
+@functools.lru_cache(MAX_CACHED_GRAMMARS)  # Only grammars that pass are cached, since the others raise.
+def validate_grammar(grammar: str, compiler: GrammarCompiler) -> None:
+    start = time.thread_time()
+    matcher = compiler.compile(grammar)
+    seconds = time.thread_time() - start
     if matcher.is_error():
         raise RequestError(f"the schema or grammar cannot be used: {matcher.get_error()[:500]}")
-    if (seconds := time.thread_time() - began) > MAX_SECONDS:
-        raise RequestError(f"the schema or grammar takes {seconds:.2f} s to compile; the limit is {MAX_SECONDS} s")
+    if seconds > MAX_COMPILE_SECONDS:
+        raise RequestError(
+            f"the schema or grammar takes {seconds:.2f} s to compile; the limit is {MAX_COMPILE_SECONDS} s"
+        )
+
+
+def _text_with_markers(text: str, tool_format: ToolFormat, added_token_id: Callable[[str], int | None]) -> str:
+    """An expression for exactly this text. A marker that is an added token must be generated as that token."""
+    any_marker = "|".join(map(re.escape, tool_format.markers))
+    terms = []
+    for part in re.split(f"({any_marker})", text):
+        token_id = added_token_id(part) if part in tool_format.markers else None
+        if token_id is not None:
+            terms.append(f"<[{token_id}]>")
+        elif part:
+            terms.append(_literal(part))
+    return " ".join(terms)
+
+
+def _json_expression(schema: dict[str, Any]) -> str:
+    return "%json " + json.dumps({**schema, "x-guidance": JSON_OPTIONS})
 
 
 def _literal(text: str) -> str:

@@ -1,4 +1,4 @@
-"""From what a client has asked to what the scheduler runs, or to the answer itself where no model is needed."""
+"""Turns a client's request into a Submit for the scheduler, or into its result where no forward pass is needed."""
 
 from functools import cached_property
 from hashlib import blake2b
@@ -8,89 +8,132 @@ from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.protocol.output import DirectResult
 from tokenbus_common.protocol.records import ParserConfig
-from tokenbus_common.protocol.request import InferenceRequest
+from tokenbus_common.protocol.request import InferenceRequest, SamplingParams
 from tokenbus_common.protocol.scheduling import Encode, Submit
 from tokenbus_common.text.grammar import GrammarCompiler
-from tokenbus_common.text.tool_formats import TOOL_FORMATS
-from tokenbus_tokenizer.chat import Template, forced_tools, several_calls
-from tokenbus_tokenizer.checks import check, check_tokens, prompt_limit
+from tokenbus_tokenizer.chat_template import ChatTemplate
+from tokenbus_tokenizer.checks import check_submit, check_token_ids, describe_prompt_limit
 from tokenbus_tokenizer.encoder import Encoder
-from tokenbus_tokenizer.grammars import call_grammar, structure_grammar, validate_grammar
+from tokenbus_tokenizer.grammars import structured_output_grammar, tool_call_grammar, validate_grammar
+from tokenbus_tokenizer.tools import allows_parallel_calls, required_tools
+
+CALL_SALT_BYTES = 7  # The salt must fit a 64-bit integer on the bus.
 
 
 class InputProcessor:
+    """Renders, encodes and checks the requests for one model. A request that cannot be served raises RequestError."""
+
     def __init__(self, files: ModelFiles, model: ModelInfo, trust_remote_code: bool = False) -> None:
-        self.model, self._files, self._encoder = model, files, Encoder(files, trust_remote_code)
-        self._template = Template(self._encoder, model)
+        self.model = model
+        self._files = files
+        self._encoder = Encoder(files, trust_remote_code)
+        self._template = ChatTemplate(self._encoder, model)
 
-    def prepare(self, request: Encode) -> Submit | DirectResult:
-        ask, model, attempt = request.request, self.model, request.route.attempt
-        if ask.adapter_digest not in (None, model.adapter_digest(ask.model)):
-            raise RequestError("the adapter has changed since the reply began", "unavailable")
-        adapter = model.adapter_named(ask.model)
-        given = self._template.render(ask.chat) if ask.chat else ask.prompt or []
-        prompt = self._tokens(given, ask) if isinstance(given, str) else given
-        check_tokens("prompt", prompt, model)
-        if ask.task in ("tokenize", "detokenize"):
-            text = self._encoder.decode(prompt) if ask.task == "detokenize" else ""
-            return DirectResult(attempt=attempt, token_ids=prompt, text=text)
-        if model.is_embedding_model != (ask.task == "embed"):
-            raise RequestError(
-                f"{model.name} gives {'embeddings, not text' if model.is_embedding_model else 'text, not embeddings'}"
-            )
+    def process(self, message: Encode) -> Submit | DirectResult:
+        request = message.request
+        adapter_index = self._adapter_index(request)
+        prompt = self._render(request)
+        token_ids = self._encode(prompt, request) if isinstance(prompt, str) else prompt
+        check_token_ids("prompt", token_ids, self.model)
+        if request.task in ("tokenize", "detokenize"):
+            text = self._encoder.decode(token_ids) if request.task == "detokenize" else ""
+            return DirectResult(attempt=message.route.attempt, token_ids=token_ids, text=text)
 
-        grammar, reading = self._grammar(ask), ParserConfig()
-        if ask.chat and isinstance(given, str):
-            salt = int.from_bytes(blake2b(f"{ask.sampling.seed} {given}".encode(), digest_size=7).digest())
-            reading = self._template.reading(ask.chat, given, bool(grammar), salt)
-        ends = [*model.eos_token_ids, *self._encoder.end_tokens] if grammar or not ask.sampling.ignore_eos else []
-        ends += self._matchers.eos_token_ids if grammar else []
+        self._check_task(request)
+        grammar = self._grammar(request)
+        has_grammar = grammar is not None
         submit = Submit(
-            route=request.route,
-            prompt_token_ids=_truncated(prompt, ask),
-            output_token_ids=ask.output,
-            sampling=ask.sampling,
-            stop_token_ids=sorted(
-                {*ask.sampling.stop_token_ids, *(token for token in ends if token < model.vocab_size)}
-            ),
-            recovery_timeout=request.recovery_timeout,
+            route=message.route,
+            prompt_token_ids=_truncate(token_ids, request),
+            output_token_ids=request.output,
+            sampling=request.sampling,
+            stop_token_ids=self._stop_token_ids(request.sampling, has_grammar),
+            recovery_timeout=message.recovery_timeout,
             grammar=grammar,
-            parser_config=reading,
-            adapter_index=model.adapters.index(adapter) if adapter else None,
+            parser_config=self._parser_config(request, prompt, has_grammar),
+            adapter_index=adapter_index,
         )
-        check(submit, model, ask.choices)
+        check_submit(submit, self.model, num_choices=request.choices)
         return submit
 
-    def _tokens(self, text: str, ask: InferenceRequest) -> list[int]:
-        must_fit = ask.task != "tokenize" and not ask.sampling.truncate_prompt_tokens
-        if must_fit and len(text) > self.model.max_input_tokens * self._encoder.longest_token:
-            raise RequestError(f"the prompt has {len(text)} characters; {prompt_limit(self.model)}")
-        return self._encoder.encode(text, ask.add_special_tokens and not ask.chat)  # a template writes its own
+    def _render(self, request: InferenceRequest) -> str | list[int]:
+        if request.chat:
+            return self._template.render(request.chat)
+        return request.prompt or []
 
-    def _grammar(self, ask: InferenceRequest) -> str | None:
-        structure, tools = ask.sampling.structured_outputs, forced_tools(ask.chat) if ask.chat else []
-        if tools and ask.chat:  # a call leaves no answer for a structure to apply to
-            form = TOOL_FORMATS[self._template.tool_format]
-            grammar = call_grammar(tools, several_calls(ask.chat), form, self._encoder.added_token)
-        elif structure:
-            grammar = structure_grammar(structure)
+    def _adapter_index(self, request: InferenceRequest) -> int | None:
+        if request.adapter_digest not in (None, self.model.adapter_digest(request.model)):
+            raise RequestError("the adapter has changed since the reply began", "unavailable")
+        adapter = self.model.adapter_named(request.model)
+        return self.model.adapters.index(adapter) if adapter else None
+
+    def _encode(self, text: str, request: InferenceRequest) -> list[int]:
+        must_fit = request.task != "tokenize" and not request.sampling.truncate_prompt_tokens
+        max_chars = self.model.max_input_tokens * self._encoder.max_chars_per_token
+        if must_fit and len(text) > max_chars:
+            raise RequestError(f"the prompt has {len(text)} characters; {describe_prompt_limit(self.model)}")
+        # A chat template writes the special tokens itself.
+        add_special_tokens = request.add_special_tokens and request.chat is None
+        return self._encoder.encode(text, add_special_tokens)
+
+    def _check_task(self, request: InferenceRequest) -> None:
+        if self.model.is_embedding_model and request.task != "embed":
+            raise RequestError(f"{self.model.name} gives embeddings, not text")
+        if not self.model.is_embedding_model and request.task == "embed":
+            raise RequestError(f"{self.model.name} gives text, not embeddings")
+
+    def _grammar(self, request: InferenceRequest) -> str | None:
+        chat = request.chat
+        tools = required_tools(chat) if chat else []
+        if chat and tools:  # A required call is the whole reply, so it replaces any structured output.
+            grammar = tool_call_grammar(
+                tools,
+                self._template.tool_format,
+                self._encoder.added_token_id,
+                parallel_calls=allows_parallel_calls(chat),
+            )
+        elif request.sampling.structured_outputs:
+            grammar = structured_output_grammar(request.sampling.structured_outputs)
         else:
             return None
-        if ask.sampling.min_tokens:
+        if request.sampling.min_tokens:
             raise RequestError("min_tokens cannot be used with a grammar, which decides where the reply ends")
         if not self.model.eos_token_ids:
             raise RequestError("a grammar needs an end token, and this model's config.json names none")
-        validate_grammar(grammar, self._matchers)
+        validate_grammar(grammar, self._compiler)
         return grammar
 
+    def _stop_token_ids(self, sampling: SamplingParams, has_grammar: bool) -> list[int]:
+        eos_token_ids: set[int] = set()
+        # A finished grammar allows only EOS tokens, so `ignore_eos` cannot apply to it.
+        if has_grammar or not sampling.ignore_eos:
+            eos_token_ids.update(self.model.eos_token_ids)
+            if self._encoder.eos_token_id is not None:
+                eos_token_ids.add(self._encoder.eos_token_id)
+        if has_grammar:
+            eos_token_ids.update(self._compiler.eos_token_ids)
+        in_vocab = {token_id for token_id in eos_token_ids if token_id < self.model.vocab_size}
+        return sorted(in_vocab.union(sampling.stop_token_ids))
+
+    def _parser_config(self, request: InferenceRequest, prompt: str | list[int], has_grammar: bool) -> ParserConfig:
+        if request.chat is None:
+            return ParserConfig()
+        assert isinstance(prompt, str)
+        # Every attempt at a request gets the same call ids, and every turn of a chat gets different ones.
+        digest = blake2b(f"{request.sampling.seed} {prompt}".encode(), digest_size=CALL_SALT_BYTES).digest()
+        call_salt = int.from_bytes(digest)
+        return self._template.parser_config(request.chat, prompt, has_grammar=has_grammar, call_salt=call_salt)
+
     @cached_property
-    def _matchers(self) -> GrammarCompiler:
+    def _compiler(self) -> GrammarCompiler:
         return GrammarCompiler(self._files, self.model)
 
 
-def _truncated(prompt: list[int], ask: InferenceRequest) -> list[int]:
-    """A reply continues the prompt's end. An embedding is of its start, with the closing special token."""
-    most = ask.sampling.truncate_prompt_tokens
-    if most is None or len(prompt) <= most:
-        return prompt
-    return prompt[: most - 1] + prompt[-1:] if ask.task == "embed" else prompt[-most:]
+def _truncate(token_ids: list[int], request: InferenceRequest) -> list[int]:
+    """Generation keeps the end of the prompt. An embedding keeps the start, and the closing special token."""
+    max_len = request.sampling.truncate_prompt_tokens
+    if max_len is None or len(token_ids) <= max_len:
+        return token_ids
+    if request.task == "embed":
+        return token_ids[: max_len - 1] + token_ids[-1:]
+    return token_ids[-max_len:]

@@ -1,4 +1,4 @@
-"""The ways in which models write tool calls. The tokenizer makes grammars from them, and the detokenizer reads them."""
+"""The formats in which models write tool calls, for the tokenizer's grammars and the detokenizer's parser."""
 
 from tokenbus_common.text.tool_formats.hermes import HERMES
 from tokenbus_common.text.tool_formats.llama3 import LLAMA3

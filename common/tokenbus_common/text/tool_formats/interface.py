@@ -1,29 +1,41 @@
-"""What a tool-call format must say about itself: how to write a call, for grammars, and how to spot one."""
+"""What describes a tool-call format: the text that writes a call, and the patterns that find one."""
 
 from dataclasses import dataclass
+
+# Bounded, so that a parser never holds back more than a little text while it waits for a marker.
+SPACE = r"\s{0,16}"
 
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """A call is its head, which has the name, and then its arguments as one JSON object."""
+    """A call is a header, which holds the tool's name, and then the arguments as one JSON object.
 
-    sign: str  # a chat template that has this text uses this format
-    markers: tuple[str, ...]  # may be single special tokens
+    A run of calls is written as: opening, header, arguments, {separator, header, arguments}, closing.
+    The patterns are regular expressions, and accept more variants than are written.
+    NAME stands for the tool's name, in the header and in the patterns.
+    """
 
-    # Written: opening, head, arguments, {separator, head, arguments}, closing. NAME stands for the tool's name.
+    template_hint: str  # A chat template that contains this text uses this format.
+    markers: tuple[str, ...]  # A vocabulary may have a special token for any of these.
+
     opening: str
-    head: str
+    header: str
     separator: str
     closing: str
 
-    # Read, as regular expressions that are more lenient. NAME stands for a group that matches a tool's name.
-    first: str  # up to the first call's arguments
-    further: str  # from the end of one call's arguments up to the next one's
-    end: str  # after the last call's arguments
+    first_call_pattern: str  # Matches up to the first call's arguments.
+    next_call_pattern: str  # Matches from the end of one call's arguments up to the next call's arguments.
+    closing_pattern: str  # Matches what follows the last call's arguments.
+
+    def header_for(self, tool_name: str) -> str:
+        return self.header.replace("NAME", tool_name)
+
+    def write_calls(self, calls: list[tuple[str, str]]) -> str:
+        """The text of a run of calls, given as pairs of a tool's name and its arguments in JSON."""
+        written = [self.header_for(name) + arguments for name, arguments in calls]
+        return self.opening + self.separator.join(written) + self.closing
 
 
-SPACE = r"\s{0,16}"
-
-
-def json_head(key: str) -> str:
-    return SPACE.join([r"\{", '"name"', ":", '"NAME"', ",", f'"{key}"', ":", r"(?=\{)"])
+def json_header_pattern(arguments_key: str) -> str:
+    """Matches `{"name": "NAME", "arguments": ` where an object follows."""
+    return SPACE.join([r"\{", '"name"', ":", '"NAME"', ",", f'"{arguments_key}"', ":", r"(?=\{)"])

@@ -1,0 +1,81 @@
+import shutil
+
+import pytest
+import transformers
+from tokenizers import processors
+
+from tests.cards import save_adapter
+from tests.servers import REAL_MODEL
+from tests.tokenizer.driver import MESSAGES, ProcessorDriver
+from tokenbus_common.errors import RequestError
+
+
+@pytest.fixture(scope="module")
+def driver():
+    return ProcessorDriver.for_model(REAL_MODEL, max_total_tokens=100, max_input_tokens=60)
+
+
+def refusal(driver, **request):
+    with pytest.raises(RequestError) as caught:
+        driver.process(**request)
+    return caught.value
+
+
+@pytest.mark.parametrize("content", ["Hello", [{"type": "text", "text": "Hello"}]])
+def test_a_chat_gets_the_token_ids_that_transformers_gives(driver, content):
+    reference = transformers.AutoTokenizer.from_pretrained(driver.files.folder)
+    expected = reference.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
+    submit = driver.process(chat={"messages": [{"role": "user", "content": content}]})
+    assert submit.prompt_token_ids == expected
+
+
+def test_the_bos_token_is_never_doubled(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, bos_token="<300>")
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<300> $A", None, [("<300>", 300)])
+    tokenizer.chat_template = "{{ bos_token }}{{ messages[0].content }}"
+    tokenizer.save_pretrained(folder)
+    driver = ProcessorDriver.for_model(folder)
+
+    expected = [300, *tokenizer.encode("Hello", add_special_tokens=False)]
+    assert driver.process(prompt="Hello").prompt_token_ids == expected
+    assert driver.process(prompt="<300>Hello").prompt_token_ids == expected
+    assert driver.process(chat={"messages": MESSAGES}).prompt_token_ids == expected
+
+
+def test_the_eos_tokens_stop_a_reply_unless_they_are_ignored(driver):
+    assert driver.process(prompt="a", sampling={"stop_token_ids": [9]}).stop_token_ids == [2, 9]
+    assert driver.process(prompt="a", sampling={"stop_token_ids": [9], "ignore_eos": True}).stop_token_ids == [9]
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"prompt": ""}, "empty"),
+        ({"prompt": [1] * 61}, "the limit is 60"),
+        ({"prompt": "a" * 30000}, "30000 characters"),
+        ({"prompt": [1] * 50, "sampling": {"max_tokens": 51}}, "leaves 50"),
+        ({"prompt": [1], "sampling": {"max_tokens": 5, "min_tokens": 6}}, "min_tokens"),
+        ({"prompt": [1], "output": [1, 1], "sampling": {"max_tokens": 2}}, "already complete"),
+        ({"prompt": [49152]}, "prompt: there is no token 49152"),
+        ({"prompt": [1], "output": [49152]}, "output: there is no token"),
+        ({"prompt": [1], "sampling": {"logit_bias": {49152: 1}}}, "logit_bias"),
+        ({"prompt": [1], "sampling": {"stop_token_ids": [49152]}}, "stop_token_ids"),
+        ({"chat": {"messages": MESSAGES, "chat_template_kwargs": {"chat_template": "x"}}}, "cannot set chat_template"),
+        ({"chat": {"messages": MESSAGES, "tool_choice": "required"}}, "not among the tools"),
+        ({"prompt": "a", "sampling": {"structured_outputs": {"regex": "a"}, "min_tokens": 3}}, "min_tokens"),
+        ({"prompt": "a", "task": "embed"}, "not embeddings"),
+    ],
+)
+def test_a_bad_request_is_refused_with_its_cause(driver, fields, cause):
+    error = refusal(driver, **fields)
+    assert error.code == "invalid_request"
+    assert cause in str(error)
+
+
+def test_an_adapter_is_passed_on_by_its_index_unless_it_has_changed(tiny_model, tmp_path):
+    driver = ProcessorDriver.for_model(tiny_model, lora_adapters=f"a={save_adapter(tmp_path)},b={tmp_path}")
+    indices = [driver.process(prompt="x", model=name).adapter_index for name in (None, "model", "a", "b")]
+    assert indices == [None, None, 0, 1]
+    assert refusal(driver, prompt="x", model="c").code == "unknown_model"
+    assert refusal(driver, prompt="x", model="a", output=[1], adapter_digest="another").code == "unavailable"
