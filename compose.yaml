@@ -12,9 +12,6 @@ x-environment: &environment
 
 x-service: &service
   image: tokenbus:light
-  build:
-    context: .
-    target: light
   # Whichever service starts first makes the keys.
   entrypoint: [sh, -c, 'test -s /keys/sdk.pub || flock /keys tokenbus keygen /keys; exec tokenbus "$$@"', tokenbus]
   user: ${TOKENBUS_USER:-1000}
@@ -56,6 +53,10 @@ services:
 
   scheduler:
     <<: *service
+    # This builds the image of the other light services too. Compose cannot build one tag several times at once.
+    build:
+      context: .
+      target: light
     command: [scheduler, "${TOKENBUS_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}", --bus, "tcp://0.0.0.0:5600"]
     environment:
       <<: *environment
