@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 
 import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMAND = [sys.executable, "-m", "tokenbus_cli"]
@@ -21,7 +22,7 @@ _ports = itertools.count(20000 + os.getpid() % 500 * 20)  # below those that the
 
 
 def free_ports(count):
-    """Neighbouring ones, as a bus needs."""
+    """Ports with neighbouring numbers, as a bus needs."""
     while True:
         ports = list(itertools.islice(_ports, count))
         with suppress(OSError), ExitStack() as stack:
@@ -31,7 +32,7 @@ def free_ports(count):
 
 
 def until(condition, seconds=45):
-    """The limit only keeps a broken test from hanging."""
+    """The first true result of `condition()`. The time limit only keeps a broken test from hanging."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
@@ -40,6 +41,7 @@ def until(condition, seconds=45):
 
 
 def at_once(function, items):
+    """The function's result for each item, with a thread for each."""
     with ThreadPoolExecutor(len(items)) as threads:
         return list(threads.map(function, items))
 
@@ -52,8 +54,12 @@ class Process(psutil.Popen):
 
 
 class Gateway:
+    """The HTTP and SDK ports of a `serve` or `gateway` process."""
+
     def __init__(self, process, port, zmq_port, host="127.0.0.1"):
-        self.process, self.url, self.sdk = process, f"http://{host}:{port}", f"tcp://{host}:{zmq_port}"
+        self.process = process
+        self.url = f"http://{host}:{port}"
+        self.sdk = f"tcp://{host}:{zmq_port}"
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
 
     def healthy(self):
@@ -68,6 +74,12 @@ class Gateway:
 
     def status(self):
         return self.http.get("/status").json()
+
+    def metric(self, name):
+        """The sum of a metric's series."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = itertools.chain.from_iterable(family.samples for family in families)
+        return sum(sample.value for sample in samples if sample.name == name)
 
     def pids(self, role):
         return [member["pid"] for member in self.status()["members"] if member["role"] == role]
@@ -89,7 +101,8 @@ class Processes:
     """Starts tokenbus commands, and ends whatever is left of them."""
 
     def __init__(self, folder):
-        self._folder, self._started = folder, []
+        self._folder = folder
+        self._started = []
 
     def start(self, *arguments, env=(), prefix=()):
         log = self._folder / f"{len(self._started)}-{arguments[0]}.log"
@@ -118,10 +131,12 @@ class Processes:
 
     def __exit__(self, *_):
         running = [process for process in self._started if process.poll() is None]
-        family = [each for process in running for each in (process, *process.children(recursive=True))]
+        family = list(running)
         for process in running:
+            family += process.children(recursive=True)
             process.terminate()
-        for process in psutil.wait_procs(family, 5)[1]:
+        _, survivors = psutil.wait_procs(family, timeout=5)
+        for process in survivors:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         for process in self._started:

@@ -1,3 +1,5 @@
+"""Which packages may import which."""
+
 import ast
 from pathlib import Path
 
@@ -7,12 +9,15 @@ ROOT = Path(__file__).parent.parent
 SERVICES = ["gateway", "tokenizer", "scheduler", "worker", "detokenizer"]
 
 
-def imports(folder):
-    nodes = [node for file in (ROOT / folder).rglob("*.py") for node in ast.walk(ast.parse(file.read_text()))]
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    return {
-        name.partition(".")[0] for name in names + [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    }
+def imported_packages(folder):
+    modules = []
+    for file in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                modules += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                modules.append(node.module)
+    return {module.partition(".")[0] for module in modules}
 
 
 @pytest.mark.parametrize(
@@ -24,11 +29,11 @@ def imports(folder):
     ],
 )
 def test_no_service_imports_another(folder, allowed):
-    assert {name for name in imports(folder) if name.startswith("tokenbus")} == allowed
+    assert {name for name in imported_packages(folder) if name.startswith("tokenbus")} == allowed
 
 
 @pytest.mark.parametrize(
     "folder", ["cli", "client", "common", "services/gateway", "services/scheduler", "services/detokenizer"]
 )
-def test_the_light_parts_stay_light(folder):
-    assert not imports(folder) & {"torch", "transformers"}
+def test_the_light_services_import_neither_torch_nor_transformers(folder):
+    assert not imported_packages(folder) & {"torch", "transformers"}

@@ -19,68 +19,79 @@ from tokenbus_common.protocol.operator import ResetCache
 from tokenbus_common.protocol.output import Tokens
 from tokenbus_common.protocol.records import Route
 from tokenbus_common.protocol.request import SamplingParams
-from tokenbus_common.protocol.scheduling import Submit
+from tokenbus_common.protocol.scheduling import Failed, MetricEvent, Submit
+from tokenbus_common.protocol.steps import Step
 from tokenbus_common.settings import ModelSettings, ModelSource, RankSettings, SharedSettings, WorkerSettings
 from tokenbus_scheduler.core import Scheduler
 from tokenbus_worker.core import Worker
 
-SEEDS = int(os.environ.get("COMBINATIONS", 14))
-RECURRENT = ["lfm2", "qwen3_5_text"]
-seen = Counter()
+NUM_SEEDS = int(os.environ.get("COMBINATIONS", 14))
+RECURRENT_FAMILIES = ["lfm2", "qwen3_5_text"]
+VOCAB_SIZE = 333
+NOW = 0  # no timeout plays a part here
+features_seen = Counter()
 
 
 class Bus:
     """One scheduler and one worker. It stands in for the gateway and the detokenizer."""
 
-    def __init__(self, card, shared, **settings):
-        self.settings = WorkerSettings(device="cpu", threads=1, **settings)
-        own = MemberInfo(role="scheduler", id=HUB, host="", pid=0)
-        self.scheduler, self.ids = Scheduler(Welcome(model=card, settings=shared), own), itertools.count()
-        self.replies, self.inbox = {}, deque()
+    def __init__(self, model_info, shared, **worker_settings):
+        self.worker_settings = WorkerSettings(device="cpu", threads=1, **worker_settings)
+        scheduler_info = MemberInfo(role="scheduler", id=HUB, host="", pid=0)
+        self.scheduler = Scheduler(Welcome(model=model_info, settings=shared), scheduler_info)
+        self.ids = itertools.count()
+        self.replies = {}  # by attempt: (token id, logprob) for each token
+        self.worker_inbox = deque()
         for role in ("gateway", "detokenizer"):
-            self.tell(role, Hello(protocol=PROTOCOL, role=role, host="", pid=0))
-            self.tell(role, Ready())
+            self.tell_scheduler(role, Hello(protocol=PROTOCOL, role=role, host="", pid=0))
+            self.tell_scheduler(role, Ready())
         self.start_worker()
 
     def start_worker(self):
-        self.worker, self.worker_id = Worker(ModelSource(), self.settings, RankSettings()), f"worker{next(self.ids)}"
-        self.tell(self.worker_id, Hello(protocol=PROTOCOL, role="worker", host="", pid=0))
+        self.worker = Worker(ModelSource(), self.worker_settings, RankSettings())
+        self.worker_id = f"worker{next(self.ids)}"
+        self.tell_scheduler(self.worker_id, Hello(protocol=PROTOCOL, role="worker", host="", pid=0))
 
     def kill_worker(self):
-        self.inbox.clear()
-        self.tell(self.worker_id, MemberLeft(reason="killed"))
+        self.worker_inbox.clear()
+        self.tell_scheduler(self.worker_id, MemberLeft(reason="killed"))
         self.start_worker()
 
-    def tell(self, sender, message):
-        for receiver, letter in [*self.scheduler.receive(sender, message, 0), *self.scheduler.tick(0)]:
-            assert letter.type != "failed", letter
+    def tell_scheduler(self, sender, message):
+        outbox = [*self.scheduler.receive(sender, message, NOW), *self.scheduler.tick(NOW)]
+        for receiver, sent in outbox:
+            assert not isinstance(sent, Failed), sent
             if receiver.startswith("worker"):
-                self.inbox.append(letter.model_copy(deep=True))
-            elif isinstance(letter, Tokens):
-                for row, (attempt, token) in enumerate(zip(letter.attempts, letter.token_ids, strict=True)):
-                    self.replies[attempt].append((token, letter.logprobs[row].logprob))
-            elif letter.type == "metric_event":
-                seen.update({letter.event: 1, "accepted": letter.num_accepted_tokens})
+                self.worker_inbox.append(sent.model_copy(deep=True))
+            elif isinstance(sent, Tokens):
+                for row, attempt in enumerate(sent.attempts):
+                    self.replies[attempt].append((sent.token_ids[row], sent.logprobs[row].logprob))
+            elif isinstance(sent, MetricEvent):
+                features_seen.update({sent.event: 1, "accepted": sent.num_accepted_tokens})
 
-    def serve(self, requests, kill_at=None):
+    def run_worker_once(self):
+        if self.worker_inbox:
+            message = self.worker_inbox.popleft()
+            if isinstance(message, Step):
+                features_seen.update(swaps_in=len(message.swaps_in), state_copies=len(message.state_copies))
+            outbox = self.worker.receive(HUB, message, NOW)
+        else:
+            outbox = self.worker.tick(NOW)
+            assert outbox, "requests are left, and nothing is under way"
+        for _, sent in outbox:
+            self.tell_scheduler(self.worker_id, sent)
+
+    def serve(self, requests, kill_at_turn=None):
         attempts = [next(self.ids) for _ in requests]
         for attempt, request in zip(attempts, requests, strict=True):
             self.replies[attempt] = []
             route = Route(request_id="", attempt=attempt, gateway="gateway", detokenizer="detokenizer")
-            self.tell("gateway", Submit(route=route, output_token_ids=[], recovery_timeout=9, **request))
+            self.tell_scheduler("gateway", Submit(route=route, output_token_ids=[], recovery_timeout=9, **request))
         turns = itertools.count()
-        while self.scheduler.sequences or self.inbox or self.worker.poll_timeout() == 0:
-            if next(turns) == kill_at:
+        while self.scheduler.sequences or self.worker_inbox or self.worker.poll_timeout() == 0:
+            if next(turns) == kill_at_turn:
                 self.kill_worker()
-            if self.inbox:
-                letter = self.inbox.popleft()
-                seen.update(name for name in ("swaps_in", "state_copies") if getattr(letter, name, None))
-                mail = self.worker.receive(HUB, letter, 0)
-            else:
-                mail = self.worker.tick(0)
-                assert mail, "requests are left, and nothing is under way"
-            for _, letter in mail:
-                self.tell(self.worker_id, letter)
+            self.run_worker_once()
         return [self.replies[attempt] for attempt in attempts]
 
 
@@ -104,38 +115,51 @@ def draw_request(rng, prefix, adapters):
     return {
         "prompt_token_ids": prefix[: rng.choice([1, 33, 60])] + rng.choices(range(3), k=rng.randint(1, 20)),
         "sampling": sampling.model_copy(update={"watermark": rng.random() < 0.3}),
-        "stop_token_ids": rng.sample(range(333), 3),
+        "stop_token_ids": rng.sample(range(VOCAB_SIZE), 3),
         "adapter_index": rng.choice([None, 0, 1]) if adapters else None,
     }
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
-def test_no_combination_changes_a_token_or_a_score(model_of, seed):
-    rng, family = random.Random(seed), sorted(FAMILY_SETTINGS)[seed % len(FAMILY_SETTINGS)]
+@pytest.mark.parametrize("seed", range(NUM_SEEDS))
+def test_no_combination_changes_a_token_or_a_logprob(model_of, seed):
+    rng = random.Random(seed)
+    family = sorted(FAMILY_SETTINGS)[seed % len(FAMILY_SETTINGS)]
     model = model_of(family)
     adapters = rng.choice([None, f"a={model.parent / '2'},b={model.parent / '5'}"])
-    card = ModelFiles(str(model), None).model_info("model", ModelSettings(max_total_tokens=160, lora_adapters=adapters))
-    numbers = {"quantize": rng.choice([None, "int8", "int4"]), "kv_cache_dtype": rng.choice(["auto", "int8", "fp8"])}
+    info = ModelFiles(str(model), None).model_info("model", ModelSettings(max_total_tokens=160, lora_adapters=adapters))
+    numerics = {"quantize": rng.choice([None, "int8", "int4"]), "kv_cache_dtype": rng.choice(["auto", "int8", "fp8"])}
     features = {"kv_cache_tokens": rng.choice([160, 240, 2000]), "swap_space": rng.choice([0, 1e-4, 1e-2])}
-    if family not in RECURRENT and rng.random() < 0.8:
+    if family not in RECURRENT_FAMILIES and rng.random() < 0.8:
         features |= {"speculate": rng.choice([1, 4, 9]), "draft_model": rng.choice([None, str(model)])}
     limits = SharedSettings(max_batch_size=rng.choice([2, 8]), max_batch_tokens=rng.choice([7, 48, 256]))
-    prefix = rng.choices(range(333), k=10) * 6
+    prefix = rng.choices(range(VOCAB_SIZE), k=10) * 6
     requests = [draw_request(rng, prefix, adapters) for _ in range(8)]
+    kill_at_turn = rng.choice([None, rng.randint(5, 80)])
 
-    got = Bus(card, limits, **numbers, **features).serve(requests * 2, rng.choice([None, rng.randint(5, 80)]))
-    plain = Bus(card, SharedSettings(), **numbers, kv_cache_tokens=2000)
-    oracle = Bus(card, SharedSettings(), **numbers, kv_cache_tokens=2000, backend="reference")
+    combined = Bus(info, limits, **numerics, **features).serve(requests * 2, kill_at_turn)
+    plain = Bus(info, SharedSettings(), **numerics, kv_cache_tokens=2000)
+    reference = Bus(info, SharedSettings(), **numerics, kv_cache_tokens=2000, backend="reference")
     errors = []
     for index, request in enumerate(requests):
-        plain.tell("gateway", ResetCache())
+        plain.tell_scheduler("gateway", ResetCache())
         (alone,) = plain.serve([request])
-        assert got[index] == got[index + len(requests)] == alone
-        first = {**request, "sampling": request["sampling"].model_copy(update={"max_tokens": 1})}
-        (((token, logprob),),) = oracle.serve([first])
-        errors.append(abs(logprob - alone[0][1]) + (token != alone[0][0]))
-    assert torch.tensor(errors).median() < (0.15 if numbers["kv_cache_dtype"] == "fp8" else 0.03)
+        assert combined[index] == alone
+        assert combined[index + len(requests)] == alone
+        errors.append(first_token_error(reference, request, alone))
+    tolerance = 0.15 if numerics["kv_cache_dtype"] == "fp8" else 0.03
+    assert torch.tensor(errors).median() < tolerance
+
+
+def first_token_error(reference, request, reply):
+    """How far the first logprob is from the `reference` backend's. Another token counts as a further 1."""
+    one_token = request["sampling"].model_copy(update={"max_tokens": 1})
+    (reference_reply,) = reference.serve([{**request, "sampling": one_token}])
+    expected_token_id, expected_logprob = reference_reply[0]
+    token_id, logprob = reply[0]
+    error = abs(logprob - expected_logprob)
+    return error if token_id == expected_token_id else error + 1
 
 
 def test_the_seeds_above_have_reached_every_feature():
-    assert all(seen[each] for each in ("accepted", "swaps_in", "state_copies", "preempted", "recovered")), seen
+    for feature in ("accepted", "swaps_in", "state_copies", "preempted", "recovered"):
+        assert features_seen[feature], feature

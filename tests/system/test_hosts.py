@@ -27,6 +27,7 @@ def ip(command):
 
 @pytest.fixture
 def hosts():
+    """For each host, the prefix that runs a command there."""
     if not shutil.which("ip"):
         pytest.skip("needs the ip command of iproute2")
     names = [f"tokenbus-{os.getpid()}-{side}" for side in ("head", "far")]
@@ -46,8 +47,10 @@ def hosts():
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
 
 
-def test_a_stream_outlives_a_cut_link_and_a_stranger_is_kept_out(hosts, processes, tiny_model, tmp_path):
-    (head, far), ours, theirs = hosts, tmp_path / "ours", tmp_path / "theirs"
+def test_a_stream_outlives_a_pulled_cable_and_a_stranger_is_kept_out(hosts, processes, tiny_model, tmp_path):
+    head, far = hosts
+    ours = tmp_path / "ours"
+    theirs = tmp_path / "theirs"
     for folder in (ours, theirs):
         generate_keys(folder)
     bus = ["--bus", BUS, "--bus-key", ours / "bus.key"]
@@ -69,7 +72,8 @@ def test_a_stream_outlives_a_cut_link_and_a_stranger_is_kept_out(hosts, processe
     expected = reply()
     assert expected.count(",") == 3999
     assert reply(pull_the_cable) == expected
-    assert (worker.output().count("loaded"), server.output().count("worker joined")) == (1, 2)
+    assert worker.output().count("loaded") == 1
+    assert server.output().count("worker joined") == 2
     for key in (["--bus-key", theirs / "bus.key"], ["--insecure-bus"]):
         stranger = processes.start("detokenizer", "--bus", BUS, *key, prefix=far)
         until(lambda stranger=stranger: "the handshake was refused" in stranger.output())

@@ -2,16 +2,18 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
 
 from tests.models import save_tiny_model, transformers_logits
 from tests.servers import Processes, until
-from tests.system.streams import FIELDS, texts
+from tests.system.streams import FIELDS, NUM_STREAMS, texts
 from tokenbus import Client
 
-ROLES = ["tokenizer", "scheduler", "worker", "detokenizer"]
+each_fault = pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=lambda fault: fault.name)
 
 
 @pytest.fixture(scope="module")
@@ -26,15 +28,42 @@ def expected(server):
     return texts(server.ready())
 
 
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=lambda each: each.name)
-@pytest.mark.parametrize("role", ROLES)
+@contextmanager
+def recovering(server):
+    """Fails unless a request recovers within the block: streams that end before a fault would prove nothing."""
+    before = server.metric("tokenbus_recoveries_total")
+    yield
+    assert server.metric("tokenbus_recoveries_total") > before
+
+
+def wait_until_replaced(server, role, victim):
+    until(lambda: server.pids(role) not in ([], [victim]))
+    until(lambda: server.status()["blocks"]["used"] == 0)
+
+
+@each_fault
+@pytest.mark.parametrize("role", ["scheduler", "worker", "detokenizer"])
 def test_streams_outlive_a_service(server, expected, role, fault):
     (victim,) = server.ready().pids(role)
-    assert texts(server, lambda: os.kill(victim, fault)) == expected
-    until(lambda: server.pids(role) not in ([], [victim]) and server.status()["blocks"]["used"] == 0)
+    with recovering(server):
+        assert texts(server, lambda: os.kill(victim, fault)) == expected
+    wait_until_replaced(server, role, victim)
 
 
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=lambda each: each.name)
+@each_fault
+def test_requests_outlive_the_tokenizer_that_holds_them(server, expected, fault):
+    """A request leaves the tokenizer before its first token, so the tokenizer is frozen until all have reached it."""
+    (victim,) = server.ready().pids("tokenizer")
+    with recovering(server), ThreadPoolExecutor() as threads:
+        os.kill(victim, signal.SIGSTOP)
+        replies = threads.submit(texts, server)
+        until(lambda: server.metric("tokenbus_open_requests") == NUM_STREAMS)
+        os.kill(victim, fault)
+        assert replies.result() == expected
+    wait_until_replaced(server, "tokenizer", victim)
+
+
+@each_fault
 def test_an_sdk_stream_outlives_its_gateway(server, expected, fault):
     (victim,) = server.ready().pids("gateway")
     with Client(server.sdk) as client:
@@ -42,6 +71,38 @@ def test_an_sdk_stream_outlives_its_gateway(server, expected, fault):
         first = next(stream).text
         os.kill(victim, fault)
         assert first + "".join(piece.text for piece in stream) == expected[0]
+    num_tokens_of_new_gateway = server.metric("tokenbus_generation_tokens_total")
+    assert 0 < num_tokens_of_new_gateway < FIELDS["max_tokens"]
+
+
+def test_a_forced_call_with_logprobs_outlives_each_service(server):
+    long_word = {"type": "string", "pattern": "^[a-z]{600}$"}
+    parameters = {"properties": {"a": long_word}, "required": ["a"], "additionalProperties": False}
+    fields = {
+        "tools": [{"function": {"name": "say", "parameters": parameters}}],
+        "tool_choice": {"function": {"name": "say"}},
+        "seed": 1,
+        "logprobs": 1,
+        "echo": True,
+    }
+    with Client(server.sdk) as client:
+
+        def pieces(role_to_kill=None):
+            victims = server.ready().pids(role_to_kill)
+            stream = client.stream_chat([{"role": "user", "content": "Hi"}], **fields)
+            early = [next(stream) for _ in range(60)]  # into the arguments
+            for victim in victims:
+                os.kill(victim, signal.SIGKILL)
+            return [replace(piece, usage=None) for piece in (*early, *stream)]
+
+        undisturbed = pieces()
+        assert undisturbed[0].prompt_logprobs
+        assert undisturbed[-1].finish_reason == "tool_calls"
+        for role in ("detokenizer", "worker"):
+            with recovering(server):
+                assert pieces(role) == undisturbed, role
+        assert pieces("gateway") == undisturbed
+        assert 0 < server.metric("tokenbus_generation_tokens_total") < len(undisturbed)
 
 
 def test_sigterm_lets_open_streams_finish_and_refuses_new_ones(server, expected):
@@ -63,41 +124,21 @@ def test_a_drain_that_runs_out_of_time_ends_its_streams_with_an_error(processes,
     assert server.process.wait(60) == 0
 
 
-def test_ranks_compute_the_model_and_meet_anew_when_one_is_killed(processes, tmp_path):
+def test_two_ranks_compute_the_model_and_form_a_new_group_when_one_is_killed(processes, tmp_path):
     folder = save_tiny_model(tmp_path / "model", attention_bias=True, mlp_bias=True)
-    features = "--speculate", 3, "--draft-model", folder, "--kv-cache-tokens", 128, "--swap-space", 0.01
+    features = ["--speculate", 3, "--draft-model", folder, "--kv-cache-tokens", 128, "--swap-space", 0.01]
     server = processes.gateway("serve", folder, "--device", "cpu", "--tensor-parallel", 2, *features).ready()
+
     prompt = list(range(0, 333, 9))
-    tokens = server.choice(prompt, temperature=0, ignore_eos=True, return_token_ids=True)["token_ids"]
-    logits = transformers_logits(folder, prompt + tokens)[len(prompt) - 1 : -1]
-    assert (logits.max(1).values - logits[range(16), tokens]).max() < 0.03
-    expected, (survivor, *_, victim) = texts(server, max_tokens=60), server.pids("worker")
-    assert texts(server, lambda: os.kill(victim, signal.SIGKILL), max_tokens=60) == expected
-    assert until(lambda: victim not in server.pids("worker") and server.pids("worker"))[0] == survivor
-    assert "tokenbus_accepted_draft_tokens_total 0.0" not in server.http.get("/metrics").text
+    token_ids = server.choice(prompt, temperature=0, ignore_eos=True, return_token_ids=True)["token_ids"]
+    logits = transformers_logits(folder, prompt + token_ids)[len(prompt) - 1 : -1]
+    chosen_logits = logits[range(len(token_ids)), token_ids]
+    assert (logits.max(1).values - chosen_logits).max() < 0.03
 
-
-def test_grammar_calls_and_scores_outlive_each_service(processes, tiny_model):
-    server = processes.gateway("serve", tiny_model, "--device", "cpu").ready()
-    word = {"type": "string", "pattern": "^[a-z]{600}$"}
-    tool = {
-        "function": {
-            "name": "say",
-            "parameters": {"properties": {"a": word}, "required": ["a"], "additionalProperties": False},
-        }
-    }
-    fields = {"tools": [tool], "tool_choice": {"function": {"name": "say"}}, "seed": 1, "logprobs": 1, "echo": True}
-    with Client(server.sdk) as client:
-
-        def pieces(role=None):
-            victims = server.ready().pids(role)
-            stream = client.stream_chat([{"role": "user", "content": "Hi"}], **fields)
-            early = [next(stream) for _ in range(60)]  # into the arguments
-            for victim in victims:
-                os.kill(victim, signal.SIGKILL)
-            return [replace(piece, usage=None) for piece in (*early, *stream)]
-
-        expected = pieces()
-        assert (expected[-1].finish_reason, bool(expected[0].prompt_logprobs)) == ("tool_calls", True)
-        for role in ("detokenizer", "worker", "gateway"):
-            assert pieces(role) == expected, role
+    expected = texts(server, max_tokens=60)
+    survivor, victim = server.pids("worker")
+    with recovering(server):
+        assert texts(server, lambda: os.kill(victim, signal.SIGKILL), max_tokens=60) == expected
+    until(lambda: victim not in server.pids("worker"))
+    assert until(lambda: server.pids("worker"))[0] == survivor
+    assert server.metric("tokenbus_accepted_draft_tokens_total") > 0

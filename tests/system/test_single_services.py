@@ -24,8 +24,8 @@ def test_members_start_in_any_order_and_are_replaced_under_way(processes, tiny_m
         processes.start(*command, *bus)
     until(lambda: len(first.status()["members"]) == 9)
 
-    assert texts(second.ready(), lambda: [each.terminate() for each in old]) == expected
-    assert [each.wait(60) for each in old] == [0, 0, 0]
+    assert texts(second.ready(), lambda: [process.terminate() for process in old]) == expected
+    assert [process.wait(60) for process in old] == [0, 0, 0]
 
     with Client([first.sdk, second.sdk], server_key=(tmp_path / "sdk.pub").read_text()) as client:
         stream = client.stream("Hello", seed=0, **FIELDS)
@@ -45,8 +45,9 @@ def test_a_device_plug_in_serves_a_request(processes, tmp_path):
     (tmp_path / "config.json").write_text(CONFIG)  # and nothing else: random weights need no other file
     server = processes.gateway("serve", tmp_path, "--load-format", "random", env={"PYTHONPATH": str(tmp_path / "site")})
     choice = server.ready().choice("Hello", max_tokens=2, logit_bias={300: 100}, return_token_ids=True)
-    assert (choice["text"], choice["token_ids"]) == ("<300><300>", [300, 300])
-    assert server.status()["blocks"]["total"] == 63  # what the plug-in has room for
+    assert choice["text"] == "<300><300>"
+    assert choice["token_ids"] == [300, 300]
+    assert server.status()["blocks"]["total"] == 63  # as many as fit in the plug-in's free memory
 
 
 CONFIG = """{"model_type": "qwen3", "vocab_size": 400, "hidden_size": 32, "intermediate_size": 32, "head_dim": 16,
