@@ -13,14 +13,14 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from tokenbus_cli.bench.figures import Result
-from tokenbus_cli.bench.files import Files
+from tokenbus_cli.bench.report.files import OutputFiles
+from tokenbus_cli.bench.report.table import print_result
+from tokenbus_cli.bench.rounds import run_rounds
 from tokenbus_cli.bench.run import connect
 from tokenbus_cli.bench.settings import AccessSettings, LoadSettings, RequestSettings, RoundSettings, check_timed_tokens
-from tokenbus_cli.bench.table import print_result
-from tokenbus_cli.bench.turns import take_turns
 from tokenbus_common.errors import FatalError
 
-INTERRUPTED = 130
+EXIT_INTERRUPTED = 130
 
 
 def bench(
@@ -43,15 +43,18 @@ def bench(
         plot: Draw them in this .png, .svg or .pdf file. It needs matplotlib.
         title: The plot's title, such as the model and the machine.
     """
-    targets, wording = access.servers(servers), request.wording()
-    loads = {name: replace(each, token_ids=request.id_span()) for name, each in load.chosen().items()}
-    check_timed_tokens(loads, turns=len(targets) * rounds.rounds)
-    files = Files(json, plot, title)
-    _allow_many_connections()
-    console, results = Console(highlight=False), dict[str, Result]()
-    console.width = console.width if console.is_terminal else 200
-    about = {name: {"url": server.url, "model": server.model} for name, server in targets.items()}
+    targets = access.servers(servers)
+    wording = request.wording()
+    loads = {name: replace(chosen, token_ids=request.token_id_span()) for name, chosen in load.chosen().items()}
+    check_timed_tokens(loads, num_turns=len(targets) * rounds.rounds)
+    files = OutputFiles(json, plot, title)
+    _raise_open_file_limit()
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = 200
     progress = _progress_bar()
+    server_facts = {name: {"url": server.url, "model": server.model} for name, server in targets.items()}
+    results: dict[str, Result] = {}
 
     def report(name: str, result: Result) -> None:
         results[name] = result
@@ -61,35 +64,40 @@ def bench(
 
     async def measure() -> None:
         async with AsyncExitStack() as stack:
-            drivers = {}
+            generators = {}
             for name, server in targets.items():
-                drivers[name] = await stack.enter_async_context(connect(server, wording, rounds.timeout))
-                about[name]["model"] = drivers[name].caller.model
-            await take_turns(drivers, loads, rounds, progress, report)
+                generators[name] = await stack.enter_async_context(connect(server, wording, rounds.timeout))
+                server_facts[name]["model"] = generators[name].client.model
+            await run_rounds(generators, loads, rounds, progress, report)
 
     with suppress(KeyboardInterrupt), progress:
         uvloop.run(measure())
-    complete = len(results) == len(loads)
+    is_complete = len(results) == len(loads)
     if results:
-        files.write({"servers": about, **dict(rounds), **asdict(wording), "complete": complete}, results)
-    if not complete:
+        method = {"servers": server_facts, **dict(rounds), **asdict(wording), "complete": is_complete}
+        files.write(method, results)
+    if not is_complete:
         print(f"tokenbus: interrupted after {len(results)} of {len(loads)} loads", file=sys.stderr)
-        sys.exit(INTERRUPTED)
-    figures = [each for result in results.values() for each in result.servers.values()]
-    if bad := sum(each.failed + each.wrong_length for each in figures):
-        raise FatalError(f"{bad:,} requests failed or had the wrong length, and are not in the figures")
+        sys.exit(EXIT_INTERRUPTED)
+    if num_bad := sum(result.num_bad_replies for result in results.values()):
+        raise FatalError(f"{num_bad:,} requests failed or had the wrong length, and are not in the figures")
 
 
 def _progress_bar() -> Progress:
-    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
-    console, quiet = Console(stderr=True), not sys.stderr.isatty()
-    # Drawing takes the cores that are being measured.
     return Progress(
-        *columns, console=console, disable=quiet, transient=True, refresh_per_second=2, redirect_stdout=False
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}"),
+        console=Console(stderr=True),
+        disable=not sys.stderr.isatty(),
+        transient=True,
+        refresh_per_second=2,  # drawing takes time from the cores that are being measured
+        redirect_stdout=False,
     )
 
 
-def _allow_many_connections() -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # then the requests beyond the limit fail, and say so
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+def _raise_open_file_limit() -> None:
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # the requests beyond the limit then fail, and say why
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

@@ -1,4 +1,4 @@
-"""What the rounds of a load come to."""
+"""The figures of a load, summed up over its rounds. Their field names are the keys of `--json`."""
 
 from array import array
 from collections import Counter
@@ -20,7 +20,7 @@ class Percentiles:
 
 @dataclass(frozen=True)
 class Figures:
-    """One server's. Speeds are medians over the rounds; percentiles and counts are over all of them together."""
+    """One server's figures. Speeds are medians over the rounds; percentiles and counts are over all rounds."""
 
     tokens_per_second: float
     tokens_per_second_by_round: list[float]
@@ -46,21 +46,25 @@ class Result:
     load: Load
     servers: dict[str, Figures]
 
+    @property
+    def num_bad_replies(self) -> int:
+        return sum(figures.failed + figures.wrong_length for figures in self.servers.values())
+
 
 def summarize(load: Load, runs: dict[str, list[Run]]) -> Result:
-    first = next(iter(runs.values()))
-    return Result(load, {name: _figures(each, first) for name, each in runs.items()})
+    """`runs` has each server's rounds. The first server is the baseline of the ratios."""
+    baseline = next(iter(runs.values()))
+    return Result(load, {server: _figures(rounds, baseline) for server, rounds in runs.items()})
 
 
-def _figures(runs: list[Run], first: list[Run]) -> Figures:
-    clean = [(run, other) for run, other in zip(runs, first, strict=True) if not run.problems and not other.problems]
-    ratios = [run.tokens_per_second / other.tokens_per_second for run, other in clean if other.tokens]
+def _figures(runs: list[Run], baseline: list[Run]) -> Figures:
     speeds = [run.tokens_per_second for run in runs]
+    problems = sum((run.problems for run in runs), Counter[str]())
     return Figures(
         tokens_per_second=median(speeds),
         tokens_per_second_by_round=speeds,
         requests_per_second=median(run.requests_per_second for run in runs),
-        ratio=median(ratios) if ratios else None,
+        ratio=_median_ratio(runs, baseline),
         first_token_ms=_percentiles([run.first_token_seconds for run in runs]),
         gap_ms=_percentiles([run.gap_seconds for run in runs]),
         answered=sum(run.answered for run in runs),
@@ -73,17 +77,32 @@ def _figures(runs: list[Run], first: list[Run]) -> Figures:
         prompt_tokens=sum(run.prompt_tokens for run in runs),
         cached_tokens=sum(run.cached_tokens for run in runs),
         generator_cores=sum(run.cpu_seconds for run in runs) / sum(run.seconds for run in runs),
-        problems=dict(sum((run.problems for run in runs), Counter[str]()).most_common()),
+        problems=dict(problems.most_common()),
     )
 
 
-def _percentiles(rounds: "list[array[float]]") -> Percentiles | None:
-    seconds = np.concatenate([np.asarray(each) for each in rounds])
+def _median_ratio(runs: list[Run], baseline: list[Run]) -> float | None:
+    ratios = []
+    for run, baseline_run in zip(runs, baseline, strict=True):
+        is_clean = not run.problems and not baseline_run.problems
+        if is_clean and baseline_run.tokens:
+            ratios.append(run.tokens_per_second / baseline_run.tokens_per_second)
+    return median(ratios) if ratios else None
+
+
+def _percentiles(seconds_by_round: "list[array[float]]") -> Percentiles | None:
+    """In milliseconds, over all rounds together."""
+    seconds = np.concatenate([np.asarray(values) for values in seconds_by_round])
     if not seconds.size:
         return None
-    return Percentiles(*(1000 * float(each) for each in np.percentile(seconds, [50, 90, 99], overwrite_input=True)))
+    p50, p90, p99 = np.percentile(seconds, [50, 90, 99], overwrite_input=True).tolist()
+    return Percentiles(1000 * p50, 1000 * p90, 1000 * p99)
 
 
-def short(value: float) -> str:
-    """Three digits, or all those before the point."""
-    return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
+def format_figure(value: float) -> str:
+    """Three significant digits, or all the digits before the point."""
+    if value >= 99.95:
+        return f"{value:,.0f}"
+    if value >= 9.995:
+        return f"{value:.1f}"
+    return f"{value:.2f}"

@@ -8,9 +8,11 @@ Span = tuple[int, int]  # the least and the most
 
 
 class Job(NamedTuple):
+    """One request of a load."""
+
     prompt: list[int]
     length: int  # of the reply
-    due: float = 0.0  # seconds into the run, at an arrival rate
+    due: float = 0.0  # with an arrival rate: the seconds into the run at which the request starts
 
 
 @dataclass(frozen=True)
@@ -29,30 +31,36 @@ class Load:
 
     def jobs(self, rng: random.Random) -> list[Job]:
         """Random tokens, so that nothing is cached from an earlier run."""
-        ids = list(range(self.token_ids[0], self.token_ids[1] + 1))  # so that the prompts share these objects
-        prefix, jobs, due = rng.choices(ids, k=self.common_prefix), [], 0.0
-        sizes = [(rng.randint(*self.prompt_tokens), rng.randint(*self.reply_tokens)) for _ in range(self.requests)]
-        for prompt, reply in sizes:
-            jobs.append(Job(prefix + rng.choices(ids, k=prompt), reply, due))
-            due += rng.expovariate(self.rate) if self.rate else 0
+        lowest, highest = self.token_ids
+        token_ids = list(range(lowest, highest + 1))  # a list, so that the prompts share the integer objects
+        prefix = rng.choices(token_ids, k=self.common_prefix)
+        lengths = [(rng.randint(*self.prompt_tokens), rng.randint(*self.reply_tokens)) for _ in range(self.requests)]
+        jobs = []
+        due = 0.0
+        for prompt_length, reply_length in lengths:
+            jobs.append(Job(prefix + rng.choices(token_ids, k=prompt_length), reply_length, due))
+            if self.rate:
+                due += rng.expovariate(self.rate)
         return jobs
 
     def describe(self) -> tuple[str, str]:
-        """Its pace and its sizes."""
+        """Two phrases: how the requests arrive, and how long they are."""
         pace = f"{self.rate:g} a second" if self.rate else f"{self.concurrency:,} at once"
+        arrivals = f"{self.requests:,} requests, {pace}" if self.requests > 1 else "1 request"
         prefix = f"{self.common_prefix:,} common + " if self.common_prefix else ""
-        sizes = f"{prefix}{_span(self.prompt_tokens)} in, {_span(self.reply_tokens)} out"
-        return f"{self.requests:,} requests, {pace}" if self.requests > 1 else "1 request", sizes
+        lengths = f"{prefix}{_format_span(self.prompt_tokens)} in, {_format_span(self.reply_tokens)} out"
+        return arrivals, lengths
 
 
-def _span(span: Span) -> str:
-    return "-".join(f"{end:,}" for end in dict.fromkeys(span))
+def _format_span(span: Span) -> str:
+    least, most = span
+    return f"{least:,}" if least == most else f"{least:,}-{most:,}"
 
 
 LOADS = {
-    "solo": Load(2, 1, (32, 32), (128, 128)),
-    "few": Load(8, 4, (32, 96), (64, 128)),
-    "crowd": Load(32, 16, (32, 128), (32, 128)),
-    "prefix": Load(16, 8, (16, 48), (32, 64), common_prefix=768),
-    "long": Load(1, 1, (2048, 2048), (64, 64)),
+    "solo": Load(requests=2, concurrency=1, prompt_tokens=(32, 32), reply_tokens=(128, 128)),
+    "few": Load(requests=8, concurrency=4, prompt_tokens=(32, 96), reply_tokens=(64, 128)),
+    "crowd": Load(requests=32, concurrency=16, prompt_tokens=(32, 128), reply_tokens=(32, 128)),
+    "prefix": Load(requests=16, concurrency=8, prompt_tokens=(16, 48), reply_tokens=(32, 64), common_prefix=768),
+    "long": Load(requests=1, concurrency=1, prompt_tokens=(2048, 2048), reply_tokens=(64, 64)),
 }

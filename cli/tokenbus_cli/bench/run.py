@@ -12,20 +12,22 @@ from operator import sub
 
 import uvloop
 
-from tokenbus_cli.bench.interface import ANSWER_SECONDS, Caller, Reply, ReplyError, Server
+from tokenbus_cli.bench.clients.interface import BenchClient, Reply, ReplyError, Server
+from tokenbus_cli.bench.clients.openai import OpenAIClient
+from tokenbus_cli.bench.clients.sdk import SdkClient
 from tokenbus_cli.bench.load import Job, Load
-from tokenbus_cli.bench.openai import OpenAICaller
-from tokenbus_cli.bench.sdk import SdkCaller
 from tokenbus_cli.bench.wording import Wording
 from tokenbus_common.errors import FatalError
 
 TIMEOUT_SECONDS = 600.0
-MAX_PROBLEMS, MAX_PROBLEM_LENGTH = 8, 300  # a server's messages may all differ
+CONNECT_SECONDS = 5.0
+MAX_PROBLEMS = 8  # distinct messages of a run; a server's messages may all differ
+MAX_PROBLEM_LENGTH = 300
 
 
 @dataclass
 class Run:
-    """Failed requests and replies of the wrong length take their time, and add to no figure but their counts."""
+    """The totals of one run. A failed request or a reply of the wrong length adds only its time and its count."""
 
     seconds: float = 0.0
     cpu_seconds: float = 0.0  # the load generator's
@@ -49,98 +51,119 @@ class Run:
     def requests_per_second(self) -> float:
         return self.answered / self.seconds
 
-    def add_reply(self, job: Job, reply: Reply, sent: float, allow_eos: bool) -> None:
-        arrivals = reply.arrivals
-        tokens = len(arrivals) if reply.tokens is None else reply.tokens
-        early = allow_eos and tokens < job.length and reply.finish_reason != "length"
-        # Without a usage only the finish reason tells: a piece may hold several tokens.
-        whole = reply.finish_reason == "length" if reply.tokens is None else tokens == job.length
-        if not (whole or early):
+    def add_reply(self, job: Job, reply: Reply, start_time: float, allow_eos: bool) -> None:
+        arrival_times = reply.arrival_times
+        if reply.num_output_tokens is None:
+            num_tokens = len(arrival_times)
+            has_full_length = (
+                reply.finish_reason == "length"
+            )  # a chunk may hold several tokens, so the count is no proof
+        else:
+            num_tokens = reply.num_output_tokens
+            has_full_length = num_tokens == job.length
+        ended_early = allow_eos and num_tokens < job.length and reply.finish_reason != "length"
+        if not has_full_length and not ended_early:
             self.wrong_length += 1
-            self._note(f"too {'long' if tokens > job.length else 'short'}, with finish_reason {reply.finish_reason}")
+            direction = "long" if num_tokens > job.length else "short"
+            self._add_problem(f"too {direction}, with finish_reason {reply.finish_reason}")
             return
         self.answered += 1
-        self.ended_early += early
-        self.without_usage += reply.tokens is None
-        self.tokens += tokens
-        self.prompt_tokens += reply.prompt_tokens
-        self.cached_tokens += reply.cached_tokens
-        self.first_token_seconds.append(arrivals[0] - sent)
-        self.gap_seconds.extend(map(sub, arrivals[1:], arrivals))
+        if ended_early:
+            self.ended_early += 1
+        if reply.num_output_tokens is None:
+            self.without_usage += 1
+        self.tokens += num_tokens
+        self.prompt_tokens += reply.num_prompt_tokens
+        self.cached_tokens += reply.num_cached_tokens
+        self.first_token_seconds.append(arrival_times[0] - start_time)
+        self.gap_seconds.extend(map(sub, arrival_times[1:], arrival_times))
 
     def add_failure(self, problem: str) -> None:
         self.failed += 1
-        self._note(problem)
+        self._add_problem(problem)
 
-    def _note(self, problem: str) -> None:
-        problem = _one_line(problem)
-        self.problems[problem if problem in self.problems or len(self.problems) < MAX_PROBLEMS else "others"] += 1
+    def _add_problem(self, problem: str) -> None:
+        problem = _printable_line(problem)
+        if problem not in self.problems and len(self.problems) >= MAX_PROBLEMS:
+            problem = "others"
+        self.problems[problem] += 1
 
 
 @dataclass(frozen=True)
-class Driver:
-    caller: Caller
+class LoadGenerator:
+    """Sends jobs to one server, and times them."""
+
+    client: BenchClient
     allow_eos: bool
     timeout: float
 
-    async def run(self, jobs: list[Job], concurrency: int | None, advance: Callable[[], None] = lambda: None) -> Run:
-        """With no concurrency, each job starts when it is due."""
-        run, backlog = Run(), iter(jobs)
+    async def run(self, jobs: list[Job], concurrency: int | None, on_done: Callable[[], None] = lambda: None) -> Run:
+        """With no concurrency, each job starts when it is due. `on_done` is called as each job ends."""
+        run = Run()
+        remaining_jobs = iter(jobs)
 
-        async def ask(job: Job, sent: float) -> None:
+        async def send(job: Job, start_time: float) -> None:
             try:
                 async with asyncio.timeout(self.timeout):
-                    run.add_reply(job, await self.caller.ask(job), sent, self.allow_eos)
+                    reply = await self.client.generate(job)
+                run.add_reply(job, reply, start_time, self.allow_eos)
             except ReplyError as error:
                 run.add_failure(str(error))
             except TimeoutError:
                 run.add_failure(f"not complete after {self.timeout:g} s")
-            advance()
+            on_done()
 
-        async def user() -> None:
-            for job in backlog:
-                await ask(job, time.perf_counter())
+        async def send_one_by_one() -> None:
+            for job in remaining_jobs:
+                await send(job, time.perf_counter())
 
-        began, cpu_before = time.perf_counter(), time.process_time()
+        began = time.perf_counter()
+        cpu_before = time.process_time()
         async with asyncio.TaskGroup() as tasks:
             if concurrency:
                 for _ in range(concurrency):
-                    tasks.create_task(user())
+                    tasks.create_task(send_one_by_one())
             else:
-                for job in backlog:
-                    await asyncio.sleep(began + job.due - time.perf_counter())
-                    # A request that starts late has waited since it was due; the loop's timers may be early, too.
-                    tasks.create_task(ask(job, min(began + job.due, time.perf_counter())))
-        run.seconds, run.cpu_seconds = time.perf_counter() - began, time.process_time() - cpu_before
+                for job in remaining_jobs:
+                    due = began + job.due
+                    await asyncio.sleep(due - time.perf_counter())
+                    # A request that starts late has waited since it was due. The loop's timers may also fire early.
+                    tasks.create_task(send(job, min(due, time.perf_counter())))
+        run.seconds = time.perf_counter() - began
+        run.cpu_seconds = time.process_time() - cpu_before
         return run
 
 
 @asynccontextmanager
-async def connect(server: Server, wording: Wording, timeout: float = TIMEOUT_SECONDS) -> AsyncIterator[Driver]:
-    caller: Caller = (SdkCaller if server.url.startswith("tcp://") else OpenAICaller)(server, wording)
-    with closing(caller):
+async def connect(server: Server, wording: Wording, timeout: float = TIMEOUT_SECONDS) -> AsyncIterator[LoadGenerator]:
+    """Raises FatalError unless the server answers. `timeout` is for each request."""
+    is_sdk_port = server.url.startswith("tcp://")
+    client: BenchClient = SdkClient(server, wording) if is_sdk_port else OpenAIClient(server, wording)
+    with closing(client):
         try:
-            await asyncio.wait_for(caller.greet(), ANSWER_SECONDS)
+            await asyncio.wait_for(client.connect(), CONNECT_SECONDS)
         except ReplyError as error:
-            raise FatalError(f"{server.url}: {_one_line(str(error))}") from None
+            raise FatalError(f"{server.url}: {_printable_line(str(error))}") from None
         except TimeoutError:
-            raise FatalError(f"{server.url}: no answer in {ANSWER_SECONDS:g} s") from None
-        yield Driver(caller, wording.allow_eos, timeout)
+            raise FatalError(f"{server.url}: no answer in {CONNECT_SECONDS:g} s") from None
+        yield LoadGenerator(client, wording.allow_eos, timeout)
 
 
 def run_load(url: str, load: Load, rng: random.Random | None = None, wording: Wording | None = None) -> Run:
-    """Against an http://, https:// or tcp:// address, with no warm-up. Raises unless every reply is whole."""
+    """Run a load once on an http://, https:// or tcp:// address, with no warm-up. Raises if any reply is bad."""
 
-    async def once() -> Run:
-        async with connect(Server(url), wording or Wording()) as driver:
-            return await driver.run(load.jobs(rng or random.Random()), load.concurrency)
+    async def run_once() -> Run:
+        async with connect(Server(url), wording or Wording()) as generator:
+            jobs = load.jobs(rng or random.Random())
+            return await generator.run(jobs, load.concurrency)
 
-    run = uvloop.run(once())
+    run = uvloop.run(run_once())
     if run.problems:
         raise FatalError(f"{url}: {dict(run.problems)}")
     return run
 
 
-def _one_line(said: str) -> str:
-    """What a server says must not steer the terminal."""
-    return " ".join("".join(each if each.isprintable() else " " for each in said[:MAX_PROBLEM_LENGTH]).split())
+def _printable_line(message: str) -> str:
+    """A server's message, with no control characters that could steer the terminal."""
+    characters = [character if character.isprintable() else " " for character in message[:MAX_PROBLEM_LENGTH]]
+    return " ".join("".join(characters).split())

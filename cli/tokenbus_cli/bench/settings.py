@@ -9,7 +9,7 @@ import msgpack
 from pydantic import Field, model_validator
 from pydantic_core import from_json
 
-from tokenbus_cli.bench.interface import Server
+from tokenbus_cli.bench.clients.interface import Server
 from tokenbus_cli.bench.load import LOADS, Load, Span
 from tokenbus_cli.bench.run import TIMEOUT_SECONDS
 from tokenbus_cli.bench.wording import Prompts, Wording
@@ -21,7 +21,12 @@ MAX_TOKENS = 1 << 20  # in a prompt or a reply, and the highest id
 MAX_ROUND_TOKENS = 20_000_000  # a round's prompts are drawn before it starts
 MAX_TIMED_TOKENS = 100_000_000  # every gap is kept until its load is done
 MAX_FILE_BYTES = 1 << 20
-NAME = r"[\w.+ -]{1,40}"
+DEFAULT_LENGTHS = (32, 128)
+NAME_PATTERN = r"[\w.+ -]{1,40}"
+HOST_PATTERN = r"(?:[a-zA-Z0-9_][a-zA-Z0-9_.-]*|\[[0-9a-fA-F:.]+\])"
+URL_PATTERN = rf"tcp://{HOST_PATTERN}:\d+|https?://{HOST_PATTERN}(?::\d+)?(?:/[^?#\s]*)?"
+Z85_KEY_PATTERN = rb"[\w.:+=^!/*?&<>()\[\]{}@%$#-]{40}"
+# The request fields that --fields may not set, each with what sets it.
 SET_BY_FLAGS = {
     "model": "--model",
     "prompt": "--prompts",
@@ -53,8 +58,9 @@ class LoadSettings(Settings):
 
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:
-        if self.loads is not None and self._own_flags():
-            raise ValueError(f"--loads have their own sizes, and take no --{self._own_flags()[0].replace('_', '-')}")
+        if self.loads is not None and self._custom_flags():
+            flag = self._custom_flags()[0].replace("_", "-")
+            raise ValueError(f"--loads have their own sizes, and take no --{flag}")
         if self.rate and self.concurrency:
             raise ValueError("give --concurrency or --rate, not both")
         if self.requests and self.concurrency and self.concurrency > self.requests:
@@ -62,24 +68,27 @@ class LoadSettings(Settings):
         return self
 
     def chosen(self) -> dict[str, Load]:
-        if self._own_flags():
-            return {"custom": self._own_load()}
+        if self._custom_flags():
+            return {"custom": self._custom_load()}
         names = list(LOADS) if self.loads is None else self.loads.split(",")
         if not LOADS.keys() >= set(names):
             raise FatalError(f"--loads {self.loads}: choose from {','.join(LOADS)}")
         return {name: LOADS[name] for name in names}
 
-    def _own_flags(self) -> list[str]:
+    def _custom_flags(self) -> list[str]:
+        """The given flags that describe a custom load."""
         return [name for name, value in self if name != "loads" and value is not None]
 
-    def _own_load(self) -> Load:
-        requests, prefix = self.requests or max(32, 2 * (self.concurrency or 0)), self.common_prefix or 0
-        concurrency = None if self.rate else self.concurrency or min(8, requests)
-        prompt = _span("--prompt-tokens", self.prompt_tokens, least=1) or (32, 128)
-        reply = _span("--reply-tokens", self.reply_tokens, least=1) or (32, 128)
-        if (tokens := requests * (prefix + prompt[1] + reply[1])) > MAX_ROUND_TOKENS:
-            raise FatalError(f"a round of this load has up to {tokens:,} tokens; the limit is {MAX_ROUND_TOKENS:,}")
-        return Load(requests, concurrency, prompt, reply, prefix, self.rate)
+    def _custom_load(self) -> Load:
+        requests = self.requests or max(32, 2 * (self.concurrency or 0))
+        concurrency = None if self.rate else (self.concurrency or min(8, requests))
+        common_prefix = self.common_prefix or 0
+        prompt_tokens = _parse_span("--prompt-tokens", self.prompt_tokens, least=1) or DEFAULT_LENGTHS
+        reply_tokens = _parse_span("--reply-tokens", self.reply_tokens, least=1) or DEFAULT_LENGTHS
+        num_tokens = requests * (common_prefix + max(prompt_tokens) + max(reply_tokens))
+        if num_tokens > MAX_ROUND_TOKENS:
+            raise FatalError(f"a round of this load has up to {num_tokens:,} tokens; the limit is {MAX_ROUND_TOKENS:,}")
+        return Load(requests, concurrency, prompt_tokens, reply_tokens, common_prefix, self.rate)
 
 
 class RoundSettings(Settings):
@@ -103,15 +112,16 @@ class RequestSettings(Settings):
     fields: str | None = None
     """More request fields, as a JSON object or @FILE, such as '{"temperature": 0.8}'. A null takes one out."""
 
-    def id_span(self) -> Span:
+    def token_id_span(self) -> Span:
         if self.token_ids is not None and self.prompts != "tokens":
             raise FatalError(f"--token-ids has no effect on --prompts {self.prompts}")
-        return _span("--token-ids", self.token_ids, least=0) or Load.token_ids
+        return _parse_span("--token-ids", self.token_ids, least=0) or Load.token_ids
 
     def wording(self) -> Wording:
-        text = "{}" if self.fields is None else self.fields
+        value = "{}" if self.fields is None else self.fields
+        text = _read_file("--fields", Path(value[1:])) if value.startswith("@") else value
         try:
-            fields: Any = from_json(_read("--fields", Path(text[1:])) if text[:1] == "@" else text, allow_inf_nan=False)
+            fields: Any = from_json(text, allow_inf_nan=False)
         except ValueError as error:
             raise FatalError(f"--fields is not JSON: {error}") from None
         if not isinstance(fields, dict):
@@ -134,14 +144,15 @@ class AccessSettings(Settings):
     """The sdk.pub file, where the tcp:// ports are encrypted."""
 
     def servers(self, given: list[str]) -> dict[str, Server]:
-        urls = dict(map(_named_url, given))
+        urls = dict(map(_parse_server, given))
         if len(urls) < len(given):
             raise FatalError("two servers have one name; give each as NAME=URL")
         if not 1 <= len(urls) <= MAX_SERVERS:
             raise FatalError(f"give from 1 to {MAX_SERVERS} servers")
         if not all(key.isascii() and key.isprintable() for key in self.api_key):
             raise FatalError("--api-key must be printable ASCII")
-        models, keys = _by_server("--model", self.model, urls), _by_server("--api-key", self.api_key, urls)
+        models = _by_server("--model", self.model, urls)
+        keys = _by_server("--api-key", self.api_key, urls)
         server_key = self._server_key(urls)
         return {name: Server(url, models[name], keys[name], server_key) for name, url in urls.items()}
 
@@ -150,54 +161,65 @@ class AccessSettings(Settings):
             return None
         if not any(url.startswith("tcp://") for url in urls.values()):
             raise FatalError("--server-key is for tcp:// addresses")
-        key = _read("--server-key", self.server_key).strip()
-        if not re.fullmatch(rb"[\w.:+=^!/*?&<>()\[\]{}@%$#-]{40}", key):
+        key = _read_file("--server-key", self.server_key).strip()
+        if not re.fullmatch(Z85_KEY_PATTERN, key):
             raise FatalError(f"--server-key {self.server_key}: it is not the sdk.pub of `tokenbus keygen`")
         return key.decode()
 
 
-def check_timed_tokens(loads: dict[str, Load], turns: int) -> None:
-    if (tokens := turns * max(load.requests * load.reply_tokens[1] for load in loads.values())) > MAX_TIMED_TOKENS:
-        raise FatalError(f"a load has up to {tokens:,} reply tokens over its turns; the limit is {MAX_TIMED_TOKENS:,}")
+def check_timed_tokens(loads: dict[str, Load], num_turns: int) -> None:
+    num_tokens = num_turns * max(load.requests * max(load.reply_tokens) for load in loads.values())
+    if num_tokens > MAX_TIMED_TOKENS:
+        raise FatalError(
+            f"a load has up to {num_tokens:,} reply tokens over its turns; the limit is {MAX_TIMED_TOKENS:,}"
+        )
 
 
-def _named_url(given: str) -> tuple[str, str]:
-    host = r"(?:[a-zA-Z0-9_][a-zA-Z0-9_.-]*|\[[0-9a-fA-F:.]+\])"
-    found = re.fullmatch(rf"(?:({NAME})=)?(tcp://{host}:\d+|https?://{host}(?::\d+)?(?:/[^?#\s]*)?)", given)
-    try:
-        if found and urlsplit(found[2]).port != 0 and urlsplit(found[2]).netloc.encode("idna"):
-            return found[1] or urlsplit(found[2]).netloc, found[2]
-    except ValueError as error:
-        raise FatalError(f"{given}: {error}") from None
+def _parse_server(argument: str) -> tuple[str, str]:
+    """The name and the URL. With no name, the host and port stand for it."""
+    if match := re.fullmatch(rf"(?:({NAME_PATTERN})=)?({URL_PATTERN})", argument):
+        name, url = match.groups()
+        try:
+            parts = urlsplit(url)
+            if parts.port != 0:
+                parts.netloc.encode("idna")  # raises for a host name that cannot be looked up
+                return name or parts.netloc, url
+        except ValueError as error:
+            raise FatalError(f"{argument}: {error}") from None
     raise FatalError(
-        f"{given}: a server is URL or NAME=URL, with a name of up to 40 letters, digits and .+-_ "
+        f"{argument}: a server is URL or NAME=URL, with a name of up to 40 letters, digits and .+-_ "
         "and a URL such as http://127.0.0.1:8000 or tcp://127.0.0.1:5555"
     )
 
 
 def _by_server(flag: str, values: list[str], urls: dict[str, str]) -> dict[str, str | None]:
-    given: dict[str | None, str] = {}
+    """Each server's value of a flag that is given as VALUE for all servers, or as NAME=VALUE for one."""
+    given: dict[str | None, str] = {}  # None stands for all servers
     for value in values:
-        named = re.fullmatch(r"([^=]+)=([^=].*)", value)  # a key in base64 only ends with "="
-        name = named[1] if named else None
-        if named and name not in urls:
-            raise FatalError(f"{flag} NAME=VALUE: the names are {', '.join(urls)}")
+        name = None
+        if named := re.fullmatch(r"([^=]+)=([^=].*)", value):  # a key in base64 has "=" only at its end
+            name, value = named.groups()
+            if name not in urls:
+                raise FatalError(f"{flag} NAME=VALUE: the names are {', '.join(urls)}")
         if name in given:
             raise FatalError(f"{flag} is given twice for one server")
-        given[name] = named[2] if named else value
-    return {name: given.get(name, given.get(None)) for name in urls}
+        given[name] = value
+    default = given.get(None)
+    return {name: given.get(name, default) for name in urls}
 
 
-def _span(flag: str, text: str | None, least: int) -> Span | None:
+def _parse_span(flag: str, text: str | None, least: int) -> Span | None:
     if text is None:
         return None
-    found = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", text)
-    if not found or not least <= int(found[1]) <= int(found[2] or found[1]) <= MAX_TOKENS:
-        raise FatalError(f"{flag} {text}: give N or LEAST-MOST, from {least} to {MAX_TOKENS}")
-    return int(found[1]), int(found[2] or found[1])
+    if match := re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", text):
+        low = int(match[1])
+        high = int(match[2] or match[1])
+        if least <= low <= high <= MAX_TOKENS:
+            return low, high
+    raise FatalError(f"{flag} {text}: give N or LEAST-MOST, from {least} to {MAX_TOKENS}")
 
 
-def _read(flag: str, path: Path) -> bytes:
+def _read_file(flag: str, path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)

@@ -15,14 +15,16 @@ area money story fact month lot right study book eye job word business issue sid
 power hour game line end member law car city name president team minute idea body back parent face level office door
 health person art war history party result change morning reason research girl moment air teacher force education
 """.split()  # noqa: SIM905
-CHAT_ENDING = "\n\nWrite a very long story."  # or a model that may stop would only ask what was meant
+CHAT_ENDING = "\n\nWrite a very long story."  # else a model that may stop would only ask what the words mean
 
 
 @dataclass(frozen=True)
 class Wording:
+    """The prompt and the fields of a job's request."""
+
     prompts: Prompts = "tokens"
     allow_eos: bool = False
-    fields: Mapping[str, Any] = field(default_factory=dict)  # None takes a field out
+    fields: Mapping[str, Any] = field(default_factory=dict)  # further request fields; None takes a field out
 
     def prompt(self, job: Job) -> list[int] | str | list[dict[str, str]]:
         if self.prompts == "tokens":
@@ -32,4 +34,5 @@ class Wording:
 
     def sampling(self, job: Job, **defaults: Any) -> dict[str, Any]:
         fields = {"max_tokens": job.length, "temperature": 0, "ignore_eos": None if self.allow_eos else True}
-        return {name: value for name, value in {**fields, **defaults, **self.fields}.items() if value is not None}
+        fields = {**fields, **defaults, **self.fields}
+        return {name: value for name, value in fields.items() if value is not None}

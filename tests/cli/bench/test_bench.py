@@ -1,3 +1,5 @@
+"""`tokenbus bench` against mock servers and a real one."""
+
 import json
 import os
 import random
@@ -15,10 +17,11 @@ import pytest
 import zmq
 
 from tests.servers import free_ports
-from tokenbus_cli.bench import files, run
+from tokenbus_cli.bench import run
+from tokenbus_cli.bench.clients.interface import Reply
 from tokenbus_cli.bench.figures import summarize
-from tokenbus_cli.bench.interface import Reply
 from tokenbus_cli.bench.load import Job, Load
+from tokenbus_cli.bench.report import files
 from tokenbus_cli.main import main
 from tokenbus_common.errors import FatalError
 
@@ -26,12 +29,19 @@ SMALL = "--requests 4 --concurrency 1 --prompt-tokens 3 --reply-tokens 5 --round
 
 
 def stream(body, tokens=None, finish_reason="length", usage=True):
-    """As llama.cpp words it: a chat opens with its role, and a reply closes with no text."""
-    tokens, chat = tokens or body["max_tokens"], "messages" in body
-    choices = [{"delta": {"role": "assistant", "content": None}}] * chat
-    choices += [{"delta": {"content": "é"}} if chat else {"text": "é"}] * tokens
-    choices += [{"delta": {}, "finish_reason": finish_reason} if chat else {"text": "", "finish_reason": finish_reason}]
-    return [{"choices": [each]} for each in choices] + [{"choices": [], "usage": {"completion_tokens": tokens}}] * usage
+    """The events as llama.cpp sends them: a chat opens with its role, and a reply closes with no text."""
+    tokens = tokens or body["max_tokens"]
+    if "messages" in body:
+        choices = [{"delta": {"role": "assistant", "content": None}}]
+        choices += [{"delta": {"content": "é"}}] * tokens
+        choices += [{"delta": {}, "finish_reason": finish_reason}]
+    else:
+        choices = [{"text": "é"}] * tokens
+        choices += [{"text": "", "finish_reason": finish_reason}]
+    events = [{"choices": [choice]} for choice in choices]
+    if usage:
+        events.append({"choices": [], "usage": {"completion_tokens": tokens}})
+    return events
 
 
 def measured(body):
@@ -47,9 +57,10 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.seen.append({**body, "path": self.path, "key": self.headers["Authorization"]})
-        if isinstance(events := self.server.answer(body), int):
+        events = self.server.answer(body)
+        if isinstance(events, int):  # a status
             return self.send(events, b"no \x1b[2J room")
-        lines = [": alive", *(f"data: {json.dumps(each, ensure_ascii=False)}" for each in events), "data: [DONE]", ""]
+        lines = [": alive", *(f"data: {json.dumps(event, ensure_ascii=False)}" for event in events), "data: [DONE]", ""]
         return self.send(200, "\r\n\r\n".join(lines).encode())
 
     def send(self, status, content):
@@ -71,7 +82,9 @@ class Mock(ThreadingHTTPServer):
 def mock():
     def start(answer=stream):
         server = stack.enter_context(Mock(("127.0.0.1", 0), Handler))
-        server.answer, server.seen, server.url = answer, [], f"http://127.0.0.1:{server.server_port}"
+        server.answer = answer
+        server.seen = []
+        server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.002], daemon=True).start()
         stack.callback(server.shutdown)
         return server
@@ -109,18 +122,23 @@ def test_servers_take_turns_on_the_same_requests(mock, bench):
     assert (ending, output.err) == (None, "")
     assert [name for name, _ in groupby(turns)] == list("ababab")
     assert a.seen == b.seen
-    asked = list(filter(measured, a.seen))
-    assert {(e["path"], e["model"], e["temperature"], e["ignore_eos"]) for e in asked} == {
+    sent = list(filter(measured, a.seen))
+    assert {(body["path"], body["model"], body["temperature"], body["ignore_eos"]) for body in sent} == {
         ("/v1/completions", "listed", 0, True)
     }
-    assert len({tuple(each["prompt"][:4]) for each in asked}) == 3  # a prefix for each round
-    assert all(6 <= len(e["prompt"]) <= 10 and 10 <= min(e["prompt"]) <= max(e["prompt"]) <= 999 for e in asked)
-    assert figures(report, "b")["tokens"] == figures(report, "b")["pieces"] == sum(e["max_tokens"] for e in asked[3:])
+    assert len({tuple(body["prompt"][:4]) for body in sent}) == 3  # a prefix for each round
+    assert all(
+        6 <= len(body["prompt"]) <= 10 and 10 <= min(body["prompt"]) <= max(body["prompt"]) <= 999 for body in sent
+    )
+    assert (
+        figures(report, "b")["tokens"] == figures(report, "b")["pieces"] == sum(body["max_tokens"] for body in sent[3:])
+    )
     assert f"{figures(report, 'b')['ratio']:.2f}" in output.out
 
 
 def test_only_a_seed_repeats_the_prompts(mock, bench):
-    server, prompts = mock(), []
+    server = mock()
+    prompts = []
     for seed in ("--seed 1", "--seed 1", "", ""):
         bench(f"{server.url} {SMALL} {seed}")
         prompts.append(tuple(server.seen[-1]["prompt"]))
@@ -158,7 +176,8 @@ def test_speeds_are_medians_and_ratios_leave_out_bad_rounds():
 
 def test_bad_replies_are_counted_and_shown_but_not_measured(mock, bench):
     def answer(body):
-        error, whole = {"error": {"message": "out of memory"}}, stream(body)
+        error = {"error": {"message": "out of memory"}}
+        whole = stream(body)
         ways = [503, whole[:2], [*whole[:2], error], [[]], stream(body, 2, "stop"), stream(body, 6), whole]
         return ways[sum(map(measured, server.seen)) - 1] if measured(body) else whole
 
@@ -192,9 +211,13 @@ def test_a_server_with_no_token_ids_ignore_eos_or_usage(mock, bench, prompts, ro
 
 
 def test_a_key_or_a_model_can_be_for_one_server(mock, bench):
-    a, b = mock(), mock()
+    a = mock()
+    b = mock()
     _, _, report = bench(f"a={a.url} b={b.url}/api {SMALL} --api-key a=secret= --model all --model b=own")
-    assert [(e.seen[-1]["key"], e.seen[-1]["model"]) for e in (a, b)] == [("Bearer secret=", "all"), (None, "own")]
+    assert [(server.seen[-1]["key"], server.seen[-1]["model"]) for server in (a, b)] == [
+        ("Bearer secret=", "all"),
+        (None, "own"),
+    ]
     assert "secret" not in json.dumps(report)
 
 
@@ -227,7 +250,8 @@ def test_a_key_or_a_model_can_be_for_one_server(mock, bench):
 )
 def test_a_bad_flag_or_address_is_an_error_before_any_load(mock, bench, monkeypatch, flags, cause):
     monkeypatch.setattr(files, "find_spec", lambda _: None)
-    server, closed = mock(), f"127.0.0.1:{free_ports(1)[0]}"
+    server = mock()
+    closed = f"127.0.0.1:{free_ports(1)[0]}"
     ending, output, report = bench(flags.replace("URL", server.url).replace("CLOSED", closed))
     assert cause in f"{ending} {output.err}"
     assert (bool(ending), report, server.seen) == (True, None, [])
@@ -250,7 +274,9 @@ def test_ctrl_c_keeps_the_loads_that_are_done(mock, bench):
 
 
 def test_the_plot_names_the_servers_and_their_bad_replies(mock, bench, tmp_path):
-    good, bad, plot = mock(), mock(lambda body: 500 if measured(body) else stream(body)), tmp_path / "plot.svg"
+    good = mock()
+    bad = mock(lambda body: 500 if measured(body) else stream(body))
+    plot = tmp_path / "plot.svg"
     bench(f"first={good.url} second={bad.url} {SMALL} --plot {plot} --title $1_$")
     for text in ("first", "second", "custom", "4 bad replies", "$1_$"):
         assert f"<!-- {text} -->" in plot.read_text()
@@ -270,7 +296,8 @@ def test_the_sdk_port_s_errors_and_its_loss_are_failures():
 
     with zmq.Context() as context:
         socket = context.socket(zmq.ROUTER)
-        socket.rcvtimeo, port = 30_000, socket.bind_to_random_port("tcp://127.0.0.1")
+        socket.rcvtimeo = 30_000
+        port = socket.bind_to_random_port("tcp://127.0.0.1")
         threading.Thread(target=serve, daemon=True).start()
         with pytest.raises(FatalError, match="'overloaded: full': 1, 'the connection broke': 1"):
             run.run_load(f"tcp://127.0.0.1:{port}", Load(2, 1, (1, 1), (1, 1)))

@@ -1,4 +1,4 @@
-"""The files that a run leaves. They are checked before it, as it may take an hour."""
+"""The JSON file and the plot. Their paths are checked before the run, which may take an hour."""
 
 import json
 import os
@@ -10,12 +10,12 @@ from typing import Any
 from tokenbus_cli.bench.figures import Result
 from tokenbus_common.errors import FatalError
 
-PLOT_ENDINGS = (".png", ".svg", ".pdf")
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 MAX_TITLE_LENGTH = 100
 
 
 @dataclass(frozen=True)
-class Files:
+class OutputFiles:
     json: Path | None
     plot: Path | None
     title: str | None
@@ -28,8 +28,8 @@ class Files:
             raise FatalError(f"--title is for a --plot, and has up to {MAX_TITLE_LENGTH} characters")
         if self.plot and self.plot == self.json:
             raise FatalError("--json and --plot name one file")
-        if self.plot and self.plot.suffix.lower() not in PLOT_ENDINGS:
-            raise FatalError(f"--plot {self.plot}: the name must end in one of {', '.join(PLOT_ENDINGS)}")
+        if self.plot and self.plot.suffix.lower() not in PLOT_SUFFIXES:
+            raise FatalError(f"--plot {self.plot}: the name must end in one of {', '.join(PLOT_SUFFIXES)}")
         if self.plot and not find_spec("matplotlib"):
             raise FatalError("--plot needs matplotlib, which is tokenbus's `plot` extra: pip install matplotlib")
 
@@ -39,7 +39,7 @@ class Files:
                 loads = {name: asdict(result) for name, result in results.items()}
                 self.json.write_text(json.dumps({**method, "loads": loads}, indent=2) + "\n")
             if self.plot:
-                from tokenbus_cli.bench.plot import write_plot  # matplotlib is an extra
+                from tokenbus_cli.bench.report.plot import write_plot  # matplotlib is an extra
 
                 write_plot(self.plot, results, self.title)
         except OSError as error:
@@ -47,4 +47,8 @@ class Files:
 
 
 def _writable(path: Path) -> bool:
-    return not os.path.isdir(path) and os.access(path if os.path.exists(path) else f"{path.parent}/", os.W_OK)
+    if os.path.isdir(path):
+        return False
+    if os.path.exists(path):
+        return os.access(path, os.W_OK)
+    return os.access(f"{path.parent}/", os.W_OK)  # the slash fails unless the parent is a folder

@@ -1,0 +1,1 @@
+"""The ways to reach a server: OpenAI-compatible HTTP, and the SDK port."""
