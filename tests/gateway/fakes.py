@@ -10,7 +10,8 @@ from tokenbus_common.protocol.control import ClusterStatus, MemberInfo
 from tokenbus_common.protocol.output import Output, OutputEnd, OutputExtras, PositionLogprobs
 from tokenbus_common.protocol.scheduling import Accepted, Encode
 from tokenbus_common.settings import GatewaySettings
-from tokenbus_gateway.core import NEEDED, RequestTable
+from tokenbus_gateway.core import RequestTable
+from tokenbus_gateway.request import NEEDED
 from tokenbus_gateway.sdk_server import SdkServer
 
 LOGPROBS = PositionLogprobs(token_ids=[7], token_bytes=[b"x"], is_special=[False], logprobs=[-1])

@@ -7,6 +7,7 @@ import pytest
 from tokenbus_common.errors import RequestError
 from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_common.settings import GatewaySettings
+from tokenbus_gateway import admission
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.request import Caller
 
@@ -46,3 +47,47 @@ def test_one_key_cannot_take_all_the_capacity():
     table.open(HELLO, ignore, 0, second)
     table.cancel(request)
     table.open(HELLO, ignore, 0, first)
+
+
+def tool_with_empty_objects(num_objects):
+    return {"function": {"name": "f", "parameters": {"anyOf": [{}] * num_objects}}}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"prompt": "a" * 400_000},
+        {"prompt": [1] * 12_000},
+        {"chat": {"messages": [{"role": "user"}], "tools": [tool_with_empty_objects(12_000)]}},
+    ],
+    ids=["text", "token ids", "small objects"],
+)
+def test_the_memory_of_all_open_requests_is_bounded(monkeypatch, fields):
+    monkeypatch.setattr(admission, "MAX_OPEN_REQUEST_BYTES", 1_000_000)
+    table = new_table()
+    large = InferenceRequest(**fields)
+    first = table.open(large, ignore, 0)
+    table.open(large, ignore, 0)
+    error = refusal(table, large)
+    assert error.code == "overloaded"
+    assert "1000000 bytes" in str(error)
+    table.open(HELLO, ignore, 0)
+    table.cancel(first)
+    table.open(large, ignore, 0)
+
+
+def test_each_choice_is_packed_once(monkeypatch):
+    packed = []
+    encode = admission.encode
+
+    def counting_encode(inputs):
+        packed.append(inputs)
+        return encode(inputs)
+
+    monkeypatch.setattr(admission, "encode", counting_encode)
+    table = new_table()
+    choices = [InferenceRequest(prompt=prompt) for prompt in ("a", "b", "c")]
+    table.admission.check_together(choices, None)
+    for choice in choices:
+        table.open(choice, ignore, 0)
+    assert packed == choices

@@ -1,12 +1,14 @@
 """The request table, driven by messages and a clock."""
 
 import random
+from datetime import UTC, datetime
 
 import pytest
 
 from tests.cards import WELCOME
 from tests.gateway.fakes import cluster_status
-from tokenbus_common.protocol.output import Output
+from tokenbus_common.protocol.control import HUB
+from tokenbus_common.protocol.output import DirectResult, Output
 from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_common.protocol.scheduling import Accepted, Cancel, Encode
 from tokenbus_common.settings import GatewaySettings
@@ -63,7 +65,7 @@ def test_a_cancel_that_overtook_its_request_is_sent_again(table):
     request = table.open(HELLO, ignore, 0)
     attempt = sent(table, Encode)[0].route.attempt
     table.cancel(request)
-    assert sent(table, Cancel) == [Cancel(attempt=attempt)]
+    assert (HUB, Cancel(attempt=attempt)) in table.tick(0)
     table.receive("", Accepted(attempt=attempt, num_prompt_tokens=1), 0)
     assert sent(table, Cancel) == [Cancel(attempt=attempt)]
 
@@ -98,5 +100,80 @@ def test_a_deadline_ends_a_request_and_cancels_its_attempt(table):
     events = []
     table.open(InferenceRequest(prompt="a", sampling={"deadline": 5}), events.append, 0)
     assert sent(table, Cancel, now=4) == []
-    assert len(sent(table, Cancel, now=5)) == 1
+    assert sent(table, Cancel, now=5)
     assert [error.code for error in events] == ["deadline"]
+
+
+def cancel_receivers(table):
+    return {receiver for receiver, message in table.tick(0) if isinstance(message, Cancel)}
+
+
+def test_a_cancel_reaches_the_tokenizer_until_the_scheduler_has_the_attempt(table):
+    at_tokenizer = table.open(HELLO, ignore, 0)
+    table.tick(0)
+    table.cancel(at_tokenizer)
+    assert cancel_receivers(table) == {"tokenizer", HUB}
+
+    at_scheduler = table.open(HELLO, ignore, 0)
+    start_reply(table)
+    table.cancel(at_scheduler)
+    assert cancel_receivers(table) == {HUB}
+
+
+def test_a_retry_cancels_the_earlier_attempt_at_its_tokenizer(table):
+    table.open(HELLO, ignore, 0)
+    table.tick(0)
+    table.receive("", cluster_status("detokenizer-2", without=["detokenizer"]), 0)
+    assert cancel_receivers(table) == {"tokenizer", HUB}
+
+
+@pytest.mark.parametrize(("task", "prompt"), [("tokenize", "a"), ("detokenize", [7])])
+def test_tokenizing_needs_no_worker_and_no_detokenizer(table, task, prompt):
+    events = []
+    table.receive("", cluster_status(without=["worker", "detokenizer"]), 0)
+    table.open(HELLO, ignore, 0)
+    table.open(InferenceRequest(task=task, prompt=prompt), events.append, 0)
+    (encode,) = sent(table, Encode)
+    table.tick(100)  # The recovery timeout has passed, and ends only the other request.
+    table.receive("", DirectResult(attempt=encode.route.attempt, token_ids=[7]), 100)
+    assert [event.token_ids for event in events] == [[7]]
+    assert not table.requests
+
+
+def test_tokenizing_names_the_service_that_it_lacks(table):
+    events = []
+    table.receive("", cluster_status(without=["worker", "tokenizer"]), 0)
+    table.open(InferenceRequest(task="tokenize", prompt="a"), events.append, 0)
+    assert sent(table, Encode, now=100) == []
+    assert "for a tokenizer" in str(events[0])
+
+
+def test_every_attempt_at_a_chat_is_rendered_at_the_time_of_its_opening():
+    times = iter([datetime(2030, 12, 31, 23, 59, 59, tzinfo=UTC), datetime(2031, 1, 1, tzinfo=UTC)])
+    table = RequestTable(GatewaySettings(), random.Random(0), 0, wall_clock=times.__next__)
+    table.receive("", cluster_status(), 0)
+    table.open(InferenceRequest(chat={"messages": [{"role": "user", "content": "Hello"}]}), ignore, 0)
+    first = start_reply(table)
+    table.receive("", cluster_status("detokenizer-2", without=["detokenizer"]), 0)
+    (second,) = sent(table, Encode)
+    assert first.request.prompt_time == "2030-12-31T23:59:59+00:00"
+    assert second.request.prompt_time == first.request.prompt_time
+
+
+@pytest.mark.parametrize(
+    ("change", "error_codes"),
+    [
+        ({"chat_template": "another"}, ["unavailable"]),
+        ({"weights_digest": "another"}, ["unavailable"]),
+        ({"commit": "only the README differs"}, []),
+        ({"name": "renamed"}, []),
+    ],
+)
+def test_a_reply_outlives_a_restart_only_if_the_model_has_the_same_content(table, change, error_codes):
+    events = []
+    table.open(HELLO, events.append, 0)
+    start_reply(table)
+    events.clear()
+    table.reset(0)
+    table.receive("", WELCOME.model_copy(update={"model": WELCOME.model.model_copy(update=change)}), 0)
+    assert [error.code for error in events] == error_codes

@@ -2,7 +2,9 @@
 
 import hashlib
 import hmac
-from collections import Counter
+from collections import Counter, deque
+
+from pydantic import BaseModel
 
 from tokenbus_common.errors import RequestError
 from tokenbus_common.model.info import ModelInfo
@@ -14,6 +16,9 @@ from tokenbus_common.settings import GatewaySettings
 BASE_REQUEST_BYTES = 4 << 20
 REQUEST_BYTES_PER_TOKEN = 16
 
+MAX_OPEN_REQUEST_BYTES = 512 << 20  # of memory, for the prompts and parameters of all open requests
+BYTES_PER_OBJECT = 32  # roughly what a token id or a JSON value takes in memory, beyond its packed size
+
 
 class Admission:
     """Decides whether a request may be opened. Every refusal is a RequestError."""
@@ -23,6 +28,9 @@ class Admission:
         self._settings = settings
         self._tenants = [_key_digest(key) for key in settings.api_key]
         self._num_open: Counter[str] = Counter()  # by tenant
+        self._num_open_bytes = 0
+        # `check_together` leaves each choice's packed size here, in order, so that `admit` need not pack it again.
+        self._measured_choices: deque[tuple[InferenceRequest, int]] = deque()
 
     def tenant(self, api_key: str | None) -> str:
         """Return the key's tenant, which is a digest so that the key itself never reaches the bus."""
@@ -53,24 +61,40 @@ class Admission:
 
         # Each choice travels with a copy of its prompt, so the limit on a body holds for the sum of the choices.
         total_bytes = 0
+        self._measured_choices.clear()
         for choice in choices:
-            total_bytes += _packed_size(choice)
+            packed_size = _packed_size(choice)
+            self._measured_choices.append((choice, packed_size))
+            total_bytes += packed_size
             self.check_size(total_bytes, model)
 
-    def admit(self, inputs: InferenceRequest, tenant: str, model: ModelInfo | None) -> None:
-        """Check a request, and count it as open until `release`."""
+    def admit(self, inputs: InferenceRequest, tenant: str, model: ModelInfo | None) -> int:
+        """Check a request, and count it as open until `release`. Returns the bytes of memory counted for it."""
         self._check_load(tenant)
         if inputs.sampling.priority and not self._settings.allow_priority:
             raise RequestError("priority: this server was not started with --allow-priority")
         if model:
             _check_prompt_length(inputs, model)
-        _packed_size(inputs)
+        num_bytes = self._take_packed_size(inputs) + BYTES_PER_OBJECT * _count_objects(inputs)
         if model:
             model.adapter_named(inputs.model)  # raises for an unknown name
+        if self._num_open_bytes + num_bytes > MAX_OPEN_REQUEST_BYTES:
+            cause = f"the open requests would pass the limit of {MAX_OPEN_REQUEST_BYTES} bytes together"
+            raise RequestError(cause, "overloaded")
         self._num_open[tenant] += 1
+        self._num_open_bytes += num_bytes
+        return num_bytes
 
-    def release(self, tenant: str) -> None:
+    def release(self, tenant: str, num_bytes: int) -> None:
         self._num_open[tenant] -= 1
+        self._num_open_bytes -= num_bytes
+
+    def _take_packed_size(self, inputs: InferenceRequest) -> int:
+        while self._measured_choices:
+            choice, packed_size = self._measured_choices.popleft()
+            if choice is inputs:
+                return packed_size
+        return _packed_size(inputs)
 
     def _check_load(self, tenant: str) -> None:
         if self.draining:
@@ -100,6 +124,28 @@ def _packed_size(inputs: InferenceRequest) -> int:
         raise RequestError("the request has a lone surrogate, which is no Unicode text") from None
     except (OverflowError, AttributeError):  # msgpack hands an oversized integer to the codec's hook for records
         raise RequestError("the request has an integer of more than 64 bits") from None
+
+
+def _count_objects(inputs: InferenceRequest) -> int:
+    """Count the token ids and the other values in a request. One packed byte can stand for a whole Python object."""
+    num_objects = len(inputs.output)
+    if isinstance(inputs.prompt, list):
+        num_objects += len(inputs.prompt)
+    level: list[object] = [inputs.chat, inputs.sampling]
+    while level:
+        num_objects += len(level)
+        children: list[object] = []
+        for value in level:
+            if value is None or isinstance(value, (str, int, float)):
+                continue
+            if isinstance(value, list):
+                children += value
+            elif isinstance(value, dict):
+                children += value.values()
+            elif isinstance(value, BaseModel):
+                children += vars(value).values()
+        level = children
+    return num_objects
 
 
 def _key_digest(api_key: str) -> str:

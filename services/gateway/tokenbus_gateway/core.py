@@ -24,11 +24,10 @@ from tokenbus_common.tracing import Span
 from tokenbus_gateway.admission import Admission
 from tokenbus_gateway.metrics import Metrics
 from tokenbus_gateway.output import NO_EXTRA, OutputChunk, Usage
+from tokenbus_gateway.request import NEEDED, Listener, WallClock, local_time, with_defaults
 from tokenbus_gateway.request import Caller as Caller
-from tokenbus_gateway.request import Listener, with_defaults
 from tokenbus_gateway.request import Request as Request
 
-NEEDED: list[Role] = ["scheduler", "tokenizer", "worker", "detokenizer"]
 MAX_FAILED_ATTEMPTS = 10  # in a row, with no token between them
 DEADLINE_POLL_SECONDS = 0.05
 ANONYMOUS = Caller()
@@ -37,12 +36,15 @@ ANONYMOUS = Caller()
 class RequestTable(Core):
     """Frontends call `open` and `cancel`. The service loop calls `receive`, `tick` and `reset`."""
 
-    def __init__(self, settings: GatewaySettings, rng: random.Random, now: float) -> None:
+    def __init__(
+        self, settings: GatewaySettings, rng: random.Random, now: float, wall_clock: WallClock = local_time
+    ) -> None:
         self.admission = Admission(settings)
         self.metrics = Metrics()
         self.wake: Callable[[], None] = lambda: None  # asks the service loop for a tick
         self._recovery_timeout = settings.recovery_timeout
         self._rng = rng
+        self._wall_clock = wall_clock  # read only for the time that a chat template sees
         self._outbox: Outbox = []
 
         self.id = ""  # this gateway's member id
@@ -66,16 +68,17 @@ class RequestTable(Core):
         The listener gets chunks until one has the usage, or until it gets an error.
         """
         try:
-            self.admission.admit(inputs, caller.tenant, self.model)
+            num_bytes = self.admission.admit(inputs, caller.tenant, self.model)
         except RequestError as error:
             self.metrics.requests.labels(error.code).inc()
             raise
-        inputs = with_defaults(inputs, self.model, self._rng)
+        inputs = with_defaults(inputs, self.model, self._rng, self._wall_clock)
         request = Request(
             id=f"{self._rng.getrandbits(96):024x}",
             inputs=inputs,
             listener=listener,
             tenant=caller.tenant,
+            num_bytes=num_bytes,
             span=Span(inputs.task, caller.traceparent),
             arrival_time=now,
             last_token_time=now,
@@ -126,10 +129,9 @@ class RequestTable(Core):
         return []
 
     def tick(self, now: float) -> Outbox:
-        if not self.missing:
-            while self.unsent:
-                self._start_attempt(next(iter(self.unsent)))
-        elif now - self._missing_since > self._recovery_timeout:
+        if self.unsent:
+            self._start_attempts()
+        if self.missing and now - self._missing_since > self._recovery_timeout:
             self._fail_unserved_requests(now)
         if now >= self._next_deadline_check:
             self._fail_overdue_requests(now)
@@ -213,15 +215,17 @@ class RequestTable(Core):
     def _on_welcome(self, welcome: Welcome) -> None:
         if self.model:
             for request in list(self.requests):
-                if request.output_token_ids and not _can_continue(request, old=self.model, new=welcome.model):
+                if not request.can_continue(old=self.model, new=welcome.model):
                     self.fail(request, RequestError("the server now serves another model", "unavailable"))
         self.model = welcome.model
         self.id = welcome.member_id
 
     def _fail_unserved_requests(self, now: float) -> None:
-        cause = f"waited {self._recovery_timeout:g} s for a {self.missing[0]}, and none has joined"
-        for request in list(self.requests):
-            if now - request.last_token_time > self._recovery_timeout:
+        overdue = [request for request in self.requests if now - request.last_token_time > self._recovery_timeout]
+        for request in overdue:
+            missing_role = self._first_missing_role(request)
+            if missing_role:
+                cause = f"waited {self._recovery_timeout:g} s for a {missing_role}, and none has joined"
                 self.fail(request, RequestError(cause, "unavailable"))
 
     def _fail_overdue_requests(self, now: float) -> None:
@@ -231,14 +235,26 @@ class RequestTable(Core):
             self.fail(request, RequestError(cause, "deadline"))
         self._next_deadline_check = min(self._deadlines.values(), default=math.inf)
 
+    def _first_missing_role(self, request: Request) -> Role | None:
+        for role in self.missing:
+            if role in request.needed_roles:
+                return role
+        return None
+
+    def _start_attempts(self) -> None:
+        for request in list(self.unsent):
+            if self._first_missing_role(request) is None:
+                self._start_attempt(request)
+
     def _start_attempt(self, request: Request) -> None:
         del self.unsent[request]
         request.tokenizer_id = self._assign_least_loaded("tokenizer")
+        needs_detokenizer = "detokenizer" in request.needed_roles
         request.route = Route(
             request_id=request.id,
             attempt=next(self._attempt_ids),
             gateway=self.id,
-            detokenizer=self._assign_least_loaded("detokenizer"),
+            detokenizer=self._assign_least_loaded("detokenizer") if needs_detokenizer else "",
             tenant=request.tenant,
             traceparent=request.span.traceparent,
         )
@@ -264,10 +280,14 @@ class RequestTable(Core):
         if route is None:
             return
         if send_cancel:
-            self._outbox.append((HUB, Cancel(attempt=route.attempt)))
+            cancel = Cancel(attempt=route.attempt)
+            self._outbox.append((HUB, cancel))
+            if request.tokenizer_id:  # The attempt may still be in that tokenizer's queue.
+                self._outbox.append((request.tokenizer_id, cancel))
         del self._by_attempt[route.attempt]
         self._release_tokenizer(request)
-        self._num_attempts[route.detokenizer] -= 1
+        if route.detokenizer:
+            self._num_attempts[route.detokenizer] -= 1
         request.route = None
 
     def _retry(self, request: Request) -> None:
@@ -305,18 +325,8 @@ class RequestTable(Core):
         del self.requests[request]
         self.unsent.pop(request, None)
         self._deadlines.pop(request, None)
-        self.admission.release(request.tenant)
+        self.admission.release(request.tenant, request.num_bytes)
         self.metrics.requests.labels(outcome).inc()
         error = None if outcome in ("finished", "cancelled") else outcome
         request.span.end(error, request=request.id, outcome=outcome, completion_tokens=len(request.output_token_ids))
         self._end_attempt(request, send_cancel=outcome != "finished")
-
-
-def _can_continue(request: Request, old: ModelInfo, new: ModelInfo) -> bool:
-    """Whether the new model may continue a reply that the old model began."""
-
-    def identity(model: ModelInfo) -> tuple[object, ...]:
-        adapter_digest = model.adapter_digest(request.inputs.model)
-        return model.fingerprint, model.commit, model.weights_digest, model.rope, adapter_digest
-
-    return identity(old) == identity(new)

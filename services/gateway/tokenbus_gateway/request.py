@@ -3,15 +3,21 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import datetime
 
 from tokenbus_common.errors import RequestError
 from tokenbus_common.model.info import ModelInfo
+from tokenbus_common.protocol.control import Role
 from tokenbus_common.protocol.records import Route
 from tokenbus_common.protocol.request import DEFAULT_COMPLETION_TOKENS, InferenceRequest
 from tokenbus_common.tracing import Span
 from tokenbus_gateway.output import OutputChunk
 
 Listener = Callable[[OutputChunk | RequestError], None]
+WallClock = Callable[[], datetime]
+
+NEEDED: list[Role] = ["scheduler", "tokenizer", "worker", "detokenizer"]
+NEEDED_TO_TOKENIZE: list[Role] = ["scheduler", "tokenizer"]  # The scheduler only relays the messages.
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class Request:
     inputs: InferenceRequest
     listener: Listener
     tenant: str
+    num_bytes: int  # as counted by admission
     span: Span
     arrival_time: float
     last_token_time: float  # the arrival time, until the first token
@@ -38,8 +45,25 @@ class Request:
     tokenizer_id: str | None = None  # set until the current attempt has reached the scheduler
     failed_attempts: int = 0  # since the last token
 
+    @property
+    def needed_roles(self) -> list[Role]:
+        return NEEDED_TO_TOKENIZE if self.inputs.task in ("tokenize", "detokenize") else NEEDED
 
-def with_defaults(inputs: InferenceRequest, model: ModelInfo | None, rng: random.Random) -> InferenceRequest:
+    def can_continue(self, old: ModelInfo, new: ModelInfo) -> bool:
+        """Whether the new model may continue the reply that the old model began."""
+        if not self.output_token_ids:
+            return True
+        adapter_name = self.inputs.model
+        return old.digest == new.digest and old.adapter_digest(adapter_name) == new.adapter_digest(adapter_name)
+
+
+def local_time() -> datetime:
+    return datetime.now().astimezone()
+
+
+def with_defaults(
+    inputs: InferenceRequest, model: ModelInfo | None, rng: random.Random, wall_clock: WallClock
+) -> InferenceRequest:
     """Fill in what the client left open, so that every attempt at the request gives the same reply."""
     seed = inputs.sampling.seed
     if seed is None:
@@ -56,5 +80,10 @@ def with_defaults(inputs: InferenceRequest, model: ModelInfo | None, rng: random
     if model and not model.adapter_named(model_name):
         model_name = None
 
+    # A chat template may print today's date.
+    prompt_time = inputs.prompt_time
+    if inputs.chat and prompt_time is None:
+        prompt_time = wall_clock().isoformat(timespec="seconds")
+
     sampling = inputs.sampling.model_copy(update={"seed": seed, "max_tokens": max_tokens})
-    return inputs.model_copy(update={"model": model_name, "sampling": sampling})
+    return inputs.model_copy(update={"model": model_name, "prompt_time": prompt_time, "sampling": sampling})
