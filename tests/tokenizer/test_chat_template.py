@@ -1,6 +1,9 @@
+import shutil
+
 import pytest
 
 from tests.tokenizer.driver import MESSAGES, ProcessorDriver
+from tokenbus_common.errors import RequestError
 
 TOOLS = [{"function": {"name": "add", "parameters": {"properties": {"a": {"type": "integer"}}}}}]
 HISTORY = [
@@ -47,3 +50,45 @@ def test_kwargs_reach_the_template_and_the_prompt_may_begin_the_reasoning(with_t
     driver = with_template("{{ '<think>\n' if eager else 'a' }}{# </think> #}")
     submit = driver.process(chat={"messages": MESSAGES, "chat_template_kwargs": {"eager": eager}})
     assert submit.parser_config.reasoning == reasoning
+
+
+def test_a_template_sees_the_prompt_time_as_now(with_template):
+    driver = with_template("{% macro today() %}{{ strftime_now('%d %b %Y %H:%M') }}{% endmacro %}{{ today() }}")
+    for prompt_time, text in [
+        ("2001-02-03T23:59:00-08:00", "03 Feb 2001 23:59"),
+        ("1999-12-31T00:01:00+09:00", "31 Dec 1999 00:01"),
+    ]:
+        assert driver.prompt_text(driver.process(chat={"messages": MESSAGES}, prompt_time=prompt_time)) == text
+    assert "1999" not in driver.prompt_text(driver.process(chat={"messages": MESSAGES}))
+
+
+def test_kwargs_cannot_replace_the_clock(with_template):
+    driver = with_template("{{ 'a date' if strftime_now else 'no date' }}")
+    with pytest.raises(RequestError, match="cannot set strftime_now"):
+        driver.process(chat={"messages": MESSAGES, "chat_template_kwargs": {"strftime_now": False}})
+
+
+@pytest.mark.parametrize("count", [0, 10**9], ids=["division by zero", "a range too long"])
+def test_kwargs_that_break_the_template_are_the_clients_error(with_template, count):
+    driver = with_template("{{ 1 / count | default(1) }}{{ range(count | default(1)) | length }}")
+    with pytest.raises(RequestError, match="the chat template refuses"):
+        driver.process(chat={"messages": MESSAGES, "chat_template_kwargs": {"count": count}})
+
+
+def test_a_chat_with_tools_gets_the_named_tool_use_template(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("default")
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text(
+        "[TOOL_CALLS]{{ tools[0].function.name }}{# </think> #}"
+    )
+    driver = ProcessorDriver.for_model(folder)
+
+    submit = driver.process(chat={"messages": MESSAGES})
+    assert driver.prompt_text(submit) == "default"
+    assert submit.parser_config.reasoning == "off"
+
+    submit = driver.process(chat={"messages": MESSAGES, "tools": TOOLS})
+    assert driver.prompt_text(submit) == "[TOOL_CALLS]add"
+    assert submit.parser_config.tool_format == "mistral"
+    assert submit.parser_config.reasoning == "possible"

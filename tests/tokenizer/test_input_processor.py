@@ -79,3 +79,13 @@ def test_an_adapter_is_passed_on_by_its_index_unless_it_has_changed(tiny_model, 
     assert indices == [None, None, 0, 1]
     assert refusal(driver, prompt="x", model="c").code == "unknown_model"
     assert refusal(driver, prompt="x", model="a", output=[1], adapter_digest="another").code == "unavailable"
+
+
+def test_a_reply_that_another_model_began_is_refused(driver):
+    assert driver.process(prompt="x", output=[1], model_digest=driver.model_info.digest).output_token_ids == [1]
+    assert refusal(driver, prompt="x", output=[1], model_digest="another").code == "unavailable"
+
+
+def test_ignore_eos_is_accepted_with_a_grammar_and_has_no_effect(driver):
+    sampling = {"structured_outputs": {"json_object": True}, "ignore_eos": True}
+    assert driver.process(prompt="a", sampling=sampling).stop_token_ids == [2]

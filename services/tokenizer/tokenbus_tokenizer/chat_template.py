@@ -2,9 +2,11 @@
 
 import json
 from contextlib import suppress
+from datetime import datetime
 from typing import Any, Literal
 
 import jinja2
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from tokenbus_common.errors import FatalError, RequestError
 from tokenbus_common.model.info import ModelInfo
@@ -17,7 +19,17 @@ from tokenbus_tokenizer.tools import allows_parallel_calls, enabled_tools, write
 Json = dict[str, Any]
 DEFAULT_TOOL_FORMAT = "hermes"
 # A request must not set the arguments of apply_chat_template itself. One of them, the template, is a program.
-RESERVED_KWARGS = {"conversation", "conversations", "messages", "tools", "chat_template", "tokenize", "self"}
+# Nor may it replace the clock, on which every attempt at a request must agree.
+RESERVED_KWARGS = {
+    "conversation",
+    "conversations",
+    "messages",
+    "tools",
+    "chat_template",
+    "tokenize",
+    "self",
+    "strftime_now",
+}
 
 
 class ChatTemplate:
@@ -35,12 +47,14 @@ class ChatTemplate:
         self.tool_format = TOOL_FORMATS[self._format_name]
         if model.chat_template:
             try:
-                self.render(Chat(messages=[ChatMessage(role="user", content="Hello")]))
+                self.render(Chat(messages=[ChatMessage(role="user", content="Hello")]), datetime.now())
             except RequestError as error:
                 raise FatalError(f"--chat-template: {error}") from None
 
-    def render(self, chat: Chat) -> str:
-        if not self._default_template:
+    def render(self, chat: Chat, now: datetime) -> str:
+        """`now` is the time that the template's `strftime_now` formats."""
+        template = self._template_for(chat)
+        if not template:
             raise RequestError("this model has no chat template; send a prompt, or start with --chat-template")
         if reserved := RESERVED_KWARGS & set(chat.chat_template_kwargs):
             raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}")
@@ -49,20 +63,21 @@ class ChatTemplate:
         if not self._supports_tools:
             write_tools_as_text(messages, tools, self.tool_format)
             tools = []
-        template = self._tool_template if tools else self._default_template
         kwargs = {"add_generation_prompt": True, **chat.chat_template_kwargs}
         try:
+            # transformers lets no function through the kwargs, so the clock is set on its cached, compiled template.
+            _compile_jinja_template(template).globals["strftime_now"] = now.strftime
             prompt = self._tokenizer.apply_chat_template(
                 messages, tools or None, chat_template=template, tokenize=False, **kwargs
             )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+        except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
             raise RequestError(f"the chat template refuses these messages: {error}") from None
         return str(prompt)
 
     def parser_config(self, chat: Chat, prompt: str, *, has_grammar: bool, call_salt: int) -> ParserConfig:
         """How the detokenizer is to parse the reply to `prompt`, which is the rendered `chat`."""
         # A grammar applies from the first token on. So the reply has no reasoning, and a leading space belongs to it.
-        reasoning = "off" if has_grammar else self._reasoning_state(prompt)
+        reasoning = "off" if has_grammar else self._reasoning_state(chat, prompt)
         tool_names = [tool.function.name for tool in enabled_tools(chat)]
         if not tool_names:
             return ParserConfig(reasoning=reasoning, strip_prefix_space=not has_grammar)
@@ -75,8 +90,11 @@ class ChatTemplate:
             call_salt=call_salt,
         )
 
-    def _reasoning_state(self, prompt: str) -> Literal["off", "possible", "begun"]:
-        if "</think>" not in self._default_template:
+    def _template_for(self, chat: Chat) -> str:
+        return self._tool_template if self._supports_tools and enabled_tools(chat) else self._default_template
+
+    def _reasoning_state(self, chat: Chat, prompt: str) -> Literal["off", "possible", "begun"]:
+        if "</think>" not in self._template_for(chat):
             return "off"
         return "begun" if prompt.rstrip().endswith("<think>") else "possible"
 

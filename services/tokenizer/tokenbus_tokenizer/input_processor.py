@@ -1,5 +1,6 @@
 """Turns a client's request into a Submit for the scheduler, or into its result where no forward pass is needed."""
 
+from datetime import datetime
 from functools import cached_property
 from hashlib import blake2b
 
@@ -25,13 +26,15 @@ class InputProcessor:
 
     def __init__(self, files: ModelFiles, model: ModelInfo, trust_remote_code: bool = False) -> None:
         self.model = model
+        self._model_digest = model.digest
         self._files = files
         self._encoder = Encoder(files, trust_remote_code)
         self._template = ChatTemplate(self._encoder, model)
 
     def process(self, message: Encode) -> Submit | DirectResult:
         request = message.request
-        adapter_index = self._adapter_index(request)
+        self._check_same_model(request)
+        adapter = self.model.adapter_named(request.model)
         prompt = self._render(request)
         token_ids = self._encode(prompt, request) if isinstance(prompt, str) else prompt
         check_token_ids("prompt", token_ids, self.model)
@@ -51,21 +54,23 @@ class InputProcessor:
             recovery_timeout=message.recovery_timeout,
             grammar=grammar,
             parser_config=self._parser_config(request, prompt, has_grammar),
-            adapter_index=adapter_index,
+            adapter_index=self.model.adapters.index(adapter) if adapter else None,
         )
         check_submit(submit, self.model, num_choices=request.choices)
         return submit
 
     def _render(self, request: InferenceRequest) -> str | list[int]:
         if request.chat:
-            return self._template.render(request.chat)
+            now = datetime.fromisoformat(request.prompt_time) if request.prompt_time else datetime.now()
+            return self._template.render(request.chat, now)
         return request.prompt or []
 
-    def _adapter_index(self, request: InferenceRequest) -> int | None:
+    def _check_same_model(self, request: InferenceRequest) -> None:
+        """A reply may be continued only by the model and the adapter that began it."""
+        if request.model_digest not in (None, self._model_digest):
+            raise RequestError("the model has changed since the reply began", "unavailable")
         if request.adapter_digest not in (None, self.model.adapter_digest(request.model)):
             raise RequestError("the adapter has changed since the reply began", "unavailable")
-        adapter = self.model.adapter_named(request.model)
-        return self.model.adapters.index(adapter) if adapter else None
 
     def _encode(self, text: str, request: InferenceRequest) -> list[int]:
         must_fit = request.task != "tokenize" and not request.sampling.truncate_prompt_tokens
