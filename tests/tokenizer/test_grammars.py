@@ -2,6 +2,7 @@
 
 import shutil
 
+import pytest
 import transformers
 
 from tests.tokenizer.driver import ProcessorDriver, allowed_token_ids
@@ -16,3 +17,50 @@ def test_a_finished_grammar_also_allows_the_tokenizers_eos_token(tiny_model, tmp
     matcher = GrammarCompiler(driver.files, driver.model_info).new_matcher(submit.grammar)
     matcher.consume_tokens(matcher.compute_ff_tokens())
     assert allowed_token_ids(matcher) == submit.stop_token_ids == [300, 332]
+
+
+@pytest.fixture(scope="module")
+def new_matcher(tiny_model):
+    driver = ProcessorDriver.for_model(tiny_model)
+    compiler = GrammarCompiler(driver.files, driver.model_info)
+
+    def compile_request(structured_outputs):
+        submit = driver.process(prompt="a", sampling={"structured_outputs": structured_outputs})
+        return compiler.new_matcher(submit.grammar)
+
+    return compile_request
+
+
+def after_a_choice(items, **keywords):
+    """An array whose first item the model chooses, so that the first mask does not reach the other items."""
+    return {"json": {"type": "array", "prefixItems": [{"enum": [1, 2]}], "items": items, **keywords}}
+
+
+def doubling_definitions(depth):
+    definitions = {str(depth): {"const": "a"}}
+    for level in range(depth):
+        inner = {"$ref": f"#/$defs/{level + 1}"}
+        definitions[str(level)] = {"type": "object", "properties": {"a": inner, "b": inner}, "required": ["a", "b"]}
+    return {"$defs": definitions}
+
+
+@pytest.mark.parametrize(
+    "structured_outputs",
+    [
+        {"regex": r"\[[12], (a{100}){100}"},
+        {"regex": r"\[[12], " + "a" * 40_000},
+        after_a_choice({"const": "a" * 100}, minItems=100),
+        after_a_choice({"$ref": "#/$defs/0"}, **doubling_definitions(4)),
+    ],
+    ids=["counted repetition", "long literal", "minItems", "references"],
+)
+def test_a_worker_never_expands_fixed_text_of_unbounded_length(new_matcher, structured_outputs):
+    matcher = new_matcher(structured_outputs)
+    for char in "[1,":
+        assert matcher.consume_token(ord(char) - ord("!"))  # The tiny vocabulary begins with ASCII from "!" on.
+    assert allowed_token_ids(matcher)
+    assert matcher.compute_ff_tokens() == []
+
+
+def test_short_fixed_text_is_forced_as_the_tokenizer_encodes_it(new_matcher):
+    assert len(new_matcher({"choice": ["abc"]}).compute_ff_tokens()) == 3

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,6 +82,8 @@ def save_tokenizer(folder, family, template=TEMPLATE):
     tokenizer.decoder = family.decoder
     user_token = AddedToken("<|user|>", rstrip=family.model_type == "phi3", normalized=False)
     tokenizer.add_special_tokens([*SPECIAL_TOKENS, user_token])
+    tokenizer.add_special_tokens(["<tool_call>"])
+    tokenizer.add_tokens(["<think>", "</tool_call>", AddedToken("[x]", lstrip=True, normalized=False), "é!"])
     if not family.is_byte_level:
         tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", 1)])
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -101,8 +104,10 @@ class Pipeline(ProcessorDriver):
     """The tokenizer and the detokenizer, with transformers' tokenizer as the `reference`."""
 
     def __init__(self, files):
-        super().__init__(files, CARD.model_copy(update={"vocab_size": 512, "eos_token_ids": [2]}))
+        fields = {"vocab_size": 512, "eos_token_ids": [2], "max_input_tokens": 999, "max_total_tokens": 1000}
+        super().__init__(files, CARD.model_copy(update=fields))
         self.reference = transformers.AutoTokenizer.from_pretrained(files.folder)
+        self.compiler = GrammarCompiler(files, self.model_info)
         self._token_bytes = TokenBytes(read_tokenizer(files))
 
     def echo(self, submit):
@@ -161,10 +166,27 @@ def test_a_completion_continues_its_prompt(pipeline):
         assert "the" + "".join(pipeline.detokenize(submit, token_ids)) == expected
 
 
-def test_a_reply_decodes_to_the_text_that_its_grammar_matched(pipeline):
-    submit = pipeline.process(chat=CHAT, sampling={"structured_outputs": {"choice": [" Hello 🦀"]}})
-    matcher = GrammarCompiler(pipeline.files, pipeline.model_info).new_matcher(submit.grammar)
-    assert "".join(pipeline.detokenize(submit, follow_grammar(matcher))) == " Hello 🦀"
+@pytest.mark.parametrize(
+    "text", [" Hello 🦀", "a<think>b", "<|user|> </s>", "a [x] café!", "cafe\u0301 a", "a▁b"], ids=ascii
+)
+def test_a_reply_decodes_to_the_text_that_its_grammar_demands(pipeline, text):
+    for structured_outputs, expected in [
+        ({"choice": [text]}, text),
+        ({"regex": re.sub(r"[][|]", r"\\\g<0>", text)}, text),
+        ({"json": {"const": text}}, f'"{text}"'),
+    ]:
+        submit = pipeline.process(chat=CHAT, sampling={"structured_outputs": structured_outputs})
+        token_ids = follow_grammar(pipeline.compiler.new_matcher(submit.grammar))
+        assert "".join(pipeline.detokenize(submit, token_ids)) == expected
+
+
+def test_a_required_call_has_its_markers_as_single_tokens(pipeline):
+    parameters = {"properties": {"a": {"const": "</tool_call>"}}, "required": ["a"], "additionalProperties": False}
+    tools = [{"function": {"name": "add", "parameters": parameters}}]
+    submit = pipeline.process(chat={**CHAT, "tools": tools, "tool_choice": "required"})
+    opening, *middle, closing = follow_grammar(pipeline.compiler.new_matcher(submit.grammar))
+    assert pipeline.reference.convert_ids_to_tokens([opening, closing]) == ["<tool_call>", "</tool_call>"]
+    assert json.loads(pipeline.reference.decode(middle)) == {"name": "add", "arguments": {"a": "</tool_call>"}}
 
 
 def test_a_chat_needs_a_template(tmp_path):

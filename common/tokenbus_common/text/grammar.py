@@ -3,11 +3,12 @@
 import functools
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-from tokenizers import Tokenizer, decoders
+from tokenizers import Tokenizer
 
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.info import ModelInfo
-from tokenbus_common.model.vocabulary import decoder_steps, read_tokenizer
+from tokenbus_common.model.vocabulary import read_tokenizer
+from tokenbus_common.text.grammar_tokenizer import grammar_tokenizer_json
 
 MAX_CACHED_GRAMMARS = 32
 
@@ -17,10 +18,11 @@ class GrammarCompiler:
 
     def __init__(self, files: ModelFiles, model: ModelInfo) -> None:
         tokenizer = read_tokenizer(files)
-        _replace_metaspace_decoder(tokenizer)
         self.eos_token_ids = grammar_eos_token_ids(files, model, tokenizer)
         vocab_size = max(model.vocab_size, tokenizer.get_vocab_size())
-        self._tokenizer = LLTokenizer(tokenizer.to_str(), n_vocab=vocab_size, eos_token=self.eos_token_ids)
+        self._tokenizer = LLTokenizer(
+            grammar_tokenizer_json(tokenizer), n_vocab=vocab_size, eos_token=self.eos_token_ids
+        )
         self._compile_cached = functools.lru_cache(MAX_CACHED_GRAMMARS)(self.compile)
 
     def new_matcher(self, grammar: str) -> LLMatcher:
@@ -54,11 +56,3 @@ def _read_eos_token(files: ModelFiles) -> str | None:
         entry = files.json("special_tokens_map.json").get("eos_token")
     text = entry.get("content") if isinstance(entry, dict) else entry
     return text if isinstance(text, str) else None
-
-
-def _replace_metaspace_decoder(tokenizer: Tokenizer) -> None:
-    """llguidance does not know the Metaspace decoder, and would read "▁" as a character and not as a space."""
-    for step in decoder_steps(tokenizer):
-        if step["type"] == "Metaspace":
-            restore_spaces = decoders.Replace(step["replacement"], " ")
-            tokenizer.decoder = decoders.Sequence([restore_spaces, decoders.ByteFallback(), decoders.Fuse()])

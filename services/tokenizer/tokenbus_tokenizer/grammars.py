@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from llguidance import LLMatcher
+from llguidance import regex_to_lark
 
 from tokenbus_common.errors import RequestError
 from tokenbus_common.protocol.request import StructuredOutputs, Tool
@@ -18,15 +18,26 @@ MAX_COMPILE_SECONDS = 0.2  # A worker spends this processor time again, between 
 # The spacing is fixed because a model at a high temperature may write optional whitespace for ever.
 JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
+# Where a grammar allows only one text, llguidance forces that text's usual tokens. To do so it expands and encodes
+# the whole text at every step, with no limit, so that `minItems` over a `const` would stall a worker for minutes.
+# Forcing is therefore kept only for a grammar that is short and cannot repeat any part of itself by a count or a
+# reference. Without forcing the same texts are allowed, and the model chooses the tokens for them.
+MAX_FORCING_GRAMMAR_CHARS = 16 << 10
+_REPETITION = re.compile(r'\{[\d\s#]|"\$ref"|"min(Items|Length|Properties)"')
+_SENTENCEPIECE_SPACE = "▁"  # A tokenizer may encode it as a space, so that the forced tokens would not match.
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
+
 
 def structured_output_grammar(structured: StructuredOutputs) -> str:
     if structured.regex is not None:
-        return LLMatcher.grammar_from_regex(structured.regex)
-    if structured.choice:
-        return "start: " + " | ".join(map(_literal, structured.choice))
-    if structured.json_schema is not None:
-        return "start: " + _json_expression(structured.json_schema)
-    return "start: " + _json_expression({"type": "object"})
+        expression = f"/{regex_to_lark(structured.regex, '')}/"
+    elif structured.choice:
+        expression = " | ".join(map(_literal, structured.choice))
+    elif structured.json_schema is not None:
+        expression = _json_expression(structured.json_schema)
+    else:
+        expression = _json_expression({"type": "object"})
+    return _join_rules([f"start: {expression}"])
 
 
 def tool_call_grammar(
@@ -43,7 +54,7 @@ def tool_call_grammar(
     more_calls = f"({fixed_text(tool_format.separator)} call)*" if parallel_calls else ""
     start_rule = f"start: {fixed_text(tool_format.opening)} call {more_calls} {fixed_text(tool_format.closing)}"
     call_rule = "call: " + " | ".join(calls)
-    return "\n".join([start_rule, call_rule, *argument_rules])
+    return _join_rules([start_rule, call_rule, *argument_rules])
 
 
 @functools.lru_cache(MAX_CACHED_GRAMMARS)  # Only grammars that pass are cached, since the others raise.
@@ -57,6 +68,13 @@ def validate_grammar(grammar: str, compiler: GrammarCompiler) -> None:
         raise RequestError(
             f"the schema or grammar takes {seconds:.2f} s to compile; the limit is {MAX_COMPILE_SECONDS} s"
         )
+
+
+def _join_rules(rules: list[str]) -> str:
+    grammar = "\n".join(rules)
+    if len(grammar) > MAX_FORCING_GRAMMAR_CHARS or _REPETITION.search(grammar) or _SENTENCEPIECE_SPACE in grammar:
+        return _NO_FORCING + grammar
+    return grammar
 
 
 def _text_with_markers(text: str, tool_format: ToolFormat, added_token_id: Callable[[str], int | None]) -> str:
@@ -73,7 +91,7 @@ def _text_with_markers(text: str, tool_format: ToolFormat, added_token_id: Calla
 
 
 def _json_expression(schema: dict[str, Any]) -> str:
-    return "%json " + json.dumps({**schema, "x-guidance": JSON_OPTIONS})
+    return "%json " + json.dumps({**schema, "x-guidance": JSON_OPTIONS}, ensure_ascii=False)
 
 
 def _literal(text: str) -> str:
