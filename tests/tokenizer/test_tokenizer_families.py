@@ -185,7 +185,7 @@ def test_a_required_call_has_its_markers_as_single_tokens(pipeline):
     tools = [{"function": {"name": "add", "parameters": parameters}}]
     submit = pipeline.process(chat={**CHAT, "tools": tools, "tool_choice": "required"})
     opening, *middle, closing = follow_grammar(pipeline.compiler.new_matcher(submit.grammar))
-    assert pipeline.reference.convert_ids_to_tokens([opening, closing]) == ["<tool_call>", "</tool_call>"]
+    assert [opening, closing] == pipeline.reference.convert_tokens_to_ids(["<tool_call>", "</tool_call>"])
     assert json.loads(pipeline.reference.decode(middle)) == {"name": "add", "arguments": {"a": "</tool_call>"}}
 
 
