@@ -1,4 +1,4 @@
-"""The groups of settings, as the commands take them and as their help shows them."""
+"""The groups of settings as command-line flags, each under a heading of the help."""
 
 from typing import Annotated
 
@@ -18,14 +18,19 @@ from tokenbus_common.settings import (
     WorkerSettings,
 )
 
-Bus = Annotated[BusSettings, Parameter(name="*", group="Bus")]
-Copy = Annotated[ModelCopy, Parameter(name="*", group="Model")]
-Gateway = Annotated[GatewaySettings, Parameter(name="*", group="Gateway")]
-Model = Annotated[ModelSettings, Parameter(name="*", group="Model")]
-Process = Annotated[ProcessSettings, Parameter(name="*", group="Process")]
-Profiling = Annotated[ProfileSettings, Parameter(name="*", group="Profile")]
-Ranks = Annotated[RankSettings, Parameter(name="*", group="Ranks on several hosts")]
-Counts = Annotated[Replicas, Parameter(name="*", group="Replicas")]
-Shared = Annotated[SharedSettings, Parameter(name="*", group="Scheduling")]
-Source = Annotated[ModelSource, Parameter(name="*", group="Model")]
-Worker = Annotated[WorkerSettings, Parameter(name="*", group="Worker")]
+# With name="*", each field of a group is a flag of its own, with no prefix.
+BusFlags = Annotated[BusSettings, Parameter(name="*", group="Bus")]
+GatewayFlags = Annotated[GatewaySettings, Parameter(name="*", group="Gateway")]
+ModelFlags = Annotated[ModelSettings, Parameter(name="*", group="Model")]
+ModelCopyFlags = Annotated[ModelCopy, Parameter(name="*", group="Model")]
+ModelSourceFlags = Annotated[ModelSource, Parameter(name="*", group="Model")]
+ProcessFlags = Annotated[ProcessSettings, Parameter(name="*", group="Process")]
+ProfileFlags = Annotated[ProfileSettings, Parameter(name="*", group="Profile")]
+RankFlags = Annotated[RankSettings, Parameter(name="*", group="Ranks on several hosts")]
+ReplicaFlags = Annotated[Replicas, Parameter(name="*", group="Replicas")]
+SharedFlags = Annotated[SharedSettings, Parameter(name="*", group="Scheduling")]
+WorkerFlags = Annotated[WorkerSettings, Parameter(name="*", group="Worker")]
+
+
+def flag_name(field_name: str) -> str:
+    return "--" + field_name.replace("_", "-")

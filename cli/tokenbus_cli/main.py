@@ -11,15 +11,17 @@ from pydantic import ValidationError
 
 from tokenbus import TokenbusError
 from tokenbus_cli.commands import operator, services
+from tokenbus_cli.flags import flag_name
 from tokenbus_common.errors import FatalError
 
-PREFIX = "TOKENBUS_"
+ENV_PREFIX = "TOKENBUS_"
+EXIT_BAD_FLAGS = 2
 
 app = App(
     name="tokenbus",
     help="An LLM inference server made of small processes on a ZeroMQ bus.",
     version=partial(version, "tokenbus"),
-    config=Env(PREFIX, command=False),
+    config=Env(ENV_PREFIX, command=False),
     default_parameter=Parameter(negative=()),
     result_action="return_value",
 )
@@ -27,7 +29,7 @@ app = App(
 app.command(services.serve, sort_key=0)
 app.command(operator.chat, sort_key=1)
 app.command(operator.status, sort_key=2)
-# By name, so that no other command pays for its imports.
+# `bench` is registered by name, so that no other command pays for its imports.
 app.command("tokenbus_cli.bench.command:bench", sort_key=3, help="Measure running servers, and compare them.")
 app.command(operator.reset_cache, sort_key=4)
 app.command(operator.profile, sort_key=5)
@@ -37,23 +39,33 @@ for service in (services.scheduler, services.gateway, services.tokenizer, servic
 
 
 def main() -> None:
-    # Compose passes an unset variable as an empty one, and Kubernetes sets NAME_PORT=tcp://... for each Service.
-    for name, value in list(os.environ.items()):
-        if name.startswith(PREFIX) and (not value or (name.endswith("_PORT") and "://" in value)):
-            del os.environ[name]
+    _drop_accidental_variables()
     try:
         app(sys.argv[1:], exit_on_error=False, print_error=False)
     except (CycloptsError, ValidationError) as error:
-        print(f"tokenbus: {_explain_flags(error)}", file=sys.stderr)
-        sys.exit(2)
+        print(f"tokenbus: {_describe_flag_error(error)}", file=sys.stderr)
+        sys.exit(EXIT_BAD_FLAGS)
     except (FatalError, TokenbusError) as error:
         sys.exit(f"tokenbus: {error}")
 
 
-def _explain_flags(error: Exception) -> str:
-    invalid = error if isinstance(error, ValidationError) else error.__cause__
-    if not isinstance(invalid, ValidationError):
+def _drop_accidental_variables() -> None:
+    """Compose passes an unset variable as an empty one, and Kubernetes sets NAME_PORT=tcp://... for each Service."""
+    for name, value in list(os.environ.items()):
+        if not name.startswith(ENV_PREFIX):
+            continue
+        is_from_kubernetes = name.endswith("_PORT") and "://" in value
+        if not value or is_from_kubernetes:
+            del os.environ[name]
+
+
+def _describe_flag_error(error: Exception) -> str:
+    validation_error = error if isinstance(error, ValidationError) else error.__cause__
+    if not isinstance(validation_error, ValidationError):
         return str(error)
-    problem = invalid.errors()[0]
+    problem = validation_error.errors()[0]
     message = problem["msg"].removeprefix("Value error, ")
-    return f"--{str(problem['loc'][0]).replace('_', '-')} {problem['input']}: {message}" if problem["loc"] else message
+    if not problem["loc"]:  # a check that spans several flags names them itself
+        return message
+    flag = flag_name(str(problem["loc"][0]))
+    return f"{flag} {problem['input']}: {message}"

@@ -1,1 +1,1 @@
-"""What the services share: messages, the bus, the shell, settings and logging."""
+"""What the services share: the protocol, the bus, the model's files, settings and logging."""

@@ -15,6 +15,8 @@ ErrorCode = Literal[
     "unavailable",
     "internal",
 ]
+MAX_PROBLEMS_SHOWN = 3
+MAX_FIELD_PATH_CHARS = 200
 
 
 class FatalError(Exception):
@@ -30,11 +32,17 @@ class RequestError(Exception):
 
 
 def explain(error: ValidationError) -> str:
-    """Name the first few bad fields without quoting their values, which may be prompts."""
-    problems = error.errors(include_url=False, include_input=False)[:3]
+    """Name the first few invalid fields without quoting their values, which may be prompts."""
+    problems = error.errors(include_url=False, include_input=False)[:MAX_PROBLEMS_SHOWN]
     return "; ".join(describe_problem(problem["loc"], problem["type"], problem["msg"]) for problem in problems)
 
 
-def describe_problem(place: tuple[int | str, ...], kind: str, message: str) -> str:
-    message = "this field is not supported" if kind == "extra_forbidden" else message.removeprefix("Value error, ")
-    return f"{'.'.join(map(str, place))[:200]}: {message}" if place else message
+def describe_problem(location: tuple[int | str, ...], error_type: str, message: str) -> str:
+    """One of pydantic's errors, from its `loc`, `type` and `msg`, as "field.path: what is wrong"."""
+    if error_type == "extra_forbidden":
+        message = "this field is not supported"
+    message = message.removeprefix("Value error, ")
+    if not location:
+        return message
+    field_path = ".".join(str(part) for part in location)
+    return f"{field_path[:MAX_FIELD_PATH_CHARS]}: {message}"

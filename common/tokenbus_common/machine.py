@@ -1,4 +1,4 @@
-"""The cores and memory that this process really has, within its affinity mask and its cgroups."""
+"""The cores and memory that this process may really use, within its affinity mask and its cgroups."""
 
 import math
 import os
@@ -6,53 +6,82 @@ from pathlib import Path
 
 import psutil
 
-CGROUPS = Path("/sys/fs/cgroup")
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+CPU_ROOT = Path("/sys/devices/system/cpu")
 
 
 def cores() -> int:
-    """Physical cores: the kernels fill a core's vector units from one thread."""
+    """The number of physical cores. Hyperthreads do not count, as one thread fills a core's vector units."""
     if not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or 1
-    topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    physical = {" ".join(_words(Path(topology.format(cpu)))) or cpu for cpu in os.sched_getaffinity(0)}
-    return max(1, math.floor(min(len(physical), cpu_quota(_cgroups("cpu")))))
+    physical_cores = {_physical_core_of(cpu) for cpu in os.sched_getaffinity(0)}
+    quota = cgroup_cpu_quota(_cgroup_folders("cpu"))
+    return max(1, math.floor(min(len(physical_cores), quota)))
 
 
 def free_memory() -> int:
-    return int(min(psutil.virtual_memory().available, memory_room(_cgroups("memory"))))
+    """The bytes that this process can still allocate."""
+    free_on_host = psutil.virtual_memory().available
+    free_in_cgroup = cgroup_free_memory(_cgroup_folders("memory"))
+    return int(min(free_on_host, free_in_cgroup))
 
 
-def cpu_quota(groups: list[Path]) -> float:
-    quotas = [
-        _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
-        for group in groups
-    ]
-    return min((int(each[0]) / int(each[1]) for each in quotas if each and each[0].isdigit()), default=math.inf)
+def cgroup_cpu_quota(cgroups: list[Path]) -> float:
+    """The tightest CPU limit of these cgroups, in cores, or infinity."""
+    num_cores = math.inf
+    for cgroup in cgroups:
+        fields = _read_fields(cgroup / "cpu.max")
+        if not fields:  # cgroup v1
+            fields = _read_fields(cgroup / "cpu.cfs_quota_us") + _read_fields(cgroup / "cpu.cfs_period_us")
+        if _is_limit(fields):
+            quota, period = fields
+            num_cores = min(num_cores, int(quota) / int(period))
+    return num_cores
 
 
-def memory_room(groups: list[Path]) -> float:
-    """What the tightest limit leaves. Cached files do not count as used, since the kernel drops them."""
-    room = math.inf
-    for group in groups:
-        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
-        if limit and limit[0].isdigit():
-            words = _words(group / "memory.stat")
-            used = dict(zip(words[::2], words[1::2], strict=True))
-            room = min(room, int(limit[0]) - int(used.get("anon") or used.get("total_rss", "0")))
-    return room
+def cgroup_free_memory(cgroups: list[Path]) -> float:
+    """The bytes that the tightest limit leaves, or infinity. The page cache counts as free, as the kernel drops it."""
+    free_bytes = math.inf
+    for cgroup in cgroups:
+        fields = _read_fields(cgroup / "memory.max")
+        if not fields:  # cgroup v1
+            fields = _read_fields(cgroup / "memory.limit_in_bytes")
+        if _is_limit(fields):
+            free_bytes = min(free_bytes, int(fields[0]) - _anonymous_bytes(cgroup))
+    return free_bytes
 
 
-def _cgroups(controller: str) -> list[Path]:
-    """This process's cgroup folders and their parents, under version 1 or 2."""
+def _physical_core_of(cpu: int) -> str:
+    """A name that the hyperthreads of one core share."""
+    siblings = _read_fields(CPU_ROOT / f"cpu{cpu}/topology/thread_siblings_list")
+    return siblings[0] if siblings else str(cpu)
+
+
+def _is_limit(fields: list[str]) -> bool:
+    """A cgroup with no limit has no such file, or has "max" or -1 in it."""
+    return bool(fields) and fields[0].isdigit()
+
+
+def _anonymous_bytes(cgroup: Path) -> int:
+    fields = _read_fields(cgroup / "memory.stat")
+    stats = dict(zip(fields[::2], fields[1::2], strict=True))
+    if "anon" in stats:
+        return int(stats["anon"])
+    return int(stats.get("total_rss", 0))  # cgroup v1
+
+
+def _cgroup_folders(controller: str) -> list[Path]:
+    """This process's cgroup folders and their parents, under cgroup v1 or v2."""
     folders = []
-    for line in _words(Path("/proc/self/cgroup")):
-        _, _, rest = line.partition(":")
-        controllers, _, path = rest.partition(":")
-        if not controllers or controller in controllers.split(","):
-            own = Path(path.lstrip("/"))
-            folders += [CGROUPS / controllers / part for part in (own, *own.parents)]
+    for line in _read_fields(Path("/proc/self/cgroup")):  # a line is ID:CONTROLLERS:PATH
+        _, _, controllers_and_path = line.partition(":")
+        controllers, _, path = controllers_and_path.partition(":")
+        is_v2 = not controllers
+        if is_v2 or controller in controllers.split(","):
+            cgroup = Path(path.lstrip("/"))
+            folders += [CGROUP_ROOT / controllers / ancestor for ancestor in (cgroup, *cgroup.parents)]
     return folders
 
 
-def _words(file: Path) -> list[str]:
+def _read_fields(file: Path) -> list[str]:
     return file.read_text().split() if file.exists() else []

@@ -26,44 +26,44 @@ class BusSettings(Settings):
     bus: str | None = None
     """The scheduler's address: tcp://HOST:PORT, which takes PORT + 1 too, or ipc://FOLDER."""
     bus_key: Path | None = None
-    """The bus.key file from `tokenbus keygen`. It encrypts the bus and keeps strangers out."""
+    """The bus.key file from `tokenbus keygen`. It encrypts the bus, and only its holders can join."""
     insecure_bus: bool = False
     """Allow a bus beyond loopback with no key: whoever reaches it can read and alter every request."""
 
 
 class ModelCopy(Settings):
-    """Where a member finds the model. What is left out comes from the scheduler."""
+    """Where a member finds the model. A setting that is left out comes from the scheduler."""
 
     model: str | None = None
     """This host's copy of the model, a Hub id or a folder. Default: the scheduler's."""
     revision: str | None = None
     """The Hub branch, tag or commit. Default: the scheduler's."""
     download_dir: Path | None = None
-    """Where to keep what comes from the Hub. Default: the scheduler's if it is here, else huggingface_hub's cache."""
+    """The folder for Hub downloads. Default: the scheduler's if this host has it, else huggingface_hub's cache."""
 
 
 class ModelSource(ModelCopy):
-    """The same, for the members that have a use for the model's code."""
+    """A ModelCopy for the members that may run the model's own code: tokenizers and workers."""
 
     trust_remote_code: bool = False
-    """Run the Python code that comes with the model. Each host must be told so itself."""
+    """Run the Python code that comes with the model. Every host needs this flag itself."""
 
 
 class ModelSettings(Settings):
     revision: str | None = None
     """The Hub branch, tag or commit. Default: main."""
     download_dir: Path | None = None
-    """Where to keep what comes from the Hub. Default: huggingface_hub's cache."""
+    """The folder for Hub downloads. Default: huggingface_hub's cache."""
     served_model_name: Annotated[str, Field(min_length=1, max_length=200)] | None = None
     """The name by which clients know the model. Default: MODEL as it was given."""
     lora_adapters: str | None = None
     """NAME=PATH,... of LoRA adapters in peft's format, each a folder or a Hub id. A request's `model` picks one."""
     rope_scaling: Literal["linear", "dynamic", "llama3", "yarn"] | None = None
-    """Stretch the context by --rope-factor in this way, in place of what config.json says."""
+    """The RoPE scaling that extends the context by --rope-factor. It overrides config.json."""
     rope_factor: Annotated[float, Field(ge=1, le=1024)] | None = None
-    """How far to stretch it. Alone, it changes the factor of the config's own kind, or else means linear."""
+    """The RoPE scaling factor. Without --rope-scaling, it applies to the scaling in config.json, or else to linear."""
     load_format: Literal["safetensors", "random"] = "safetensors"
-    """`random` makes the weights up, for measuring speed from a config.json alone."""
+    """`random` uses random weights, for measuring speed from a config.json alone."""
     max_input_tokens: PositiveInt | None = None
     """The longest prompt. Default: one less than --max-total-tokens."""
     max_total_tokens: Annotated[int, Field(ge=2)] | None = None
@@ -74,14 +74,14 @@ class ModelSettings(Settings):
     """How the model writes tool calls. Default: what its chat template shows, or else hermes."""
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_rope_flags(self) -> Self:
         if self.rope_scaling and not self.rope_factor:
             raise ValueError("--rope-scaling needs --rope-factor")
         return self
 
 
 class SharedSettings(Settings):
-    """What the scheduler tells every member in its welcome."""
+    """The settings that the scheduler sends to every member in its Welcome."""
 
     max_batch_size: Annotated[int, Field(ge=1, le=4096)] | None = None
     """The most sequences that one worker group runs at once. Default: 64 on a CPU, 256 on a GPU."""
@@ -94,7 +94,7 @@ class SharedSettings(Settings):
     watermark_gamma: Annotated[float, Field(gt=0, lt=1)] = 0.5
     """The share of the vocabulary that a watermark favours at each token."""
     watermark_delta: Annotated[float, Field(gt=0, le=100)] = 2.0
-    """What it adds to their logits."""
+    """The bias that a watermark adds to the logits of the favoured tokens."""
     otlp_endpoint: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
     """Where every service sends its traces, by OTLP over HTTP, such as http://collector:4318."""
     otlp_service_name: str = "tokenbus"
@@ -113,7 +113,7 @@ class GatewaySettings(Settings):
     max_concurrent_requests: PositiveInt = 2048
     """The most open requests of one gateway. Further ones get 429."""
     max_concurrent_requests_per_key: PositiveInt | None = None
-    """The same for each --api-key. Default: no limit of its own."""
+    """The most open requests of each --api-key in one gateway. Default: no separate limit."""
     api_key: Annotated[tuple[str, ...], Field(repr=False)] = ()
     """A key that clients must present. It may repeat, and each key has a prefix cache of its own."""
     allowed_origin: tuple[str, ...] = ()
@@ -123,14 +123,14 @@ class GatewaySettings(Settings):
     ssl_certfile: Path | None = None
     """A PEM certificate chain, which turns HTTP into HTTPS."""
     ssl_keyfile: Path | None = None
-    """Its private key, unless that is in the same file."""
+    """The certificate's private key, unless that is in --ssl-certfile."""
     recovery_timeout: Seconds = 120.0
     """Seconds that a request waits for a missing service before it fails."""
     graceful_termination_timeout: Annotated[float, Field(ge=0, le=86400)] = 90.0
     """Seconds that open requests get to finish after SIGTERM."""
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_dependent_flags(self) -> Self:
         if not all(self.api_key):
             raise ValueError("--api-key must not be empty")
         if self.max_concurrent_requests_per_key and not self.api_key:
@@ -144,21 +144,21 @@ class WorkerSettings(Settings):
     device: str | None = None
     """cpu, cuda (a free GPU), cuda:INDEX, or a plug-in's name. Default: the best one present."""
     backend: Literal["cpu", "triton", "reference"] | None = None
-    """The kernels. Default: the device's own."""
+    """The kernels to run the model with. Default: those made for the device."""
     disable_custom_kernels: bool = False
     """The same as --backend reference."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The type of the weights. `auto` keeps the checkpoint's."""
     quantize: Literal["int8", "int4"] | None = None
-    """Round the weights to that type while loading them."""
+    """Quantize the weights to this type while loading them, by rounding to nearest."""
     kv_cache_dtype: Literal["auto", "int8", "fp8"] = "auto"
     """The type of the KV cache. `auto` has 16 bits on a CPU, and the weights' type on a GPU."""
     swap_space: Annotated[float, Field(ge=0, le=65536)] = 0
-    """GiB of host memory in which each worker process keeps the KV blocks that are evicted or preempted."""
+    """GiB of host memory for CPU offload, in which each worker process keeps evicted and preempted KV blocks."""
     speculate: Annotated[int, Field(ge=0, le=16)] = 0
-    """The most tokens to draft for a sequence in one step, by lookup in its own tokens or with --draft-model."""
+    """Speculative decoding: the most draft tokens for a sequence in one step, from n-gram lookup or --draft-model."""
     draft_model: str | None = None
-    """A smaller model with the same tokenizer, a Hub id or a folder."""
+    """A smaller model with the same tokenizer that drafts for --speculate, a Hub id or a folder."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     """CPU threads of each worker process. Default: its share of the cores."""
     kv_cache_tokens: Annotated[int, Field(ge=16)] | None = None
@@ -171,7 +171,7 @@ class WorkerSettings(Settings):
     """The folder in which the workers of one host claim their GPUs."""
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_conflicting_flags(self) -> Self:
         if self.draft_model and not self.speculate:
             raise ValueError("--draft-model needs --speculate")
         if self.disable_custom_kernels and self.backend not in (None, "reference"):
@@ -181,16 +181,16 @@ class WorkerSettings(Settings):
 
 class RankSettings(Settings):
     rank: Annotated[int, Field(ge=0)] = 0
-    """This process's place in a group whose ranks are started one by one."""
+    """This process's rank in a group whose ranks are started one by one."""
     world_size: PositiveInt = 1
     """The number of ranks in that group."""
     master_addr: str = "127.0.0.1"
     """The host of rank 0."""
     master_port: Port = 29500
-    """The port on which rank 0 meets the others."""
+    """The port on which rank 0 hosts the group's rendezvous."""
 
     @model_validator(mode="after")
-    def _within_the_group(self) -> Self:
+    def _check_rank(self) -> Self:
         if self.rank >= self.world_size:
             raise ValueError(f"--rank must be less than --world-size, which is {self.world_size}")
         return self
@@ -202,7 +202,7 @@ class ProfileSettings(Settings):
     steps: Annotated[int, Field(ge=1, le=1000)] = 20
     """The steps to record."""
     timeout: Annotated[float, Field(gt=0, le=3600)] = 60.0
-    """Seconds after which the trace ends with the steps that have come."""
+    """Seconds after which the trace ends, even with fewer steps."""
     worker: str | None = None
     """The worker's id, as `tokenbus status` shows it. Default: rank 0 of the busiest group."""
 

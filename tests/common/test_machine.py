@@ -2,10 +2,10 @@ import math
 
 import pytest
 
-from tokenbus_common.machine import cpu_quota, memory_room
+from tokenbus_common.machine import cgroup_cpu_quota, cgroup_free_memory
 
 
-def cgroup(folder, files):
+def write_cgroup(folder, files):
     folder.mkdir()
     for name, text in files.items():
         (folder / name).write_text(text)
@@ -13,7 +13,7 @@ def cgroup(folder, files):
 
 
 @pytest.mark.parametrize(
-    ("files", "cores", "room"),
+    ("files", "num_cores", "free_bytes"),
     [
         ({"cpu.max": "250000 100000\n", "memory.max": "1000\n", "memory.stat": "anon 300\nfile 600\n"}, 2.5, 700),
         ({"cpu.max": "max 100000\n", "memory.max": "max\n"}, math.inf, math.inf),
@@ -30,6 +30,7 @@ def cgroup(folder, files):
         ),
     ],
 )
-def test_a_parents_limits_hold_under_both_cgroup_versions(tmp_path, files, cores, room):
-    groups = [cgroup(tmp_path / "own", {}), cgroup(tmp_path / "parent", files)]
-    assert (cpu_quota(groups), memory_room(groups)) == (cores, room)
+def test_a_parents_limits_hold_under_both_cgroup_versions(tmp_path, files, num_cores, free_bytes):
+    cgroups = [write_cgroup(tmp_path / "child", {}), write_cgroup(tmp_path / "parent", files)]
+    assert cgroup_cpu_quota(cgroups) == num_cores
+    assert cgroup_free_memory(cgroups) == free_bytes

@@ -1,7 +1,5 @@
-"""An operator's short stay on the bus. Unlike a service, it gives up where the link is lost."""
+"""An operator command's connection to the bus. Unlike a service, a command fails when its connection is lost."""
 
-import os
-import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,55 +7,71 @@ from typing import TypeVar
 
 from tokenbus_common.bus.address import BusAddress
 from tokenbus_common.bus.connection import BusConnection, ConnectionLostError
-from tokenbus_common.bus.heartbeat import BEATS_PER_TIMEOUT
+from tokenbus_common.bus.heartbeat import HEARTBEATS_PER_TIMEOUT
 from tokenbus_common.errors import FatalError
 from tokenbus_common.protocol.codec import Message
-from tokenbus_common.protocol.control import HUB, PROTOCOL, Evict, Hello, MemberLeft, Ready, Welcome
+from tokenbus_common.protocol.control import HUB, Evict, Ready, Welcome
 from tokenbus_common.settings import SharedSettings
 
-ANSWER_SECONDS = 10.0
-Awaited = TypeVar("Awaited", bound=Message)
+REPLY_TIMEOUT = 10.0
+MessageType = TypeVar("MessageType", bound=Message)
 
 
 class OperatorConnection:
-    def __init__(self, link: BusConnection) -> None:
-        self.send, self._link = link.send, link
-        self.shared, self.ready = SharedSettings(), False
+    def __init__(self, address: BusAddress) -> None:
+        self.shared = SharedSettings()  # the defaults hold until the scheduler's settings arrive
+        self._connection = BusConnection(address, "operator")
+        self._admitted = False
 
-    def messages(self, seconds: float) -> Iterator[Message]:
-        """What comes within that time, with a fresh roster for every beat."""
-        heard = next_beat = time.monotonic()
-        deadline = heard + seconds
-        while (now := time.monotonic()) < deadline:
-            if now >= next_beat:
-                if self.ready:
-                    self.send(HUB, Ready())  # a sign of life, too
-                next_beat = now + self.shared.member_timeout / BEATS_PER_TIMEOUT
-            if received := self._link.receive(min(next_beat, deadline) - now):
-                heard, message = time.monotonic(), received[1]
+    def join(self) -> None:
+        self._connection.send_hello()
+        self.shared = self.expect(Welcome).settings
+        self._admitted = True
+
+    def leave(self) -> None:
+        self._connection.leave("its command has ended")
+
+    def send(self, receiver: str, message: Message) -> None:
+        self._connection.send(receiver, message)
+
+    def messages(self, timeout: float) -> Iterator[Message]:
+        """Yield what arrives within `timeout` seconds, which includes a ClusterStatus in every heartbeat interval."""
+        now = time.monotonic()
+        deadline = now + timeout
+        last_heard = now
+        next_heartbeat = now
+        while now < deadline:
+            if now >= next_heartbeat:
+                if self._admitted:
+                    self.send(HUB, Ready())  # serves as a heartbeat, and the scheduler answers with a ClusterStatus
+                next_heartbeat = now + self.shared.member_timeout / HEARTBEATS_PER_TIMEOUT
+            received = self._connection.receive(min(next_heartbeat, deadline) - now)
+            if received:
+                last_heard = time.monotonic()
+                _, message = received
                 if isinstance(message, Evict):
                     raise ConnectionLostError(message.reason)
                 yield message
-            elif now - heard > self.shared.member_timeout:
+            elif now - last_heard > self.shared.member_timeout:
                 raise ConnectionLostError("the scheduler is silent")
+            now = time.monotonic()
 
-    def expect(self, kind: type[Awaited]) -> Awaited:
-        for message in self.messages(ANSWER_SECONDS):
-            if isinstance(message, kind):
+    def expect(self, message_type: type[MessageType]) -> MessageType:
+        """Wait for a message of this type, and skip all others."""
+        for message in self.messages(REPLY_TIMEOUT):
+            if isinstance(message, message_type):
                 return message
         raise ConnectionLostError("the scheduler does not answer")
 
 
 @contextmanager
 def connect_operator(address: BusAddress) -> Iterator[OperatorConnection]:
-    link = BusConnection(address, "operator")
+    """Be a member of the bus for the length of the block. A lost connection becomes a FatalError."""
+    connection = OperatorConnection(address)
     try:
-        visit = OperatorConnection(link)
-        visit.send(HUB, Hello(protocol=PROTOCOL, role="operator", host=socket.gethostname(), pid=os.getpid()))
-        visit.shared, visit.ready = visit.expect(Welcome).settings, True
-        yield visit
+        connection.join()
+        yield connection
     except ConnectionLostError as error:
         raise FatalError(f"cannot use the bus at {address.name}: {error}") from None
     finally:
-        link.send(HUB, MemberLeft(reason="its command has ended", graceful=True))
-        link.close(linger_ms=200)
+        connection.leave()

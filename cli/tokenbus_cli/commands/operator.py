@@ -1,22 +1,19 @@
-"""The commands of someone who uses a server or looks after it."""
+"""The commands for using and operating a server: chat, status, reset-cache, profile and keygen."""
 
 import sys
 from pathlib import Path
 
 from tokenbus import Client
-from tokenbus_cli.commands.chat import converse
+from tokenbus_cli.commands.chat import run_chat
 from tokenbus_cli.commands.connection import connect_operator
 from tokenbus_cli.commands.profile import write_profile
-from tokenbus_cli.flags import Bus, Profiling
+from tokenbus_cli.flags import BusFlags, ProfileFlags
 from tokenbus_cli.process.private_bus import find_bus
 from tokenbus_common.bus.keys import generate_keys
 from tokenbus_common.errors import FatalError
 from tokenbus_common.protocol.control import HUB
 from tokenbus_common.protocol.operator import CacheReset, ResetCache
-from tokenbus_common.settings import (
-    BusSettings,
-    ProfileSettings,
-)
+from tokenbus_common.settings import BusSettings, ProfileSettings
 
 
 def chat(
@@ -39,11 +36,12 @@ def chat(
         max_tokens: The longest reply. Default: up to the end of the context.
     """
     try:
-        client = Client(address, api_key=api_key, server_key=server_key.read_text() if server_key else None)
+        public_key = server_key.read_text() if server_key else None
+        client = Client(address, api_key=api_key, server_key=public_key)
     except (OSError, ValueError) as error:
         raise FatalError(str(error)) from None
     with client:
-        converse(client, system, {"temperature": temperature, "max_tokens": max_tokens})
+        run_chat(client, system, {"temperature": temperature, "max_tokens": max_tokens})
 
 
 def status(*, url: str = "http://127.0.0.1:8000", api_key: str | None = None) -> None:
@@ -53,20 +51,21 @@ def status(*, url: str = "http://127.0.0.1:8000", api_key: str | None = None) ->
         url: The gateway's HTTP address.
         api_key: One of the server's keys, where it has any.
     """
-    from tokenbus_cli.commands.status import show_status  # no service needs its imports
+    from tokenbus_cli.commands.status import show_status  # imported here, since no service needs httpx or rich
 
     if not show_status(url, api_key):
         sys.exit(1)
 
 
-def reset_cache(*, bus: Bus = BusSettings()) -> None:
+def reset_cache(*, bus: BusFlags = BusSettings()) -> None:
     """Empty a running server's prefix cache. Without --bus, that of your one `tokenbus serve` on this host."""
-    with connect_operator(find_bus(bus)) as visit:
-        visit.send(HUB, ResetCache())
-        print(f"the prefix cache has forgotten {visit.expect(CacheReset).num_blocks} blocks")
+    with connect_operator(find_bus(bus)) as connection:
+        connection.send(HUB, ResetCache())
+        reply = connection.expect(CacheReset)
+        print(f"the prefix cache has forgotten {reply.num_blocks} blocks")
 
 
-def profile(*, settings: Profiling = ProfileSettings(), bus: Bus = BusSettings()) -> None:
+def profile(*, settings: ProfileFlags = ProfileSettings(), bus: BusFlags = BusSettings()) -> None:
     """Record a torch trace of a worker's next steps. Without --bus, in your one `tokenbus serve` on this host."""
     write_profile(find_bus(bus), settings)
 
@@ -78,4 +77,7 @@ def keygen(folder: Path = Path("keys")) -> None:
         folder: Where to write them. Keys that are there already are kept.
     """
     written = generate_keys(folder)
-    print("\n".join(f"wrote {file}" for file in written) or f"{folder} has its keys already")
+    for file in written:
+        print(f"wrote {file}")
+    if not written:
+        print(f"{folder} has its keys already")

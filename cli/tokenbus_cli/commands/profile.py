@@ -1,10 +1,11 @@
-"""`tokenbus profile`: asking a worker for a trace, and joining its parts in one file."""
+"""`tokenbus profile`: requesting a trace from a worker, and merging its parts into one file."""
 
 import gzip
 import json
 import os
 import sys
 from pathlib import Path
+from typing import TextIO
 
 from tokenbus_cli.commands.connection import OperatorConnection, connect_operator
 from tokenbus_common.bus.address import BusAddress
@@ -13,58 +14,94 @@ from tokenbus_common.protocol.control import ClusterStatus
 from tokenbus_common.protocol.operator import CancelProfile, Profile, TracePart
 from tokenbus_common.settings import ProfileSettings
 
+GZIP_LEVEL = 3
+
 
 def write_profile(address: BusAddress, settings: ProfileSettings) -> None:
+    """Record a worker's next steps, and write them to `settings.output` as a Chrome trace."""
     output = settings.output
-    if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
+    if not _is_writable(output):
         raise FatalError(f"cannot write to {output} (--output)")
-    with connect_operator(address) as visit:
-        worker = _choose(visit.expect(ClusterStatus), settings.worker)
-        print(f"recording the next {settings.steps} steps of {worker}; send it requests", file=sys.stderr, flush=True)
+
+    with connect_operator(address) as connection:
+        worker_id = _choose_worker(connection.expect(ClusterStatus), settings.worker)
+        notice = f"recording the next {settings.steps} steps of {worker_id}; send it requests"
+        print(notice, file=sys.stderr, flush=True)
         try:
-            parts = _record(visit, worker, settings)
+            parts = _record_trace(connection, worker_id, settings)
         finally:
-            visit.send(worker, CancelProfile())
+            connection.send(worker_id, CancelProfile())
     if not parts:
-        raise FatalError(f"{worker} ran no step in {settings.timeout:g} s; send requests meanwhile, or raise --timeout")
+        raise FatalError(
+            f"{worker_id} ran no step in {settings.timeout:g} s; send requests meanwhile, or raise --timeout"
+        )
+
     try:
-        _join(parts, output)
+        with _open_output(output) as file:
+            _merge_parts(parts, file)
     except (OSError, ValueError) as error:
         raise FatalError(f"cannot write the trace to {output}: {error}") from None
-    print(f"wrote {sum(part.steps for part in parts)} steps to {output}; open it at https://ui.perfetto.dev")
+    num_steps = sum(part.steps for part in parts)
+    print(f"wrote {num_steps} steps to {output}; open it at https://ui.perfetto.dev")
 
 
-def _choose(roster: ClusterStatus, wanted: str | None) -> str:
-    workers = [member for member in roster.members if member.role == "worker"]
+def _is_writable(path: Path) -> bool:
+    if path.exists():
+        return not path.is_dir() and os.access(path, os.W_OK)
+    return os.access(path.parent, os.W_OK)
+
+
+def _choose_worker(cluster: ClusterStatus, requested_id: str | None) -> str:
+    """The id of the requested worker, or else of rank 0 of the busiest group."""
+    workers = [member for member in cluster.members if member.role == "worker"]
     if not workers:
         raise FatalError("no worker is ready")
-    if wanted is None:
-        return min(workers, key=lambda member: (-member.running, member.rank)).id
-    if wanted not in (ids := [member.id for member in workers]):
-        raise FatalError(f"there is no worker {wanted}; the bus has {', '.join(ids)}")
-    return wanted
+    if requested_id is None:
+        busiest = min(workers, key=lambda worker: (-worker.running, worker.rank))
+        return busiest.id
+    worker_ids = [worker.id for worker in workers]
+    if requested_id not in worker_ids:
+        raise FatalError(f"there is no worker {requested_id}; the bus has {', '.join(worker_ids)}")
+    return requested_id
 
 
-def _record(visit: OperatorConnection, worker: str, settings: ProfileSettings) -> list[TracePart]:
-    visit.send(worker, Profile(steps=settings.steps, seconds=settings.timeout))
-    parts: list[TracePart] = []
-    for message in visit.messages(settings.timeout + visit.shared.step_timeout):
-        if isinstance(message, ClusterStatus) and all(member.id != worker for member in message.members):
-            raise FatalError(f"{worker} left the bus before its trace was complete")
-        if isinstance(message, TracePart):
+def _record_trace(connection: OperatorConnection, worker_id: str, settings: ProfileSettings) -> list[TracePart]:
+    """The parts of the trace that hold at least one step."""
+    connection.send(worker_id, Profile(steps=settings.steps, seconds=settings.timeout))
+    parts = []
+    for message in connection.messages(settings.timeout + connection.shared.step_timeout):
+        if isinstance(message, ClusterStatus):
+            member_ids = [member.id for member in message.members]
+            if worker_id not in member_ids:
+                raise FatalError(f"{worker_id} left the bus before its trace was complete")
+        elif isinstance(message, TracePart):
             if message.failure:
-                raise FatalError(f"{worker} gave the trace up: {message.failure}")
-            parts += [message] if message.steps else []
+                raise FatalError(f"{worker_id} gave the trace up: {message.failure}")
+            if message.steps:
+                parts.append(message)
             if message.last:
                 return parts
-    raise FatalError(f"{worker} does not answer")
+    raise FatalError(f"{worker_id} does not answer")
 
 
-def _join(parts: list[TracePart], output: Path) -> None:
-    """One part at a time, since a parsed trace takes a hundred times the memory. They share one clock."""
-    with gzip.open(output, "wt", compresslevel=3) if output.suffix == ".gz" else output.open("w") as file:
-        for index, part in enumerate(parts):
-            trace = json.loads(gzip.decompress(part.gzipped))
-            events = json.dumps(trace.pop("traceEvents"))[1:-1]
-            file.write(f",{events}" if index else f'{json.dumps(trace)[:-1]}, "traceEvents": [{events}')
-        file.write("]}")
+def _open_output(path: Path) -> TextIO:
+    if path.suffix == ".gz":
+        return gzip.open(path, "wt", compresslevel=GZIP_LEVEL)
+    return path.open("w")
+
+
+def _merge_parts(parts: list[TracePart], file: TextIO) -> None:
+    """Write the first part's metadata, and the events of all parts, whose timestamps share one clock.
+
+    A parsed trace takes a hundred times the memory of a gzipped one, so the parts are parsed one at a time.
+    """
+    for index, part in enumerate(parts):
+        trace = json.loads(gzip.decompress(part.gzipped))
+        events = json.dumps(trace.pop("traceEvents")).removeprefix("[").removesuffix("]")
+        if index == 0:
+            unclosed_metadata = json.dumps(trace).removesuffix("}")
+            file.write(f'{unclosed_metadata}, "traceEvents": [')
+        else:
+            file.write(",")
+        file.write(events)
+    file.write("]}")

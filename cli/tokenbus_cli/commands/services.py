@@ -5,11 +5,23 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from tokenbus_cli.flags import Bus, Copy, Counts, Gateway, Model, Process, Ranks, Shared, Source, Worker
-from tokenbus_cli.process.private_bus import own_bus
-from tokenbus_cli.process.service import Service, run_service
+from tokenbus_cli.commands.banner import print_banner
+from tokenbus_cli.flags import (
+    BusFlags,
+    GatewayFlags,
+    ModelCopyFlags,
+    ModelFlags,
+    ModelSourceFlags,
+    ProcessFlags,
+    RankFlags,
+    ReplicaFlags,
+    SharedFlags,
+    WorkerFlags,
+)
+from tokenbus_cli.process.private_bus import given_or_private_bus
+from tokenbus_cli.process.service import ServiceSpec, run_service
 from tokenbus_cli.process.supervisor import Supervisor
-from tokenbus_cli.process.topology import announce, worker_processes
+from tokenbus_cli.process.topology import worker_specs
 from tokenbus_common.bus.address import BusAddress
 from tokenbus_common.errors import FatalError
 from tokenbus_common.logs import configure_logging
@@ -32,14 +44,14 @@ from tokenbus_common.settings import (
 def serve(
     model: str,
     *,
-    loading: Model = ModelSettings(),
+    model_settings: ModelFlags = ModelSettings(),
     trust_remote_code: Annotated[bool, Parameter(group="Model")] = False,
-    gateway: Gateway = GatewaySettings(),
-    replicas: Counts = Replicas(),
-    worker: Worker = WorkerSettings(),
-    shared: Shared = SharedSettings(),
-    bus: Bus = BusSettings(),
-    process: Process = ProcessSettings(),
+    gateway: GatewayFlags = GatewaySettings(),
+    replicas: ReplicaFlags = Replicas(),
+    worker: WorkerFlags = WorkerSettings(),
+    shared: SharedFlags = SharedSettings(),
+    bus: BusFlags = BusSettings(),
+    process: ProcessFlags = ProcessSettings(),
 ) -> None:
     """Run all five services on this host, and restart any that fails.
 
@@ -50,29 +62,29 @@ def serve(
     configure_logging("supervisor", process)
     if not replicas.workers and not bus.bus:
         raise FatalError("--workers 0 needs a --bus that other hosts' workers can join")
-    with own_bus(bus) as bus:
-        files, welcome = _read_model(model, loading, shared)
+    with given_or_private_bus(bus) as bus:
+        files, welcome = _read_model(model, model_settings, shared)
         if replicas.workers and not welcome.model.random_weights:
-            files.weight_files()  # here, where the progress bar has the terminal
-        source = ModelSource(download_dir=loading.download_dir, trust_remote_code=trust_remote_code)
-        service = partial(Service, process=process, bus=bus, source=source)
-        services = [
-            *worker_processes(service(role="worker", worker=worker), replicas.workers, replicas.tensor_parallel),
-            service(role="scheduler", welcome=welcome),
-            service(role="gateway", gateway=gateway),
-            *[service(role="tokenizer")] * replicas.tokenizers,
-            *[service(role="detokenizer")] * replicas.detokenizers,
-        ]
-        Supervisor(services).run(partial(announce, welcome.model, gateway, process.json_output))
+            files.weight_files()  # download in this process, whose progress bar has the terminal
+        source = ModelSource(download_dir=model_settings.download_dir, trust_remote_code=trust_remote_code)
+        spec = partial(ServiceSpec, process=process, bus=bus, source=source)
+        worker_template = spec(role="worker", worker=worker)
+
+        specs = worker_specs(worker_template, num_groups=replicas.workers, world_size=replicas.tensor_parallel)
+        specs.append(spec(role="scheduler", welcome=welcome))
+        specs.append(spec(role="gateway", gateway=gateway))
+        specs += [spec(role="tokenizer")] * replicas.tokenizers
+        specs += [spec(role="detokenizer")] * replicas.detokenizers
+        Supervisor(specs).run(on_ready=partial(print_banner, welcome.model, gateway, json_output=process.json_output))
 
 
 def scheduler(
     model: str,
     *,
-    loading: Model = ModelSettings(),
-    shared: Shared = SharedSettings(),
-    bus: Bus = BusSettings(),
-    process: Process = ProcessSettings(),
+    model_settings: ModelFlags = ModelSettings(),
+    shared: SharedFlags = SharedSettings(),
+    bus: BusFlags = BusSettings(),
+    process: ProcessFlags = ProcessSettings(),
 ) -> None:
     """Open the bus and schedule its requests. A bus has one scheduler.
 
@@ -80,56 +92,71 @@ def scheduler(
         model: A Hugging Face Hub id, or a folder.
     """
     configure_logging("scheduler", process)
-    BusAddress.parse(bus)
-    _, welcome = _read_model(model, loading, shared)
-    run_service(Service(role="scheduler", process=process, bus=bus, welcome=welcome))
+    BusAddress.parse(bus)  # report a bad address before the model is downloaded
+    _, welcome = _read_model(model, model_settings, shared)
+    run_service(ServiceSpec(role="scheduler", process=process, bus=bus, welcome=welcome))
 
 
 def gateway(
-    *, gateway: Gateway = GatewaySettings(), bus: Bus = BusSettings(), process: Process = ProcessSettings()
+    *,
+    gateway: GatewayFlags = GatewaySettings(),
+    bus: BusFlags = BusSettings(),
+    process: ProcessFlags = ProcessSettings(),
 ) -> None:
     """Join a bus, and take requests over HTTP and from the SDK."""
-    run_service(Service(role="gateway", process=process, bus=bus, gateway=gateway))
+    run_service(ServiceSpec(role="gateway", process=process, bus=bus, gateway=gateway))
 
 
 def tokenizer(
-    *, source: Source = ModelSource(), bus: Bus = BusSettings(), process: Process = ProcessSettings()
+    *,
+    source: ModelSourceFlags = ModelSource(),
+    bus: BusFlags = BusSettings(),
+    process: ProcessFlags = ProcessSettings(),
 ) -> None:
     """Join a bus, and turn prompts into tokens."""
-    run_service(Service(role="tokenizer", process=process, bus=bus, source=source))
+    run_service(ServiceSpec(role="tokenizer", process=process, bus=bus, source=source))
 
 
-def detokenizer(*, copy: Copy = ModelCopy(), bus: Bus = BusSettings(), process: Process = ProcessSettings()) -> None:
+def detokenizer(
+    *,
+    model_copy: ModelCopyFlags = ModelCopy(),
+    bus: BusFlags = BusSettings(),
+    process: ProcessFlags = ProcessSettings(),
+) -> None:
     """Join a bus, and turn tokens into text."""
-    run_service(Service(role="detokenizer", process=process, bus=bus, source=ModelSource(**dict(copy))))
+    source = ModelSource(**dict(model_copy))
+    run_service(ServiceSpec(role="detokenizer", process=process, bus=bus, source=source))
 
 
 def worker(
     *,
     tensor_parallel: int = 1,
-    source: Source = ModelSource(),
-    worker: Worker = WorkerSettings(),
-    ranks: Ranks = RankSettings(),
-    bus: Bus = BusSettings(),
-    process: Process = ProcessSettings(),
+    source: ModelSourceFlags = ModelSource(),
+    worker: WorkerFlags = WorkerSettings(),
+    ranks: RankFlags = RankSettings(),
+    bus: BusFlags = BusSettings(),
+    process: ProcessFlags = ProcessSettings(),
 ) -> None:
     """Join a bus, and run the model.
 
     Args:
-        tensor_parallel: Start a whole group of that many ranks on this host, and supervise them.
+        tensor_parallel: Start a whole group of this many ranks on this host, and supervise them.
     """
-    service = Service(role="worker", process=process, bus=bus, source=source, worker=worker, ranks=ranks)
-    if Replicas(tensor_parallel=tensor_parallel).tensor_parallel == 1:
-        return run_service(service)
+    spec = ServiceSpec(role="worker", process=process, bus=bus, source=source, worker=worker, ranks=ranks)
+    world_size = Replicas(tensor_parallel=tensor_parallel).tensor_parallel  # Replicas checks the flag's range
+    if world_size == 1:
+        run_service(spec)
+        return
     if ranks != RankSettings():
         raise FatalError(
             "--tensor-parallel starts all ranks itself; --rank and its kin are for starting them one by one"
         )
     configure_logging("supervisor", process)
-    BusAddress.parse(bus)
-    return Supervisor(worker_processes(service, 1, tensor_parallel)).run(lambda: None)
+    BusAddress.parse(bus)  # report a bad address before any rank starts
+    Supervisor(worker_specs(spec, num_groups=1, world_size=world_size)).run(on_ready=lambda: None)
 
 
-def _read_model(model: str, loading: ModelSettings, shared: SharedSettings) -> tuple[ModelFiles, Welcome]:
-    files = ModelFiles(model, loading.revision, download_dir=loading.download_dir)
-    return files, Welcome(model=files.model_info(model, loading), settings=shared)
+def _read_model(model: str, settings: ModelSettings, shared: SharedSettings) -> tuple[ModelFiles, Welcome]:
+    """The model's files, and the Welcome that the scheduler will send to every member."""
+    files = ModelFiles(model, settings.revision, download_dir=settings.download_dir)
+    return files, Welcome(model=files.model_info(model, settings), settings=shared)

@@ -6,28 +6,42 @@ from rich.table import Table
 from rich.text import Text
 
 from tokenbus_common.errors import FatalError
-from tokenbus_common.protocol.control import SERVICES, ClusterStatus
+from tokenbus_common.protocol.control import SERVICES, ClusterStatus, MemberInfo
+
+HTTP_TIMEOUT = 5
+PIPE_WIDTH = 200  # columns for output that is no terminal, so that no cell is cut short
 
 
 def show_status(url: str, api_key: str | None) -> bool:
-    """Says whether the server would serve a request."""
+    """Print the status of the gateway at `url`. Returns whether the server would serve a request."""
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
     try:
-        with httpx.Client(
-            base_url=url, timeout=5, headers={"Authorization": f"Bearer {api_key}"} if api_key else {}
-        ) as http:
-            roster = ClusterStatus.model_validate_json(http.get("/status").raise_for_status().content)
+        with httpx.Client(base_url=url, timeout=HTTP_TIMEOUT, headers=headers) as http:
+            response = http.get("/status").raise_for_status()
+            cluster = ClusterStatus.model_validate_json(response.content)
             health = http.get("/health")
     except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-        raise FatalError(f"cannot get the status from {url}: {str(error).splitlines()[0]}") from None
-    table = Table("role", "id", "host", "pid", "requests", "blocks used", "group", "rank", box=None)
-    for member in sorted(roster.members, key=lambda each: SERVICES.index(each.role)):
-        blocks = member.blocks and f"{member.blocks.used}/{member.blocks.total}"
-        cells = member.role, member.id, member.host, member.pid, member.running, blocks, member.group, member.rank
-        table.add_row(*(Text("" if cell is None else str(cell)) for cell in cells))
-    console = Console()
-    console.width = console.width if console.is_terminal else 200
-    console.print(table)
+        cause = str(error).splitlines()[0]
+        raise FatalError(f"cannot get the status from {url}: {cause}") from None
+
+    _print_members(cluster.members)
     state = "serving" if health.is_success else health.json()["error"]["message"]
-    blocks_line = f"{roster.blocks.used} used, {roster.blocks.cached} cached, {roster.blocks.total} in all"
-    print(f"\n{state}: {roster.running} running, {roster.waiting} waiting; blocks: {blocks_line}")
+    blocks = f"{cluster.blocks.used} used, {cluster.blocks.cached} cached, {cluster.blocks.total} in all"
+    print(f"\n{state}: {cluster.running} running, {cluster.waiting} waiting; blocks: {blocks}")
     return health.is_success
+
+
+def _print_members(members: list[MemberInfo]) -> None:
+    table = Table("role", "id", "host", "pid", "requests", "blocks used", "group", "rank", box=None)
+    for member in sorted(members, key=lambda member: SERVICES.index(member.role)):
+        blocks = f"{member.blocks.used}/{member.blocks.total}" if member.blocks else None
+        values = (member.role, member.id, member.host, member.pid, member.running, blocks, member.group, member.rank)
+        table.add_row(*map(_cell, values))
+    console = Console()
+    if not console.is_terminal:
+        console.width = PIPE_WIDTH
+    console.print(table)
+
+
+def _cell(value: object) -> Text:
+    return Text("" if value is None else str(value))

@@ -1,7 +1,7 @@
-"""A supervised process, from the inside: `python -m tokenbus_cli.process.child ROLE`.
+"""The entry point of a supervised process: `python -m tokenbus_cli.process.child ROLE`.
 
-Its standard input is a socket, the lifeline, with lines of JSON: settings come in, and beats and a fatal error go out.
-The lifeline closes when the supervisor ends, however that happens, and this process ends with it.
+Standard input is the control socket, which carries lines of JSON: the ServiceSpec comes in, and heartbeats and a fatal
+error go out. The socket closes when the supervisor ends, however that happens, and this process then ends too.
 """
 
 import json
@@ -14,28 +14,30 @@ from contextlib import suppress
 
 from tokenbus_common.errors import FatalError
 
+STDIN_FILENO = 0
+
 
 def main() -> None:
-    lifeline = socket.socket(fileno=0)
-    settings = lifeline.makefile("rb").readline()
-    threading.Thread(target=_end_with_supervisor, args=(lifeline,), daemon=True).start()
-    status = 1
+    control_socket = socket.socket(fileno=STDIN_FILENO)
+    spec_json = control_socket.makefile("rb").readline()
+    threading.Thread(target=_exit_with_supervisor, args=(control_socket,), daemon=True).start()
+    exit_status = 1
     try:
-        from tokenbus_cli.process.service import Service, run_service
+        from tokenbus_cli.process.service import ServiceSpec, run_service
 
-        run_service(Service.model_validate_json(settings), lifeline)
-        status = 0
+        run_service(ServiceSpec.model_validate_json(spec_json), control_socket)
+        exit_status = 0
     except FatalError as error:
-        lifeline.sendall(json.dumps({"fatal": str(error)}).encode() + b"\n")
+        control_socket.sendall(json.dumps({"fatal": str(error)}).encode() + b"\n")
     except Exception:
         traceback.print_exc()
     sys.stderr.flush()
-    os._exit(status)  # the teardown of a faulted device or a broken collective can hang
+    os._exit(exit_status)  # skips the teardown, which can hang on a faulted device or a broken collective
 
 
-def _end_with_supervisor(lifeline: socket.socket) -> None:
+def _exit_with_supervisor(control_socket: socket.socket) -> None:
     with suppress(OSError):
-        lifeline.recv(1)
+        control_socket.recv(1)  # the supervisor sends nothing more, so this returns when the socket closes
     os._exit(1)
 
 

@@ -1,4 +1,4 @@
-"""The bus of a plain `tokenbus serve`: making one, and finding it again for the operator's commands."""
+"""The private bus of a `tokenbus serve` with no --bus: creating it, and finding it for the operator's commands."""
 
 import os
 import socket
@@ -12,24 +12,28 @@ from tokenbus_common.bus.address import BusAddress
 from tokenbus_common.errors import FatalError
 from tokenbus_common.settings import BusSettings
 
-ROOT, PREFIX = Path("/tmp"), "tokenbus-"  # not TMPDIR, since a Unix socket's path must be short
+PARENT_FOLDER = Path("/tmp")  # not TMPDIR, since a Unix socket's path must be short
+FOLDER_PREFIX = "tokenbus-"
+PROBE_TIMEOUT = 1
 
 
 @contextmanager
-def own_bus(settings: BusSettings) -> Iterator[BusSettings]:
-    """The given bus or else a private one."""
+def given_or_private_bus(settings: BusSettings) -> Iterator[BusSettings]:
+    """Valid settings for the bus in --bus, or else for a private bus whose folder is removed afterwards."""
     with ExitStack() as stack:
-        folder = settings.bus or "ipc://" + stack.enter_context(tempfile.TemporaryDirectory(None, PREFIX, ROOT))
-        settings = settings.model_copy(update={"bus": folder})
+        if not settings.bus:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=FOLDER_PREFIX, dir=PARENT_FOLDER))
+            settings = settings.model_copy(update={"bus": f"ipc://{folder}"})
         BusAddress.parse(settings)
         yield settings
 
 
 def find_bus(settings: BusSettings) -> BusAddress:
-    """The given bus, or else that of this user's one server on this host."""
+    """The bus in --bus, or else the private bus of this user's only server on this host."""
     if settings.bus:
         return BusAddress.parse(settings)
-    buses = [f"ipc://{folder}" for folder in sorted(ROOT.glob(f"{PREFIX}*")) if _is_own_and_open(folder)]
+    folders = sorted(PARENT_FOLDER.glob(f"{FOLDER_PREFIX}*"))
+    buses = [f"ipc://{folder}" for folder in folders if _is_private(folder) and _is_listening(folder)]
     if not buses:
         raise FatalError("no `tokenbus serve` of yours runs on this host with a private bus; name a bus with --bus")
     if len(buses) > 1:
@@ -37,14 +41,21 @@ def find_bus(settings: BusSettings) -> BusAddress:
     return BusAddress.parse(settings.model_copy(update={"bus": buses[0]}))
 
 
-def _is_own_and_open(folder: Path) -> bool:
-    """Anyone can make a folder of that name, and a server that was killed leaves its own behind."""
+def _is_private(folder: Path) -> bool:
+    """Any user can make a folder with the prefix, so only one that is this user's alone is trusted."""
     try:
-        facts = folder.lstat()
-        if not stat.S_ISDIR(facts.st_mode) or facts.st_uid != os.getuid() or facts.st_mode & 0o077:
-            return False
+        status = folder.lstat()
+    except OSError:
+        return False
+    others_have_access = status.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not others_have_access
+
+
+def _is_listening(folder: Path) -> bool:
+    """A server that was killed leaves its folder behind."""
+    try:
         with socket.socket(socket.AF_UNIX) as probe:
-            probe.settimeout(1)
+            probe.settimeout(PROBE_TIMEOUT)
             probe.connect(str(folder / "in"))
     except OSError:
         return False

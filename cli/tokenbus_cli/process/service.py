@@ -1,4 +1,4 @@
-"""Running one service in this process. Each is imported only when it is the one, so the light ones stay light."""
+"""Running one service in this process. A service is imported only where it runs, so the light ones stay light."""
 
 import gc
 import os
@@ -10,6 +10,7 @@ from tokenbus_common.bus.heartbeat import Heartbeater
 from tokenbus_common.bus.service_loop import Core, ServiceLoop, run_hub
 from tokenbus_common.logs import configure_logging, log
 from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.protocol.control import HUB, MemberInfo, Role, Welcome
 from tokenbus_common.settings import (
     BusSettings,
@@ -23,55 +24,80 @@ from tokenbus_common.settings import (
 from tokenbus_common.tracing import flush_traces
 
 
-class Service(Settings):
-    """All that one process is told. Each role reads its own groups."""
+class ServiceSpec(Settings):
+    """All the settings of one process. A role reads only the groups that concern it."""
 
     role: Role
     process: ProcessSettings
     bus: BusSettings
-    welcome: Welcome | None = None
+    welcome: Welcome | None = None  # for the scheduler
     source: ModelSource = ModelSource()
     gateway: GatewaySettings = GatewaySettings()
     worker: WorkerSettings = WorkerSettings()
     ranks: RankSettings = RankSettings()
 
 
-def run_service(service: Service, lifeline: socket.socket | None = None) -> None:
-    gc.disable()  # until the shell finds it ready: collecting takes a fifth of the time of importing and loading
-    configure_logging(service.role, service.process)
-    address, pulse = BusAddress.parse(service.bus), Heartbeater(service.process, lifeline)
-    if service.welcome:
-        from tokenbus_scheduler.core import Scheduler
-
-        pulse.shared = service.welcome.settings
-        own = MemberInfo(role="scheduler", id=HUB, host=socket.gethostname(), pid=os.getpid())
-        log.info("opening the bus", bus=address.name, model=service.welcome.model.name, encrypted=bool(address.key))
-        run_hub(Scheduler(service.welcome, own), address, pulse)
-    elif service.role == "gateway":
+def run_service(spec: ServiceSpec, control_socket: socket.socket | None = None) -> None:
+    """Serve until SIGTERM or SIGINT. `control_socket` leads to the supervisor, if this process has one."""
+    # Garbage collection takes a fifth of the time of importing and loading. The service loop turns it on again.
+    gc.disable()
+    configure_logging(spec.role, spec.process)
+    address = BusAddress.parse(spec.bus)
+    heartbeater = Heartbeater(spec.process, control_socket)
+    if spec.role == "scheduler":
+        _run_scheduler(spec, address, heartbeater)
+    elif spec.role == "gateway":
         from tokenbus_gateway.server import run_gateway
 
-        run_gateway(service.gateway, address, pulse)
+        run_gateway(spec.gateway, address, heartbeater)
     else:
-        ServiceLoop(service.role, _core(service), address, pulse).run()
+        ServiceLoop(spec.role, _create_core(spec), address, heartbeater).run()
     flush_traces()
 
 
-def _core(service: Service) -> Core:
+def _run_scheduler(spec: ServiceSpec, address: BusAddress, heartbeater: Heartbeater) -> None:
+    from tokenbus_scheduler.core import Scheduler
+
+    assert spec.welcome
+    heartbeater.shared = spec.welcome.settings
+    member_info = MemberInfo(role="scheduler", id=HUB, host=socket.gethostname(), pid=os.getpid())
+    log.info("opening the bus", bus=address.name, model=spec.welcome.model.name, encrypted=bool(address.key))
+    run_hub(Scheduler(spec.welcome, member_info), address, heartbeater)
+
+
+def _create_core(spec: ServiceSpec) -> Core:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    if service.role == "worker":
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else the profiler writes lines of its own into the log
-        from tokenbus_worker.core import Worker
+    if spec.role == "worker":
+        return _create_worker(spec)
+    if spec.role == "tokenizer":
+        return _create_tokenizer(spec)
+    return _create_detokenizer(spec)
 
-        return Worker(service.source, service.worker, service.ranks)
-    if service.role == "tokenizer":
-        if not service.source.trust_remote_code:  # a repository's code may need it
-            sys.modules["torch"] = None  # type: ignore[assignment]  # else transformers imports it: 2 s and 200 MB
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-        from tokenbus_tokenizer.core import Tokenizer
 
-        return Tokenizer(service.source)
+def _create_worker(spec: ServiceSpec) -> Core:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # keeps the lines of torch's profiler out of the log
+    from tokenbus_worker.core import Worker
+
+    return Worker(spec.source, spec.worker, spec.ranks)
+
+
+def _create_tokenizer(spec: ServiceSpec) -> Core:
+    # transformers imports torch if it can, which costs 2 s and 200 MB. Only a repository's own code may need torch.
+    if not spec.source.trust_remote_code:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    from tokenbus_tokenizer.core import Tokenizer
+
+    return Tokenizer(spec.source)
+
+
+def _create_detokenizer(spec: ServiceSpec) -> Core:
     from tokenbus_common.model.vocabulary import read_tokenizer
     from tokenbus_detokenizer.core import Detokenizer
     from tokenbus_detokenizer.token_bytes import TokenBytes
 
-    return Detokenizer(lambda model: TokenBytes(read_tokenizer(ModelFiles.matching(model, service.source))))
+    def load_token_bytes(model: ModelInfo) -> TokenBytes:
+        files = ModelFiles.matching(model, spec.source)
+        return TokenBytes(read_tokenizer(files))
+
+    return Detokenizer(load_token_bytes)

@@ -1,168 +1,156 @@
-"""Keeping child processes alive: one that dies or falls silent is started again."""
+"""Keeping child processes alive: a child that dies or falls silent is started again."""
 
-import json
-import os
 import selectors
 import signal
-import socket
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass
 
-from tokenbus_cli.process.service import Service
-from tokenbus_common.bus.heartbeat import STARTUP_GRACE_SECONDS
+from tokenbus_cli.process.child_handle import ChildHandle
+from tokenbus_cli.process.service import ServiceSpec
 from tokenbus_common.errors import FatalError
 from tokenbus_common.logs import log
 
-FIRST_PAUSE, LONGEST_PAUSE = 0.05, 10.0
-SETTLED_SECONDS = 30.0  # a child that has lived this long starts again with the first pause
-START_TRIES = 5
-TURN_SECONDS = 0.5
-STOP_SECONDS = 5.0
-TAIL_BYTES = 2000
+MIN_RESTART_DELAY = 0.05
+MAX_RESTART_DELAY = 10.0
+STABLE_SECONDS = 30.0  # a child that has lived this long restarts with the shortest delay
+MAX_FAILED_STARTS = 5
+POLL_INTERVAL = 0.5
+STOP_TIMEOUT = 5.0
 
 
+@dataclass
 class Child:
-    def __init__(self, service: Service) -> None:
-        self.service, self.role = service, service.role
-        self.process: subprocess.Popen[bytes] | None = None
-        self.lifeline: socket.socket
-        self.ready = False
-        self.started = self.heard = self.next_start = 0.0
-        self.short_lives = self.failed_starts = 0
-        self.patience = STARTUP_GRACE_SECONDS
-        self.fatal: str | None = None
-        self.tail = self.unparsed = b""  # of its standard error, and of its lifeline
+    """One service, across the restarts of its process."""
 
-    def start(self, now: float) -> subprocess.Popen[bytes]:
-        self.lifeline, theirs = socket.socketpair()
-        self.lifeline.sendall(self.service.model_dump_json().encode() + b"\n")
-        # A process group of its own keeps Ctrl-C for the supervisor; -P keeps the user's folder out of its imports.
-        command = [sys.executable, "-P", "-m", "tokenbus_cli.process.child", self.role]
-        with theirs:
-            self.process = subprocess.Popen(command, stdin=theirs.fileno(), stderr=subprocess.PIPE, process_group=0)
-        self.started, self.heard, self.patience = now, now, STARTUP_GRACE_SECONDS
-        self.fatal, self.tail, self.unparsed = None, b"", b""
-        return self.process
+    spec: ServiceSpec
+    handle: ChildHandle | None = None  # None while the child waits for its restart
+    restart_at: float = 0.0
+    restart_delay: float = MIN_RESTART_DELAY
+    num_failed_starts: int = 0  # processes in a row that ended before they were ready
 
-    def signal(self, number: int) -> None:
-        if self.process:
-            self.process.send_signal(number)
+    @property
+    def ready(self) -> bool:
+        return self.handle is not None and self.handle.has_been_ready
+
+    def send_signal(self, signum: int) -> None:
+        if self.handle:
+            self.handle.process.send_signal(signum)
 
 
 class Supervisor:
-    def __init__(self, services: list[Service]) -> None:
-        self._health_file = services[0].process.health_file  # stands for all of them, so it is touched from here
-        process = services[0].process.model_copy(update={"health_file": None})
-        self._children = [Child(service.model_copy(update={"process": process})) for service in services]
+    """Runs one child process for each spec."""
+
+    def __init__(self, specs: list[ServiceSpec]) -> None:
+        # The health file stands for the whole server, so the supervisor touches it and the children do not.
+        self._health_file = specs[0].process.health_file
+        child_settings = specs[0].process.model_copy(update={"health_file": None})
+        self._children = [Child(spec.model_copy(update={"process": child_settings})) for spec in specs]
+        self._gateways = [child for child in self._children if child.spec.role == "gateway"]
         self._selector = selectors.DefaultSelector()
-        self._signals = 0
-        self._was_ready = False
+        self._stopping = False
+        self._has_been_ready = False
 
     def run(self, on_ready: Callable[[], None]) -> None:
-        """Returns after SIGTERM or SIGINT, once the gateway has drained. A further SIGINT cuts the drain short."""
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, self._on_signal)
+        """Returns after SIGTERM or SIGINT, once the gateway has drained. A further SIGINT cuts the drain short.
+
+        Calls `on_ready` once, and raises FatalError if the server cannot start.
+        """
+        for signum in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(signum, self._on_stop_signal)
         try:
-            while not self._signals or any(child.role == "gateway" and child.process for child in self._children):
-                self._turn()
+            while not self._stopping or any(gateway.handle for gateway in self._gateways):
+                self._run_once()
                 if all(child.ready for child in self._children):
-                    if self._health_file:
-                        with suppress(OSError):  # whoever misses it reports that
-                            self._health_file.touch()
-                    if not self._was_ready:
-                        self._was_ready = True
+                    self._touch_health_file()
+                    if not self._has_been_ready:
+                        self._has_been_ready = True
                         on_ready()
         finally:
-            self._stop()
+            self._stop_children()
 
-    def _on_signal(self, number: int, _frame: object) -> None:
-        self._signals += 1
-        for child in self._children:
-            if child.role == "gateway":
-                child.signal(number)
+    def _on_stop_signal(self, signum: int, _frame: object) -> None:
+        self._stopping = True
+        for gateway in self._gateways:
+            gateway.send_signal(signum)
 
-    def _turn(self) -> None:
-        before = time.monotonic()
+    def _run_once(self) -> None:
+        started_at = time.monotonic()
+        timeout = POLL_INTERVAL
         for child in self._children:
-            if child.process is None and before >= child.next_start:
-                self._start(child, before)
-        pause = min([TURN_SECONDS, *(child.next_start - before for child in self._children if child.process is None)])
-        for key, _ in self._selector.select(pause):
-            key.data()
+            if child.handle is None and started_at >= child.restart_at:
+                self._start(child, started_at)
+            if child.handle is None:
+                timeout = min(timeout, child.restart_at - started_at)
+
+        for key, _ in self._selector.select(timeout):
+            read = key.data
+            read()
+
         now = time.monotonic()
         for child in self._children:
-            if now - before > TURN_SECONDS + child.patience / 2:  # the silence was ours
-                child.heard = now
-            if child.process and child.process.poll() is not None:
-                self._bury(child, child.process, now)
-            elif child.process and now - child.heard > child.patience:
-                log.warning(f"{child.role} is silent; killing it", pid=child.process.pid)
-                child.heard = now
-                child.signal(signal.SIGKILL)
+            handle = child.handle
+            if handle is None:
+                continue
+            supervisor_was_stalled = now - started_at > POLL_INTERVAL + handle.heartbeat_timeout / 2
+            if supervisor_was_stalled:  # no heartbeat could be read, so the child's timeout starts again
+                handle.last_heard = now
+            if handle.process.poll() is not None:
+                self._on_exit(child, handle, now)
+            elif now - handle.last_heard > handle.heartbeat_timeout:
+                log.warning(f"{child.spec.role} is silent; killing it", pid=handle.process.pid)
+                handle.last_heard = now
+                handle.process.kill()
 
     def _start(self, child: Child, now: float) -> None:
-        process = child.start(now)
-        assert process.stderr
-        for source, take in ((process.stderr.fileno(), self._relay), (child.lifeline.fileno(), self._hear)):
-            os.set_blocking(source, False)
-            self._selector.register(source, selectors.EVENT_READ, partial(self._read, source, partial(take, child)))
+        child.handle = ChildHandle(child.spec, now)
+        for descriptor, read in child.handle.readers.items():
+            self._selector.register(descriptor, selectors.EVENT_READ, read)
 
-    def _read(self, source: int, take: Callable[[bytes], None]) -> None:
-        with suppress(BlockingIOError, ConnectionResetError):
-            while data := os.read(source, 65536):
-                take(data)
-
-    def _relay(self, child: Child, data: bytes) -> None:
-        child.tail = (child.tail + data)[-TAIL_BYTES:]
-        with suppress(OSError):  # a closed terminal is no reason to stop serving
-            sys.stderr.buffer.write(data)
-            sys.stderr.buffer.flush()
-
-    def _hear(self, child: Child, data: bytes) -> None:
-        child.heard = time.monotonic()
-        *lines, child.unparsed = (child.unparsed + data).split(b"\n")
-        for word in map(json.loads, lines):
-            child.fatal = word.get("fatal", child.fatal)
-            if word.get("ready"):
-                child.ready, child.failed_starts, child.patience = True, 0, word["timeout"]
-
-    def _bury(self, child: Child, process: subprocess.Popen[bytes], now: float) -> None:
-        assert process.stderr
-        for source in (process.stderr, child.lifeline):
-            self._selector.unregister(source).data()
-            source.close()
-        child.process = None
-        if self._signals and child.role == "gateway":
+    def _on_exit(self, child: Child, handle: ChildHandle, now: float) -> None:
+        for descriptor in handle.readers:
+            self._selector.unregister(descriptor)
+        handle.close()
+        child.handle = None
+        if self._stopping and child.spec.role == "gateway":
             return
-        code = process.returncode
-        ending = f"signal {signal.Signals(-code).name}" if -code in signal.valid_signals() else f"exit status {code}"
-        fatal, last_output = child.fatal, child.tail.decode(errors="replace").strip().splitlines()[-3:]
-        child.failed_starts += not child.ready
-        if fatal and not self._was_ready:
-            raise FatalError(fatal)
-        if child.failed_starts >= START_TRIES:
-            cause = fatal or " ".join([f"it ends with {ending}.", *last_output[-1:]])
-            raise FatalError(f"the {child.role} has failed to start {START_TRIES} times in a row: {cause}")
-        child.short_lives = child.short_lives + 1 if now - child.started < SETTLED_SECONDS else 0
-        pause = min(LONGEST_PAUSE, FIRST_PAUSE * 2 ** min(child.short_lives, 10))
-        child.ready, child.next_start = False, now + pause
+
+        child.num_failed_starts = 0 if handle.has_been_ready else child.num_failed_starts + 1
+        self._raise_if_hopeless(child, handle)
+        if now - handle.started_at >= STABLE_SECONDS:
+            child.restart_delay = MIN_RESTART_DELAY
+        else:
+            child.restart_delay = min(2 * child.restart_delay, MAX_RESTART_DELAY)
+        child.restart_at = now + child.restart_delay
         log.warning(
-            f"{child.role} ended with {ending}; starting it again",
-            pid=process.pid,
-            pause=pause,
-            last_output=fatal or last_output,
+            f"{child.spec.role} ended with {handle.describe_exit()}; starting it again",
+            pid=handle.process.pid,
+            pause=child.restart_delay,
+            last_output=handle.fatal_error or handle.last_output(),
         )
 
-    def _stop(self) -> None:
-        """What the children say of each other's going is not relayed."""
+    def _raise_if_hopeless(self, child: Child, handle: ChildHandle) -> None:
+        if handle.fatal_error and not self._has_been_ready:
+            raise FatalError(handle.fatal_error)
+        if child.num_failed_starts >= MAX_FAILED_STARTS:
+            last_line = handle.last_output()[-1:]
+            cause = handle.fatal_error or " ".join([f"it ends with {handle.describe_exit()}.", *last_line])
+            raise FatalError(f"the {child.spec.role} has failed to start {MAX_FAILED_STARTS} times in a row: {cause}")
+
+    def _touch_health_file(self) -> None:
+        if self._health_file:
+            with suppress(OSError):  # the health check reports a stale file itself
+                self._health_file.touch()
+
+    def _stop_children(self) -> None:
+        """The children's logs are no longer relayed, since they would only report each other's exits."""
         for child in self._children:
-            child.signal(signal.SIGTERM if child.ready else signal.SIGKILL)
-        deadline = time.monotonic() + STOP_SECONDS
-        for process in [child.process for child in self._children if child.process]:
+            child.send_signal(signal.SIGTERM if child.ready else signal.SIGKILL)
+        deadline = time.monotonic() + STOP_TIMEOUT
+        processes = [child.handle.process for child in self._children if child.handle]
+        for process in processes:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(max(0, deadline - time.monotonic()))
             process.kill()

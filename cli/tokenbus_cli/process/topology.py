@@ -1,49 +1,40 @@
-"""Which processes `tokenbus serve` and `tokenbus worker` start, and what they say when those are ready."""
+"""The worker processes of one host: their groups, ranks, threads and rendezvous ports."""
 
-import json
-import shlex
 import socket
 from contextlib import ExitStack
 
-from tokenbus_cli.process.service import Service
+from tokenbus_cli.process.service import ServiceSpec
 from tokenbus_common.errors import FatalError
-from tokenbus_common.logs import log
 from tokenbus_common.machine import cores
-from tokenbus_common.model.info import ModelInfo
-from tokenbus_common.settings import GatewaySettings, RankSettings
+from tokenbus_common.settings import RankSettings
 
 
-def worker_processes(worker: Service, groups: int, ranks: int) -> list[Service]:
-    """They share the cores evenly, and each claims a GPU of its own."""
-    processes, settings = groups * ranks, worker.worker
-    if processes > 1 and ":" in (settings.device or ""):
-        raise FatalError(f"{processes} worker processes cannot share {settings.device}; leave the index out")
-    settings = settings.model_copy(update={"threads": settings.threads or max(1, cores() // max(1, processes))})
-    with ExitStack() as probes:
-        ports = [probes.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(groups)]
-    places = [RankSettings(rank=rank, world_size=ranks, master_port=port) for port in ports for rank in range(ranks)]
-    return [worker.model_copy(update={"worker": settings, "ranks": place}) for place in places]
+def worker_specs(template: ServiceSpec, *, num_groups: int, world_size: int) -> list[ServiceSpec]:
+    """A copy of `template` for every rank of every group. They share the cores evenly, and each claims a free GPU."""
+    num_processes = num_groups * world_size
+    if num_processes == 0:
+        return []
+    settings = template.worker
+    device_has_index = settings.device is not None and ":" in settings.device
+    if num_processes > 1 and device_has_index:
+        raise FatalError(f"{num_processes} worker processes cannot share {settings.device}; leave the index out")
+    if settings.threads is None:
+        settings = settings.model_copy(update={"threads": max(1, cores() // num_processes)})
+
+    specs = []
+    for master_port in _free_ports(num_groups):
+        for rank in range(world_size):
+            ranks = RankSettings(rank=rank, world_size=world_size, master_port=master_port)
+            specs.append(template.model_copy(update={"worker": settings, "ranks": ranks}))
+    return specs
 
 
-def announce(model: ModelInfo, gateway: GatewaySettings, json_output: bool) -> None:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(gateway.host, gateway.host)
-    host = f"[{host}]" if ":" in host else host
-    http, sdk = (
-        f"{'https' if gateway.ssl_certfile else 'http'}://{host}:{gateway.port}",
-        f"tcp://{host}:{gateway.zmq_port}",
-    )
-    if json_output:
-        log.info("ready", model=model.name, http=http, sdk=sdk)
-        return
-    text = "The capital of France is"
-    route, body = (
-        ("embeddings", {"input": text})
-        if model.is_embedding_model
-        else ("completions", {"prompt": text, "max_tokens": 16})
-    )
-    key = ' -H "Authorization: Bearer $KEY"' if gateway.api_key else ""
-    print(
-        f"\ntokenbus is serving {model.name}\n  HTTP  {http} (with a live page)\n  SDK   {sdk}\n\nTry it:\n"
-        f"  curl {http}/v1/{route}{key} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}\n",
-        flush=True,
-    )
+def _free_ports(num_ports: int) -> list[int]:
+    """All the listeners are open at once, so the ports differ."""
+    ports = []
+    with ExitStack() as listeners:
+        for _ in range(num_ports):
+            listener = listeners.enter_context(socket.create_server(("127.0.0.1", 0)))
+            _, port = listener.getsockname()
+            ports.append(port)
+    return ports

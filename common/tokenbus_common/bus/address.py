@@ -1,8 +1,7 @@
-"""The bus's address: its two endpoints, and whether it may go without a key."""
+"""The bus's address: its two endpoints, its key, and the options that all of its sockets share."""
 
 import ipaddress
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,51 +9,63 @@ from urllib.parse import urlsplit
 
 import zmq
 
-from tokenbus_common.bus.keys import read_key
+from tokenbus_common.bus.keys import KeyPair, read_key
 from tokenbus_common.errors import FatalError
 from tokenbus_common.protocol.codec import MAX_MESSAGE_BYTES
 from tokenbus_common.settings import BusSettings
 
-TCP = re.compile(r"tcp://(\w[\w.-]*|\[[\w:.%]+\]):\d+", re.ASCII)
+TCP_ADDRESS = re.compile(r"tcp://(\w[\w.-]*|\[[\w:.%]+\]):\d+", re.ASCII)
+MAX_PORT = 65534  # the bus takes the next port too
 Socket = zmq.Socket[bytes]
 
 
 @dataclass(frozen=True)
 class BusAddress:
-    name: str
-    inbound: str  # the hub's PULL
-    outbound: str  # the hub's XPUB
-    folder: Path | None  # of an ipc bus
-    key: tuple[bytes, bytes] | None  # public and secret; both ends hold the same pair
+    name: str  # as given in --bus
+    inbound: str  # the endpoint of the hub's PULL
+    outbound: str  # the endpoint of the hub's XPUB
+    ipc_folder: Path | None
+    key: KeyPair | None  # the hub and its members hold the same pair
 
     @classmethod
     def parse(cls, settings: BusSettings) -> "BusAddress":
+        """Raises FatalError if the address is malformed, or reaches beyond this host with no key."""
         name = settings.bus
         if name is None:
             raise FatalError("--bus is needed: the scheduler's address, such as tcp://127.0.0.1:5600")
         key = read_key(settings.bus_key) if settings.bus_key else None
-        if folder := name.startswith("ipc://") and name.removeprefix("ipc://"):
-            if len(f"{folder}/out".encode()) > zmq.IPC_PATH_MAX_LEN:
-                raise FatalError(f"the bus folder {folder} is too long a path for a Unix socket")
-            return cls(name, f"{name}/in", f"{name}/out", Path(folder), key)
-        with suppress(ValueError):
-            url = urlsplit(name)
-            if url.hostname and url.port and url.port < 65535 and TCP.fullmatch(name):
-                if not (key or settings.insecure_bus or is_loopback(url.hostname)):
-                    raise FatalError(
-                        f"the bus {name} reaches beyond this host, so it needs --bus-key (see `tokenbus keygen`); "
-                        "--insecure-bus runs it open to anyone"
-                    )
-                return cls(name, name, f"{name.rpartition(':')[0]}:{url.port + 1}", None, key)
-        raise FatalError(f"--bus must be tcp://HOST:PORT (0.0.0.0 for every interface) or ipc://FOLDER, not {name}")
+        if name.startswith("ipc://") and name != "ipc://":
+            return cls._parse_ipc(name, key)
+        return cls._parse_tcp(name, key, insecure=settings.insecure_bus)
 
-    def socket(self, context: "zmq.Context[Any]", kind: int) -> Socket:
-        socket: Socket = context.socket(kind)
+    @classmethod
+    def _parse_ipc(cls, name: str, key: KeyPair | None) -> "BusAddress":
+        folder = name.removeprefix("ipc://")
+        if len(f"{folder}/out".encode()) > zmq.IPC_PATH_MAX_LEN:
+            raise FatalError(f"the bus folder {folder} is too long a path for a Unix socket")
+        return cls(name, inbound=f"{name}/in", outbound=f"{name}/out", ipc_folder=Path(folder), key=key)
+
+    @classmethod
+    def _parse_tcp(cls, name: str, key: KeyPair | None, *, insecure: bool) -> "BusAddress":
+        host, port = _split_host_and_port(name)
+        if not (key or insecure or is_loopback(host)):
+            raise FatalError(
+                f"the bus {name} reaches beyond this host, so it needs --bus-key (see `tokenbus keygen`); "
+                "--insecure-bus runs it open to anyone"
+            )
+        scheme_and_host = name.rpartition(":")[0]
+        return cls(name, inbound=name, outbound=f"{scheme_and_host}:{port + 1}", ipc_folder=None, key=key)
+
+    def new_socket(self, context: "zmq.Context[Any]", socket_type: int) -> Socket:
+        """A socket with the bus's options, not yet bound or connected."""
+        socket: Socket = context.socket(socket_type)
         socket.linger = 0
-        socket.sndhwm = socket.rcvhwm = 0  # PUB drops silently at a high-water mark; the protocol bounds the queues
+        # PUB drops messages silently at a high-water mark, so there is none. The protocol bounds the queues.
+        socket.sndhwm = 0
+        socket.rcvhwm = 0
         socket.maxmsgsize = MAX_MESSAGE_BYTES
         socket.tcp_keepalive = 1
-        socket.ipv6 = "[" in self.name
+        socket.ipv6 = "[" in self.inbound
         return socket
 
 
@@ -63,3 +74,17 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def _split_host_and_port(name: str) -> tuple[str, int]:
+    malformed = FatalError(f"--bus must be tcp://HOST:PORT (0.0.0.0 for every interface) or ipc://FOLDER, not {name}")
+    if not TCP_ADDRESS.fullmatch(name):
+        raise malformed
+    try:
+        url = urlsplit(name)
+        port = url.port
+    except ValueError:
+        raise malformed from None
+    if not url.hostname or not port or port > MAX_PORT:
+        raise malformed
+    return url.hostname, port

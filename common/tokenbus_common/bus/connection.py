@@ -1,76 +1,105 @@
-"""A member's end of the bus: one PUSH and one SUB under one id, never reconnected.
+"""A member's end of the bus: one PUSH and one SUB socket under one member id, never reconnected.
 
-ZeroMQ would hide a reconnection, delivering an old backlog and skipping what was published meanwhile. So a link
-that breaks is thrown away, and a broken link is the same case as a crash.
+ZeroMQ would hide a reconnection: it would deliver an old backlog and skip what was published meanwhile. So a broken
+connection is thrown away, and is handled in the same way as a crash.
 """
 
+import os
 import secrets
 import threading
 from contextlib import suppress
+from socket import gethostname
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from tokenbus_common.bus.address import BusAddress
+from tokenbus_common.bus.address import BusAddress, Socket
 from tokenbus_common.protocol.codec import Message, decode, encode
-from tokenbus_common.protocol.control import HUB, Role
+from tokenbus_common.protocol.control import HUB, MEMBER_ID_LENGTH, PROTOCOL, Hello, MemberLeft, Role
 
-# A hub with another key hangs up just as a proxy with no hub behind it does, so none of these is final.
-REFUSED = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+# A hub with another key hangs up just as a proxy with no hub behind it does, so a failed handshake is never final.
+HANDSHAKE_FAILED = (
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+)
+CONNECTION_LOST = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | HANDSHAKE_FAILED
+LEAVE_LINGER_MS = 200  # how long a member's last message may take to go out
 
 
 class ConnectionLostError(Exception):
-    """The member must drop its state and join again. A core raises it too, when it can no longer keep in step."""
+    """The member must drop its state and join again. A core raises this too, when it is out of sync with the hub."""
 
 
 class BusConnection:
+    """One thread may receive, and any thread may send. An event loop should watch the descriptors of `sockets`."""
+
     def __init__(self, address: BusAddress, role: Role) -> None:
-        self.id = f"{role[:5]}-{secrets.token_hex(5)}"
-        self._lock = threading.Lock()  # the heartbeat's thread sends too
-        context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
-        self._push, self._sub = address.socket(context, zmq.PUSH), address.socket(context, zmq.SUB)
+        self.id = f"{role[:5]}-{secrets.token_hex(5)}"  # MEMBER_ID_LENGTH characters
+        self._address = address
+        self._role = role
+        self._send_lock = threading.Lock()
+        self._monitors: list[Socket] = []
+
+        self._push = self._new_monitored_socket(zmq.PUSH)
+        self._push.connect(address.inbound)
+        self._sub = self._new_monitored_socket(zmq.SUB)
         self._sub.subscribe(self.id)
-        self._monitors = []
-        for socket, endpoint in ((self._push, address.inbound), (self._sub, address.outbound)):
-            socket.reconnect_ivl = -1
-            if address.key:
-                socket.curve_publickey, socket.curve_secretkey = address.key
-                socket.curve_serverkey = address.key[0]
-            events = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | REFUSED
-            self._monitors.append(socket.get_monitor_socket(events, f"inproc://{self.id}-{id(socket)}"))
-            socket.connect(endpoint)  # looks the name up anew
+        self._sub.connect(address.outbound)
+
         self.sockets = [self._sub, *self._monitors]
         self._poller = zmq.Poller()
         for socket in self.sockets:
             self._poller.register(socket, zmq.POLLIN)
 
+    def send_hello(self) -> None:
+        """Ask the hub for admission. The answer is a Welcome or an Evict."""
+        self.send(HUB, Hello(protocol=PROTOCOL, role=self._role, host=gethostname(), pid=os.getpid()))
+
     def send(self, receiver: str, message: Message) -> None:
-        packed = encode(message)
-        with self._lock, suppress(zmq.Again):  # the connection is gone, as `receive` will report
+        """Never blocks. If the connection is lost the message is dropped, and `receive` reports the loss."""
+        payload = encode(message)
+        with self._send_lock, suppress(zmq.Again):
             if not self._push.closed:
                 self._push.send((receiver + self.id).encode(), zmq.SNDMORE | zmq.DONTWAIT)
-                self._push.send(packed, zmq.DONTWAIT)
+                self._push.send(payload, zmq.DONTWAIT)
 
-    def receive(self, seconds: float) -> tuple[str, Message] | None:
-        """The next message and its sender, or None if none comes in time."""
-        ready = self._poller.poll(int(1000 * seconds))
-        if not ready:
+    def receive(self, timeout: float) -> tuple[str, Message] | None:
+        """The sender's id and the next message, or None after `timeout` seconds. Raises ConnectionLostError."""
+        events = self._poller.poll(int(1000 * timeout))
+        if not events:
             return None
-        socket = ready[0][0]
+        socket, _ = events[0]
         if socket is not self._sub:
-            if recv_monitor_message(socket)["event"] & REFUSED:
+            if recv_monitor_message(socket)["event"] & HANDSHAKE_FAILED:
                 raise ConnectionLostError("the handshake was refused; is --bus-key the scheduler's?")
             raise ConnectionLostError("there is no connection")
-        sender, packed = socket.recv()[len(HUB) :].decode(), socket.recv()
+        header = socket.recv()
+        payload = socket.recv()
+        sender = header[MEMBER_ID_LENGTH:].decode()
         try:
-            return sender, decode(packed)
+            return sender, decode(payload)
         except ValueError:
             raise ConnectionLostError(f"{sender} sent an invalid message") from None
 
+    def leave(self, reason: str) -> None:
+        """Tell the hub that this member leaves on purpose, and close."""
+        self.send(HUB, MemberLeft(reason=reason, graceful=True))
+        self.close(linger_ms=LEAVE_LINGER_MS)
+
     def close(self, linger_ms: int = 0) -> None:
-        with self._lock:
-            for socket in (self._push, self._sub):
-                socket.disable_monitor()
+        with self._send_lock:
+            self._push.disable_monitor()
+            self._sub.disable_monitor()
             self._push.close(linger_ms)
             for socket in self.sockets:
                 socket.close(0)
+
+    def _new_monitored_socket(self, socket_type: int) -> Socket:
+        socket = self._address.new_socket(zmq.Context.instance(), socket_type)
+        socket.reconnect_ivl = -1  # never reconnect
+        key = self._address.key
+        if key:
+            socket.curve_publickey = key.public
+            socket.curve_secretkey = key.secret
+            socket.curve_serverkey = key.public
+        self._monitors.append(socket.get_monitor_socket(CONNECTION_LOST, f"inproc://{self.id}-{id(socket)}"))
+        return socket

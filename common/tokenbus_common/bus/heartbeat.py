@@ -1,4 +1,4 @@
-"""A process's signs of life, given from a thread so that they go on through a long step."""
+"""A process's heartbeats, sent from a thread so that they go on through a long step."""
 
 import json
 import os
@@ -10,57 +10,74 @@ from contextlib import suppress
 from tokenbus_common.logs import log
 from tokenbus_common.settings import ProcessSettings, SharedSettings
 
-BEATS_PER_TIMEOUT = 4
-STARTUP_GRACE_SECONDS = 120.0  # further seconds of silence that are allowed to a process until it is ready
+HEARTBEATS_PER_TIMEOUT = 4
+STARTUP_GRACE_SECONDS = 120.0  # how much longer a process may be silent until it is ready
 EXIT_STUCK = 70
 
 
 class Heartbeater:
-    """Beats to the bus, the supervisor and the health file, and ends the process if its main loop is stuck."""
+    """Sends heartbeats to the hub, the supervisor and the health file. Ends the process if its main loop is stuck.
 
-    def __init__(self, settings: ProcessSettings, lifeline: socket.socket | None = None) -> None:
-        self.shared = SharedSettings()
+    `control_socket` leads to the supervisor, if the process has one.
+    """
+
+    def __init__(self, settings: ProcessSettings, control_socket: socket.socket | None = None) -> None:
+        self.shared = SharedSettings()  # the defaults hold until the scheduler's settings arrive
         self.ready = False
-        self.on_beat: Callable[[], None] | None = None
-        self._health_file, self._lifeline = settings.health_file, lifeline
-        self._stuck_for = 0.0  # counted in beats, so that time in which the whole process stood still is left out
-        self._excused, self._telling = 0.0, threading.Lock()
-        self._hurry = threading.Event()
-        threading.Thread(target=self._run, name="pulse", daemon=True).start()
+        self.send_to_hub: Callable[[], None] | None = None
+        self._health_file = settings.health_file
+        self._control_socket = control_socket
+        self._control_lock = threading.Lock()
+        self._timeout_extension = 0.0
+        # Counted in heartbeat intervals, which leaves out any time in which the whole process was paused.
+        self._seconds_without_progress = 0.0
+        self._beat_now = threading.Event()
+        threading.Thread(target=self._run, name="heartbeat", daemon=True).start()
 
     @property
     def interval(self) -> float:
-        return self.shared.member_timeout / BEATS_PER_TIMEOUT
+        return self.shared.member_timeout / HEARTBEATS_PER_TIMEOUT
 
     def progress(self) -> None:
-        self._stuck_for = 0.0
+        """The main loop calls this on every iteration."""
+        self._seconds_without_progress = 0.0
 
     def set_ready(self, ready: bool) -> None:
         self.ready = ready
-        self._hurry.set()
+        self._beat_now.set()
 
     def extend_timeout(self, seconds: float) -> None:
-        """From the caller's thread, since the silence may begin before the next beat."""
-        self._excused = seconds
-        self._tell_supervisor()
-
-    def _tell_supervisor(self) -> None:
-        with self._telling, suppress(OSError):  # if it misses these beats, it reports that
-            if self._lifeline:
-                line = json.dumps({"ready": self.ready, "timeout": self.shared.member_timeout + self._excused}) + "\n"
-                self._lifeline.send(line.encode(), socket.MSG_DONTWAIT)
+        """Tells the supervisor from the caller's thread, since the silence may begin before the next heartbeat."""
+        self._timeout_extension = seconds
+        self._send_to_supervisor()
 
     def _run(self) -> None:
         while True:
-            self._hurry.wait(self.interval)
-            self._hurry.clear()
-            self._stuck_for = self._stuck_for + self.interval if self.ready else 0.0
-            if self._stuck_for > self.shared.step_timeout + 2 * self.interval:
-                log.error("stuck for longer than --step-timeout; ending", seconds=self.shared.step_timeout)
-                os._exit(EXIT_STUCK)
-            if beat := self.on_beat:
-                beat()
-            self._tell_supervisor()
-            with suppress(OSError):  # whoever misses these beats reports it
-                if self._health_file and self.ready:
-                    self._health_file.touch()
+            self._beat_now.wait(self.interval)
+            self._beat_now.clear()
+            self._exit_if_stuck()
+            if self.send_to_hub:
+                self.send_to_hub()
+            self._send_to_supervisor()
+            self._touch_health_file()
+
+    def _exit_if_stuck(self) -> None:
+        if not self.ready:
+            self._seconds_without_progress = 0.0
+            return
+        self._seconds_without_progress += self.interval
+        if self._seconds_without_progress > self.shared.step_timeout + 2 * self.interval:
+            log.error("stuck for longer than --step-timeout; ending", seconds=self.shared.step_timeout)
+            os._exit(EXIT_STUCK)
+
+    def _send_to_supervisor(self) -> None:
+        if self._control_socket is None:
+            return
+        with self._control_lock, suppress(OSError):  # the supervisor reports missing heartbeats itself
+            heartbeat = {"ready": self.ready, "timeout": self.shared.member_timeout + self._timeout_extension}
+            self._control_socket.send(json.dumps(heartbeat).encode() + b"\n", socket.MSG_DONTWAIT)
+
+    def _touch_health_file(self) -> None:
+        if self._health_file and self.ready:
+            with suppress(OSError):  # the health check reports a stale file itself
+                self._health_file.touch()

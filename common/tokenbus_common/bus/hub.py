@@ -1,6 +1,6 @@
-"""The scheduler's end of the bus: it admits members, notices their loss, and passes their messages on.
+"""The scheduler's end of the bus: it admits members, notices their loss, and forwards their messages.
 
-A message is two frames: the receiver's id followed by the sender's, and the msgpack.
+A message is two frames: a header, which is the receiver's id followed by the sender's, and a msgpack payload.
 """
 
 import fcntl
@@ -8,124 +8,161 @@ import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
-from tokenbus_common.bus.address import BusAddress
-from tokenbus_common.bus.heartbeat import BEATS_PER_TIMEOUT, STARTUP_GRACE_SECONDS
+from tokenbus_common.bus.address import BusAddress, Socket
+from tokenbus_common.bus.heartbeat import HEARTBEATS_PER_TIMEOUT, STARTUP_GRACE_SECONDS
+from tokenbus_common.bus.keys import KeyPair
 from tokenbus_common.errors import FatalError
 from tokenbus_common.protocol.codec import Message, decode, encode
-from tokenbus_common.protocol.control import HUB, PROTOCOL, Evict, ExtendTimeout, Heartbeat, Hello, MemberLeft, Ready
+from tokenbus_common.protocol.control import (
+    HUB,
+    MEMBER_ID_LENGTH,
+    PROTOCOL,
+    Evict,
+    ExtendTimeout,
+    Heartbeat,
+    Hello,
+    MemberLeft,
+    Ready,
+)
 
 ZAP_DOMAIN = "bus"
-BURST = 512  # messages between two turns of the scheduler
+MAX_MESSAGES_PER_TICK = 512
+HEADER_BYTES = 2 * MEMBER_ID_LENGTH
+CHECKS_PER_HEARTBEAT = 2
+SUBSCRIBE = b"\x01"  # the first byte of what an XPUB receives; 0 is an unsubscription
+
+Inbox = Iterator[tuple[str, Message]]  # messages for the scheduler, each with its sender's id
 
 
 @dataclass
 class _Peer:
-    heard: float
+    last_heard: float
     hello: Hello | None = None
     subscribed: bool = False
-    loading: bool = True  # loading a library or a model can hold even the heartbeat's thread up
-    excused: float = 0.0
+    loading: bool = True  # loading a library or a model can block even the heartbeat thread
+    timeout_extension: float = 0.0
 
     @property
     def admitted(self) -> bool:
+        """PUB drops what is sent before a subscription arrives, so a Hello alone does not admit a member."""
         return self.subscribed and self.hello is not None
 
 
-class _KeyHolders:
-    """CURVE alone admits anyone who knows the hub's public key; this asks for proof of the secret one."""
+class _SharedKeyCheck:
+    """CURVE alone admits anyone who knows the hub's public key. This check admits only holders of the secret key."""
 
-    def __init__(self, public: bytes) -> None:
-        self._public = public
+    def __init__(self, public_key: bytes) -> None:
+        self._public_key = public_key
 
-    def callback(self, _domain: str, key: bytes) -> bool:
-        return key == self._public
+    def callback(self, _domain: str, client_key: bytes) -> bool:
+        return client_key == self._public_key
 
 
 class Hub:
-    def __init__(self, address: BusAddress, timeout: float) -> None:
-        self._timeout = timeout
-        self.interval = timeout / BEATS_PER_TIMEOUT / 2  # it beats at every other check
+    def __init__(self, address: BusAddress, member_timeout: float) -> None:
+        self._member_timeout = member_timeout
+        self._check_interval = member_timeout / HEARTBEATS_PER_TIMEOUT / CHECKS_PER_HEARTBEAT
+        self._last_check = 0.0
+        self._num_checks = 0
         self._peers: dict[str, _Peer] = {}
-        self._last_check, self._beats = 0.0, False
+
         self._context = zmq.Context()
-        self._pull, self._xpub = address.socket(self._context, zmq.PULL), address.socket(self._context, zmq.XPUB)
         self._authenticator = ThreadAuthenticator(self._context)
+        self._pull = address.new_socket(self._context, zmq.PULL)
+        self._xpub = address.new_socket(self._context, zmq.XPUB)
         if address.key:
-            self._authenticator.start()
-            self._authenticator.configure_curve_callback(ZAP_DOMAIN, _KeyHolders(address.key[0]))
+            self._require_key(address.key)
+        self._bind(address)
         self._poller = zmq.Poller()
-        try:
-            if address.folder:  # binding would silently take the sockets of a running hub over
-                address.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                fcntl.flock(os.open(address.folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
-            for socket, endpoint in ((self._xpub, address.outbound), (self._pull, address.inbound)):
-                if address.key:
-                    socket.curve_secretkey, socket.curve_server = address.key[1], True
-                    socket.zap_domain = ZAP_DOMAIN.encode()
-                socket.bind(endpoint.replace("//localhost:", "//127.0.0.1:"))  # ZeroMQ binds to no names
-                self._poller.register(socket, zmq.POLLIN)
-        except (OSError, zmq.ZMQError) as error:
-            self.close()
-            cause = "another scheduler holds it" if isinstance(error, BlockingIOError) else error
-            raise FatalError(f"cannot open the bus at {address.name}: {cause}") from None
+        self._poller.register(self._xpub, zmq.POLLIN)
+        self._poller.register(self._pull, zmq.POLLIN)
 
     def close(self) -> None:
         if self._authenticator.is_alive():
             self._authenticator.stop()
         self._context.destroy(0)
 
-    def wait(self, seconds: float, now: float) -> bool:
-        """Sleep until there is something to receive. Says whether a member has subscribed or unsubscribed."""
-        seconds = min(seconds, self.interval, max(0, self._last_check + self.interval - now))
-        return any(socket is self._xpub for socket, _ in self._poller.poll(math.ceil(1000 * seconds)))
+    def wait(self, timeout: float, now: float) -> bool:
+        """Sleep until there is something to receive. Returns whether a member has subscribed or unsubscribed."""
+        until_next_check = max(0, self._last_check + self._check_interval - now)
+        timeout = min(timeout, self._check_interval, until_next_check)
+        events = self._poller.poll(math.ceil(1000 * timeout))
+        return any(socket is self._xpub for socket, _ in events)
 
     def send(self, receiver: str, message: Message) -> None:
-        if receiver in self._peers:
-            self._xpub.send((receiver + HUB).encode(), zmq.SNDMORE)
-            self._xpub.send(encode(message))
-            if isinstance(message, Evict):
-                del self._peers[receiver]
+        """A message for a member that has left is dropped. An Evict removes its receiver from the bus."""
+        if receiver not in self._peers:
+            return
+        self._xpub.send((receiver + HUB).encode(), zmq.SNDMORE)
+        self._xpub.send(encode(message))
+        if isinstance(message, Evict):
+            del self._peers[receiver]
 
-    def receive(self, now: float, subscriptions: bool) -> Iterator[tuple[str, Message]]:
-        """What is for the scheduler. A member's messages begin with its Hello and, unless dismissed, end with Gone."""
-        for _ in range(BURST):
+    def receive(self, now: float, has_subscriptions: bool) -> Inbox:
+        """Forward the messages between members, and yield those for the scheduler.
+
+        A member's messages begin with its Hello. They end with a MemberLeft, unless the scheduler evicts the member.
+        """
+        for _ in range(MAX_MESSAGES_PER_TICK):
             try:
-                head = self._pull.recv(zmq.DONTWAIT, copy=False)
+                header = self._pull.recv(zmq.DONTWAIT, copy=False)
             except zmq.Again:
                 break
-            frames = self._pull.recv_multipart() if head.more else []
-            if len(frames) == 1 and len(head) == 2 * len(HUB):
-                yield from self._route(head.bytes, frames[0], now)
-        while subscriptions and self._xpub.poll(0):
-            yield from self._subscription(self._xpub.recv(), now)
-        if now - self._last_check >= self.interval:
-            yield from self._check(now)
+            frames = self._pull.recv_multipart() if header.more else []
+            if len(frames) == 1 and len(header) == HEADER_BYTES:
+                yield from self._route(header.bytes, frames[0], now)
+        while has_subscriptions and self._xpub.poll(0):
+            yield from self._on_subscription(self._xpub.recv(), now)
+        if now - self._last_check >= self._check_interval:
+            yield from self._check_peers(now)
 
-    def _route(self, head: bytes, packed: bytes, now: float) -> Iterator[tuple[str, Message]]:
-        ids = head.decode("latin-1")
-        receiver, sender = ids[: len(HUB)], ids[len(HUB) :]
+    def _require_key(self, key: KeyPair) -> None:
+        self._authenticator.start()
+        self._authenticator.configure_curve_callback(ZAP_DOMAIN, _SharedKeyCheck(key.public))
+        for socket in (self._xpub, self._pull):
+            socket.curve_secretkey = key.secret
+            socket.curve_server = True
+            socket.zap_domain = ZAP_DOMAIN.encode()
+
+    def _bind(self, address: BusAddress) -> None:
+        try:
+            if address.ipc_folder:
+                _lock_folder(address.ipc_folder)
+            _bind_socket(self._xpub, address.outbound)
+            _bind_socket(self._pull, address.inbound)
+        except (OSError, zmq.ZMQError) as error:
+            self.close()
+            cause = "another scheduler holds it" if isinstance(error, BlockingIOError) else error
+            raise FatalError(f"cannot open the bus at {address.name}: {cause}") from None
+
+    def _route(self, header: bytes, payload: bytes, now: float) -> Inbox:
+        ids = header.decode("latin-1")
+        receiver = ids[:MEMBER_ID_LENGTH]
+        sender = ids[MEMBER_ID_LENGTH:]
         peer = self._peers.get(sender)
         if peer:
-            peer.heard = now
+            peer.last_heard = now
         if receiver != HUB:
             if peer and peer.admitted and receiver in self._peers:
-                self._xpub.send(head, zmq.SNDMORE)
-                self._xpub.send(packed)
+                self._xpub.send(header, zmq.SNDMORE)
+                self._xpub.send(payload)
             return
+
         try:
-            message = decode(packed)
+            message = decode(payload)
         except ValueError:
             yield from self._evict(sender, "it sent an invalid message")
             return
         if isinstance(message, Hello):
             self._peers.setdefault(sender, _Peer(now)).hello = message
-            yield from self._admit(sender)
+            yield from self._try_admit(sender)
         elif peer and isinstance(message, ExtendTimeout):
-            peer.excused = message.seconds
+            peer.timeout_extension = message.seconds
         elif peer and peer.admitted and not isinstance(message, Heartbeat):
             if isinstance(message, Ready):
                 peer.loading = False
@@ -133,38 +170,55 @@ class Hub:
                 del self._peers[sender]
             yield sender, message
 
-    def _subscription(self, frame: bytes, now: float) -> Iterator[tuple[str, Message]]:
-        member = frame[1:].decode("latin-1")
-        if frame[:1] == b"\x01":
-            self._peers.setdefault(member, _Peer(now)).subscribed = True
-            yield from self._admit(member)
+    def _on_subscription(self, frame: bytes, now: float) -> Inbox:
+        member_id = frame[1:].decode("latin-1")
+        if frame.startswith(SUBSCRIBE):
+            self._peers.setdefault(member_id, _Peer(now)).subscribed = True
+            yield from self._try_admit(member_id)
         else:
-            yield from self._evict(member, "its connection closed")
+            yield from self._evict(member_id, "its connection closed")
 
-    def _admit(self, member: str) -> Iterator[tuple[str, Message]]:
-        peer = self._peers[member]
-        if peer.hello and peer.subscribed:
-            if peer.hello.protocol == PROTOCOL:
-                yield member, peer.hello
-            else:
-                reason = f"this process speaks bus protocol {peer.hello.protocol} and the scheduler {PROTOCOL}"
-                self.send(member, Evict(reason=reason, final=True))
+    def _try_admit(self, member_id: str) -> Inbox:
+        peer = self._peers[member_id]
+        if peer.hello is None or not peer.subscribed:
+            return
+        if peer.hello.protocol == PROTOCOL:
+            yield member_id, peer.hello
+        else:
+            reason = f"this process speaks bus protocol {peer.hello.protocol} and the scheduler {PROTOCOL}"
+            self.send(member_id, Evict(reason=reason, final=True))
 
-    def _evict(self, member: str, reason: str) -> Iterator[tuple[str, Message]]:
-        peer = self._peers.get(member)
-        self.send(member, Evict(reason=reason))
+    def _evict(self, member_id: str, reason: str) -> Inbox:
+        peer = self._peers.get(member_id)
+        self.send(member_id, Evict(reason=reason))
         if peer and peer.admitted:
-            yield member, MemberLeft(reason=reason)
+            yield member_id, MemberLeft(reason=reason)
 
-    def _check(self, now: float) -> Iterator[tuple[str, Message]]:
-        stalled, self._last_check, self._beats = now - self._last_check > self._timeout / 2, now, not self._beats
-        for member in list(self._peers):
-            if (peer := self._peers.get(member)) is None:  # dismissed with another rank of its group
+    def _check_peers(self, now: float) -> Inbox:
+        """Evict the silent peers, and send the hub's own heartbeat to the others."""
+        hub_was_stalled = now - self._last_check > self._member_timeout / 2
+        heartbeat_is_due = self._num_checks % CHECKS_PER_HEARTBEAT == 0
+        self._last_check = now
+        self._num_checks += 1
+        for member_id in list(self._peers):
+            peer = self._peers.get(member_id)
+            if peer is None:  # the scheduler evicted this rank together with another of its group
                 continue
-            if stalled:  # the silence was ours
-                peer.heard = now
-            extra = STARTUP_GRACE_SECONDS if peer.admitted and peer.loading else peer.excused
-            if now - peer.heard > self._timeout + extra:
-                yield from self._evict(member, f"it was silent for {now - peer.heard:.1f} s")
-            elif peer.admitted and self._beats:
-                self.send(member, Heartbeat())
+            if hub_was_stalled:  # the hub could not receive heartbeats, so the member's timeout starts again
+                peer.last_heard = now
+            silence = now - peer.last_heard
+            extension = STARTUP_GRACE_SECONDS if peer.admitted and peer.loading else peer.timeout_extension
+            if silence > self._member_timeout + extension:
+                yield from self._evict(member_id, f"it was silent for {silence:.1f} s")
+            elif peer.admitted and heartbeat_is_due:
+                self.send(member_id, Heartbeat())
+
+
+def _lock_folder(folder: Path) -> None:
+    """Lock an ipc folder until this process ends. Binding alone would silently take over a running hub's sockets."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _bind_socket(socket: Socket, endpoint: str) -> None:
+    socket.bind(endpoint.replace("//localhost:", "//127.0.0.1:"))  # ZeroMQ does not bind to host names

@@ -1,37 +1,55 @@
-"""CURVE keys: making them and reading them. A key file is one line of Z85."""
+"""Generating and reading CURVE keys. A key file is one line of Z85."""
 
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import zmq
 
 from tokenbus_common.errors import FatalError
 
+SECRET_KEY_FILES = ("bus.key", "sdk.key")
+SECRET_KEY_MODE = 0o600
+
+
+class KeyPair(NamedTuple):
+    public: bytes
+    secret: bytes
+
 
 def generate_keys(folder: Path) -> list[Path]:
-    """Write the key files that the folder lacks, and return them."""
+    """Write the key files that the folder lacks, and return their paths."""
     written = []
+    sdk_secret_file = folder / "sdk.key"
+    sdk_public_file = folder / "sdk.pub"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for name in ("bus.key", "sdk.key"):
-            if not (folder / name).exists():
-                with open(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-                    file.write(zmq.curve_keypair()[1] + b"\n")
-                written.append(folder / name)
-        if folder / "sdk.key" in written or not (folder / "sdk.pub").exists():
-            (folder / "sdk.pub").write_bytes(read_key(folder / "sdk.key")[0] + b"\n")
-            written.append(folder / "sdk.pub")
+        for name in SECRET_KEY_FILES:
+            path = folder / name
+            if not path.exists():
+                _write_secret_key(path)
+                written.append(path)
+        if sdk_secret_file in written or not sdk_public_file.exists():
+            sdk_public_file.write_bytes(read_key(sdk_secret_file).public + b"\n")
+            written.append(sdk_public_file)
     except OSError as error:
         raise FatalError(f"cannot write keys to {folder}: {error.strerror}") from None
     return written
 
 
-def read_key(file: Path) -> tuple[bytes, bytes]:
-    """The public key and the secret key."""
+def read_key(file: Path) -> KeyPair:
+    """Read a secret key, and derive its public key."""
     try:
         secret = file.read_bytes().strip()
-        return zmq.curve_public(secret), secret
+        return KeyPair(public=zmq.curve_public(secret), secret=secret)
     except OSError as error:
         raise FatalError(f"cannot read the key {file}: {error.strerror}") from None
     except (ValueError, zmq.ZMQError):
         raise FatalError(f"{file} is no key from `tokenbus keygen`") from None
+
+
+def _write_secret_key(path: Path) -> None:
+    _, secret = zmq.curve_keypair()
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, SECRET_KEY_MODE)
+    with open(descriptor, "wb") as file:
+        file.write(secret + b"\n")

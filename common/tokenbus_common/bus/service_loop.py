@@ -1,12 +1,13 @@
-"""What every service runs in. A core takes messages and returns messages; its shell owns sockets and signals."""
+"""The loops that services run in. A core takes messages and returns messages; its loop owns sockets and signals."""
 
 import gc
 import math
-import os
 import signal
-import socket
 import time
 from collections.abc import Callable
+from functools import partial
+
+import zmq
 
 from tokenbus_common.bus.address import BusAddress
 from tokenbus_common.bus.connection import BusConnection, ConnectionLostError
@@ -15,31 +16,24 @@ from tokenbus_common.bus.hub import Hub
 from tokenbus_common.errors import FatalError
 from tokenbus_common.logs import log
 from tokenbus_common.protocol.codec import Message, Outbox
-from tokenbus_common.protocol.control import (
-    HUB,
-    PROTOCOL,
-    Evict,
-    ExtendTimeout,
-    Heartbeat,
-    Hello,
-    MemberLeft,
-    Ready,
-    Role,
-    Welcome,
-)
+from tokenbus_common.protocol.control import HUB, Evict, ExtendTimeout, Heartbeat, Ready, Role, Welcome
 from tokenbus_common.tracing import configure_tracing
 
-REJOIN_PAUSE = 0.2
-TURNED_AWAY_PAUSE = 1.0  # for a member that was dropped before it was ready
+RECONNECT_DELAY = 0.2  # seconds between attempts to reach the hub
+EVICTED_RECONNECT_DELAY = 1.0  # for a member that was admitted, but dropped before it was ready
+MAX_POLL_INTERVALS = 1.25  # a little over one heartbeat interval, so that only the hub's heartbeat wakes an idle member
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 class Core:
+    """A service's logic, with no sockets and no clock of its own."""
+
     def receive(self, sender: str, message: Message, now: float) -> Outbox:
-        """A member's core gets a Welcome first, and answers with Ready once it can work."""
+        """Handle one message. A member's core gets a Welcome first, and sends Ready once it can work."""
         raise NotImplementedError
 
     def tick(self, now: float) -> Outbox:
-        """Called after each run of messages, and at least once in every heartbeat."""
+        """Called after each burst of messages, and at least once in every heartbeat interval."""
         return []
 
     def poll_timeout(self) -> float:
@@ -47,24 +41,31 @@ class Core:
         return math.inf
 
     def reset(self, now: float) -> None:
-        """The link to the hub is lost, and with it whatever the bus knew of this member."""
+        """Called when the connection to the hub is lost, and with it all that the bus knew of this member."""
 
 
 class ServiceLoop:
-    """Keeps a core on the bus, joining again under a new id whenever the link is lost."""
+    """Keeps a member's core on the bus, and joins again under a new id whenever the connection is lost.
 
-    def __init__(self, role: Role, core: Core, address: BusAddress, pulse: Heartbeater) -> None:
-        self._role, self._core, self._address, self._pulse = role, core, address, pulse
-        self._link: BusConnection | None = None
-        self._heard = self._next_join = 0.0
-        self._welcomed = False
-        self._complaint = ""
-        self.on_connection: Callable[[BusConnection | None], None] = lambda link: (
-            None
-        )  # for a core that lives in an event loop
+    A process with an event loop of its own calls `run_once` instead of `run`. It sets `on_connection`, which is
+    called with each new connection, and with None before that connection closes.
+    """
+
+    def __init__(self, role: Role, core: Core, address: BusAddress, heartbeater: Heartbeater) -> None:
+        self.on_connection: Callable[[BusConnection | None], None] = lambda connection: None
+        self._role = role
+        self._core = core
+        self._address = address
+        self._heartbeater = heartbeater
+        self._connection: BusConnection | None = None
+        self._admitted = False
+        self._last_heard = 0.0
+        self._reconnect_at = 0.0
+        self._last_logged_cause = ""
 
     def run(self) -> None:
-        _exit_on_signals()
+        """Serve until SIGTERM or SIGINT."""
+        _exit_on_stop_signals()
         try:
             while True:
                 self.run_once(self.poll_timeout())
@@ -72,117 +73,137 @@ class ServiceLoop:
             self.leave()
 
     def leave(self) -> None:
-        """Hand the work on: the scheduler and the gateways continue it elsewhere."""
-        if self._link:
-            self._link.send(HUB, MemberLeft(reason="it was asked to stop", graceful=True))
+        """Leave the bus for good. The scheduler and the gateways continue this member's work elsewhere."""
+        if self._connection:
             self.on_connection(None)
-            self._link.close(linger_ms=200)
-            self._link.sockets[0].context.term()
+            self._connection.leave("it was asked to stop")
+            zmq.Context.instance().term()  # waits until the last message has gone out
 
     def poll_timeout(self) -> float:
-        """A little over a beat, so that an idle member wakes only for the hub's."""
-        return min(self._core.poll_timeout(), 1.25 * self._pulse.interval if self._link else REJOIN_PAUSE)
+        """The seconds that may pass before the next `run_once`, if no message arrives."""
+        max_wait = MAX_POLL_INTERVALS * self._heartbeater.interval if self._connection else RECONNECT_DELAY
+        return min(self._core.poll_timeout(), max_wait)
 
-    def run_once(self, seconds: float) -> bool:
-        """Wait that long for a message, deal with it, and tick. Says whether there may be more to receive."""
-        self._pulse.progress()
-        if self._link is None and time.monotonic() >= self._next_join:
-            self._join()
+    def run_once(self, timeout: float) -> bool:
+        """Wait up to `timeout` seconds for a message, handle it, and tick. Returns whether more may be waiting."""
+        self._heartbeater.progress()
+        if self._connection is None and time.monotonic() >= self._reconnect_at:
+            self._connect()
+        if self._connection is None:
+            time.sleep(timeout)
         try:
-            if self._link is None:
-                time.sleep(seconds)
-            received = self._link.receive(seconds) if self._link else None
+            received = self._connection.receive(timeout) if self._connection else None
             now = time.monotonic()
             if received:
-                self._handle(*received, now)
-                now = self._heard = time.monotonic()  # the hub's beats wait behind this one, however long it took
-            elif self._link and now - self._heard > self._pulse.shared.member_timeout:
+                sender, message = received
+                self._handle(sender, message, now)
+                # The hub's heartbeats queued up behind this message, so the time that it took is not silence.
+                now = time.monotonic()
+                self._last_heard = now
+            elif self._connection and now - self._last_heard > self._heartbeater.shared.member_timeout:
                 raise ConnectionLostError("the scheduler is silent")
-            self._post(self._core.tick(now))
+            self._send(self._core.tick(now))
         except ConnectionLostError as error:
-            self._drop(error)
+            self._disconnect(cause=str(error))
             return False
         return received is not None
 
-    def _join(self) -> None:
-        link = self._link = BusConnection(self._address, self._role)
-        link.send(HUB, Hello(protocol=PROTOCOL, role=self._role, host=socket.gethostname(), pid=os.getpid()))
-        self._pulse.on_beat = lambda: link.send(HUB, Heartbeat())
-        self._heard = time.monotonic()
-        self.on_connection(link)
+    def _connect(self) -> None:
+        connection = BusConnection(self._address, self._role)
+        connection.send_hello()
+        self._connection = connection
+        self._heartbeater.send_to_hub = partial(connection.send, HUB, Heartbeat())
+        self._last_heard = time.monotonic()
+        self.on_connection(connection)
 
     def _handle(self, sender: str, message: Message, now: float) -> None:
         if isinstance(message, Evict):
-            raise FatalError(f"refused: {message.reason}") if message.final else ConnectionLostError(message.reason)
+            if message.final:
+                raise FatalError(f"refused: {message.reason}")
+            raise ConnectionLostError(message.reason)
         if isinstance(message, Welcome):
-            self._pulse.shared, self._welcomed = message.settings, True
+            self._admitted = True
+            self._heartbeater.shared = message.settings
             configure_tracing(self._role, message.settings)
         if not isinstance(message, Heartbeat):
-            self._post(self._core.receive(sender, message, now))
+            self._send(self._core.receive(sender, message, now))
 
-    def _post(self, mail: Outbox) -> None:
-        for receiver, message in mail:
-            assert self._link, "a core sends nothing between a reset and a welcome"
+    def _send(self, outbox: Outbox) -> None:
+        for receiver, message in outbox:
+            assert self._connection, "a core sends nothing between a reset and a welcome"
             if isinstance(message, Ready):
-                _settle_heap()
-                self._pulse.set_ready(True)
+                _freeze_startup_heap()
+                self._heartbeater.set_ready(True)
             elif isinstance(message, ExtendTimeout):
-                self._pulse.extend_timeout(message.seconds)
-            self._link.send(receiver, message)
+                self._heartbeater.extend_timeout(message.seconds)
+            self._connection.send(receiver, message)
 
-    def _drop(self, error: ConnectionLostError) -> None:
-        assert self._link
+    def _disconnect(self, cause: str) -> None:
+        assert self._connection
         self.on_connection(None)
-        self._link.close()
-        pause = 0 if self._pulse.ready else TURNED_AWAY_PAUSE if self._welcomed else REJOIN_PAUSE
-        self._link, self._next_join = None, time.monotonic() + pause
-        if self._welcomed:
-            log.warning("left the bus; joining again", cause=str(error))
-            self._welcomed, self._complaint = False, ""
-            self._core.reset(time.monotonic())
-            self._pulse.set_ready(False)
-            self._pulse.extend_timeout(0)
-        elif self._complaint != str(error):
-            _settle_heap()  # the wait may be long
-            self._complaint = str(error)
-            log.info("waiting for the scheduler", bus=self._address.name, cause=self._complaint)
+        self._connection.close()
+        self._connection = None
+        self._reconnect_at = time.monotonic() + self._reconnect_delay()
+        if not self._admitted:
+            self._log_waiting(cause)
+            return
+        log.warning("left the bus; joining again", cause=cause)
+        self._admitted = False
+        self._last_logged_cause = ""
+        self._core.reset(time.monotonic())
+        self._heartbeater.set_ready(False)
+        self._heartbeater.extend_timeout(0)
+
+    def _reconnect_delay(self) -> float:
+        if self._heartbeater.ready:
+            return 0
+        return EVICTED_RECONNECT_DELAY if self._admitted else RECONNECT_DELAY
+
+    def _log_waiting(self, cause: str) -> None:
+        if cause != self._last_logged_cause:
+            _freeze_startup_heap()  # the wait may be long, and garbage must not pile up meanwhile
+            self._last_logged_cause = cause
+            log.info("waiting for the scheduler", bus=self._address.name, cause=cause)
 
 
-def run_hub(core: Core, address: BusAddress, pulse: Heartbeater) -> None:
-    _exit_on_signals()
-    configure_tracing("scheduler", pulse.shared)
-    hub = Hub(address, pulse.shared.member_timeout)
-    _settle_heap()
-    pulse.set_ready(True)
+def run_hub(core: Core, address: BusAddress, heartbeater: Heartbeater) -> None:
+    """Open the bus, and run the scheduler's core on it until SIGTERM or SIGINT."""
+    _exit_on_stop_signals()
+    configure_tracing("scheduler", heartbeater.shared)
+    hub = Hub(address, heartbeater.shared.member_timeout)
+    _freeze_startup_heap()
+    heartbeater.set_ready(True)
 
-    def post(mail: Outbox) -> None:
-        for receiver, message in mail:
+    def send(outbox: Outbox) -> None:
+        for receiver, message in outbox:
             hub.send(receiver, message)
 
     try:
         while True:
-            subscriptions = hub.wait(core.poll_timeout(), time.monotonic())
+            has_subscriptions = hub.wait(core.poll_timeout(), time.monotonic())
             now = time.monotonic()
-            pulse.progress()
-            for sender, message in hub.receive(now, subscriptions):
-                post(core.receive(sender, message, now))
-            post(core.tick(now))
+            heartbeater.progress()
+            for sender, message in hub.receive(now, has_subscriptions):
+                send(core.receive(sender, message, now))
+            send(core.tick(now))
     except SystemExit:
         hub.close()
 
 
-def _exit_on_signals() -> None:
-    def stop(_number: int, _frame: object) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, signal.SIG_DFL)
+def _exit_on_stop_signals() -> None:
+    """The first signal raises SystemExit in the main thread. A second one ends the process at once."""
+
+    def stop(_signum: int, _frame: object) -> None:
+        for signum in STOP_SIGNALS:
+            signal.signal(signum, signal.SIG_DFL)
         raise SystemExit
 
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, stop)
+    for signum in STOP_SIGNALS:
+        signal.signal(signum, stop)
 
 
-def _settle_heap() -> None:
-    """Exempt what start-up left behind from garbage collection, whose full passes would otherwise stall streams."""
+def _freeze_startup_heap() -> None:
+    """Turn garbage collection on, but exempt the objects of start-up: a full pass over them would stall streams."""
     if not gc.isenabled():
         gc.freeze()
         gc.enable()

@@ -6,13 +6,16 @@ from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.protocol.records import Record
 from tokenbus_common.settings import SharedSettings
 
-PROTOCOL = 3
-HUB = "the-scheduler---"  # an address of a member id's length, since topics match by prefix
+PROTOCOL = 3  # the version of the bus's messages; the hub refuses a member that has another
+MEMBER_ID_LENGTH = 16  # all ids have one length, since ZeroMQ matches subscriptions by prefix
+HUB = "the-scheduler".ljust(MEMBER_ID_LENGTH, "-")  # the id to which members send what is for the scheduler
 Role = Literal["gateway", "tokenizer", "scheduler", "worker", "detokenizer", "operator"]
 SERVICES: list[Role] = ["gateway", "tokenizer", "scheduler", "worker", "detokenizer"]  # in a request's order
 
 
 class Hello(Record):
+    """A member's first message. Its tag and fields never change, so that any two versions can compare `protocol`."""
+
     type: Literal["hello"] = "hello"
     protocol: int
     role: Role
@@ -21,6 +24,8 @@ class Hello(Record):
 
 
 class Welcome(Record):
+    """The scheduler's answer to a Hello: what the member must load, and the settings that all members share."""
+
     type: Literal["welcome"] = "welcome"
     model: ModelInfo
     settings: SharedSettings
@@ -28,18 +33,20 @@ class Welcome(Record):
 
 
 class Heartbeat(Record):
+    """Sent both ways between the hub and each member. No core sees it."""
+
     type: Literal["heartbeat"] = "heartbeat"
 
 
 class ExtendTimeout(Record):
-    """Until its next excuse, the member may be silent for that much longer than the member timeout."""
+    """The member may be silent for `seconds` longer than usual, until it sends another ExtendTimeout."""
 
     type: Literal["extend_timeout"] = "extend_timeout"
     seconds: float
 
 
 class Evict(Record):
-    """The member is off the bus. Unless that is final, it joins again."""
+    """The member is off the bus, and joins again unless `final` is set. Like Hello, this message never changes."""
 
     type: Literal["dismiss"] = "dismiss"
     reason: str
@@ -47,68 +54,74 @@ class Evict(Record):
 
 
 class Capacity(Record):
-    num_blocks: int
+    """What one worker can hold and run."""
+
+    num_blocks: int  # in the KV cache on the device
     max_batch_size: int
     max_batch_tokens: int
-    num_host_blocks: int = 0
-    num_state_slots: int = (
-        0  # places in the state cache, for running sequences and for snapshots; 0 if the model keeps none
-    )
-    max_draft_tokens: int = 0  # the most tokens that it drafts for one sequence in one step
-    draft_rows: int = 0  # it drafts only while a step has fewer rows than this
+    num_host_blocks: int = 0  # in host memory, for CPU offload
+    num_state_slots: int = 0  # for running sequences and for snapshots; 0 if the model has no recurrent state
+    max_draft_tokens: int = 0  # for one sequence in one step
+    draft_rows: int = 0  # speculative decoding is used only in steps with fewer tokens than this
 
 
 class Ready(Record):
+    """The member has loaded what it needs, and can take work."""
+
     type: Literal["ready"] = "ready"
     capacity: Capacity | None = None  # from a worker
 
 
 class MemberLeft(Record):
-    """A member's last word, or the hub's word on a member that it has lost."""
+    """A member's last message. The hub makes one up for a member that it has lost."""
 
     type: Literal["member_left"] = "member_left"
     reason: str
-    graceful: bool = False  # no request is to blame
+    graceful: bool = False  # the member left on purpose, so no request caused its loss
 
 
 class RegisterRank(Record):
-    """A worker has loaded its slice of the weights and waits for the rest of its group."""
+    """A worker has loaded its shard of the weights and waits for the rest of its group."""
 
     type: Literal["register_rank"] = "register_rank"
     group: str
     rank: int
     world_size: int
-    weights_digest: str  # a digest
-    numerics_id: str  # groups that agree in this compute the same bits
+    weights_digest: str
+    numerics_id: str  # groups with the same id compute bit-identical results
     group_settings: dict[str, str] = {}  # by flag, such as "--dtype": the values that all ranks of a group must share
 
 
 class InitProcessGroup(Record):
-    """All ranks of the group are there."""
+    """All ranks of the group have registered, and may start their rendezvous."""
 
     type: Literal["init_process_group"] = "init_process_group"
-    rendezvous_id: str  # new each time, so that nothing of an earlier meeting is taken for this one's
+    rendezvous_id: str  # new each time, so that the keys of an earlier rendezvous are not read again
 
 
 class BlockUsage(Record):
+    """Counts of KV cache blocks. A cached block is in the prefix cache, and no sequence uses it."""
+
     used: int = 0
     cached: int = 0
     total: int = 0
 
 
 class MemberInfo(Record):
+    """One member, as /status shows it. Only a worker has a group, a rank and blocks."""
+
     role: Role
     id: str
     host: str
     pid: int
-    running: int = 0  # requests that it is working on
+    running: int = 0  # the number of requests that the member is working on
     group: str | None = None
     rank: int | None = None
     blocks: BlockUsage | None = None
 
 
 class ClusterStatus(Record):
-    """The members that are ready, and the load."""
+    """The members that are ready, and the numbers of running and waiting requests."""
 
     type: Literal["cluster_status"] = "cluster_status"
     members: list[MemberInfo]

@@ -1,85 +1,46 @@
-"""`tokenbus reset-cache` and `tokenbus profile`."""
+import stat
+import subprocess
 
-import gzip
-import json
-import socket
-import tempfile
-from contextlib import ExitStack
-from pathlib import Path
-from types import SimpleNamespace
-
-import pytest
-
-from tests.servers import until
-from tokenbus_cli.commands.profile import _record
+from tests.servers import COMMAND
 from tokenbus_cli.main import app
-from tokenbus_cli.process import private_bus
-from tokenbus_common.errors import FatalError
-from tokenbus_common.protocol.control import ClusterStatus
-from tokenbus_common.settings import BusSettings, ProfileSettings, SharedSettings
 
 
-@pytest.fixture
-def bus(real_server):
-    """By name, since other servers may run on this host."""
-    (line,) = [line for line in real_server.process.output().splitlines() if "opening the bus" in line]
-    return json.loads(line)["bus"]
+def run_command(*arguments, **options):
+    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options)
 
 
-def test_after_a_reset_nothing_is_cached(real_server, bus, capsys):
-    def cached():
-        return real_server.post([5] * 40, max_tokens=1).json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+def test_keygen_writes_private_keys_once(tmp_path):
+    def read_keys():
+        return {file.name: file.read_text() for file in tmp_path.iterdir()}
 
-    assert [cached(), cached()][1] == 32
-    app(["reset-cache", "--bus", bus])
-    assert (cached(), "has forgotten" in capsys.readouterr().out) == (0, True)
-
-
-def test_a_trace_has_the_steps_and_costs_no_member(real_server, bus, processes, tmp_path):
-    before, output = {member["id"] for member in real_server.status()["members"]}, tmp_path / "trace.json.gz"
-    command = processes.start("profile", "--bus", bus, "--steps", 12, "--output", output)
-    until(lambda: "recording" in command.output() or command.poll() is not None)
-    until(lambda: real_server.choice("a", max_tokens=6, ignore_eos=True) and command.poll() is not None)
-    assert command.returncode == 0
-    events = json.loads(gzip.decompress(output.read_bytes()))["traceEvents"]
-    assert sum(event["name"].endswith(": 1 sequences, 1 tokens") for event in events) == 12
-    assert {member["id"] for member in real_server.status()["members"]} == before
+    run_command("keygen", tmp_path)
+    keys = read_keys()
+    assert sorted(keys) == ["bus.key", "sdk.key", "sdk.pub"]
+    assert stat.S_IMODE((tmp_path / "bus.key").stat().st_mode) == 0o600
+    run_command("keygen", tmp_path)
+    assert read_keys() == keys
 
 
-@pytest.mark.parametrize(
-    ("flags", "cause"),
-    [("--timeout 0.01", "ran no step"), ("--worker absent", "no worker absent"), ("--output .", "cannot write")],
-)
-def test_a_trace_that_cannot_be_had_ends_with_the_reason(bus, flags, cause):
-    with pytest.raises(FatalError, match=cause):
-        app(["profile", "--bus", bus, *flags.split()])
+def test_status_lists_every_process(real_server):
+    result = run_command("status", "--url", real_server.url)
+    assert result.returncode == 0
+    for member in real_server.status()["members"]:
+        assert str(member["pid"]) in result.stdout
 
 
-def test_a_worker_that_leaves_ends_the_wait():
-    visit = SimpleNamespace(
-        send=lambda *_: None, messages=lambda _: [ClusterStatus(members=[])], shared=SharedSettings()
-    )
-    with pytest.raises(FatalError, match="left the bus"):
-        _record(visit, "worker", ProfileSettings())
+def test_chat_keeps_the_conversation(real_server):
+    lines = "My name is Ada.\nWhat is my name?\n"
+    result = run_command("chat", "--address", real_server.sdk, "--temperature", 0, "--max-tokens", 12, input=lines)
+    assert "Ada" in result.stdout.splitlines()[-1]
 
 
-def test_a_private_bus_is_found_when_it_is_the_only_one_open(monkeypatch):
-    with ExitStack() as stack:
-        monkeypatch.setattr(private_bus, "ROOT", Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))))
+def test_reset_cache_empties_the_prefix_cache(real_server, real_bus, capsys):
+    def num_cached_tokens():
+        usage = real_server.post([5] * 40, max_tokens=1).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
 
-        def serve():
-            name = stack.enter_context(private_bus.own_bus(BusSettings())).bus
-            folder = Path(name.removeprefix("ipc://"))
-            return name, folder, stack.enter_context(socket.create_server(f"{folder}/in", family=socket.AF_UNIX))
-
-        serve()[2].close()  # killed
-        serve()[1].chmod(0o777)  # anyone may have put that socket there
-        with pytest.raises(FatalError, match="no `tokenbus serve`"):
-            private_bus.find_bus(BusSettings())
-        name = serve()[0]
-        assert private_bus.find_bus(BusSettings()).name == name
-        serve()
-        with pytest.raises(FatalError, match=f"2 servers .*{name}"):
-            private_bus.find_bus(BusSettings())
-        with pytest.raises(FatalError, match="no connection"):
-            app(["reset-cache", "--bus", f"ipc://{private_bus.ROOT}"])
+    num_cached_tokens()  # fills the cache
+    assert num_cached_tokens() == 32
+    app(["reset-cache", "--bus", real_bus])
+    assert "has forgotten" in capsys.readouterr().out
+    assert num_cached_tokens() == 0

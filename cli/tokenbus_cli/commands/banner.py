@@ -1,0 +1,42 @@
+"""What `tokenbus serve` prints once it is ready: its addresses, and a request to try."""
+
+import json
+import shlex
+
+from tokenbus_common.logs import log
+from tokenbus_common.model.info import ModelInfo
+from tokenbus_common.settings import GatewaySettings
+
+EXAMPLE_TEXT = "The capital of France is"
+LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def print_banner(model: ModelInfo, gateway: GatewaySettings, *, json_output: bool) -> None:
+    host = LOOPBACK_FOR_WILDCARD.get(gateway.host, gateway.host)
+    if ":" in host:
+        host = f"[{host}]"
+    scheme = "https" if gateway.ssl_certfile else "http"
+    http_url = f"{scheme}://{host}:{gateway.port}"
+    sdk_address = f"tcp://{host}:{gateway.zmq_port}"
+    if json_output:
+        log.info("ready", model=model.name, http=http_url, sdk=sdk_address)
+        return
+    print(
+        f"\ntokenbus is serving {model.name}\n"
+        f"  HTTP  {http_url} (with a live page)\n"
+        f"  SDK   {sdk_address}\n"
+        "\nTry it:\n"
+        f"  {_example_command(model, http_url, needs_key=bool(gateway.api_key))}\n",
+        flush=True,
+    )
+
+
+def _example_command(model: ModelInfo, http_url: str, *, needs_key: bool) -> str:
+    if model.is_embedding_model:
+        route = "embeddings"
+        body = json.dumps({"input": EXAMPLE_TEXT})
+    else:
+        route = "completions"
+        body = json.dumps({"prompt": EXAMPLE_TEXT, "max_tokens": 16})
+    authorization = ' -H "Authorization: Bearer $KEY"' if needs_key else ""
+    return f"curl {http_url}/v1/{route}{authorization} -H 'Content-Type: application/json' -d {shlex.quote(body)}"

@@ -1,0 +1,93 @@
+"""A running child as its supervisor sees it: the process, its control socket and its standard error."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from tokenbus_cli.process.service import ServiceSpec
+from tokenbus_common.bus.heartbeat import STARTUP_GRACE_SECONDS
+
+READ_BYTES = 65536
+MAX_TAIL_BYTES = 2000
+MAX_TAIL_LINES = 3
+
+
+class ChildHandle:
+    """Starts a process for `spec`. `readers` has the function to call when one of its descriptors is readable."""
+
+    def __init__(self, spec: ServiceSpec, now: float) -> None:
+        self.started_at = now
+        self.last_heard = now
+        self.heartbeat_timeout = STARTUP_GRACE_SECONDS
+        self.has_been_ready = False
+        self.fatal_error: str | None = None
+        self._stderr_tail = b""
+        self._partial_report = b""
+
+        self._control_socket, child_socket = socket.socketpair()
+        self._control_socket.sendall(spec.model_dump_json().encode() + b"\n")
+        # -P keeps the working directory out of the child's imports.
+        command = [sys.executable, "-P", "-m", "tokenbus_cli.process.child", spec.role]
+        with child_socket:
+            # The child gets a process group of its own, so that Ctrl-C reaches only the supervisor.
+            self.process = subprocess.Popen(
+                command, stdin=child_socket.fileno(), stderr=subprocess.PIPE, process_group=0
+            )
+        assert self.process.stderr
+        self._stderr = self.process.stderr
+
+        self.readers: dict[int, Callable[[], None]] = {
+            self._stderr.fileno(): self._relay_stderr,
+            self._control_socket.fileno(): self._read_reports,
+        }
+        for descriptor in self.readers:
+            os.set_blocking(descriptor, False)
+
+    def close(self) -> None:
+        """Read what the ended process left unread, and close its descriptors."""
+        self._relay_stderr()
+        self._read_reports()
+        self._stderr.close()
+        self._control_socket.close()
+
+    def describe_exit(self) -> str:
+        returncode = self.process.returncode
+        if -returncode in signal.valid_signals():
+            return f"signal {signal.Signals(-returncode).name}"
+        return f"exit status {returncode}"
+
+    def last_output(self) -> list[str]:
+        """The last few lines of standard error."""
+        lines = self._stderr_tail.decode(errors="replace").strip().splitlines()
+        return lines[-MAX_TAIL_LINES:]
+
+    def _relay_stderr(self) -> None:
+        for data in _read_available(self._stderr.fileno()):
+            self._stderr_tail = (self._stderr_tail + data)[-MAX_TAIL_BYTES:]
+            with suppress(OSError):  # a closed terminal is no reason to stop serving
+                sys.stderr.buffer.write(data)
+                sys.stderr.buffer.flush()
+
+    def _read_reports(self) -> None:
+        for data in _read_available(self._control_socket.fileno()):
+            self.last_heard = time.monotonic()
+            *lines, self._partial_report = (self._partial_report + data).split(b"\n")
+            for line in lines:
+                report = json.loads(line)
+                if "fatal" in report:
+                    self.fatal_error = report["fatal"]
+                elif report["ready"]:
+                    self.has_been_ready = True
+                    self.heartbeat_timeout = report["timeout"]
+
+
+def _read_available(descriptor: int) -> Iterator[bytes]:
+    with suppress(BlockingIOError, ConnectionResetError):
+        while data := os.read(descriptor, READ_BYTES):
+            yield data
