@@ -1,4 +1,4 @@
-"""Each family's slices, with threads for ranks."""
+"""Tensor parallelism for every model family, with threads standing in for ranks."""
 
 import threading
 from dataclasses import replace
@@ -9,57 +9,75 @@ from tests.models import FAMILY_SETTINGS, cpu, loader_for, logits_of, our_logits
 from tests.published import CONFIGS, publish
 from tests.servers import at_once
 from tokenbus_common.settings import RankSettings
+from tokenbus_worker.backends.batch import NO_ADAPTER
 from tokenbus_worker.backends.cpu import CpuBackend
 from tokenbus_worker.distributed import ParallelGroup
 from tokenbus_worker.weights.lora import LoraAdapters
 
-TOKENS = list(range(0, 330, 11))
+TOKEN_IDS = list(range(0, 330, 11))
+BARRIER_TIMEOUT_SECONDS = 30
 
 
-class ThreadRanks(ParallelGroup):
-    def __init__(self, rank, parts, barrier):
+class OfflineGroup(ParallelGroup):
+    """Any rank of any world size, with no sockets."""
+
+    def __init__(self, rank, world_size):
         super().__init__(RankSettings(), "gloo")
-        self.rank, self.world_size, self._met, self.parts, self.barrier = rank, len(parts), True, parts, barrier
+        self.rank = rank
+        self.world_size = world_size
+
+
+class ThreadGroup(OfflineGroup):
+    """Ranks that exchange their tensors through a shared list."""
+
+    def __init__(self, rank, shared_tensors, barrier):
+        super().__init__(rank, world_size=len(shared_tensors))
+        self._is_initialized = True
+        self._shared_tensors = shared_tensors
+        self._barrier = barrier
 
     def _gather(self, x):
-        self.parts[self.rank] = x.clone()
-        self.barrier.wait(30)
-        gathered = list(self.parts)
-        self.barrier.wait(30)
+        self._shared_tensors[self.rank] = x.clone()
+        self._barrier.wait(BARRIER_TIMEOUT_SECONDS)
+        gathered = list(self._shared_tensors)
+        self._barrier.wait(BARRIER_TIMEOUT_SECONDS)
         return gathered
 
 
-def assert_like_one_rank(folder, size, adapter=-1, **options):
-    parts, barrier = [None] * size, threading.Barrier(size)
+def assert_logits_match_a_single_rank(folder, world_size, adapter_index=NO_ADAPTER, **loader_options):
+    shared_tensors = [None] * world_size
+    barrier = threading.Barrier(world_size)
 
-    def run(rank):
-        family, loader = loader_for(folder, CpuBackend(cpu(1)), **options)
-        return logits_of(family.build(replace(loader, ranks=ThreadRanks(rank, parts, barrier))), TOKENS, adapter)
+    def run_rank(rank):
+        config, loader = loader_for(folder, CpuBackend(cpu(1)), **loader_options)
+        model = config.build(replace(loader, parallel_group=ThreadGroup(rank, shared_tensors, barrier)))
+        return logits_of(model, TOKEN_IDS, adapter_index)
 
-    whole = our_logits(folder, CpuBackend(cpu(1)), TOKENS, adapter, **options)
-    for logits in at_once(run, range(size)):
-        assert (logits - whole).abs().max() < 1e-2
-
-
-@pytest.mark.parametrize("family", FAMILY_SETTINGS)
-def test_slices_add_up_to_the_whole(tmp_path, family):
-    assert_like_one_rank(save_tiny_model(tmp_path, family, **FAMILY_SETTINGS[family]), 4 if "qwen" in family else 2)
+    expected = our_logits(folder, CpuBackend(cpu(1)), TOKEN_IDS, adapter_index, **loader_options)
+    for logits in at_once(run_rank, range(world_size)):
+        assert (logits - expected).abs().max() < 1e-2
 
 
-def test_adapters_and_quantized_groups_are_cut_anywhere(tmp_path):
+@pytest.mark.parametrize("model_type", FAMILY_SETTINGS)
+def test_a_sharded_model_gives_the_logits_of_a_whole_one(tmp_path, model_type):
+    folder = save_tiny_model(tmp_path, model_type, **FAMILY_SETTINGS[model_type])
+    assert_logits_match_a_single_rank(folder, world_size=4 if "qwen" in model_type else 2)
+
+
+def test_shards_may_cut_through_adapters_and_quantization_groups(tmp_path):
     source = save_tiny_model(tmp_path / "source", hidden_size=96, intermediate_size=160, head_dim=16)
-    publish(source, tmp_path / "published", tmp_path / "twin", CONFIGS["gptq-act-order"])
+    publish(source, tmp_path / "gptq", tmp_path / "dequantized", CONFIGS["gptq-act-order"])
     save_adapter(tmp_path / "adapter", source, target_modules="all-linear")
-    assert_like_one_rank(tmp_path / "published", 2, 0, adapters=LoraAdapters({"": tmp_path / "adapter"}))
+    adapters = LoraAdapters({"": tmp_path / "adapter"})
+    assert_logits_match_a_single_rank(tmp_path / "gptq", world_size=2, adapter_index=0, adapters=adapters)
 
 
-@pytest.mark.parametrize("size", range(1, 10))
-def test_ranks_share_every_query_head_out_once_each_with_its_kv_head(size):
-    ranks, taken = ParallelGroup(RankSettings(), "gloo"), []
-    for ranks.rank in range(size):
-        ranks.world_size = size
-        queries, kv = ranks.shard_heads(9, 3)
-        assert sorted({head // 3 for head in queries}) == list(kv)
-        assert len(queries) % len(kv) == 0
-        taken += queries
-    assert taken == list(range(9))
+@pytest.mark.parametrize("world_size", range(1, 10))
+def test_every_query_head_is_on_one_rank_together_with_its_kv_head(world_size):
+    all_query_heads = []
+    for rank in range(world_size):
+        query_heads, kv_heads = OfflineGroup(rank, world_size).shard_heads(num_heads=9, num_kv_heads=3)
+        assert sorted({head // 3 for head in query_heads}) == list(kv_heads)
+        assert len(query_heads) % len(kv_heads) == 0
+        all_query_heads += query_heads
+    assert all_query_heads == list(range(9))

@@ -1,3 +1,5 @@
+"""How a trace is cut into parts, and how it ends."""
+
 import gzip
 import json
 
@@ -10,53 +12,69 @@ from tokenbus_common.settings import SharedSettings
 from tokenbus_worker.profiler import Profiler
 from tokenbus_worker.startup.warmup import dummy_steps
 
-STEP = next(dummy_steps([4, 3], 10, 2))
-HASTY, PATIENT = SharedSettings.model_construct(member_timeout=0), SharedSettings(member_timeout=3600)
+STEP, _ = dummy_steps([4, 3], vocab_size=10, num_blocks=2)
+SHORT_TIMEOUT = SharedSettings.model_construct(member_timeout=0)  # every step ends a part
+LONG_TIMEOUT = SharedSettings(member_timeout=3600)  # no step does
 
 
 @pytest.fixture
 def profiler():
     profiler = Profiler(torch.device("cpu"))
     yield profiler
-    profiler.drop()
+    profiler.discard()
 
 
-def step(profiler, now=0):
-    with profiler.watching(STEP):
-        torch.ones(2).sum()
-    return [part for receiver, part in profiler.tick(now) if receiver != HUB]
+def run_steps(profiler, num_steps, now=0):
+    """Returns the parts of the trace that were sent."""
+    parts = []
+    for _ in range(num_steps):
+        with profiler.record_step(STEP):
+            torch.ones(2).sum()
+        parts += [message for receiver, message in profiler.tick(now) if receiver != HUB]
+    return parts
 
 
-def test_steps_that_are_long_for_the_member_timeout_go_in_parts(profiler):
-    profiler.begin("operator", Profile(steps=2, seconds=9), HASTY, 0)
-    parts = [part for _ in range(3) for part in step(profiler)]
+def is_recording():
+    return torch.autograd._profiler_enabled()
+
+
+def test_steps_that_are_long_for_the_member_timeout_are_sent_in_parts(profiler):
+    profiler.start("operator", Profile(steps=2, seconds=9), SHORT_TIMEOUT, now=0)
+    parts = run_steps(profiler, 3)
     assert [(part.steps, part.last) for part in parts] == [(1, False), (1, True)]
-    names = {event["name"] for event in json.loads(gzip.decompress(parts[1].gzipped))["traceEvents"]}
-    assert {"step 0: 2 sequences, 5 tokens", "aten::sum"} <= names
+    events = json.loads(gzip.decompress(parts[1].gzipped))["traceEvents"]
+    assert {"step 0: 2 sequences, 5 tokens", "aten::sum"} <= {event["name"] for event in events}
 
 
-@pytest.mark.parametrize("steps", [0, 1])
-def test_the_deadline_ends_a_trace_with_what_it_has(profiler, steps):
-    profiler.begin("operator", Profile(steps=5, seconds=9), PATIENT, 0)
-    assert not [part for _ in range(steps) for part in step(profiler, 8)]
-    (_, part), revoked = profiler.tick(9)
-    assert (part.steps, part.last, revoked) == (steps, True, (HUB, ExtendTimeout(seconds=0)))
-    assert (step(profiler, 10), torch.autograd._profiler_enabled()) == ([], False)
+@pytest.mark.parametrize("num_steps", [0, 1])
+def test_the_deadline_ends_a_trace_with_the_steps_so_far(profiler, num_steps):
+    profiler.start("operator", Profile(steps=5, seconds=9), LONG_TIMEOUT, now=0)
+    assert run_steps(profiler, num_steps, now=8) == []
+    (_, part), timeout_reset = profiler.tick(now=9)
+    assert part.steps == num_steps
+    assert part.last
+    assert timeout_reset == (HUB, ExtendTimeout(seconds=0))
+    assert run_steps(profiler, 1, now=10) == []
+    assert not is_recording()
 
 
 def test_a_later_operator_takes_over_and_only_that_one_can_cancel(profiler):
-    profiler.begin("first", Profile(steps=5, seconds=9), PATIENT, 0)
-    step(profiler)
-    (receiver, news), excuse = profiler.begin("second", Profile(steps=5, seconds=9), PATIENT, 0)
-    assert (receiver, "took over" in news.failure) == ("first", True)
-    assert excuse == (HUB, ExtendTimeout(seconds=PATIENT.step_timeout))
-    step(profiler)
-    for operator, recording in (("first", True), ("second", False)):
-        profiler.cancel(operator)
-        assert torch.autograd._profiler_enabled() == recording
+    profiler.start("first", Profile(steps=5, seconds=9), LONG_TIMEOUT, now=0)
+    run_steps(profiler, 1)
+    (receiver, part), extension = profiler.start("second", Profile(steps=5, seconds=9), LONG_TIMEOUT, now=0)
+    assert receiver == "first"
+    assert "took over" in part.failure
+    assert extension == (HUB, ExtendTimeout(seconds=LONG_TIMEOUT.step_timeout))
+
+    run_steps(profiler, 1)
+    profiler.cancel("first")
+    assert is_recording()
+    profiler.cancel("second")
+    assert not is_recording()
 
 
 def test_a_trace_that_is_too_large_ends_with_the_reason(profiler, monkeypatch):
     monkeypatch.setattr("tokenbus_worker.profiler.MAX_PART_BYTES", 1)
-    profiler.begin("operator", Profile(steps=5, seconds=9), HASTY, 0)
-    assert ["too much" in part.failure for part in step(profiler) + step(profiler)] == [True]
+    profiler.start("operator", Profile(steps=5, seconds=9), SHORT_TIMEOUT, now=0)
+    [part] = run_steps(profiler, 2)
+    assert "too much" in part.failure

@@ -1,4 +1,4 @@
-"""The worker's core: its life on the bus. It keeps its weights and its memory when it joins again."""
+"""The worker's core: the messages of a worker on the bus. The weights and the KV cache survive a lost connection."""
 
 import math
 from collections import deque
@@ -9,114 +9,135 @@ from tokenbus_common.bus.connection import ConnectionLostError
 from tokenbus_common.bus.service_loop import Core
 from tokenbus_common.errors import FatalError
 from tokenbus_common.protocol.codec import Message, Outbox
-from tokenbus_common.protocol.control import HUB, Capacity, InitProcessGroup, Ready, Welcome
+from tokenbus_common.protocol.control import HUB, Capacity, InitProcessGroup, Ready, RegisterRank, Welcome
 from tokenbus_common.protocol.operator import CancelProfile, Profile
 from tokenbus_common.protocol.steps import Step
 from tokenbus_common.settings import ModelSource, RankSettings, WorkerSettings
 from tokenbus_worker.devices import open_device
 from tokenbus_worker.distributed import ParallelGroup
 from tokenbus_worker.profiler import Profiler
-from tokenbus_worker.runner.embedding import Embedded
+from tokenbus_worker.runner.embedding import FinishedStep
 from tokenbus_worker.runner.in_flight import InFlightStep
 from tokenbus_worker.runner.model_runner import ModelRunner
-from tokenbus_worker.startup.load import Loaded, load
+from tokenbus_worker.startup.context import WorkerContext
+from tokenbus_worker.startup.load import LoadedModel, load_model
 
-RANK_PATIENCE = 3  # member timeouts that a rank waits for another; the hub notices a loss well before
-WATCH_SECONDS = 1.0  # a lone flight is watched that long and then waited for, so that a hung device counts as stuck
+# A rank waits for another for this many member timeouts, so the hub notices a lost rank well before a collective fails.
+COLLECTIVE_TIMEOUT_FACTOR = 3
+# A lone step is polled for this long. Then the worker blocks on the step, so that the watchdog sees a hung device.
+MAX_POLL_SECONDS = 1.0
 
 
 class Worker(Core):
-    def __init__(self, source: ModelSource, settings: WorkerSettings, ranks: RankSettings) -> None:
-        self._source, self._settings = source, settings
-        self._device = open_device(settings)
-        self._ranks = ParallelGroup(ranks, self._device.collectives)
-        self._profiler = Profiler(self._device.place)
-        self._loaded: Loaded | None = None
-        self._flights: deque[InFlightStep | Embedded] = deque()
-        self._next_step, self._launched = 0, 0.0
+    """Answers `Welcome` with `RegisterRank`, `InitProcessGroup` with `Ready`, and every `Step` with a `StepResult`."""
+
+    def __init__(self, source: ModelSource, settings: WorkerSettings, rank_settings: RankSettings) -> None:
+        device = open_device(settings)
+        self._parallel_group = ParallelGroup(rank_settings, device.collectives)
+        self._context = WorkerContext(source, settings, device, self._parallel_group)
+        self._profiler = Profiler(device.place)
+        self._loaded: LoadedModel | None = None
+        self._in_flight: deque[InFlightStep | FinishedStep] = deque()
+        self._next_step_number = 0
+        self._last_launch_time = 0.0
 
     @torch.inference_mode()
     def receive(self, sender: str, message: Message, now: float) -> Outbox:
         try:
             match message:
                 case Step():
-                    with self._profiler.watching(message):
+                    with self._profiler.record_step(message):
                         self._launch(message, now)
                 case Welcome():
-                    return [(HUB, self._load(message).offer)]
+                    return [(HUB, self._load(message))]
                 case InitProcessGroup():
-                    return [(HUB, Ready(capacity=self._meet(message)))]
+                    return [(HUB, Ready(capacity=self._init_process_group(message)))]
                 case Profile() if self._loaded:
-                    return self._profiler.begin(sender, message, self._loaded.welcome.settings, now)
+                    return self._profiler.start(sender, message, self._loaded.welcome.settings, now)
                 case CancelProfile():
                     return self._profiler.cancel(sender)
         except torch.OutOfMemoryError as error:
+            summary = " ".join(str(error).split(". ")[:3])  # torch's later sentences are about tuning its allocator
             raise FatalError(
-                f"the model does not fit: {' '.join(str(error).split('. ')[:3])}. Lower --max-batch-tokens, "
+                f"the model does not fit: {summary}. Lower --max-batch-tokens, "
                 "--max-batch-size or --kv-cache-tokens, or raise --tensor-parallel"
             ) from None
         return []
 
     def tick(self, now: float) -> Outbox:
-        return [*self._land(now), *self._profiler.tick(now)]
+        return [*self._collect_result(now), *self._profiler.tick(now)]
 
     def poll_timeout(self) -> float:
-        return 0 if self._flights else math.inf
+        return 0 if self._in_flight else math.inf
 
     def reset(self, now: float) -> None:
-        self._flights.clear()
-        self._profiler.drop()
-        self._next_step = 0
+        self._in_flight.clear()
+        self._profiler.discard()
+        self._next_step_number = 0
         if self._loaded and isinstance(self._loaded.runner, ModelRunner):
-            self._loaded.runner.clear(ranks_change=self._ranks.world_size > 1)
-        self._ranks.destroy()
+            self._loaded.runner.clear_sequences()
+            if self._parallel_group.world_size > 1:
+                self._loaded.runner.clear_graphs()  # the graphs hold the collectives of the old process group
+        self._parallel_group.destroy()
 
-    def _land(self, now: float) -> Outbox:
-        if not self._flights:
-            return []
-        # With the next step queued behind it, waiting for this one leaves the device no gap.
-        if len(self._flights) == 1 and not self._flights[0].done() and now - self._launched < WATCH_SECONDS:
-            return []
-        result = self._flights.popleft().wait_result()
-        return [(HUB, result)] if self._ranks.rank == 0 else []
-
-    def _load(self, welcome: Welcome) -> Loaded:
+    def _load(self, welcome: Welcome) -> RegisterRank:
         if self._loaded is None:
-            self._loaded = load(welcome, self._source, self._settings, self._device, self._ranks)
-        elif _shape_of(welcome) != _shape_of(self._loaded.welcome):
+            self._loaded = load_model(welcome, self._context)
+        elif _load_time_facts(welcome) != _load_time_facts(self._loaded.welcome):
             raise FatalError(
                 "the scheduler has come back with another model or other settings; start this worker again"
             )
         self._loaded.welcome = welcome
-        return self._loaded
+        return self._loaded.registration
 
-    def _meet(self, meet: InitProcessGroup) -> Capacity:
+    def _init_process_group(self, message: InitProcessGroup) -> Capacity:
         assert self._loaded
-        self._ranks.init(meet.rendezvous_id, RANK_PATIENCE * self._loaded.welcome.settings.member_timeout)
+        timeout = COLLECTIVE_TIMEOUT_FACTOR * self._loaded.welcome.settings.member_timeout
+        self._parallel_group.init(message.rendezvous_id, timeout)
         if isinstance(self._loaded.runner, ModelRunner):
-            self._loaded.runner.capture(self._loaded.graph_sizes)
+            self._loaded.runner.capture_graphs(self._loaded.graph_sizes)
         return self._loaded.capacity
 
     def _launch(self, step: Step, now: float) -> None:
         assert self._loaded
-        if step.number != self._next_step:
-            raise ConnectionLostError(f"step {step.number} came where {self._next_step} was due")
-        self._next_step, self._launched = step.number + 1, now
+        if step.number != self._next_step_number:
+            raise ConnectionLostError(f"step {step.number} came where {self._next_step_number} was due")
+        self._next_step_number += 1
+        self._last_launch_time = now
         try:
-            self._flights.append(self._loaded.runner.launch(step))
+            self._in_flight.append(self._loaded.runner.launch(step))
         except torch.OutOfMemoryError:
-            # The scheduler counts this step's blocks as written, so the whole pool must go: join again, smaller.
-            least = self._loaded.welcome.model.max_input_tokens if self._loaded.welcome.model.is_embedding_model else 1
-            tokens = max(least, min(self._loaded.capacity.max_batch_tokens, sum(step.num_scheduled_tokens)) // 2)
-            self._loaded.capacity = self._loaded.capacity.model_copy(update={"max_batch_tokens": tokens})
+            # The scheduler counts this step's blocks as written, so the whole KV cache must go. Rejoining does that.
+            max_batch_tokens = self._halve_token_budget(step)
             raise ConnectionLostError(
-                f"out of memory in a step; from now on steps have {tokens} tokens at most"
+                f"out of memory in a step; from now on steps have {max_batch_tokens} tokens at most"
             ) from None
 
+    def _halve_token_budget(self, failed_step: Step) -> int:
+        assert self._loaded
+        model = self._loaded.welcome.model
+        capacity = self._loaded.capacity
+        min_tokens = model.max_input_tokens if model.is_embedding_model else 1  # an embedding's input is never chunked
+        num_failed_tokens = min(capacity.max_batch_tokens, sum(failed_step.num_scheduled_tokens))
+        max_batch_tokens = max(min_tokens, num_failed_tokens // 2)
+        self._loaded.capacity = capacity.model_copy(update={"max_batch_tokens": max_batch_tokens})
+        return max_batch_tokens
 
-def _shape_of(welcome: Welcome) -> tuple[object, ...]:
+    def _collect_result(self, now: float) -> Outbox:
+        if not self._in_flight:
+            return []
+        # With a second step queued, waiting for the first leaves the device no gap. With none, the bus comes first.
+        is_lone_unfinished_step = len(self._in_flight) == 1 and not self._in_flight[0].done()
+        if is_lone_unfinished_step and now - self._last_launch_time < MAX_POLL_SECONDS:
+            return []
+        result = self._in_flight.popleft().wait_result()
+        return [(HUB, result)] if self._parallel_group.rank == 0 else []
+
+
+def _load_time_facts(welcome: Welcome) -> tuple[object, ...]:
     """What the loaded weights and buffers depend on."""
-    model, settings = welcome.model, welcome.settings
+    model = welcome.model
+    settings = welcome.settings
     return (
         (model.fingerprint, model.commit, model.weights_digest, model.random_weights, model.max_total_tokens),
         (model.rope, [adapter.digest for adapter in model.adapters]),

@@ -1,4 +1,4 @@
-"""The ranks of one model copy: how they share the work out, meet, and combine their results."""
+"""Tensor parallelism: how the ranks of one group shard their work, rendezvous, and run collectives."""
 
 import os
 import socket
@@ -16,107 +16,143 @@ from tokenbus_common.bus.address import is_loopback
 from tokenbus_common.bus.connection import ConnectionLostError
 from tokenbus_common.errors import FatalError
 from tokenbus_common.settings import RankSettings
-
-
-def share(count: int, part: int, parts: int) -> range:
-    """That part of `count` things. The parts differ in size by one at most."""
-    return range(count * part // parts, count * (part + 1) // parts)
+from tokenbus_worker.arithmetic import cdiv
 
 
 class ParallelGroup:
-    """Until the ranks have met, a collective gives a result of the right shape, which lets each warm up alone."""
+    """This rank's view of its group.
+
+    Before `init`, a collective communicates nothing and returns a result of the right shape, so a rank warms up alone.
+    """
 
     def __init__(self, settings: RankSettings, collectives: str) -> None:
-        self.rank, self.world_size = settings.rank, settings.world_size
-        self.capturable = self.world_size == 1 or collectives != "gloo"
-        self._settings, self._collectives, self._met = settings, collectives, False
-        local = is_loopback(settings.master_addr)
-        place = f"{socket.gethostname() if local else settings.master_addr}:{settings.master_port}"
-        self.name = place if self.world_size > 1 else f"{socket.gethostname()}/{os.getpid()}-{os.urandom(2).hex()}"
-        if self.world_size > 1 and local:  # else gloo listens on the host's outer address
+        """`collectives` is the torch.distributed backend."""
+        self.rank = settings.rank
+        self.world_size = settings.world_size
+        self.name = _group_name(settings)
+        self.capturable = self.world_size == 1 or collectives != "gloo"  # whether a graph can hold the collectives
+        self._master_addr = settings.master_addr
+        self._master_port = settings.master_port
+        self._dist_backend = collectives
+        self._is_initialized = False
+        self._store_server: dist.TCPStore | None = None
+        if self.world_size == 1:
+            return
+        if is_loopback(settings.master_addr):  # gloo would listen on the host's outer address
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-        self._host = self._host_store() if self.world_size > 1 and self.rank == 0 else None
+        if self.rank == 0:
+            self._store_server = self._start_store_server()
 
-    def _host_store(self) -> dist.TCPStore:
-        """Rank 0 keeps the store open through all meetings, and on --master-addr alone."""
-        address = self._settings.master_addr, self._settings.master_port
-        try:
-            listener = socket.create_server(address)
-        except OSError as error:
-            raise FatalError(f"rank 0 cannot listen on {address[0]}:{address[1]}: {error.strerror}") from None
-        return dist.TCPStore(*address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    def shard_range(self, size: int) -> range:
+        """This rank's part of a dimension."""
+        return _shard(size, index=self.rank, num_shards=self.world_size)
 
-    def shard_range(self, count: int) -> range:
-        return share(count, self.rank, self.world_size)
+    def shard_heads(self, num_heads: int, num_kv_heads: int) -> tuple[range, range]:
+        """This rank's query heads and KV heads. Where ranks outnumber KV heads, a KV head is replicated."""
+        queries_per_kv = num_heads // num_kv_heads
+        if self.world_size <= num_kv_heads:
+            kv_heads = self.shard_range(num_kv_heads)
+            return range(kv_heads.start * queries_per_kv, kv_heads.stop * queries_per_kv), kv_heads
+        if self.world_size > num_heads:
+            raise FatalError(f"a model with {num_heads} attention heads cannot be split over {self.world_size} ranks")
 
-    def shard_heads(self, queries: int, kv: int) -> tuple[range, range]:
-        """This rank's query heads and KV heads. Where ranks outnumber KV heads, several hold a copy of one."""
-        group = queries // kv
-        if self.world_size <= kv:
-            own = self.shard_range(kv)
-            return range(own.start * group, own.stop * group), own
-        if self.world_size > queries:
-            raise FatalError(f"a model with {queries} attention heads cannot be split over {self.world_size} ranks")
-        head = next(head for head in range(kv) if self.rank in share(self.world_size, head, kv))
-        holders = share(self.world_size, head, kv)
-        own = share(group, self.rank - holders.start, len(holders))
-        return range(head * group + own.start, head * group + own.stop), range(head, head + 1)
+        ranks_by_kv_head = [
+            _shard(self.world_size, index=head, num_shards=num_kv_heads) for head in range(num_kv_heads)
+        ]
+        kv_head = next(head for head, ranks in enumerate(ranks_by_kv_head) if self.rank in ranks)
+        replicas = ranks_by_kv_head[kv_head]
+        queries = _shard(queries_per_kv, index=self.rank - replicas.start, num_shards=len(replicas))
+        first_head = kv_head * queries_per_kv
+        return range(first_head + queries.start, first_head + queries.stop), range(kv_head, kv_head + 1)
 
-    def init(self, meeting: str, seconds: float) -> None:
-        """After that many seconds, waiting for another rank fails: here, and in every collective."""
-        if self.world_size > 1:
-            timeout = timedelta(seconds=seconds)
-            with _rank_may_be_lost():
-                address = self._settings.master_addr, self._settings.master_port
-                store = dist.PrefixStore(meeting, dist.TCPStore(*address, timeout=timeout))
-                dist.init_process_group(
-                    self._collectives, store=store, rank=self.rank, world_size=self.world_size, timeout=timeout
-                )
-            self._met = True
+    def init(self, rendezvous_id: str, timeout_seconds: float) -> None:
+        """Rendezvous with the other ranks. The timeout holds here and in every later collective."""
+        if self.world_size == 1:
+            return
+        timeout = timedelta(seconds=timeout_seconds)
+        with _translate_lost_rank():
+            store = dist.TCPStore(self._master_addr, self._master_port, timeout=timeout)
+            dist.init_process_group(
+                self._dist_backend,
+                store=dist.PrefixStore(rendezvous_id, store),
+                rank=self.rank,
+                world_size=self.world_size,
+                timeout=timeout,
+            )
+        self._is_initialized = True
 
     def destroy(self) -> None:
-        if self._met:
-            self._met = False
-            with suppress(RuntimeError):
-                dist.group.WORLD.abort()  # type: ignore[union-attr]  # a plain destroy may wait for the lost rank
-            dist.destroy_process_group()
+        if not self._is_initialized:
+            return
+        self._is_initialized = False
+        with suppress(RuntimeError):
+            dist.group.WORLD.abort()  # type: ignore[union-attr]  # a plain destroy may wait for the lost rank
+        dist.destroy_process_group()
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        if not self._met:
+        """The sum over all ranks. `x` may be overwritten."""
+        if not self._is_initialized:
             return x
-        if self._collectives == "gloo":  # its ring adds in an order that depends on a row's place in the batch
+        if self._dist_backend == "gloo":  # gloo's ring adds in an order that depends on a row's index in the batch
             first, *others = self._gather(x)
-            return sum(others, first)
-        with _rank_may_be_lost():
+            return sum(others, start=first)
+        with _translate_lost_rank():
             dist.all_reduce(x)
         return x
 
     def all_gather(self, x: Tensor, width: int) -> Tensor:
-        """Each rank has its share of `width` columns, and gets them all."""
+        """All `width` columns, where `x` holds this rank's `shard_range(width)`."""
         if self.world_size == 1:
             return x
-        parts = self._gather(F.pad(x, (0, -(-width // self.world_size) - x.shape[1])))
-        return torch.cat(
-            [part[:, : len(share(width, rank, self.world_size))] for rank, part in enumerate(parts)], dim=1
-        )
+        padding = cdiv(width, self.world_size) - x.shape[1]  # a collective needs one shape on all ranks
+        shards = []
+        for rank, padded in enumerate(self._gather(F.pad(x, (0, padding)))):
+            shard_width = len(_shard(width, index=rank, num_shards=self.world_size))
+            shards.append(padded[:, :shard_width])
+        return torch.cat(shards, dim=1)
 
     def broadcast(self, x: Tensor) -> None:
-        """Take rank 0's values: unlike hardware may sample unlike tokens from the same logits."""
-        if self._met:
-            with _rank_may_be_lost():
-                dist.broadcast(x, 0)
+        """Overwrite `x` with rank 0's values. Different hardware may sample different tokens from the same logits."""
+        if self._is_initialized:
+            with _translate_lost_rank():
+                dist.broadcast(x, src=0)
 
     def _gather(self, x: Tensor) -> list[Tensor]:
-        if not self._met:
+        """Every rank's `x`, in the order of the ranks."""
+        if not self._is_initialized:
             return [x] * self.world_size
-        parts = list(x.new_empty(self.world_size, *x.shape))
-        with _rank_may_be_lost():
-            dist.all_gather(parts, x.contiguous())
-        return parts
+        gathered = list(x.new_empty(self.world_size, *x.shape))
+        with _translate_lost_rank():
+            dist.all_gather(gathered, x.contiguous())
+        return gathered
+
+    def _start_store_server(self) -> dist.TCPStore:
+        """Rank 0 keeps one store for every rendezvous. Binding the socket here keeps the store on --master-addr."""
+        host = self._master_addr
+        port = self._master_port
+        try:
+            listener = socket.create_server((host, port))
+        except OSError as error:
+            raise FatalError(f"rank 0 cannot listen on {host}:{port}: {error.strerror}") from None
+        return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def _group_name(settings: RankSettings) -> str:
+    """The same for all ranks of a group, and different for every other group on the bus."""
+    if settings.world_size == 1:
+        return f"{socket.gethostname()}/{os.getpid()}-{os.urandom(2).hex()}"
+    host = socket.gethostname() if is_loopback(settings.master_addr) else settings.master_addr
+    return f"{host}:{settings.master_port}"
+
+
+def _shard(size: int, index: int, num_shards: int) -> range:
+    """One part of `range(size)`. The parts differ in length by one at most."""
+    return range(size * index // num_shards, size * (index + 1) // num_shards)
 
 
 @contextmanager
-def _rank_may_be_lost() -> Iterator[None]:
+def _translate_lost_rank() -> Iterator[None]:
+    """Turn a failed collective into a lost connection, after which the worker joins the bus again."""
     try:
         yield
     except torch.OutOfMemoryError:

@@ -1,8 +1,8 @@
-"""Recording a torch trace of the next steps, for an operator.
+"""Recording a torch trace of the next steps, for `tokenbus profile`.
 
-Ending a recording holds the GIL, and with it the heartbeat, for a time that grows with the events recorded. So the
-worker is excused from its heartbeat while it profiles. And since its streams and the other ranks wait as well, a trace
-is made in short parts, each sent as it ends.
+Stopping a recording holds the GIL, and with it the heartbeat, for a time that grows with the number of events. The
+worker therefore extends its timeout while it profiles. Its streams and the other ranks wait as well, so a trace is
+recorded in short parts, and every part is sent as soon as it ends.
 """
 
 import gzip
@@ -23,99 +23,126 @@ from tokenbus_common.protocol.operator import Profile, TracePart
 from tokenbus_common.protocol.steps import Step
 from tokenbus_common.settings import SharedSettings
 
-PART_SHARE = 1 / 16  # of the member timeout, that the steps of one part may take to launch
+PART_TIMEOUT_FRACTION = 1 / 16  # a part ends once launching its steps has taken this fraction of the member timeout
 MAX_PART_BYTES = MAX_MESSAGE_BYTES // 2
 
 
 @dataclass
-class _Order:
+class _Trace:
+    """The trace that an operator has asked for."""
+
     operator: str
-    steps: int  # still to record
+    num_steps_left: int
     deadline: float
-    part_seconds: float
+    max_part_seconds: float
     failure: str | None = None
 
 
 @dataclass
 class _Part:
+    """The part of the trace that is being recorded."""
+
     recording: profile
-    steps: int = 0
+    num_steps: int = 0
     seconds: float = 0.0
 
 
 class Profiler:
-    def __init__(self, place: torch.device) -> None:
-        self._activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if place.type == "cuda" else [])]
-        self._order: _Order | None = None
+    def __init__(self, device: torch.device) -> None:
+        self._activities = [ProfilerActivity.CPU]
+        if device.type == "cuda":
+            self._activities.append(ProfilerActivity.CUDA)
+        self._trace: _Trace | None = None
         self._part: _Part | None = None
 
-    def begin(self, operator: str, asked: Profile, shared: SharedSettings, now: float) -> Outbox:
-        """The latest order wins: a worker cannot tell whether the operator of an earlier one is still there."""
-        earlier = self._order
-        self.drop()
-        self._order = _Order(operator, asked.steps, now + asked.seconds, PART_SHARE * shared.member_timeout)
-        log.info("profiling", steps=asked.steps)
-        ousted: Outbox = (
-            [(earlier.operator, TracePart(last=True, failure="another operator took over"))] if earlier else []
+    def start(self, operator: str, request: Profile, settings: SharedSettings, now: float) -> Outbox:
+        """The latest request wins, because a worker cannot tell whether an earlier operator is still there."""
+        outbox: Outbox = []
+        if self._trace:
+            outbox.append((self._trace.operator, TracePart(last=True, failure="another operator took over")))
+        self.discard()
+        self._trace = _Trace(
+            operator=operator,
+            num_steps_left=request.steps,
+            deadline=now + request.seconds,
+            max_part_seconds=PART_TIMEOUT_FRACTION * settings.member_timeout,
         )
-        return [*ousted, (HUB, ExtendTimeout(seconds=shared.step_timeout))]
+        log.info("profiling", steps=request.steps)
+        outbox.append((HUB, ExtendTimeout(seconds=settings.step_timeout)))
+        return outbox
 
     def cancel(self, operator: str) -> Outbox:
-        if self._order is None or self._order.operator != operator:
+        if self._trace is None or self._trace.operator != operator:
             return []
-        self.drop()
+        self.discard()
         return [(HUB, ExtendTimeout(seconds=0))]
 
-    def drop(self) -> None:
-        part, self._order, self._part = self._part, None, None
-        if part:
-            with suppress(RuntimeError):  # nobody waits for it
-                part.recording.stop()
+    def discard(self) -> None:
+        """Stop profiling, and send nothing."""
+        if self._part:
+            with suppress(RuntimeError):  # nobody waits for this recording
+                self._part.recording.stop()
+        self._part = None
+        self._trace = None
 
     @contextmanager
-    def watching(self, step: Step) -> Iterator[None]:
-        if self._order is None or (part := self._open_part(self._order)) is None:
+    def record_step(self, step: Step) -> Iterator[None]:
+        """Record the block as this step, if a trace is wanted."""
+        trace = self._trace
+        part = self._current_part(trace) if trace else None
+        if trace is None or part is None:
             yield
             return
-        started = time.monotonic()
-        with record_function(
-            f"step {step.number}: {len(step.sequence_ids)} sequences, {sum(step.num_scheduled_tokens)} tokens"
-        ):
+        start_time = time.monotonic()
+        label = f"step {step.number}: {len(step.sequence_ids)} sequences, {sum(step.num_scheduled_tokens)} tokens"
+        with record_function(label):
             yield
-        self._order.steps -= 1
-        part.steps += 1
-        part.seconds += time.monotonic() - started
+        trace.num_steps_left -= 1
+        part.num_steps += 1
+        part.seconds += time.monotonic() - start_time
 
     def tick(self, now: float) -> Outbox:
-        if (order := self._order) is None:
+        """Send a part that is long enough, and end a trace that is complete, overdue or has failed."""
+        trace = self._trace
+        if trace is None:
             return []
-        part, last = self._part, order.steps <= 0 or now >= order.deadline
-        news = TracePart(last=True, failure=order.failure)
-        if part and (last or part.seconds >= order.part_seconds):
+        is_last = trace.num_steps_left <= 0 or now >= trace.deadline
+        part = self._part
+        if part and (is_last or part.seconds >= trace.max_part_seconds):
             self._part = None
-            try:
-                news = TracePart(steps=part.steps, gzipped=_export(part.recording), last=last)
-            except (OSError, RuntimeError) as error:  # no trace is worth the requests under way
-                news = TracePart(last=True, failure=str(error))
-        elif not (last or order.failure):
+            message = _finish_part(part, is_last)
+        elif is_last or trace.failure:
+            message = TracePart(last=True, failure=trace.failure)
+        else:
             return []
-        if not news.last:
-            return [(order.operator, news)]
-        self._order = None
-        return [(order.operator, news), (HUB, ExtendTimeout(seconds=0))]
 
-    def _open_part(self, order: _Order) -> _Part | None:
-        if self._part is None and not order.failure:
+        outbox: Outbox = [(trace.operator, message)]
+        if message.last:
+            self._trace = None
+            outbox.append((HUB, ExtendTimeout(seconds=0)))
+        return outbox
+
+    def _current_part(self, trace: _Trace) -> _Part | None:
+        """The part under way or else a new one. None if torch cannot record."""
+        if self._part is None and not trace.failure:
             try:
                 recording = profile(activities=self._activities)
                 recording.start()
                 self._part = _Part(recording)
             except RuntimeError as error:
-                order.failure = str(error)
+                trace.failure = str(error)
         return self._part
 
 
+def _finish_part(part: _Part, is_last: bool) -> TracePart:
+    try:
+        return TracePart(steps=part.num_steps, gzipped=_export(part.recording), last=is_last)
+    except (OSError, RuntimeError) as error:  # a failed trace must not harm the running requests
+        return TracePart(last=True, failure=str(error))
+
+
 def _export(recording: profile) -> bytes:
+    """Stop the recording. Returns it in Chrome's trace format, gzipped."""
     recording.stop()
     with tempfile.TemporaryDirectory(prefix="trace-") as folder:
         file = Path(folder, "trace.json")

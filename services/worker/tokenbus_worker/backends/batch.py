@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Ints = NDArray[np.signedinteger[Any]]
+NO_ADAPTER = -1
 SECTIONS = 4
 
 

@@ -1,4 +1,4 @@
-"""The copies that a step orders: of KV blocks to and from host memory, and within the state cache."""
+"""The copies that a step orders: KV blocks to and from host memory (CPU offload), and recurrent states."""
 
 import numpy as np
 import torch
@@ -7,33 +7,46 @@ from tokenbus_common.protocol.steps import Step
 from tokenbus_worker.devices.interface import Device
 from tokenbus_worker.layers.interface import CacheTensors
 
-AT_ONCE = 32  # blocks, which are gathered on the device so that each crosses to the host in one piece
+# Blocks are staged on the device with all their layers side by side, so that a block crosses to the host in one copy.
+MAX_STAGED_BLOCKS = 32
 
 
 class BlockCopier:
-    """All are queued in order with the device's other work, so the host waits for none."""
+    """Queues every copy in order with the device's other work, so the host waits for none."""
 
-    def __init__(self, device: Device, memory: CacheTensors, host_blocks: int) -> None:
-        self._device, self._states = device, memory.states
-        self._parts = [tensor.flatten(1).view(torch.uint8) for tensor in memory.blocks]
-        self._widths = [part.shape[1] for part in self._parts]
-        self._host = device.host_memory((host_blocks, sum(self._widths))) if host_blocks else torch.empty(0)
+    def __init__(self, device: Device, cache: CacheTensors, num_host_blocks: int) -> None:
+        self._device = device
+        self._state_tensors = cache.states
+        self._kv_tensors = [tensor.flatten(1).view(torch.uint8) for tensor in cache.blocks]  # [block, byte]
+        self._bytes_per_tensor = [tensor.shape[1] for tensor in self._kv_tensors]
+        self._block_bytes = sum(self._bytes_per_tensor)
+        if num_host_blocks:
+            self._host_cache = device.host_memory((num_host_blocks, self._block_bytes))
+        else:
+            self._host_cache = torch.empty(0)
 
-    def apply(self, step: Step) -> None:
-        for start in range(0, len(step.swaps_out), AT_ONCE):
-            blocks, host_blocks = zip(*step.swaps_out[start : start + AT_ONCE], strict=True)
-            index = self._device.upload(np.array(blocks))
-            gathered = torch.cat([part.index_select(0, index) for part in self._parts], dim=1)
-            for host_block, contents in zip(host_blocks, gathered, strict=True):
-                self._host[host_block].copy_(contents, non_blocking=True)
-        for start in range(0, len(step.swaps_in), AT_ONCE):
-            host_blocks, blocks = zip(*step.swaps_in[start : start + AT_ONCE], strict=True)
-            index = self._device.upload(np.array(blocks))
-            gathered = self._parts[0].new_empty(len(blocks), sum(self._widths))
-            for host_block, contents in zip(host_blocks, gathered, strict=True):
-                contents.copy_(self._host[host_block], non_blocking=True)
-            for part, contents in zip(self._parts, gathered.split(self._widths, dim=1), strict=True):
-                part.index_copy_(0, index, contents)
+    def copy(self, step: Step) -> None:
+        """Swap out, swap in, then copy states. The scheduler relies on this order."""
+        for start in range(0, len(step.swaps_out), MAX_STAGED_BLOCKS):
+            self._swap_out(step.swaps_out[start : start + MAX_STAGED_BLOCKS])
+        for start in range(0, len(step.swaps_in), MAX_STAGED_BLOCKS):
+            self._swap_in(step.swaps_in[start : start + MAX_STAGED_BLOCKS])
         for source, target in step.state_copies:
-            for states in self._states:
+            for states in self._state_tensors:
                 states[target] = states[source]
+
+    def _swap_out(self, swaps: list[tuple[int, int]]) -> None:
+        device_blocks, host_blocks = zip(*swaps, strict=True)
+        indices = self._device.upload(np.array(device_blocks))
+        staged = torch.cat([tensor.index_select(0, indices) for tensor in self._kv_tensors], dim=1)
+        for host_block, contents in zip(host_blocks, staged, strict=True):
+            self._host_cache[host_block].copy_(contents, non_blocking=True)
+
+    def _swap_in(self, swaps: list[tuple[int, int]]) -> None:
+        host_blocks, device_blocks = zip(*swaps, strict=True)
+        indices = self._device.upload(np.array(device_blocks))
+        staged = self._kv_tensors[0].new_empty(len(swaps), self._block_bytes)
+        for host_block, contents in zip(host_blocks, staged, strict=True):
+            contents.copy_(self._host_cache[host_block], non_blocking=True)
+        for tensor, contents in zip(self._kv_tensors, staged.split(self._bytes_per_tensor, dim=1), strict=True):
+            tensor.index_copy_(0, indices, contents)

@@ -1,6 +1,7 @@
-"""A model's forward passes. Where they can, they go through a graph that was captured for that many rows, or more."""
+"""A model's forward passes: replayed from a captured graph where one fits the batch, and eager otherwise."""
 
 import bisect
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -12,49 +13,79 @@ from tokenbus_worker.batching.slots import SlotTable
 from tokenbus_worker.models.interface import Model
 
 
+@dataclass(frozen=True)
+class _Graph:
+    packed_batch: Tensor  # the static input, which every replay reads
+    replay: Forward
+
+
 class GraphRunner:
-    def __init__(self, backend: Backend, slots: SlotTable, model: Model) -> None:
-        self.model, self._backend, self._slots = model, backend, slots
-        self._sizes: list[int] = []
-        self._graphs: dict[int, tuple[Tensor, Forward]] = {}  # each with the packed batch that it reads
+    """A graph's size is its number of tokens. A decode batch is padded to the next size that was captured."""
+
+    def __init__(self, backend: Backend, slot_table: SlotTable, model: Model) -> None:
+        self.model = model
+        self._backend = backend
+        self._slot_table = slot_table
+        self._decode_sizes: list[int] = []  # in rising order; empty while graphs are off
+        self._graphs: dict[int, _Graph] = {}  # by size
 
     def capture(self, sizes: list[int]) -> None:
-        if self._sizes or not self.model.capturable:
+        """Capture decoding at these batch sizes, unless there are graphs already."""
+        if self._decode_sizes or not self.model.capturable:
             return
-        for size in sorted(sizes, reverse=True):  # the smaller ones fit in the memory of the larger
-            self._capture(size)
-        self._sizes = sorted(sizes)
+        for size in sorted(sizes, reverse=True):  # the smaller graphs fit in the memory of the larger
+            self._capture_graph(size)
+        self._decode_sizes = sorted(sizes)
 
     def clear(self) -> None:
-        self._sizes, self._graphs = [], {}
+        self._decode_sizes = []
+        self._graphs = {}
 
-    def covers(self, rows: int) -> bool:
-        return bool(self._sizes) and rows <= self._sizes[-1]
+    def has_decode_graph(self, num_tokens: int) -> bool:
+        return bool(self._decode_sizes) and num_tokens <= self._decode_sizes[-1]
 
-    def run(self, slots: Ints, computed: Ints, counts: Ints) -> Tensor:
-        """The hidden state of each row, which is valid until the next run."""
-        rows = int(counts.sum())
-        if rows == len(slots) and self.covers(rows):
-            size = self._sizes[bisect.bisect_left(self._sizes, rows)]
-            fresh = (
-                self._padded(slots, computed, size) if size > rows else self._slots.build_batch(slots, computed, counts)
-            )
-        else:
-            size, fresh = rows, self._slots.build_batch(slots, computed, counts)
-            if not self._sizes or rows > self._backend.max_mixed_graph_rows:
-                return self.model(Batch.from_packed(fresh, rows, len(slots), self._slots.tokens, self._slots.tables))
-        packed, replay = self._graphs.get(size) or self._capture(size)
-        (packed if len(slots) == rows else packed[: len(fresh)]).copy_(fresh)
-        return replay() if size == rows else replay()[:rows]
+    def forward(self, slots: Ints, num_computed_tokens: Ints, query_lens: Ints) -> Tensor:
+        """The hidden states, [num_tokens, hidden_size]. The next forward pass may overwrite them."""
+        num_tokens = int(query_lens.sum())
+        is_decode = num_tokens == len(slots)
+        if is_decode and self.has_decode_graph(num_tokens):
+            return self._replay_decode(slots, num_computed_tokens, query_lens)
 
-    def _capture(self, size: int) -> tuple[Tensor, Forward]:
-        packed = self._padded(np.zeros(0, np.int64), np.zeros(0, np.int64), size).clone()
-        batch = Batch.from_packed(packed, size, size, self._slots.tokens, self._slots.tables)
-        self._graphs[size] = packed, self._backend.capture(partial(self.model, batch))
-        return self._graphs[size]
+        packed_batch = self._slot_table.build_batch(slots, num_computed_tokens, query_lens)
+        if not self._decode_sizes or num_tokens > self._backend.max_mixed_graph_rows:
+            return self.model(self._unpack(packed_batch, num_tokens=num_tokens, num_seqs=len(slots)))
+        graph = self._graphs.get(num_tokens) or self._capture_graph(num_tokens)
+        if is_decode:
+            graph.packed_batch.copy_(packed_batch)
+        else:  # fewer sequences than tokens make a shorter `query_start_loc`, which comes last
+            graph.packed_batch[: len(packed_batch)].copy_(packed_batch)
+        return graph.replay()
 
-    def _padded(self, slots: Ints, positions: Ints, size: int) -> Tensor:
-        """The padding rows all compute position 0 of the spare slot, whose block and state are no sequence's."""
-        columns = np.full((3, size), [[self._slots.padding_slot], [0], [1]])
-        columns[0, : len(slots)], columns[1, : len(slots)] = slots, positions
-        return self._slots.build_batch(*columns)
+    def _replay_decode(self, slots: Ints, positions: Ints, query_lens: Ints) -> Tensor:
+        num_tokens = len(slots)
+        size = self._decode_sizes[bisect.bisect_left(self._decode_sizes, num_tokens)]
+        graph = self._graphs[size]
+        if size == num_tokens:
+            graph.packed_batch.copy_(self._slot_table.build_batch(slots, positions, query_lens))
+            return graph.replay()
+        graph.packed_batch.copy_(self._build_padded_batch(slots, positions, size))
+        return graph.replay()[:num_tokens]
+
+    def _capture_graph(self, size: int) -> _Graph:
+        empty = np.zeros(0, np.int64)
+        packed_batch = self._build_padded_batch(slots=empty, positions=empty, size=size).clone()
+        batch = self._unpack(packed_batch, num_tokens=size, num_seqs=size)
+        graph = _Graph(packed_batch, replay=self._backend.capture(partial(self.model, batch)))
+        self._graphs[size] = graph
+        return graph
+
+    def _build_padded_batch(self, slots: Ints, positions: Ints, size: int) -> Tensor:
+        """Padding rows compute position 0 of the padding slot, whose block and state belong to no sequence."""
+        columns = np.full((3, size), [[self._slot_table.padding_slot], [0], [1]])  # slot, position, query length
+        columns[0, : len(slots)] = slots
+        columns[1, : len(slots)] = positions
+        return self._slot_table.build_batch(*columns)
+
+    def _unpack(self, packed_batch: Tensor, num_tokens: int, num_seqs: int) -> Batch:
+        slot_table = self._slot_table
+        return Batch.from_packed(packed_batch, num_tokens, num_seqs, slot_table.token_ids, slot_table.block_tables)

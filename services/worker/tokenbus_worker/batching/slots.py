@@ -1,91 +1,123 @@
-"""The running sequences. Each has a slot: a row of tokens and a block table, both on the device.
+"""The running sequences, and the batches that are built from them.
 
-A sampled token goes straight into its row there, so the next step can start before the host has seen it.
+Every running sequence has a slot: a row of token ids and a block table, both on the device. A sampled token is written
+straight into its slot, so the next step can start before the host has seen the token.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tokenbus_common.protocol.request import SamplingParams
 from tokenbus_common.protocol.steps import BLOCK_SIZE, NewSequence, Step
-from tokenbus_worker.backends.batch import Ints, pack_batch
+from tokenbus_worker.arithmetic import cdiv, round_up
+from tokenbus_worker.backends.batch import NO_ADAPTER, Ints, pack_batch
 from tokenbus_worker.batching.grammar_state import GrammarState
 from tokenbus_worker.devices.interface import Device
 
 
 @dataclass
 class Sequence:
+    """What the host knows of a running sequence."""
+
     id: int
     slot: int
-    prompt_length: int
-    blocks: int  # in its table
+    num_prompt_tokens: int
+    num_blocks: int
     sampling: SamplingParams
-    scores_prompt: bool
-    stop_tokens: frozenset[int]
+    wants_prompt_logprobs: bool
+    stop_token_ids: frozenset[int]
     stopped: bool = False
     grammar: GrammarState | None = None
 
 
 class SlotTable:
-    def __init__(self, device: Device, count: int, length: int) -> None:
-        self.sequences: dict[int, Sequence] = {}
-        self.padding_slot = count  # a further slot, for the rows that pad a batch
-        self.computed = np.zeros(count + 1, np.int64)
-        self.given = np.zeros(count + 1, np.int64)  # the tokens that it joined with; only later ones are sampled
-        self.adapters, self.states = np.full(count + 1, -1), np.zeros(count + 1, np.int64)
-        self._device, self._free = device, list(reversed(range(count)))
-        self._table_start = -(-length // BLOCK_SIZE) * BLOCK_SIZE
-        self._stride = self._table_start + -(-length // BLOCK_SIZE**2) * BLOCK_SIZE
-        memory = device.zeros((count + 1, self._stride), torch.int32)
-        self.tokens, self.tables = memory[:, : self._table_start], memory[:, self._table_start :]
-        self._flat = memory.view(-1)
+    """A slot for every sequence that may run at once. The arrays and tensors are indexed by slot."""
+
+    def __init__(self, device: Device, num_slots: int, max_seq_len: int) -> None:
+        self._device = device
+        self._free_slots = list(reversed(range(num_slots)))
+        self.sequences: dict[int, Sequence] = {}  # by sequence id
+        self.num_slots = num_slots
+        self.padding_slot = num_slots  # one extra slot, for the rows that pad a batch to the size of a graph
+
+        num_rows = num_slots + 1
+        self.num_computed_tokens = np.zeros(num_rows, np.int64)
+        # A sequence arrives with its prompt and any earlier output. Only the positions after those are sampled.
+        self.num_initial_tokens = np.zeros(num_rows, np.int64)
+        self.adapter_indices = np.full(num_rows, NO_ADAPTER)
+        self.state_slots = np.zeros(num_rows, np.int64)
+
+        # A row is [token ids | block table], so that one copy can update both.
+        self._block_table_offset = round_up(max_seq_len, BLOCK_SIZE)
+        max_num_blocks = cdiv(max_seq_len, BLOCK_SIZE)
+        self._row_stride = self._block_table_offset + round_up(max_num_blocks, BLOCK_SIZE)
+        table = device.zeros((num_rows, self._row_stride), torch.int32)
+        self.token_ids = table[:, : self._block_table_offset]
+        self.block_tables = table[:, self._block_table_offset :]
+        self._flat_table = table.view(-1)
 
     def clear(self) -> None:
-        self._free += [self.sequences.pop(each).slot for each in list(self.sequences)]
+        self._free_slots += [sequence.slot for sequence in self.sequences.values()]
+        self.sequences.clear()
 
-    def apply(self, step: Step) -> list[Sequence]:
-        """Take in a step's changes, with one copy to the device. Returns the sequences that have joined."""
-        self._free += [self.sequences.pop(each).slot for each in step.removed_ids]
-        joined = [self._add_sequence(join) for join in step.new_sequences]
-        changes = []  # of [place in the memory, value]
-        for join, sequence in zip(step.new_sequences, joined, strict=True):
-            for start, values in ((0, join.token_ids), (self._table_start, join.block_table)):
-                changes.append(np.array([np.arange(len(values)) + sequence.slot * self._stride + start, values]))
-        places = []
-        for sequence in map(self.sequences.__getitem__, step.new_block_owners):
-            places.append(sequence.slot * self._stride + self._table_start + sequence.blocks)
-            sequence.blocks += 1
-        if places:
-            changes.append(np.array([places, step.new_blocks]))
-        if changes:
-            uploaded = self._device.upload(np.concatenate(changes, axis=1))
-            self._flat.index_copy_(0, uploaded[0], uploaded[1].int())
-        return joined
+    def update(self, step: Step) -> list[Sequence]:
+        """Remove, add and extend sequences as the step says. Returns the added sequences, in the step's order."""
+        for sequence_id in step.removed_ids:
+            self._free_slots.append(self.sequences.pop(sequence_id).slot)
+        added = [self._add_sequence(new) for new in step.new_sequences]
 
-    def write(self, slots: Ints, positions: Ints, tokens: torch.Tensor) -> None:
-        self._flat.index_copy_(0, self._device.upload(slots * self._stride + positions), tokens)
+        writes = []  # arrays of [2, n]: indices into the flat table, and the values for those indices
+        for new, sequence in zip(step.new_sequences, added, strict=True):
+            row_start = sequence.slot * self._row_stride
+            writes.append(_consecutive_writes(row_start, new.token_ids))
+            writes.append(_consecutive_writes(row_start + self._block_table_offset, new.block_table))
+        if step.new_block_owners:
+            writes.append(np.array([self._extend_block_tables(step.new_block_owners), step.new_blocks]))
+        if writes:
+            uploaded = self._device.upload(np.concatenate(writes, axis=1))
+            self._flat_table.index_copy_(0, uploaded[0], uploaded[1].int())
+        return added
 
-    def build_batch(self, slots: Ints, computed: Ints, counts: Ints) -> torch.Tensor:
-        return self._device.upload(pack_batch(slots, computed, counts, self.adapters[slots], self.states[slots]))
+    def write_token_ids(self, slots: Ints, positions: Ints, token_ids: Tensor) -> None:
+        indices = self._device.upload(slots * self._row_stride + positions)
+        self._flat_table.index_copy_(0, indices, token_ids)
 
-    def _add_sequence(self, join: NewSequence) -> Sequence:
-        slot = self._free.pop()
-        self.computed[slot], self.given[slot] = join.num_computed_tokens, len(join.token_ids)
-        self.adapters[slot], self.states[slot] = (
-            -1 if join.adapter_index is None else join.adapter_index,
-            join.state_slot,
-        )
-        stops = frozenset(join.stop_token_ids)
+    def build_batch(self, slots: Ints, num_computed_tokens: Ints, query_lens: Ints) -> Tensor:
+        """The packed batch that computes the next `query_lens` tokens of these slots. See `Batch.from_packed`."""
+        adapter_indices = self.adapter_indices[slots]
+        state_slots = self.state_slots[slots]
+        return self._device.upload(pack_batch(slots, num_computed_tokens, query_lens, adapter_indices, state_slots))
+
+    def _add_sequence(self, new: NewSequence) -> Sequence:
+        slot = self._free_slots.pop()
+        self.num_computed_tokens[slot] = new.num_computed_tokens
+        self.num_initial_tokens[slot] = len(new.token_ids)
+        self.adapter_indices[slot] = NO_ADAPTER if new.adapter_index is None else new.adapter_index
+        self.state_slots[slot] = new.state_slot
         sequence = Sequence(
-            join.sequence_id,
-            slot,
-            join.num_prompt_tokens,
-            len(join.block_table),
-            join.sampling,
-            join.wants_prompt_logprobs,
-            stops,
+            id=new.sequence_id,
+            slot=slot,
+            num_prompt_tokens=new.num_prompt_tokens,
+            num_blocks=len(new.block_table),
+            sampling=new.sampling,
+            wants_prompt_logprobs=new.wants_prompt_logprobs,
+            stop_token_ids=frozenset(new.stop_token_ids),
         )
-        self.sequences[join.sequence_id] = sequence
+        self.sequences[sequence.id] = sequence
         return sequence
+
+    def _extend_block_tables(self, sequence_ids: list[int]) -> list[int]:
+        """Count one more block for every listed sequence. Returns where those blocks go in the flat table."""
+        indices = []
+        for sequence_id in sequence_ids:
+            sequence = self.sequences[sequence_id]
+            indices.append(sequence.slot * self._row_stride + self._block_table_offset + sequence.num_blocks)
+            sequence.num_blocks += 1
+        return indices
+
+
+def _consecutive_writes(start: int, values: list[int]) -> Ints:
+    return np.array([np.arange(start, start + len(values)), values])

@@ -8,18 +8,22 @@ from tokenbus_worker.devices.cpu import CpuDevice
 from tokenbus_worker.devices.cuda import CudaDevice
 from tokenbus_worker.devices.interface import Device
 
-ENTRY_POINTS = "tokenbus.devices"
+ENTRY_POINT_GROUP = "tokenbus.devices"
 
 
 def open_device(settings: WorkerSettings) -> Device:
-    kinds: dict[str, type[Device]] = {"cpu": CpuDevice, "cuda": CudaDevice}
-    kinds |= {entry.name: entry.load() for entry in entry_points(group=ENTRY_POINTS)}
+    """The device that --device names, or else the most preferred one that is present."""
+    classes: dict[str, type[Device]] = {"cpu": CpuDevice, "cuda": CudaDevice}
+    classes |= {entry_point.name: entry_point.load() for entry_point in entry_points(group=ENTRY_POINT_GROUP)}
     if settings.device is None:
-        best = max((kind for kind in kinds.values() if kind.present()), key=lambda kind: kind.preference)
-        return best(settings, None)
+        present = [device_class for device_class in classes.values() if device_class.present()]
+        preferred = max(present, key=lambda device_class: device_class.preference)
+        return preferred(settings, None)
+
     name, colon, index = settings.device.partition(":")
-    if name not in kinds or (colon and not index.isdecimal()):
-        raise FatalError(f"--device must be NAME or NAME:INDEX with one of {', '.join(kinds)}, not {settings.device}")
-    if not kinds[name].present():
+    has_bad_index = bool(colon) and not index.isdecimal()
+    if name not in classes or has_bad_index:
+        raise FatalError(f"--device must be NAME or NAME:INDEX with one of {', '.join(classes)}, not {settings.device}")
+    if not classes[name].present():
         raise FatalError(f"--device is {settings.device}, but torch finds no such device here")
-    return kinds[name](settings, int(index) if index else None)
+    return classes[name](settings, int(index) if index else None)

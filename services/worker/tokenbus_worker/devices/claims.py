@@ -1,4 +1,4 @@
-"""How the workers of one host, in containers too, each come to a GPU of their own."""
+"""Lock files that give every worker process on a host, in containers too, a GPU of its own."""
 
 import fcntl
 import os
@@ -8,12 +8,16 @@ from tokenbus_common.errors import FatalError
 
 
 def claim(folder: Path, gpus: list[str]) -> int:
-    """Lock the first free one of these UUIDs until this process ends, however it ends, and return its index."""
-    for index, gpu in enumerate(gpus):
-        file = folder / f"tokenbus-gpu-{gpu}.lock"
+    """Lock the first free GPU and return its index in `gpus`, a list of UUIDs. `folder` holds the lock files.
+
+    The lock lasts until this process ends, however it ends.
+    """
+    for index, uuid in enumerate(gpus):
+        lock_file = folder / f"tokenbus-gpu-{uuid}.lock"
         try:
             # Linux refuses O_CREAT on another user's file in /tmp, and a lock needs no write access.
-            descriptor = os.open(file, os.O_RDONLY | (0 if file.exists() else os.O_CREAT), 0o444)
+            flags = os.O_RDONLY if lock_file.exists() else os.O_RDONLY | os.O_CREAT
+            descriptor = os.open(lock_file, flags, mode=0o444)
         except OSError as error:
             raise FatalError(f"cannot claim a GPU in --gpu-lock-dir {folder}: {error.strerror}") from None
         try:

@@ -14,7 +14,7 @@ from tokenbus_common.machine import free_memory
 from tokenbus_common.settings import WorkerSettings
 from tokenbus_worker.devices.interface import Device
 
-HEADROOM = 256 << 20  # for activations and the other services
+HEADROOM_BYTES = 256 << 20  # left free for activations and the other services
 
 
 class CpuDevice(Device):
@@ -34,16 +34,16 @@ class CpuDevice(Device):
         return True
 
     def room(self, largest_step: Callable[[], object] | None = None) -> int:
-        return free_memory() - HEADROOM
+        return free_memory() - HEADROOM_BYTES
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Takes memory a huge page at a time, as it is written to."""
+        """The tensor takes memory only as it is written to, a huge page at a time."""
         return huge_pages(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
 
 
 def huge_pages(size: int) -> Tensor:
-    """Zeroed bytes. A step reads every weight and much of the cache once, and small pages would slow that."""
+    """`size` zeroed bytes. A step reads every weight and much of the KV cache once, which small pages would slow."""
     pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # not every system has them
+    with suppress(AttributeError, OSError):  # not every system has huge pages
         pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=torch.uint8)

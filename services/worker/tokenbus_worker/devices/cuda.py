@@ -1,4 +1,4 @@
-"""An NVIDIA GPU as a device: three streams, pinned copies, and CUDA graphs."""
+"""An NVIDIA GPU as a device: a compute stream, two streams for pinned copies, and CUDA graphs."""
 
 import weakref
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from tokenbus_common.settings import WorkerSettings
 from tokenbus_worker.devices.claims import claim
 from tokenbus_worker.devices.interface import Device, Download
 
-HEADROOM = 512 << 20  # for graphs, the collective library and fragmentation, which the profiled step does not show
+HEADROOM_BYTES = 512 << 20  # left free for graphs, NCCL and fragmentation, which the profile run does not show
 
 
 class CudaDevice(Device):
@@ -27,16 +27,19 @@ class CudaDevice(Device):
 
     def __init__(self, settings: WorkerSettings, index: int | None) -> None:
         super().__init__(settings, index)
-        gpus = [str(torch.cuda.get_device_properties(each).uuid) for each in range(torch.cuda.device_count())]
+        uuids = [str(torch.cuda.get_device_properties(gpu).uuid) for gpu in range(torch.cuda.device_count())]
         if index is None:
-            index = claim(settings.gpu_lock_dir, gpus)
-        elif index >= len(gpus):
-            raise FatalError(f"--device is cuda:{index}, but only {len(gpus)} GPUs are visible")
+            index = claim(settings.gpu_lock_dir, uuids)
+        elif index >= len(uuids):
+            raise FatalError(f"--device is cuda:{index}, but only {len(uuids)} GPUs are visible")
         torch.cuda.set_device(index)
-        self.place, self.name = torch.device("cuda", index), torch.cuda.get_device_name(index)
-        self._fraction = settings.cuda_memory_fraction
-        self._copy_in, self._compute, self._copy_out = (torch.cuda.Stream() for _ in range(3))
-        torch.cuda.set_stream(self._compute)
+        self.place = torch.device("cuda", index)
+        self.name = torch.cuda.get_device_name(index)
+        self._memory_fraction = settings.cuda_memory_fraction
+        self._upload_stream = torch.cuda.Stream()
+        self._compute_stream = torch.cuda.Stream()
+        self._download_stream = torch.cuda.Stream()
+        torch.cuda.set_stream(self._compute_stream)
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
     @staticmethod
@@ -46,10 +49,11 @@ class CudaDevice(Device):
     def room(self, largest_step: Callable[[], object] | None = None) -> int:
         torch.cuda.empty_cache()
         if largest_step:
-            largest_step()  # the allocator keeps what the step needed, so that counts as taken below
+            largest_step()  # the allocator keeps the step's peak memory, which therefore counts as reserved below
         torch.cuda.synchronize()
-        free, total = torch.cuda.mem_get_info()
-        return min(free, int(self._fraction * total) - torch.cuda.memory_reserved()) - HEADROOM
+        free_bytes, total_bytes = torch.cuda.mem_get_info()
+        unused_budget = int(self._memory_fraction * total_bytes) - torch.cuda.memory_reserved()
+        return min(free_bytes, unused_budget) - HEADROOM_BYTES
 
     def host_memory(self, shape: tuple[int, ...]) -> Tensor:
         memory = super().host_memory(shape)  # torch's own pinned memory would round the size up to a power of two
@@ -57,42 +61,43 @@ class CudaDevice(Device):
         return memory
 
     def upload(self, array: NDArray[Any]) -> Tensor:
-        pinned = torch.from_numpy(array).pin_memory()  # from torch's pool, which reuses it once the copy is done
-        torch.cuda.set_stream(self._copy_in)
+        pinned = torch.from_numpy(array).pin_memory()  # torch's pool reuses this buffer once the copy is done
+        torch.cuda.set_stream(self._upload_stream)
         try:
-            copy = pinned.to(self.place, non_blocking=True)
+            uploaded = pinned.to(self.place, non_blocking=True)
         finally:
-            torch.cuda.set_stream(self._compute)
-        self._compute.wait_stream(self._copy_in)
-        copy.record_stream(self._compute)
-        return copy
+            torch.cuda.set_stream(self._compute_stream)
+        self._compute_stream.wait_stream(self._upload_stream)
+        uploaded.record_stream(self._compute_stream)
+        return uploaded
 
     def download(self, numbers: Tensor) -> Download:
-        self._copy_out.wait_stream(self._compute)
-        with torch.cuda.stream(self._copy_out):
+        self._download_stream.wait_stream(self._compute_stream)
+        with torch.cuda.stream(self._download_stream):
             pinned = numbers.to("cpu", non_blocking=True)
-        numbers.record_stream(self._copy_out)
-        arrived = self._copy_out.record_event()
+        numbers.record_stream(self._download_stream)
+        copied = self._download_stream.record_event()
 
         def wait() -> list[Any]:
-            arrived.synchronize()
+            copied.synchronize()
             return pinned.tolist()
 
-        return Download(arrived.query, wait)
+        return Download(done=copied.query, wait=wait)
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
         forward()  # whatever compiles, loads or connects on first use must not do so under capture
         graph = torch.cuda.CUDAGraph()
-        memory = next((other.pool() for other in self._graphs), None)  # they run one at a time, so they can share
-        graph.capture_begin(memory, capture_error_mode="thread_local")  # NCCL has a thread that polls
+        # Graphs run one at a time, so all can share one memory pool.
+        pool = next((other.pool() for other in self._graphs), None)
+        graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL has a thread that polls
         try:
-            result = forward()
+            output = forward()
         finally:
             graph.capture_end()
         self._graphs.add(graph)
 
         def replay() -> Tensor:
             graph.replay()
-            return result
+            return output
 
         return replay

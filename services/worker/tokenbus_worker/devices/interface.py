@@ -1,4 +1,4 @@
-"""What a worker asks of its device. A vendor's plug-in subclasses this; see docs/gpu.md."""
+"""The interface of a device. A vendor's plug-in subclasses `Device`, so its names are public; see docs/gpu.md."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -15,51 +15,70 @@ from tokenbus_common.settings import WorkerSettings
 
 @dataclass(frozen=True)
 class Download:
-    """Numbers on their way to the host."""
+    """A copy from the device to the host, which may still be under way."""
 
     done: Callable[[], bool]
+    """Whether the copy has finished. Never blocks."""
     wait: Callable[[], list[Any]]
+    """Block until the copy has finished, and return the tensor's values as a list."""
 
 
 class Device(ABC):
-    """The defaults suit a device with one in-order queue and no graphs."""
+    """The hardware that one worker process runs on. The defaults suit one in-order queue and no graphs."""
 
     place: torch.device
-    name: str  # of the hardware, as far as it decides the bits of a result
+    """The torch device on which tensors are allocated."""
+    name: str
+    """The hardware's name. Devices with one name must compute the same bits."""
     backend = "reference"
-    collectives = "gloo"  # the torch.distributed backend
-    preference = 0  # with no --device, the present device with the highest is taken
+    """The default of --backend."""
+    collectives = "gloo"
+    """The torch.distributed backend for tensor parallelism."""
+    preference = 0
+    """With no --device, the present device with the highest preference is taken."""
     batch_size = 64
+    """The default of --max-batch-size."""
     batch_tokens = 256
-    draft_rows = 12  # drafts fill a step up to this many rows, past which a row costs about what it may save
-    usual_cache_bytes: int | None = None  # None takes all the room that there is
+    """The default of --max-batch-tokens."""
+    draft_rows = 12
+    """Speculative decoding fills a step up to this many tokens. A further token costs about what it may save."""
+    usual_cache_bytes: int | None = None
+    """The default size of the KV cache. None takes all free memory."""
     graph_sizes: tuple[int, ...] = ()
+    """The default of --cuda-graphs: the batch sizes at which the triton backend captures decoding."""
 
     def __init__(self, settings: WorkerSettings, index: int | None) -> None:
-        """Open the device with that index, or else a free one."""
+        """Open the device with this index, or a free one if the index is None."""
         self.threads = settings.threads or cores()
 
     @staticmethod
     @abstractmethod
-    def present() -> bool: ...
+    def present() -> bool:
+        """Whether this host has such a device."""
 
     @abstractmethod
     def room(self, largest_step: Callable[[], object] | None = None) -> int:
-        """The bytes that the worker may still take, less what running that step would need."""
+        """The free memory in bytes that the worker may still take.
+
+        `largest_step` is a profile run. A device may call it to measure a step's peak memory, and subtract that.
+        """
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Device memory for what lasts: the KV cache, recurrent states and the slot table."""
         return torch.zeros(shape, dtype=dtype, device=self.place)
 
     def host_memory(self, shape: tuple[int, ...]) -> Tensor:
-        """Bytes that the device can copy to and from."""
+        """Bytes on the host that the device can copy to and from, for CPU offload."""
         return torch.empty(shape, dtype=torch.uint8)
 
     def upload(self, array: NDArray[Any]) -> Tensor:
-        """Later work on the device sees the copy. The host need not wait for it."""
+        """Copy the array to the device. Later work on the device sees the copy, and the host need not wait for it."""
         return torch.from_numpy(array).to(self.place)
 
     def download(self, numbers: Tensor) -> Download:
-        return Download(lambda: True, numbers.tolist)
+        """Start copying the tensor to the host, after the work that is queued on the device."""
+        return Download(done=lambda: True, wait=numbers.tolist)
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Capture `forward` as a graph. Returns a function that replays the graph and returns its output."""
         return forward

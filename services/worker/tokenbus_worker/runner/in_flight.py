@@ -1,60 +1,88 @@
-"""A step that the device is working on, and the result that it becomes."""
+"""A step that the device is working on, and the `StepResult` that the step becomes."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from tokenbus_common.protocol.records import Logprobs
 from tokenbus_common.protocol.steps import StepResult
 from tokenbus_worker.backends.batch import Ints
 from tokenbus_worker.batching.slots import Sequence
 from tokenbus_worker.devices.interface import Download
-from tokenbus_worker.sampling.logprobs import Scores
+from tokenbus_worker.sampling.logprobs import PendingLogprobs
+
+
+@dataclass(frozen=True)
+class PromptLogprobsChunk:
+    sequence_id: int
+    logprobs: PendingLogprobs
 
 
 @dataclass
 class InFlightStep:
+    """A row is one sampled token. A sequence with draft tokens has one more row for each, right after its first."""
+
     number: int
-    sequences: list[Sequence]  # with these two, a row for each token that is sampled
-    slots: Ints
-    positions: Ints
-    drafts: dict[int, list[int]]  # by sequence, which has a further row after each
-    tokens: Download = field(init=False)
-    scores: tuple[list[int], Scores] | None = None  # with their rows
-    prompt_scores: list[tuple[Sequence, Scores]] = field(default_factory=list)
+    sequences: list[Sequence]  # by row
+    slots: Ints  # by row
+    positions: Ints  # by row
+    draft_token_ids: dict[int, list[int]]  # by sequence id
+    token_ids: Download = field(init=False)  # by row
+    logprob_rows: list[int] = field(default_factory=list)
+    logprobs: PendingLogprobs | None = None  # of `logprob_rows`
+    prompt_logprobs: list[PromptLogprobsChunk] = field(default_factory=list)
 
     def done(self) -> bool:
-        return self.tokens.done()
+        return self.token_ids.done()
 
     @cached_property
-    def valid(self) -> dict[int, int]:
-        """The tokens that stand, by row: a sequence's first, and each after a draft that equals the sample."""
-        tokens = self.tokens.wait()
-        valid, row = dict(enumerate(tokens)), 0
-        while self.drafts and row < len(tokens):
-            draft = self.drafts.get(self.sequences[row].id, [])
-            accepted = next((index for index, token in enumerate(draft) if token != tokens[row + index]), len(draft))
-            for index in range(accepted, len(draft)):
-                del valid[row + 1 + index]
-            row += 1 + len(draft)
-        return valid
+    def accepted_token_ids(self) -> dict[int, int]:
+        """The sampled tokens by row, without those that follow a rejected draft token. Waits for the device."""
+        token_ids = self.token_ids.wait()
+        accepted = dict(enumerate(token_ids))
+        if not self.draft_token_ids:
+            return accepted
+        first_row = 0
+        while first_row < len(token_ids):
+            draft = self.draft_token_ids.get(self.sequences[first_row].id, [])
+            num_accepted = 0
+            while num_accepted < len(draft) and draft[num_accepted] == token_ids[first_row + num_accepted]:
+                num_accepted += 1
+            end_row = first_row + 1 + len(draft)
+            for row in range(first_row + 1 + num_accepted, end_row):
+                del accepted[row]
+            first_row = end_row
+        return accepted
 
     def wait_result(self) -> StepResult:
-        drafted = {sequence: len(draft) for sequence, draft in self.drafts.items()}
-        result = StepResult(number=self.number, sequence_ids=[], token_ids=[], stopped_ids=[], num_draft_tokens=drafted)
-        scores = dict(zip(self.scores[0], self.scores[1].wait(), strict=True)) if self.scores else {}
-        for row, token in self.valid.items():
+        result = StepResult(
+            number=self.number,
+            sequence_ids=[],
+            token_ids=[],
+            stopped_ids=[],
+            num_draft_tokens={sequence_id: len(draft) for sequence_id, draft in self.draft_token_ids.items()},
+        )
+        logprobs_by_row = self._wait_logprobs()
+        for row, token_id in self.accepted_token_ids.items():
             sequence = self.sequences[row]
             if sequence.stopped:
-                continue  # this row was launched before the host saw its stop token
-            if (guide := sequence.grammar) and guide.failed_at == self.positions[row]:
-                sequence.stopped, result.failures[sequence.id] = True, guide.failure
+                continue  # this row was launched before the host saw the sequence's stop token
+            grammar = sequence.grammar
+            if grammar and grammar.failed_position == self.positions[row]:
+                sequence.stopped = True
+                result.failures[sequence.id] = grammar.error_message
                 continue
-            if row in scores:
-                result.logprobs[len(result.token_ids)] = scores[row]
+            if row in logprobs_by_row:
+                result.logprobs[len(result.token_ids)] = logprobs_by_row[row]
             result.sequence_ids.append(sequence.id)
-            result.token_ids.append(token)
-            if token in sequence.stop_tokens:
+            result.token_ids.append(token_id)
+            if token_id in sequence.stop_token_ids:
                 sequence.stopped = True
                 result.stopped_ids.append(sequence.id)
-        for sequence, prompt_scores in self.prompt_scores:
-            result.prompt_logprobs.setdefault(sequence.id, []).extend(prompt_scores.wait())
+        for chunk in self.prompt_logprobs:
+            result.prompt_logprobs.setdefault(chunk.sequence_id, []).extend(chunk.logprobs.wait())
         return result
+
+    def _wait_logprobs(self) -> dict[int, Logprobs]:
+        if self.logprobs is None:
+            return {}
+        return dict(zip(self.logprob_rows, self.logprobs.wait(), strict=True))

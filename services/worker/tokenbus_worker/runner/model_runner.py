@@ -1,4 +1,4 @@
-"""Running steps. `launch` queues all of a step's work on the device and, unless it drafts, waits for none of it."""
+"""The model runner, which takes a step from the scheduler through the forward pass and sampling."""
 
 import numpy as np
 from torch import Tensor
@@ -10,114 +10,153 @@ from tokenbus_worker.backends.batch import Ints
 from tokenbus_worker.batching.block_copier import BlockCopier
 from tokenbus_worker.batching.grammar_state import GrammarState
 from tokenbus_worker.batching.graphs import GraphRunner
+from tokenbus_worker.batching.layout import StepLayout, lay_out_step
 from tokenbus_worker.batching.slots import Sequence, SlotTable
 from tokenbus_worker.layers.interface import CacheTensors
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models.interface import Model
-from tokenbus_worker.runner.in_flight import InFlightStep
+from tokenbus_worker.runner.in_flight import InFlightStep, PromptLogprobsChunk
 from tokenbus_worker.runner.spec_decode.decoder import SpecDecoder
-from tokenbus_worker.sampling.logprobs import Scores
+from tokenbus_worker.sampling.logprobs import PendingLogprobs
 from tokenbus_worker.sampling.sampler import Sampler
 
-SCORED_ROWS = 128  # of a prompt at a time, since each has logits for the whole vocabulary
+PROMPT_LOGPROBS_CHUNK_SIZE = 128  # limits memory, since every token of a chunk has logits for the whole vocabulary
 
 
 class ModelRunner:
-    def __init__(self, loader: WeightLoader, model: Model, batch_size: int, settings: SharedSettings) -> None:
-        self._device, self._model = loader.device, model
-        self.slots = SlotTable(loader.device, batch_size, loader.max_seq_len)
-        self.sampler = Sampler(loader, self.slots, model.vocab_size, settings)
-        self.graphs = [
-            GraphRunner(loader.backend, self.slots, model)
-        ]  # and a draft model's, which computes every row too
-        self.matchers: GrammarCompiler | None = None
-        self.speculation: SpecDecoder | None = None
+    """Call `allocate_cache`, then `capture_graphs`, then `launch` for every step in order."""
 
-    def allocate(self, blocks: int, states: int = 0, host_blocks: int = 0) -> CacheTensors:
-        """That many for the scheduler to give out, and a spare block and state for padding rows."""
-        memory = CacheTensors()
-        for graphs in self.graphs:
-            graphs.clear()
-            memory += graphs.model.allocate(blocks + 1, states + 1)
-        self.slots.tables[self.slots.padding_slot], self.slots.states[self.slots.padding_slot] = blocks, states
-        self._copies = BlockCopier(self._device, memory, host_blocks)
-        return memory
+    def __init__(self, loader: WeightLoader, model: Model, max_batch_size: int, settings: SharedSettings) -> None:
+        self._device = loader.device
+        self._backend = loader.backend
+        self._model = model
+        self.slot_table = SlotTable(loader.device, num_slots=max_batch_size, max_seq_len=loader.max_seq_len)
+        self.sampler = Sampler(loader, self.slot_table, model.vocab_size, settings)
+        self.grammar_compiler: GrammarCompiler | None = None
+        self.spec_decoder: SpecDecoder | None = None
+        self._target_runner = GraphRunner(loader.backend, self.slot_table, model)
+        self._draft_runner: GraphRunner | None = None
 
-    def capture(self, sizes: list[int]) -> None:
-        for graphs in self.graphs:
-            graphs.capture(sizes)
+    def add_draft_model(self, model: Model) -> GraphRunner:
+        """The draft model computes every token that the target model does, which keeps its KV cache complete."""
+        self._draft_runner = GraphRunner(self._backend, self.slot_table, model)
+        return self._draft_runner
 
-    def clear(self, ranks_change: bool = False) -> None:
-        self.slots.clear()
-        if self.speculation:
-            self.speculation.clear()
-        for graphs in self.graphs if ranks_change else ():
-            graphs.clear()  # they hold the old meeting's collectives
+    def allocate_cache(self, num_blocks: int, num_state_slots: int = 0, num_host_blocks: int = 0) -> CacheTensors:
+        """Allocate what the scheduler may give out, and one extra block and state slot for padding rows."""
+        cache = CacheTensors()
+        for graph_runner in self._graph_runners():
+            graph_runner.clear()
+            cache += graph_runner.model.allocate(num_blocks + 1, num_state_slots + 1)
+        padding_slot = self.slot_table.padding_slot
+        self.slot_table.block_tables[padding_slot] = num_blocks
+        self.slot_table.state_slots[padding_slot] = num_state_slots
+        self._block_copier = BlockCopier(self._device, cache, num_host_blocks)
+        return cache
+
+    def capture_graphs(self, sizes: list[int]) -> None:
+        for graph_runner in self._graph_runners():
+            graph_runner.capture(sizes)
+
+    def clear_graphs(self) -> None:
+        for graph_runner in self._graph_runners():
+            graph_runner.clear()
+
+    def clear_sequences(self) -> None:
+        self.slot_table.clear()
+        if self.spec_decoder:
+            self.spec_decoder.clear()
 
     def launch(self, step: Step) -> InFlightStep:
-        flight, logits = self.compute(step)
+        """Queue all of the step's work on the device. Only drafts, grammars and watermarks make this wait."""
+        in_flight, logits = self.compute(step)
         if logits is None:
-            tokens = self.slots.tokens[0, :0]
+            token_ids = self.slot_table.token_ids[0, :0]  # empty, but its download tells when the step is done
         else:
-            tokens, flight.scores = self.sampler.choose(logits, flight.sequences, flight.slots, flight.positions)
-        flight.tokens = self._device.download(tokens)
-        if self.speculation:
-            self.speculation.watch(flight)
-        return flight
+            output = self.sampler.sample(logits, in_flight.sequences, in_flight.slots, in_flight.positions)
+            token_ids = output.token_ids
+            in_flight.logprob_rows = output.logprob_rows
+            in_flight.logprobs = output.logprobs
+        in_flight.token_ids = self._device.download(token_ids)
+        if self.spec_decoder:
+            self.spec_decoder.track(in_flight)
+        return in_flight
 
     def compute(self, step: Step) -> tuple[InFlightStep, Tensor | None]:
-        """Run the model. The logits have a row for each token that the flight is due."""
-        drafts = self._prepare(step)
-        # A stopped sequence's last row is computed all the same: ranks learn of a stop at different times.
-        sequences = list(map(self.slots.sequences.__getitem__, step.sequence_ids))
-        slots, counts = np.array([sequence.slot for sequence in sequences]), np.array(step.num_scheduled_tokens)
-        computed = self.slots.computed[slots]
-        due = (computed + counts >= self.slots.given[slots]).astype(np.int64)  # tokens, of each sequence
-        if drafts:
-            more = np.array([len(drafts.get(each, ())) for each in step.sequence_ids])
-            counts, due = counts + more, due + more
-        ends = self.slots.computed[slots] = computed + counts
-        owners = np.arange(len(due)).repeat(due)
-        behind = due.cumsum()[owners] - 1 - np.arange(len(owners))  # each row's distance from its sequence's last
-        flight = InFlightStep(
-            step.number, [sequences[each] for each in owners], slots[owners], ends[owners] - behind, drafts
+        """Run the model. The logits have a row for every token to be sampled, and are None if there is none."""
+        self._update_states(step)
+        draft_token_ids = self.spec_decoder.propose(step) if self.spec_decoder else {}
+        layout = lay_out_step(step, self.slot_table, draft_token_ids)
+        in_flight = InFlightStep(
+            number=step.number,
+            sequences=[layout.sequences[index] for index in layout.sample_seq_indices],
+            slots=layout.slots[layout.sample_seq_indices],
+            positions=layout.sample_positions,
+            draft_token_ids=draft_token_ids,
         )
+        num_samples = len(in_flight.sequences)
+        samples_every_token = num_samples == layout.query_lens.sum()
+        if samples_every_token and self._target_runner.has_decode_graph(num_samples):
+            return in_flight, self._compute_decode(in_flight)
+        return in_flight, self._compute_mixed(layout, in_flight)
 
-        if len(owners) == counts.sum() and self.graphs[0].covers(len(owners)):  # drafts too, as rows of their own
-            return flight, self._model.logits(self._forward(flight.slots, flight.positions - 1, np.ones_like(owners)))
-        hidden = self._forward(slots, computed, counts)
-        for index, sequence in enumerate(sequences):
-            if sequence.scores_prompt:
-                own = hidden[counts[:index].sum() :][: counts[index]]
-                flight.prompt_scores += self._score_prompt(sequence, own, int(computed[index]))
-        if not len(owners):
-            return flight, None
-        if len(owners) < len(hidden):
-            hidden = hidden.index_select(0, self._device.upload(counts.cumsum()[owners] - 1 - behind))
-        return flight, self._model.logits(hidden)
-
-    def _prepare(self, step: Step) -> dict[int, list[int]]:
-        """Take in the step's changes. Returns the drafts, by sequence, which are then in their slots."""
-        if self.speculation:
-            self.speculation.catch_up(step)
-        for join, sequence in zip(step.new_sequences, self.slots.apply(step), strict=True):
-            if join.grammar and self.matchers:
-                sequence.grammar = GrammarState(self.matchers.new_matcher(join.grammar), join.num_prompt_tokens)
+    def _update_states(self, step: Step) -> None:
+        """Apply what has changed since the last step: sequences, block tables, swaps and state copies."""
+        if self.spec_decoder:
+            self.spec_decoder.update(step)
+        added = self.slot_table.update(step)
+        for new, sequence in zip(step.new_sequences, added, strict=True):
+            if new.grammar and self.grammar_compiler:
+                matcher = self.grammar_compiler.new_matcher(new.grammar)
+                sequence.grammar = GrammarState(matcher, position=new.num_prompt_tokens)
             self.sampler.add_sequence(sequence)
-        self._copies.apply(step)
-        return self.speculation.draft(step) if self.speculation else {}
+        self._block_copier.copy(step)
 
-    def _forward(self, slots: Ints, computed: Ints, counts: Ints) -> Tensor:
-        for graphs in self.graphs[1:]:  # first, since all graphs share their memory
-            graphs.run(slots, computed, counts)
-        return self.graphs[0].run(slots, computed, counts)
+    def _compute_decode(self, in_flight: InFlightStep) -> Tensor:
+        """Every token runs as a sequence of its own, draft tokens too, which is the shape of a decode graph."""
+        num_computed_tokens = in_flight.positions - 1
+        query_lens = np.ones_like(in_flight.slots)
+        return self._model.logits(self._forward(in_flight.slots, num_computed_tokens, query_lens))
 
-    def _score_prompt(self, sequence: Sequence, hidden: Tensor, first: int) -> list[tuple[Sequence, Scores]]:
-        """The row at each position from `first` on scores the prompt's next token."""
-        following, scores = self.slots.tokens[sequence.slot, first + 1 : sequence.prompt_length][: len(hidden)], []
-        for start in range(0, len(following), SCORED_ROWS):
-            chosen = following[start : start + SCORED_ROWS]
-            logprobs = self._model.logits(hidden[start : start + len(chosen)]).log_softmax(1)
-            tops = [sequence.sampling.logprobs or 0] * len(chosen)
-            scores.append((sequence, Scores(logprobs, chosen, tops, self._device)))
-        return scores
+    def _compute_mixed(self, layout: StepLayout, in_flight: InFlightStep) -> Tensor | None:
+        """Any mix of prefill and decode. Prompt logprobs go into `in_flight`."""
+        hidden_states = self._forward(layout.slots, layout.num_computed_tokens, layout.query_lens)
+        for index, sequence in enumerate(layout.sequences):
+            if sequence.wants_prompt_logprobs:
+                first_row = layout.query_lens[:index].sum()
+                sequence_states = hidden_states[first_row : first_row + layout.query_lens[index]]
+                first_position = int(layout.num_computed_tokens[index])
+                in_flight.prompt_logprobs += self._prompt_logprobs(sequence, sequence_states, first_position)
+
+        num_samples = len(in_flight.sequences)
+        if num_samples == 0:
+            return None
+        if num_samples < len(hidden_states):
+            hidden_states = hidden_states.index_select(0, self._device.upload(layout.logits_indices()))
+        return self._model.logits(hidden_states)
+
+    def _forward(self, slots: Ints, num_computed_tokens: Ints, query_lens: Ints) -> Tensor:
+        # All graphs share their memory, so the draft model would overwrite the result if it ran second.
+        if self._draft_runner:
+            self._draft_runner.forward(slots, num_computed_tokens, query_lens)
+        return self._target_runner.forward(slots, num_computed_tokens, query_lens)
+
+    def _prompt_logprobs(
+        self, sequence: Sequence, hidden_states: Tensor, first_position: int
+    ) -> list[PromptLogprobsChunk]:
+        """The hidden state at a position gives the logprob of the prompt's next token."""
+        rest_of_prompt = self.slot_table.token_ids[sequence.slot, first_position + 1 : sequence.num_prompt_tokens]
+        next_token_ids = rest_of_prompt[: len(hidden_states)]
+        chunks = []
+        for start in range(0, len(next_token_ids), PROMPT_LOGPROBS_CHUNK_SIZE):
+            token_ids = next_token_ids[start : start + PROMPT_LOGPROBS_CHUNK_SIZE]
+            logprobs = self._model.logits(hidden_states[start : start + len(token_ids)]).log_softmax(1)
+            num_top_logprobs = [sequence.sampling.logprobs or 0] * len(token_ids)
+            pending = PendingLogprobs(logprobs, token_ids, num_top_logprobs, self._device)
+            chunks.append(PromptLogprobsChunk(sequence.id, pending))
+        return chunks
+
+    def _graph_runners(self) -> list[GraphRunner]:
+        if self._draft_runner:
+            return [self._target_runner, self._draft_runner]
+        return [self._target_runner]

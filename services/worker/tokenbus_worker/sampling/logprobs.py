@@ -1,4 +1,4 @@
-"""Log-probabilities of chosen tokens and of the likeliest ones, on their way to the host."""
+"""Gathering logprobs on the device, and bringing them to the host."""
 
 import torch
 from torch import Tensor
@@ -6,25 +6,31 @@ from torch import Tensor
 from tokenbus_common.protocol.records import Logprobs
 from tokenbus_worker.devices.interface import Device
 
-LOWEST = -9999.0  # stands for minus infinity, which JSON lacks
+MIN_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 
 
-class Scores:
-    def __init__(self, logprobs: Tensor, chosen: Tensor, tops: list[int], device: Device) -> None:
-        """`logprobs` is [rows, vocabulary], and `tops` says how many of the likeliest each row wants."""
-        self._tops, self._width = tops, min(max(tops), logprobs.shape[1])
-        top = logprobs.topk(self._width)
-        values = torch.cat([logprobs.gather(1, chosen[:, None].long()), top.values], dim=1)
-        self._values = device.download(values.nan_to_num(LOWEST, neginf=LOWEST).flatten())
-        self._tokens = device.download(top.indices.flatten())
+class PendingLogprobs:
+    """The logprob of one token for every row, and the row's top logprobs, on their way to the host."""
+
+    def __init__(self, logprobs: Tensor, token_ids: Tensor, num_top_logprobs: list[int], device: Device) -> None:
+        """`logprobs` is [num_rows, vocab_size]. `token_ids` and `num_top_logprobs` have an entry for every row."""
+        self._num_top_logprobs = num_top_logprobs
+        self._k = min(max(num_top_logprobs), logprobs.shape[1])
+        top = logprobs.topk(self._k)
+        token_logprobs = logprobs.gather(1, token_ids[:, None].long())
+        values = torch.cat([token_logprobs, top.values], dim=1)  # [num_rows, 1 + k]
+        self._values = device.download(values.nan_to_num(MIN_LOGPROB, neginf=MIN_LOGPROB).flatten())
+        self._top_token_ids = device.download(top.indices.flatten())
 
     def wait(self) -> list[Logprobs]:
-        values, tokens, width = self._values.wait(), self._tokens.wait(), self._width
+        values = self._values.wait()
+        top_token_ids = self._top_token_ids.wait()
+        k = self._k
         return [
             Logprobs(
-                logprob=values[row * (width + 1)],
-                top_token_ids=tokens[row * width : (row + 1) * width][:top],
-                top_logprobs=values[row * (width + 1) + 1 : (row + 1) * (width + 1)][:top],
+                logprob=values[row * (1 + k)],
+                top_token_ids=top_token_ids[row * k : (row + 1) * k][:num_top],
+                top_logprobs=values[row * (1 + k) + 1 : (row + 1) * (1 + k)][:num_top],
             )
-            for row, top in enumerate(self._tops)
+            for row, num_top in enumerate(self._num_top_logprobs)
         ]

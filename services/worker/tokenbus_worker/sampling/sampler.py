@@ -1,4 +1,6 @@
-"""From logits to tokens, with each sequence's own settings."""
+"""Sampling: from logits to token ids and their logprobs, with every sequence's own parameters."""
+
+from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
@@ -7,52 +9,68 @@ from tokenbus_common.settings import SharedSettings
 from tokenbus_worker.backends.batch import Ints
 from tokenbus_worker.batching.slots import Sequence, SlotTable
 from tokenbus_worker.layers.loader import WeightLoader
-from tokenbus_worker.sampling.logprobs import Scores
-from tokenbus_worker.sampling.processors import logits_steps
-from tokenbus_worker.sampling.processors.interface import Row
+from tokenbus_worker.sampling.logprobs import PendingLogprobs
+from tokenbus_worker.sampling.processors import build_logits_processors
+from tokenbus_worker.sampling.processors.interface import LogitsRow
 from tokenbus_worker.sampling.tensors import SamplingTensors
+
+NO_LOGPROBS = -1
+
+
+@dataclass(frozen=True)
+class SamplerOutput:
+    token_ids: Tensor  # [num_rows], on the device
+    logprob_rows: list[int]  # the rows whose sequences asked for logprobs
+    logprobs: PendingLogprobs | None  # of `logprob_rows`
 
 
 class Sampler:
-    def __init__(self, loader: WeightLoader, slots: SlotTable, vocabulary: int, settings: SharedSettings) -> None:
-        self._device, self._backend, self._ranks, self._slots = (
-            loader.device,
-            loader.backend,
-            loader.parallel_group,
-            slots,
-        )
-        self._steps, self._draws = (
-            logits_steps(settings, loader.backend),
-            SamplingTensors(slots.padding_slot, vocabulary),
-        )
-        self._wanted = np.zeros((slots.padding_slot, len(self._steps)), bool)  # by each slot
-        self._tops = np.full(slots.padding_slot, -1)  # each slot's `logprobs`
+    def __init__(self, loader: WeightLoader, slot_table: SlotTable, vocab_size: int, settings: SharedSettings) -> None:
+        self._device = loader.device
+        self._backend = loader.backend
+        self._parallel_group = loader.parallel_group
+        self._slot_table = slot_table
+        self._processors = build_logits_processors(settings, self._device, self._backend)
+        # These three are indexed by slot.
+        self._sampling_tensors = SamplingTensors(slot_table.num_slots, vocab_size)
+        self._uses_processor = np.zeros((slot_table.num_slots, len(self._processors)), bool)
+        self._num_top_logprobs = np.full(slot_table.num_slots, NO_LOGPROBS)
 
     def add_sequence(self, sequence: Sequence) -> None:
-        self._draws.add_sequence(sequence.slot, sequence.sampling)
-        self._wanted[sequence.slot] = [each.wanted(sequence) for each in self._steps]
-        self._tops[sequence.slot] = -1 if sequence.sampling.logprobs is None else sequence.sampling.logprobs
+        sampling = sequence.sampling
+        self._sampling_tensors.add_sequence(sequence.slot, sampling)
+        self._uses_processor[sequence.slot] = [processor.applies_to(sequence) for processor in self._processors]
+        self._num_top_logprobs[sequence.slot] = NO_LOGPROBS if sampling.logprobs is None else sampling.logprobs
 
-    def choose(
-        self, logits: Tensor, sequences: list[Sequence], slots: Ints, positions: Ints
-    ) -> tuple[Tensor, tuple[list[int], Scores] | None]:
-        """A token for each row, and the scores of those rows that want any."""
-        scored = np.flatnonzero(self._tops[slots] >= 0)
-        scored_rows = self._device.upload(scored) if len(scored) else None
-        logprobs = None if scored_rows is None else logits[scored_rows].log_softmax(1)
-        wanted = self._wanted[slots]
-        for index in np.flatnonzero(wanted.any(axis=0)):
-            rows = [Row(row, sequences[row], int(positions[row])) for row in wanted[:, index].nonzero()[0].tolist()]
-            self._steps[index].apply(logits, rows, self._slots.tokens, self._device)
-        tokens = self.draw(logits, slots, positions)
-        if logprobs is None:
-            return tokens, None
-        tops = self._tops[slots[scored]].tolist()
-        return tokens, (scored.tolist(), Scores(logprobs, tokens[scored_rows], tops, self._device))
+    def sample(self, logits: Tensor, sequences: list[Sequence], slots: Ints, positions: Ints) -> SamplerOutput:
+        """Sample a token from every row of `logits`. The other arguments have an entry for every row.
 
-    def draw(self, logits: Tensor, slots: Ints, positions: Ints) -> Tensor:
-        """The tokens also go to those positions of the slots."""
-        tokens = self._backend.sample(logits, self._device.upload(self._draws.at(slots, positions)))
-        self._ranks.broadcast(tokens)
-        self._slots.write(slots, positions, tokens)
-        return tokens
+        Logprobs are those of the raw logits, before any logits processor.
+        """
+        logprob_rows = np.flatnonzero(self._num_top_logprobs[slots] != NO_LOGPROBS)
+        if len(logprob_rows) == 0:
+            self._apply_processors(logits, sequences, slots, positions)
+            return SamplerOutput(self.sample_into_slots(logits, slots, positions), logprob_rows=[], logprobs=None)
+
+        device_rows = self._device.upload(logprob_rows)
+        raw_logprobs = logits[device_rows].log_softmax(1)
+        self._apply_processors(logits, sequences, slots, positions)
+        token_ids = self.sample_into_slots(logits, slots, positions)
+        num_top_logprobs = self._num_top_logprobs[slots[logprob_rows]].tolist()
+        logprobs = PendingLogprobs(raw_logprobs, token_ids[device_rows], num_top_logprobs, self._device)
+        return SamplerOutput(token_ids, logprob_rows.tolist(), logprobs)
+
+    def sample_into_slots(self, logits: Tensor, slots: Ints, positions: Ints) -> Tensor:
+        """Sample with no logits processor, and write the token ids to these positions of these slots."""
+        params = self._device.upload(self._sampling_tensors.gather(slots, positions))
+        token_ids = self._backend.sample(logits, params)
+        self._parallel_group.broadcast(token_ids)
+        self._slot_table.write_token_ids(slots, positions, token_ids)
+        return token_ids
+
+    def _apply_processors(self, logits: Tensor, sequences: list[Sequence], slots: Ints, positions: Ints) -> None:
+        uses_processor = self._uses_processor[slots]  # [num_rows, num_processors]
+        for processor_index in np.flatnonzero(uses_processor.any(axis=0)):
+            row_indices = uses_processor[:, processor_index].nonzero()[0].tolist()
+            rows = [LogitsRow(index, sequences[index], int(positions[index])) for index in row_indices]
+            self._processors[processor_index].apply(logits, rows, self._slot_table.token_ids)

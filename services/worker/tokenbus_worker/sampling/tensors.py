@@ -1,11 +1,11 @@
-"""The numbers from which a backend chooses a token: a row of (temperature, top_k, top_p, min_p, uniform).
+"""The parameters from which a backend samples a token: a row of (temperature, top_k, top_p, min_p, uniform).
 
-A temperature of 0 takes the first of the highest logits. Otherwise a token's weight is
-exp((logit - highest) / temperature). Top-k, then top-p, then min-p each drop the weights below a floor, so ties stay
-together; `uniform` then picks among the rest in the order of the vocabulary.
+A temperature of 0 is greedy: it takes the first of the highest logits. Otherwise a token's weight is
+exp((logit - max_logit) / temperature). Top-k, then top-p, then min-p drop the weights below a threshold, so tied tokens
+stay or go together. `uniform` then picks among the remaining tokens, in the order of the vocabulary.
 
-`uniform` comes from a counter-based generator over the seed and the token's position. It has no state, so a sequence
-can go on anywhere from its tokens alone.
+`uniform` comes from a counter-based generator over the seed and the token's position. The generator has no state, so a
+sequence can continue on any worker from its tokens alone.
 """
 
 from hashlib import blake2b
@@ -16,31 +16,40 @@ from numpy.typing import NDArray
 from tokenbus_common.protocol.request import SamplingParams
 from tokenbus_worker.backends.batch import Ints
 
-COLDEST = 1e-5  # below this temperature, fp32 leaves a weight to the best token alone
+NUM_COLUMNS = 5
+TEMPERATURE_COLUMN = 0
+UNIFORM_COLUMN = 4
+MIN_TEMPERATURE = 1e-5  # below this, only the best token has a weight in fp32
+FLOAT32_SIGNIFICAND_BITS = 24
 
 
 class SamplingTensors:
-    def __init__(self, slots: int, vocabulary: int) -> None:
-        self._settings = np.zeros((slots, 5), np.float32)
-        self._streams = np.zeros(slots, np.uint64)
-        self._vocabulary = vocabulary
+    """The sampling parameters of every slot."""
+
+    def __init__(self, num_slots: int, vocab_size: int) -> None:
+        self._params = np.zeros((num_slots, NUM_COLUMNS), np.float32)
+        self._seed_hashes = np.zeros(num_slots, np.uint64)
+        self._vocab_size = vocab_size
 
     def add_sequence(self, slot: int, sampling: SamplingParams) -> None:
-        greedy = sampling.temperature < COLDEST or sampling.top_k == 1 or sampling.top_p == 0
-        top_k = sampling.top_k if 0 < sampling.top_k < self._vocabulary else 0
-        self._settings[slot, :4] = 0 if greedy else sampling.temperature, top_k, sampling.top_p, sampling.min_p
-        self._streams[slot] = int.from_bytes(blake2b(str(sampling.seed).encode(), digest_size=8).digest())
+        is_greedy = sampling.temperature < MIN_TEMPERATURE or sampling.top_k == 1 or sampling.top_p == 0
+        temperature = 0 if is_greedy else sampling.temperature
+        top_k = sampling.top_k if 0 < sampling.top_k < self._vocab_size else 0
+        self._params[slot, :UNIFORM_COLUMN] = (temperature, top_k, sampling.top_p, sampling.min_p)
+        self._seed_hashes[slot] = int.from_bytes(blake2b(str(sampling.seed).encode(), digest_size=8).digest())
 
-    def at(self, slots: Ints, positions: Ints) -> NDArray[np.float32]:
-        draws = self._settings[slots]
-        if draws[:, 0].any():
-            draws[:, 4] = uniform(self._streams[slots], positions)
-        return draws
+    def gather(self, slots: Ints, positions: Ints) -> NDArray[np.float32]:
+        """The rows for `Backend.sample`, for the tokens at these positions of these slots."""
+        params = self._params[slots]
+        if params[:, TEMPERATURE_COLUMN].any():
+            params[:, UNIFORM_COLUMN] = _uniform(self._seed_hashes[slots], positions)
+        return params
 
 
-def uniform(streams: NDArray[np.uint64], positions: Ints) -> NDArray[np.float32]:
-    """In [0, 1): the output of SplitMix64 at that position of each stream."""
-    bits = streams + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+def _uniform(seeds: NDArray[np.uint64], positions: Ints) -> NDArray[np.float32]:
+    """Numbers in [0, 1): for every seed, the output of SplitMix64 at the given position."""
+    bits = seeds + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
-    return np.asarray((bits >> 40) * 2.0**-24, np.float32)
+    top_bits = bits >> (64 - FLOAT32_SIGNIFICAND_BITS)
+    return np.asarray(top_bits * 2.0**-FLOAT32_SIGNIFICAND_BITS, np.float32)

@@ -1,29 +1,55 @@
-"""Refusing the settings that a model rules out. Its config and tokenizer decide, so no weights are downloaded first."""
+"""Refusing the settings that a model rules out. Configs and tokenizers decide, so no weights are downloaded first."""
 
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.vocabulary import read_tokenizer
+from tokenbus_common.protocol.control import Welcome
 from tokenbus_common.settings import WorkerSettings
 from tokenbus_worker.models.config import DecoderConfig
 from tokenbus_worker.models.interface import ModelConfig
 from tokenbus_worker.models.llama import Layered
+from tokenbus_worker.startup.context import WorkerContext
+from tokenbus_worker.startup.limits import requested_graph_sizes, resolve_batch_limits
 from tokenbus_worker.weights.quantization.formats import choose_format
 
 
-def check_settings(name: str, family: ModelConfig, settings: WorkerSettings) -> None:
-    """For the served model and the draft model alike."""
-    if settings.quantize and family.quantization_config:
-        code_type = choose_format(family.quantization_config).quant_type
-        raise FatalError(f"--quantize is for ordinary weights, and those of {name} are {code_type}")
-    if settings.speculate and isinstance(family, Layered) and family.recurrent:
+def check_model_supports_settings(name: str, config: ModelConfig, settings: WorkerSettings) -> None:
+    """For the target model and the draft model alike. `name` is what a message calls the model."""
+    if settings.quantize and config.quantization_config:
+        quant_type = choose_format(config.quantization_config).quant_type
+        raise FatalError(f"--quantize is for ordinary weights, and those of {name} are {quant_type}")
+    is_recurrent = isinstance(config, Layered) and config.recurrent
+    if settings.speculate and is_recurrent:
         raise FatalError(
             f"--speculate cannot be used with {name}, a recurrent model, whose state cannot take a draft back"
         )
-    if not isinstance(family, DecoderConfig) and any(map(int, (settings.cuda_graphs or "0").split(","))):
+    runs_on_transformers = not isinstance(config, DecoderConfig)
+    if runs_on_transformers and requested_graph_sizes(settings):
         raise FatalError(f"--cuda-graphs cannot be used with {name}, which runs on transformers' modelling code")
 
 
-def check_vocabulary(name: str, served: ModelFiles, draft: ModelFiles) -> None:
-    ours, theirs = (read_tokenizer(each).get_vocab(with_added_tokens=False) for each in (served, draft))
-    if ours != theirs:
-        raise FatalError(f"--draft-model {draft.source} has another vocabulary than {name}")
+def check_same_vocabulary(target_name: str, target: ModelFiles, draft: ModelFiles) -> None:
+    target_vocab = read_tokenizer(target).get_vocab(with_added_tokens=False)
+    draft_vocab = read_tokenizer(draft).get_vocab(with_added_tokens=False)
+    if draft_vocab != target_vocab:
+        raise FatalError(f"--draft-model {draft.source} has another vocabulary than {target_name}")
+
+
+def check_embedding_settings(welcome: Welcome, context: WorkerContext) -> None:
+    settings = context.settings
+    max_batch_tokens = resolve_batch_limits(welcome, context).max_batch_tokens
+    is_set_by_flag = {
+        "--tensor-parallel": context.parallel_group.world_size > 1,
+        "--load-format random": welcome.model.random_weights,
+        "--backend": settings.backend not in (None, "reference"),
+        "--kv-cache-tokens": settings.kv_cache_tokens is not None,
+        "--cuda-graphs": settings.cuda_graphs is not None,
+        "--quantize": settings.quantize is not None,
+        "--kv-cache-dtype": settings.kv_cache_dtype != "auto",
+        "--swap-space": settings.swap_space > 0,
+        "--speculate": settings.speculate > 0,
+        "so small a --max-batch-tokens": max_batch_tokens < welcome.model.max_input_tokens,
+    }
+    for flag, is_set in is_set_by_flag.items():
+        if is_set:
+            raise FatalError(f"{flag} cannot be used with an embedding model")

@@ -1,139 +1,148 @@
-"""A worker's way from an open device to a warm runner. It is the same for every device."""
+"""Loading a model, the same way on every device: build the runner, warm up, profile memory, allocate the KV cache."""
 
 import time
 from dataclasses import dataclass
 
-from tokenbus_common.errors import FatalError
 from tokenbus_common.logs import log
 from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.protocol.control import Capacity, RegisterRank, Welcome
 from tokenbus_common.protocol.steps import BLOCK_SIZE
-from tokenbus_common.settings import ModelSource, WorkerSettings
 from tokenbus_common.text.grammar import GrammarCompiler
-from tokenbus_worker.backends.interface import Backend
-from tokenbus_worker.devices.interface import Device
-from tokenbus_worker.distributed import ParallelGroup
-from tokenbus_worker.runner.embedding import BATCH_TOKENS, Embedder
+from tokenbus_worker.layers.loader import WeightLoader
+from tokenbus_worker.runner.embedding import EmbeddingRunner
 from tokenbus_worker.runner.model_runner import ModelRunner
 from tokenbus_worker.startup.builder import ModelBuilder
-from tokenbus_worker.startup.memory import GIB, count_blocks, count_host_blocks, count_states
-from tokenbus_worker.startup.warmup import dummy_steps
+from tokenbus_worker.startup.conflicts import check_embedding_settings
+from tokenbus_worker.startup.context import WorkerContext
+from tokenbus_worker.startup.limits import BatchLimits, clamp_graph_sizes, resolve_batch_limits, resolve_graph_sizes
+from tokenbus_worker.startup.memory import GIB, CacheEntrySizes, count_blocks, count_host_blocks, size_state_cache
+from tokenbus_worker.startup.warmup import run_largest_step, warm_up
 
 
 @dataclass
-class Loaded:
+class LoadedModel:
     welcome: Welcome
-    runner: ModelRunner | Embedder
-    offer: RegisterRank
+    runner: ModelRunner | EmbeddingRunner
+    registration: RegisterRank
     capacity: Capacity
     graph_sizes: list[int]
 
 
-def load(
-    welcome: Welcome, source: ModelSource, settings: WorkerSettings, device: Device, ranks: ParallelGroup
-) -> Loaded:
-    started, card = time.monotonic(), welcome.model
-    if card.is_embedding_model:
-        return _load_embedder(welcome, source, settings, device, ranks)
-    assembly = ModelBuilder(welcome, source, settings, device, ranks)
-    files, loader, backend = assembly.files, assembly.loader, assembly.loader.backend
-    batch_size = welcome.settings.max_batch_size or device.batch_size
-    batch_tokens = welcome.settings.max_batch_tokens or device.batch_tokens
-    most_rows = max(batch_size, device.draft_rows) if settings.speculate else batch_size
-    graph_sizes = _graph_sizes(settings, backend, ranks, min(most_rows, batch_tokens))
-    runner = assembly.runner(batch_size, batch_tokens)
+def load_model(welcome: Welcome, context: WorkerContext) -> LoadedModel:
+    if welcome.model.is_embedding_model:
+        return _load_embedding_model(welcome, context)
+    return _load_generative_model(welcome, context)
 
-    def rehearse(lengths: list[int]) -> None:
-        for step in dummy_steps(lengths, card.vocab_size, blocks=1):
-            runner.launch(step).wait_result()
-        runner.clear()
 
-    runner.matchers = (
-        GrammarCompiler(files, card) if card.eos_token_ids else None
-    )  # now, so that no stream waits for it later
-    memory = runner.allocate(1, 1)
-    block_bytes, state_bytes = (sum(each[0].nbytes for each in part) for part in (memory.blocks, memory.states))
-    for rows in (2, 40):  # some kernels have one form for few rows and another for many
-        rehearse([max(2, min(rows, card.max_total_tokens - 1))])
-    each = min(card.max_total_tokens - 1, -(-batch_tokens // batch_size) + 1)
-    room = device.room(lambda: rehearse([max(2, each)] * batch_size))
-    states, seats = count_states(block_bytes, state_bytes, room, batch_size, settings.kv_cache_tokens)
-    room -= (states + 1) * state_bytes
-    blocks = count_blocks(block_bytes, room, device.usual_cache_bytes, card.max_total_tokens, settings.kv_cache_tokens)
-    capacity = Capacity(
-        num_blocks=blocks,
-        max_batch_size=seats,
-        max_batch_tokens=batch_tokens,
-        num_host_blocks=count_host_blocks(block_bytes, settings.swap_space),
-        num_state_slots=states,
-        max_draft_tokens=settings.speculate,
-        draft_rows=runner.speculation.rows if runner.speculation else 0,
+def _load_generative_model(welcome: Welcome, context: WorkerContext) -> LoadedModel:
+    start_time = time.monotonic()
+    model_info = welcome.model
+    builder = ModelBuilder(welcome, context)
+    limits = resolve_batch_limits(welcome, context)
+    graph_sizes = clamp_graph_sizes(resolve_graph_sizes(context, builder.loader.backend), limits)
+    runner = builder.build_runner(limits)
+    if model_info.eos_token_ids:  # built at start-up, so that no stream waits for the compiler later
+        runner.grammar_compiler = GrammarCompiler(builder.files, model_info)
+
+    # The smallest cache shows what a block and a state take, and is enough for the dummy steps.
+    entry_sizes = CacheEntrySizes.of(runner.allocate_cache(num_blocks=1, num_state_slots=1))
+    warm_up(runner, model_info)
+    free_bytes = context.device.room(lambda: run_largest_step(runner, model_info, limits))
+    capacity = _plan_capacity(model_info, context, limits, entry_sizes, free_bytes)
+    runner.allocate_cache(capacity.num_blocks, capacity.num_state_slots, capacity.num_host_blocks)
+
+    _log_loaded(builder.loader, capacity, entry_sizes, seconds=time.monotonic() - start_time)
+    registration = _registration(
+        context,
+        weights_digest="random" if model_info.random_weights else builder.files.weights_digest(),
+        numerics_id=_numerics_id(builder.loader),
     )
-    runner.allocate(blocks, states, capacity.num_host_blocks)
+    return LoadedModel(welcome, runner, registration, capacity, graph_sizes)
 
-    dtype = "+".join(filter(None, (str(loader.checkpoint.dtype).removeprefix("torch."), settings.quantize)))
+
+def _load_embedding_model(welcome: Welcome, context: WorkerContext) -> LoadedModel:
+    device = context.device
+    files = ModelFiles.matching(welcome.model, context.source)
+    check_embedding_settings(welcome, context)
+    runner = EmbeddingRunner(files, device, context.settings.dtype, context.source.trust_remote_code)
+    log.info("loaded", device=str(device.place), threads=device.threads)
+
+    limits = resolve_batch_limits(welcome, context)
+    # There is no KV cache, but the scheduler counts blocks. It gets so many that they never run out.
+    max_blocks_per_seq = welcome.model.max_total_tokens // BLOCK_SIZE + 2
+    capacity = Capacity(
+        num_blocks=limits.max_batch_size * max_blocks_per_seq,
+        max_batch_size=limits.max_batch_size,
+        max_batch_tokens=limits.max_batch_tokens,
+    )
+    registration = _registration(context, weights_digest=files.weights_digest(), numerics_id=device.name)
+    return LoadedModel(welcome, runner, registration, capacity, graph_sizes=[])
+
+
+def _plan_capacity(
+    model_info: ModelInfo, context: WorkerContext, limits: BatchLimits, entry_sizes: CacheEntrySizes, free_bytes: int
+) -> Capacity:
+    """Divide the free memory between the state cache and the KV cache."""
+    settings = context.settings
+    state_cache = size_state_cache(
+        entry_sizes, free_bytes, max_batch_size=limits.max_batch_size, kv_cache_tokens=settings.kv_cache_tokens
+    )
+    state_cache_bytes = (state_cache.num_slots + 1) * entry_sizes.state_bytes  # one slot is for padding rows
+    num_blocks = count_blocks(
+        block_bytes=entry_sizes.block_bytes,
+        free_bytes=free_bytes - state_cache_bytes,
+        default_bytes=context.device.usual_cache_bytes,
+        max_seq_len=model_info.max_total_tokens,
+        kv_cache_tokens=settings.kv_cache_tokens,
+    )
+    return Capacity(
+        num_blocks=num_blocks,
+        max_batch_size=state_cache.max_batch_size,
+        max_batch_tokens=limits.max_batch_tokens,
+        num_host_blocks=count_host_blocks(entry_sizes.block_bytes, settings.swap_space),
+        num_state_slots=state_cache.num_slots,
+        max_draft_tokens=settings.speculate,
+        draft_rows=limits.max_spec_step_tokens,
+    )
+
+
+def _registration(context: WorkerContext, weights_digest: str, numerics_id: str) -> RegisterRank:
+    parallel_group = context.parallel_group
+    return RegisterRank(
+        group=parallel_group.name,
+        rank=parallel_group.rank,
+        world_size=parallel_group.world_size,
+        weights_digest=weights_digest,
+        numerics_id=numerics_id,
+    )
+
+
+def _numerics_id(loader: WeightLoader) -> str:
+    """Everything that decides the bits of a result."""
+    hardware = f"{loader.backend.name} {loader.device.name}"
+    return f"{hardware} kv-{loader.kv_cache_dtype} {_weight_type(loader)} x{loader.parallel_group.world_size}"
+
+
+def _weight_type(loader: WeightLoader) -> str:
+    """Such as "bfloat16" or "bfloat16+int4"."""
+    dtype = str(loader.checkpoint.dtype).removeprefix("torch.")
+    return f"{dtype}+{loader.quantize}" if loader.quantize else dtype
+
+
+def _log_loaded(loader: WeightLoader, capacity: Capacity, entry_sizes: CacheEntrySizes, seconds: float) -> None:
+    num_kv_tokens = capacity.num_blocks * BLOCK_SIZE
+    other_caches = {"host_blocks": capacity.num_host_blocks, "states": capacity.num_state_slots}
     log.info(
         "loaded",
-        device=str(device.place),
-        backend=backend.name,
-        dtype=dtype,
-        threads=device.threads,
-        kv_blocks=blocks,
-        kv_tokens=blocks * BLOCK_SIZE,
-        kv_gib=round(blocks * block_bytes / GIB, 2),
-        full_length_requests=round(blocks * BLOCK_SIZE / card.max_total_tokens, 1),
-        **{name: count for name, count in (("host_blocks", capacity.num_host_blocks), ("states", states)) if count},
-        seconds=round(time.monotonic() - started, 1),
+        device=str(loader.device.place),
+        backend=loader.backend.name,
+        dtype=_weight_type(loader),
+        threads=loader.device.threads,
+        kv_blocks=capacity.num_blocks,
+        kv_tokens=num_kv_tokens,
+        kv_gib=round(capacity.num_blocks * entry_sizes.block_bytes / GIB, 2),
+        full_length_requests=round(num_kv_tokens / loader.max_seq_len, 1),
+        **{name: size for name, size in other_caches.items() if size},
+        seconds=round(seconds, 1),
     )
-    offer = RegisterRank(
-        group=ranks.name,
-        rank=ranks.rank,
-        world_size=ranks.world_size,
-        weights_digest="random" if card.random_weights else files.weights_digest(),
-        numerics_id=f"{backend.name} {device.name} kv-{settings.kv_cache_dtype} {dtype} x{ranks.world_size}",
-    )
-    return Loaded(welcome, runner, offer, capacity, graph_sizes)
-
-
-def _load_embedder(
-    welcome: Welcome, source: ModelSource, settings: WorkerSettings, device: Device, ranks: ParallelGroup
-) -> Loaded:
-    card, shared, files = welcome.model, welcome.settings, ModelFiles.matching(welcome.model, source)
-    unusable = {
-        "--tensor-parallel": ranks.world_size > 1,
-        "--load-format random": card.random_weights,
-        "--backend": settings.backend not in (None, "reference"),
-        "--kv-cache-tokens": settings.kv_cache_tokens,
-        "--cuda-graphs": settings.cuda_graphs,
-        "--quantize": settings.quantize,
-        "--kv-cache-dtype": settings.kv_cache_dtype != "auto",
-        "--swap-space": settings.swap_space,
-        "--speculate": settings.speculate,
-        "so small a --max-batch-tokens": (shared.max_batch_tokens or card.max_input_tokens) < card.max_input_tokens,
-    }
-    if flags := [flag for flag, given in unusable.items() if given]:
-        raise FatalError(f"{flags[0]} cannot be used with an embedding model")
-    embedder = Embedder(files, device, settings.dtype, source.trust_remote_code)
-    batch_size = shared.max_batch_size or device.batch_size
-    log.info("loaded", device=str(device.place), threads=device.threads)
-    capacity = Capacity(
-        num_blocks=batch_size * (card.max_total_tokens // BLOCK_SIZE + 2),  # there is no cache, so these never run out
-        max_batch_size=batch_size,
-        max_batch_tokens=shared.max_batch_tokens or max(device.batch_tokens, BATCH_TOKENS, card.max_input_tokens),
-    )
-    offer = RegisterRank(
-        group=ranks.name, rank=0, world_size=1, weights_digest=files.weights_digest(), numerics_id=device.name
-    )
-    return Loaded(welcome, embedder, offer, capacity, [])
-
-
-def _graph_sizes(settings: WorkerSettings, backend: Backend, ranks: ParallelGroup, most: int) -> list[int]:
-    usual = backend.graph_sizes() if ranks.capturable else None
-    if settings.cuda_graphs is None:
-        sizes = usual or []
-    else:
-        sizes = [size for size in map(int, settings.cuda_graphs.split(",")) if size]
-        if sizes and usual is None:
-            obstacle = f"the {backend.name} backend" if ranks.capturable else "tensor parallelism over gloo"
-            raise FatalError(f"--cuda-graphs cannot be used with {obstacle}")
-    return sorted({min(size, most) for size in sizes})

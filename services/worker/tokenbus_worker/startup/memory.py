@@ -1,74 +1,132 @@
-"""Whether the weights fit, and how many KV blocks, states and host blocks go beside them."""
+"""Whether the weights fit, and how many KV blocks, state slots and host blocks fit beside them."""
+
+from dataclasses import dataclass
 
 from tokenbus_common.errors import FatalError
 from tokenbus_common.machine import free_memory
 from tokenbus_common.protocol.steps import BLOCK_SIZE
+from tokenbus_worker.arithmetic import cdiv
+from tokenbus_worker.layers.interface import CacheTensors
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models.interface import ModelConfig
 
 GIB = 1 << 30
-CODE_BYTES = {"int4": 0.53, "int8": 1.03, "fp8": 1.03}  # for each weight, with its share of a scale, at least
+MIN_BYTES_PER_QUANTIZED_WEIGHT = {"int4": 0.53, "int8": 1.03, "fp8": 1.03}  # with the weight's share of a scale
+MIN_STATE_SLOTS = 2  # one for a running sequence and one for a snapshot
+NUM_EXTRA_SNAPSHOTS = 8  # beyond one snapshot for every running sequence
 
 
-def weight_bytes(family: ModelConfig, loader: WeightLoader) -> int:
-    code_type, backend = loader.quantize or loader.checkpoint.quant_type, loader.backend
-    each = CODE_BYTES[code_type] if code_type else loader.checkpoint.dtype.itemsize
-    if backend.name == "reference":  # it widens every weight
-        each = backend.dtype.itemsize
-    return int((loader.checkpoint.num_weights() or family.num_weights()) * each / loader.parallel_group.world_size)
+@dataclass(frozen=True)
+class CacheEntrySizes:
+    """What one KV block and one recurrent state take, over all layers."""
+
+    block_bytes: int
+    state_bytes: int
+
+    @classmethod
+    def of(cls, cache: CacheTensors) -> "CacheEntrySizes":
+        return cls(
+            block_bytes=sum(tensor[0].nbytes for tensor in cache.blocks),
+            state_bytes=sum(tensor[0].nbytes for tensor in cache.states),
+        )
 
 
-def check_weights_fit(weight_bytes: int, room: int) -> None:
-    if weight_bytes > room:
+@dataclass(frozen=True)
+class StateCacheSize:
+    num_slots: int
+    max_batch_size: int  # low enough to leave some of the slots for snapshots
+
+
+def estimate_weight_bytes(config: ModelConfig, loader: WeightLoader) -> int:
+    """A lower bound on the memory that this rank's weights take."""
+    quant_type = loader.quantize or loader.checkpoint.quant_type
+    bytes_per_weight: float
+    if loader.backend.name == "reference":  # this backend converts every weight to its activations' type
+        bytes_per_weight = loader.backend.dtype.itemsize
+    elif quant_type:
+        bytes_per_weight = MIN_BYTES_PER_QUANTIZED_WEIGHT[quant_type]
+    else:
+        bytes_per_weight = loader.checkpoint.dtype.itemsize
+    num_weights = loader.checkpoint.num_weights() or config.num_weights()
+    return int(num_weights * bytes_per_weight / loader.parallel_group.world_size)
+
+
+def check_weights_fit(weight_bytes: int, free_bytes: int) -> None:
+    if weight_bytes > free_bytes:
         raise FatalError(
-            f"the model does not fit: this rank's weights take {weight_bytes / GIB:.2f} GiB and "
-            f"{max(room, 0) / GIB:.2f} GiB is free for them. Raise --tensor-parallel or, on a GPU, "
+            f"the model does not fit: this rank's weights take {_gib(weight_bytes)} and "
+            f"{_gib(free_bytes)} is free for them. Raise --tensor-parallel or, on a GPU, "
             "--cuda-memory-fraction, or choose a smaller --dtype or --quantize"
         )
 
 
-def count_blocks(block_bytes: int, room: int, usual_bytes: int | None, longest: int, asked_tokens: int | None) -> int:
-    """`usual_bytes` of cache, more if the longest request needs it, and never more than there is room for."""
-    most = room // block_bytes - 1  # one is the spare
-    if asked_tokens:
-        blocks = -(-asked_tokens // BLOCK_SIZE)
-    else:
-        usual = usual_bytes // block_bytes if usual_bytes else most
-        blocks = max(1, min(most, max(usual, -(-longest // BLOCK_SIZE))))
-    if blocks > most:
-        raise FatalError(
-            f"the KV cache does not fit: {blocks * BLOCK_SIZE} tokens take {blocks * block_bytes / GIB:.2f} GiB, "
-            f"and the weights and the largest step leave {max(room, 0) / GIB:.2f} GiB. Lower --kv-cache-tokens or "
-            "--max-batch-tokens, or raise --tensor-parallel or, on a GPU, --cuda-memory-fraction"
-        )
-    return blocks
+def count_blocks(
+    *, block_bytes: int, free_bytes: int, default_bytes: int | None, max_seq_len: int, kv_cache_tokens: int | None
+) -> int:
+    """The size of the KV cache in blocks.
 
-
-def count_states(
-    block_bytes: int, state_bytes: int, room: int, batch_size: int, asked_tokens: int | None
-) -> tuple[int, int]:
-    """The places in the state cache, and the batch size that leaves some of them for snapshots.
-
-    They take up to half of the room, or whatever a KV cache of `asked_tokens` leaves.
+    Unless --kv-cache-tokens is given, the cache takes `default_bytes`, or more if one sequence of `max_seq_len` needs
+    more, or less if less is free. With no `default_bytes` it takes all that is free.
     """
+    max_blocks = free_bytes // block_bytes - 1  # one block is for padding rows
+    if kv_cache_tokens:
+        num_blocks = cdiv(kv_cache_tokens, BLOCK_SIZE)
+    else:
+        default_blocks = default_bytes // block_bytes if default_bytes else max_blocks
+        wanted_blocks = max(default_blocks, cdiv(max_seq_len, BLOCK_SIZE))
+        num_blocks = max(1, min(wanted_blocks, max_blocks))
+    _check_blocks_fit(num_blocks, block_bytes=block_bytes, free_bytes=free_bytes)
+    return num_blocks
+
+
+def size_state_cache(
+    entry_sizes: CacheEntrySizes, free_bytes: int, *, max_batch_size: int, kv_cache_tokens: int | None
+) -> StateCacheSize:
+    """A hybrid model's state cache takes up to half of the free memory, or whatever --kv-cache-tokens leaves."""
+    state_bytes = entry_sizes.state_bytes
     if not state_bytes:
-        return 0, batch_size
-    kv_bytes = (count_blocks(block_bytes, room, None, 0, asked_tokens) + 1) * block_bytes if asked_tokens else 0
-    share = room - kv_bytes if asked_tokens else room // 2
-    states = min(2 * batch_size + 8, share // state_bytes - 1)  # one is the spare
-    if states < 2:
-        rival, advice = ("--kv-cache-tokens", "Lower that, or raise") if asked_tokens else ("the KV cache", "Raise")
+        return StateCacheSize(num_slots=0, max_batch_size=max_batch_size)
+    if kv_cache_tokens:
+        num_blocks = cdiv(kv_cache_tokens, BLOCK_SIZE)
+        _check_blocks_fit(num_blocks, block_bytes=entry_sizes.block_bytes, free_bytes=free_bytes)
+        budget_bytes = free_bytes - (num_blocks + 1) * entry_sizes.block_bytes
+        advice = "--kv-cache-tokens. Lower that, or raise"
+    else:
+        budget_bytes = free_bytes // 2
+        advice = "the KV cache. Raise"
+
+    max_slots = budget_bytes // state_bytes - 1  # one slot is for padding rows
+    num_slots = min(2 * max_batch_size + NUM_EXTRA_SNAPSHOTS, max_slots)
+    if num_slots < MIN_STATE_SLOTS:
+        num_needed = MIN_STATE_SLOTS + 1
         raise FatalError(
-            f"the state cache does not fit: it needs 3 states, which take {3 * state_bytes / GIB:.2f} GiB, and "
-            f"{max(share, 0) / GIB:.2f} GiB is left beside the weights and {rival}. {advice} --tensor-parallel or, "
+            f"the state cache does not fit: it needs {num_needed} states, which take {_gib(num_needed * state_bytes)}, "
+            f"and {_gib(budget_bytes)} is left beside the weights and {advice} --tensor-parallel or, "
             "on a GPU, --cuda-memory-fraction"
         )
-    return states, min(batch_size, states * 2 // 3)
+    max_running = num_slots * 2 // 3  # at least a third of the slots stay for snapshots
+    return StateCacheSize(num_slots, max_batch_size=min(max_batch_size, max_running))
 
 
-def count_host_blocks(block_bytes: int, swap_gib: float) -> int:
-    if swap_gib * GIB > (free := free_memory()):
-        raise FatalError(f"--swap-space is {swap_gib:g} GiB, but the host has {free / GIB:.2f} GiB free")
-    if 0 < swap_gib * GIB < block_bytes:
-        raise FatalError(f"--swap-space is {swap_gib:g} GiB, which holds no block of {block_bytes} bytes")
-    return int(swap_gib * GIB) // block_bytes
+def count_host_blocks(block_bytes: int, swap_space_gib: float) -> int:
+    """The blocks of host memory for CPU offload."""
+    swap_bytes = swap_space_gib * GIB
+    free_bytes = free_memory()
+    if swap_bytes > free_bytes:
+        raise FatalError(f"--swap-space is {swap_space_gib:g} GiB, but the host has {_gib(free_bytes)} free")
+    if 0 < swap_bytes < block_bytes:
+        raise FatalError(f"--swap-space is {swap_space_gib:g} GiB, which holds no block of {block_bytes} bytes")
+    return int(swap_bytes) // block_bytes
+
+
+def _check_blocks_fit(num_blocks: int, block_bytes: int, free_bytes: int) -> None:
+    if (num_blocks + 1) * block_bytes > free_bytes:  # one block is for padding rows
+        raise FatalError(
+            f"the KV cache does not fit: {num_blocks * BLOCK_SIZE} tokens take {_gib(num_blocks * block_bytes)}, "
+            f"and the weights and the largest step leave {_gib(free_bytes)}. Lower --kv-cache-tokens or "
+            "--max-batch-tokens, or raise --tensor-parallel or, on a GPU, --cuda-memory-fraction"
+        )
+
+
+def _gib(num_bytes: int) -> str:
+    return f"{max(num_bytes, 0) / GIB:.2f} GiB"

@@ -1,4 +1,4 @@
-"""The check at start-up that a backend agrees with `reference`, on a small model with the real one's heads."""
+"""The check at start-up that a backend agrees with `reference`, on a tiny model with the real model's heads."""
 
 from dataclasses import replace
 
@@ -18,54 +18,82 @@ from tokenbus_worker.weights.checkpoint import RandomCheckpoint
 from tokenbus_worker.weights.quantization.grouping import regroup
 from tokenbus_worker.weights.quantization.weight import GROUP_SIZES, Weight
 
-LENGTHS = [2, 17, 70]  # within a block, across its edge, and over several
-VOCABULARY, BLOCKS = 304, 8
-DRAWS = [[0, 0, 1, 0, 0], [0.7, 5, 1, 0, 0.6], [1.2, 0, 0.2, 0.05, 0.3]]
-TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}  # of the relative error of the logits
-KV_TOLERANCE = {"auto": 0, "int8": 1e-2, "fp8": 5e-2}  # more, since a value may round to the neighbouring code
+PROMPT_LENS = [2, 17, 70]  # within a block, across a block's edge, and over several blocks
+VOCAB_SIZE = 304
+NUM_BLOCKS = 8
+SAMPLING_PARAMS = [  # for every prompt: temperature, top_k, top_p, min_p, uniform
+    [0, 0, 1, 0, 0],
+    [0.7, 5, 1, 0, 0.6],
+    [1.2, 0, 0.2, 0.05, 0.3],
+]
+# The relative error that the logits may have. An 8-bit KV cache adds to it, as a value may round to the next code.
+TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+KV_CACHE_TOLERANCE = {"auto": 0, "int8": 1e-2, "fp8": 5e-2}
+ADVICE = "--disable-custom-kernels serves without them"
 
 
-class _RandomFp8(RandomCheckpoint):
-    """--quantize has no FP8 to stand in for a published checkpoint's."""
+class _RandomFp8Checkpoint(RandomCheckpoint):
+    """Stands in for an FP8 checkpoint, since --quantize cannot make FP8 weights."""
 
-    def linear(self, name: str, outputs: int, inputs: int) -> Weight:
-        weight = self.tensor(f"{name}.weight", (outputs, inputs))
-        if outputs == VOCABULARY:  # publishers leave the embedding and the output head alone
+    def linear(self, name: str, out_features: int, in_features: int) -> Weight:
+        weight = self.tensor(f"{name}.weight", (out_features, in_features))
+        if out_features == VOCAB_SIZE:  # published checkpoints leave the embedding and the LM head unquantized
             return weight
-        owners = torch.arange(inputs) // max(GROUP_SIZES)
-        peaks = torch.stack([group.abs().amax(1) for group in weight.float().split(max(GROUP_SIZES), 1)], 1)
-        scales = peaks / torch.finfo(torch.float8_e4m3fn).max
-        codes = (weight / scales[:, owners]).to(torch.float8_e4m3fn).view(torch.uint8)
-        return regroup("fp8", codes, scales, None, owners)
+        group_size = max(GROUP_SIZES)
+        group_of_column = torch.arange(in_features) // group_size
+        groups = weight.float().split(group_size, dim=1)
+        absmax = torch.stack([group.abs().amax(dim=1) for group in groups], dim=1)
+        scales = absmax / torch.finfo(torch.float8_e4m3fn).max
+        codes = (weight / scales[:, group_of_column]).to(torch.float8_e4m3fn).view(torch.uint8)
+        return regroup("fp8", codes, scales, None, group_of_column)
 
 
-def check_kernels(family: ModelConfig, real: WeightLoader) -> float:
-    """Returns the relative error of the logits, unless that is too large."""
-    device, small, published = real.device, family.tiny_config(VOCABULARY), real.checkpoint.quant_type
-    ours = WeightLoader(
-        (_RandomFp8 if published == "fp8" else RandomCheckpoint)(real.checkpoint.dtype, torch.device("cpu")),
-        real.backend,
-        ParallelGroup(RankSettings(), device.collectives),
-        device,
-        max(LENGTHS),
-        real.quantize if published in (None, "fp8") else published,
-        real.kv_cache_dtype,
-    )
-    oracle = replace(ours, backend=ReferenceBackend(device, torch.float32))
-    got, expected = (_logits(small, loader) for loader in (ours, oracle))
-    error = float((got - expected).norm() / expected.norm())
-    advice = "--disable-custom-kernels serves without them"
-    if not error < TOLERANCE[real.backend.dtype] + KV_TOLERANCE[real.kv_cache_dtype]:
-        raise FatalError(f"the {real.backend.name} kernels differ from `reference` by {error:.2%}; {advice}")
-    draws = device.upload(np.array(DRAWS, np.float32))
-    if not torch.equal(real.backend.sample(expected, draws), oracle.backend.sample(expected, draws)):
-        raise FatalError(f"the {real.backend.name} kernels sample other tokens than `reference`; {advice}")
+def check_kernels(config: ModelConfig, loader: WeightLoader) -> float:
+    """Refuse the loader's backend if its logits or samples are wrong. Returns the relative error of the logits."""
+    backend = loader.backend
+    reference = ReferenceBackend(loader.device, torch.float32)
+    tiny_config = config.tiny_config(VOCAB_SIZE)
+    tiny_loader = _random_weight_loader(loader)
+    logits = _decode_logits(tiny_config, tiny_loader)
+    expected_logits = _decode_logits(tiny_config, replace(tiny_loader, backend=reference))
+
+    error = float((logits - expected_logits).norm() / expected_logits.norm())
+    tolerance = TOLERANCE[backend.dtype] + KV_CACHE_TOLERANCE[loader.kv_cache_dtype]
+    if not error < tolerance:  # written so that NaN fails too
+        raise FatalError(f"the {backend.name} kernels differ from `reference` by {error:.2%}; {ADVICE}")
+
+    params = loader.device.upload(np.array(SAMPLING_PARAMS, np.float32))
+    if not torch.equal(backend.sample(expected_logits, params), reference.sample(expected_logits, params)):
+        raise FatalError(f"the {backend.name} kernels sample other tokens than `reference`; {ADVICE}")
     return error
 
 
-def _logits(family: ModelConfig, loader: WeightLoader) -> Tensor:
-    runner = ModelRunner(loader, family.build(loader), len(LENGTHS), SharedSettings())
-    runner.allocate(BLOCKS, BLOCKS)
-    *_, logits = (runner.compute(step)[-1] for step in dummy_steps(LENGTHS, VOCABULARY, BLOCKS))
+def _random_weight_loader(loader: WeightLoader) -> WeightLoader:
+    """A loader of random weights on a single rank, with the same backend and types as `loader`."""
+    checkpoint_quant_type = loader.checkpoint.quant_type
+    checkpoint_class = RandomCheckpoint
+    quantize = loader.quantize
+    if checkpoint_quant_type == "fp8":
+        checkpoint_class = _RandomFp8Checkpoint
+    elif checkpoint_quant_type is not None:
+        quantize = checkpoint_quant_type
+    return WeightLoader(
+        checkpoint=checkpoint_class(loader.checkpoint.dtype, torch.device("cpu")),
+        backend=loader.backend,
+        parallel_group=ParallelGroup(RankSettings(), loader.device.collectives),
+        device=loader.device,
+        max_seq_len=max(PROMPT_LENS),
+        quantize=quantize,
+        kv_cache_dtype=loader.kv_cache_dtype,
+    )
+
+
+def _decode_logits(config: ModelConfig, loader: WeightLoader) -> Tensor:
+    """The logits of a decode step after a prefill, with a row for every prompt."""
+    runner = ModelRunner(loader, config.build(loader), max_batch_size=len(PROMPT_LENS), settings=SharedSettings())
+    runner.allocate_cache(num_blocks=NUM_BLOCKS, num_state_slots=NUM_BLOCKS)
+    prefill, decode = dummy_steps(PROMPT_LENS, vocab_size=VOCAB_SIZE, num_blocks=NUM_BLOCKS)
+    runner.compute(prefill)
+    _, logits = runner.compute(decode)
     assert logits is not None
     return logits

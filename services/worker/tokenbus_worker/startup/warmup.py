@@ -1,40 +1,72 @@
-"""Made-up steps, for checking, measuring and warming a worker up before any request comes."""
+"""Dummy steps, which check a worker's kernels, warm them up and profile memory before any request comes."""
 
 import itertools
-from collections.abc import Iterator
 
+from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.protocol.request import SamplingParams
 from tokenbus_common.protocol.steps import BLOCK_SIZE, NewSequence, Step
+from tokenbus_worker.arithmetic import cdiv
+from tokenbus_worker.runner.model_runner import ModelRunner
+from tokenbus_worker.startup.limits import BatchLimits
 
-DEMANDING = SamplingParams(temperature=0.8, top_k=40, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1}, seed=0)
+# These parameters take the costly paths of sampling.
+DUMMY_SAMPLING = SamplingParams(temperature=0.8, top_k=40, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1}, seed=0)
+WARMUP_PROMPT_LENS = (2, 40)  # some kernels have one form for few tokens and another for many
+MIN_PROMPT_LEN = 2  # one token for the prefill step and one for the decode step
+TOKEN_ID_STRIDE = 7919  # a prime, which spreads a prompt's tokens over the vocabulary
 
 
-def dummy_steps(
-    lengths: list[int], vocabulary: int, blocks: int, sampling: SamplingParams = DEMANDING
-) -> Iterator[Step]:
-    """Prompts of these lengths but for their last tokens, and then those. They share that many blocks and states."""
-    numbers = itertools.cycle(reversed(range(blocks)))
-    joins = [
-        NewSequence(
-            sequence_id=sequence,
-            token_ids=[(sequence + 7919 * position) % vocabulary for position in range(length)],
-            num_prompt_tokens=length,
-            num_computed_tokens=0,
-            block_table=list(itertools.islice(numbers, -(-length // BLOCK_SIZE))),
-            sampling=sampling,
-            stop_token_ids=[],
-            state_slot=sequence % blocks,
+def warm_up(runner: ModelRunner, model_info: ModelInfo) -> None:
+    for prompt_len in WARMUP_PROMPT_LENS:
+        _run_dummy_batch(runner, model_info, batch_size=1, prompt_len=prompt_len)
+
+
+def run_largest_step(runner: ModelRunner, model_info: ModelInfo, limits: BatchLimits) -> None:
+    """The profile run: a full batch, whose prefill takes the whole token budget."""
+    prefill_len = cdiv(limits.max_batch_tokens, limits.max_batch_size)
+    _run_dummy_batch(runner, model_info, batch_size=limits.max_batch_size, prompt_len=prefill_len + 1)
+
+
+def dummy_steps(prompt_lens: list[int], vocab_size: int, num_blocks: int) -> tuple[Step, Step]:
+    """A prefill step for all but the last token of every prompt, and a decode step for the last tokens.
+
+    The sequences use `num_blocks` blocks and as many state slots, and share them if there are too few.
+    """
+    block_ids = itertools.cycle(reversed(range(num_blocks)))
+    new_sequences = []
+    for sequence_id, prompt_len in enumerate(prompt_lens):
+        token_ids = [(sequence_id + TOKEN_ID_STRIDE * position) % vocab_size for position in range(prompt_len)]
+        new_sequences.append(
+            NewSequence(
+                sequence_id=sequence_id,
+                token_ids=token_ids,
+                num_prompt_tokens=prompt_len,
+                num_computed_tokens=0,
+                block_table=list(itertools.islice(block_ids, cdiv(prompt_len, BLOCK_SIZE))),
+                sampling=DUMMY_SAMPLING,
+                stop_token_ids=[],
+                state_slot=sequence_id % num_blocks,
+            )
         )
-        for sequence, length in enumerate(lengths)
-    ]
-    everyone = list(range(len(lengths)))
-    for number, counts in enumerate([[length - 1 for length in lengths], [1] * len(lengths)]):
-        yield Step(
-            number=number,
-            removed_ids=[],
-            new_sequences=[] if number else joins,
-            new_block_owners=[],
-            new_blocks=[],
-            sequence_ids=everyone,
-            num_scheduled_tokens=counts,
-        )
+    prefill = _step(0, new_sequences, num_scheduled_tokens=[prompt_len - 1 for prompt_len in prompt_lens])
+    decode = _step(1, new_sequences=[], num_scheduled_tokens=[1] * len(prompt_lens))
+    return prefill, decode
+
+
+def _step(number: int, new_sequences: list[NewSequence], num_scheduled_tokens: list[int]) -> Step:
+    return Step(
+        number=number,
+        removed_ids=[],
+        new_sequences=new_sequences,
+        new_block_owners=[],
+        new_blocks=[],
+        sequence_ids=list(range(len(num_scheduled_tokens))),
+        num_scheduled_tokens=num_scheduled_tokens,
+    )
+
+
+def _run_dummy_batch(runner: ModelRunner, model_info: ModelInfo, batch_size: int, prompt_len: int) -> None:
+    prompt_len = max(MIN_PROMPT_LEN, min(prompt_len, model_info.max_total_tokens - 1))
+    for step in dummy_steps([prompt_len] * batch_size, vocab_size=model_info.vocab_size, num_blocks=1):
+        runner.launch(step).wait_result()
+    runner.clear_sequences()

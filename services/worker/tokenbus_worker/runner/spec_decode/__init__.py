@@ -1,1 +1,1 @@
-"""Speculation, and the drafters that guess tokens for it."""
+"""Speculative decoding, and the drafters that propose tokens for it."""

@@ -1,8 +1,7 @@
-"""Which sequences draft in a step, and how far. It goes by tokens alone, so all ranks decide alike."""
+"""Which sequences get draft tokens in a step, and how many. Only tokens decide that, so all ranks decide alike."""
 
 from collections import deque
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
@@ -10,102 +9,125 @@ from tokenbus_common.protocol.steps import Step
 from tokenbus_worker.batching.slots import SlotTable
 from tokenbus_worker.devices.interface import Device
 from tokenbus_worker.runner.in_flight import InFlightStep
+from tokenbus_worker.runner.spec_decode.drafter import Drafter, DraftRequest
 
-LONGEST_PAUSE = 64  # steps
-
-
-@dataclass(frozen=True)
-class DraftRequest:
-    slot: int
-    tokens: str  # so far, a character for each, since strings are quick to search
-    most: int
-
-
-class Drafter(Protocol):
-    def __call__(self, wishes: list[DraftRequest], rows: int) -> list[list[int]]:
-        """What may follow for each, with no more than `rows` tokens in all."""
+INITIAL_DRAFT_LEN = 4
+MAX_BACKOFF_STEPS = 64
 
 
 @dataclass
-class _Record:
-    tokens: str
-    reach: int  # the length of its next draft
-    misses: int = 0  # drafts in a row of which nothing was accepted
-    pause: int = 0
+class _DraftState:
+    """One sequence's tokens, and how well its drafts have done."""
 
-    def note(self, drafted: int, accepted: int) -> None:
-        self.reach = max(self.reach, 2 * drafted) if accepted == drafted else max(accepted + 1, self.reach // 2)
-        self.misses = 0 if accepted else self.misses + 1
-        self.pause = min(LONGEST_PAUSE, 2**self.misses // 2 - 1) if self.misses > 1 else 0
+    context: str  # as in `DraftRequest`
+    draft_len: int = INITIAL_DRAFT_LEN
+    num_misses: int = 0  # consecutive drafts of which no token was accepted
+    backoff_steps: int = 0  # steps to sit out before the next draft
+
+    def adapt(self, num_drafted: int, num_accepted: int) -> None:
+        """Lengthen drafts that are accepted whole, shorten others, and back off exponentially after misses."""
+        if num_accepted == num_drafted:
+            self.draft_len = max(self.draft_len, 2 * num_drafted)
+        else:
+            self.draft_len = max(num_accepted + 1, self.draft_len // 2)
+        if num_accepted:
+            self.num_misses = 0
+            self.backoff_steps = 0
+        else:
+            self.num_misses += 1
+            self.backoff_steps = min(MAX_BACKOFF_STEPS, 2 ** (self.num_misses - 1) - 1)
 
 
 class SpecDecoder:
-    def __init__(self, device: Device, slots: SlotTable, drafter: Drafter, rows: int) -> None:
-        """Drafts fill a step up to that many rows."""
-        self._device, self._slots, self._drafter, self.rows = device, slots, drafter, rows
-        self._records: dict[int, _Record] = {}  # by sequence
-        self._unread: deque[InFlightStep] = deque()
+    """For every step, call `update`, then `propose`, and `track` once the step is launched."""
+
+    def __init__(self, device: Device, slot_table: SlotTable, drafter: Drafter, max_step_tokens: int) -> None:
+        self.max_step_tokens = max_step_tokens  # draft tokens fill a step up to this size
+        self._device = device
+        self._slot_table = slot_table
+        self._drafter = drafter
+        self._states: dict[int, _DraftState] = {}  # by sequence id
+        self._unread_steps: deque[InFlightStep] = deque()
 
     def clear(self) -> None:
-        self._records.clear()
-        self._unread.clear()
+        self._states.clear()
+        self._unread_steps.clear()
 
-    def watch(self, flight: InFlightStep) -> None:
-        self._unread.append(flight)
+    def track(self, in_flight: InFlightStep) -> None:
+        self._unread_steps.append(in_flight)
 
-    def catch_up(self, step: Step) -> None:
-        """Drafts follow from the last tokens, and a sequence goes on from where its last draft went wrong."""
-        while self._unread and (self._unread[-1].drafts or self._may_draft(step) or self._unread[0].done()):
-            self._read(self._unread.popleft())
-        for sequence in step.removed_ids:
-            self._records.pop(sequence, None)
-        for join in step.new_sequences:
-            if not join.grammar:  # its masks follow from tokens that stand
-                self._records[join.sequence_id] = _Record("".join(map(chr, join.token_ids)), reach=4)
+    def update(self, step: Step) -> None:
+        """Read the results of earlier steps, then remove and add the sequences that `step` lists."""
+        while self._unread_steps and self._should_read_before(step):
+            self._read_result(self._unread_steps.popleft())
+        for sequence_id in step.removed_ids:
+            self._states.pop(sequence_id, None)
+        for new in step.new_sequences:
+            if not new.grammar:  # a grammar's bitmask can follow from accepted tokens only
+                self._states[new.sequence_id] = _DraftState(context="".join(map(chr, new.token_ids)))
 
-    def draft(self, step: Step) -> dict[int, list[int]]:
-        wishes = {}
-        for sequence, most in step.max_draft_tokens.items():
-            if (record := self._records.get(sequence)) and record.pause:
-                record.pause -= 1
-            elif record:
-                wishes[sequence] = DraftRequest(
-                    self._slots.sequences[sequence].slot, record.tokens, min(most, record.reach)
-                )
-        if not wishes or (rows := self.rows - sum(step.num_scheduled_tokens)) <= 0:
+    def propose(self, step: Step) -> dict[int, list[int]]:
+        """The draft token ids by sequence id. They are written into the sequences' slots as well."""
+        requests = self._collect_requests(step)
+        if not requests:
             return {}
-        drafts = dict(zip(wishes, self._drafter(list(wishes.values()), rows), strict=True))
-        cells = [
-            (wish.slot, position, token)
-            for sequence, wish in wishes.items()
-            for position, token in enumerate(drafts[sequence], len(wish.tokens))
-        ]
-        if cells:
-            slots, positions, tokens = np.array(cells).T
-            self._slots.write(slots, positions, self._device.upload(tokens.astype(np.int32)))
-        return {sequence: draft for sequence, draft in drafts.items() if draft}
+        token_budget = self.max_step_tokens - sum(step.num_scheduled_tokens)
+        if token_budget <= 0:
+            return {}
+        request_list = list(requests.values())
+        drafts = self._drafter(request_list, token_budget)
+        self._write_drafts(request_list, drafts)
+        return {sequence_id: draft for sequence_id, draft in zip(requests, drafts, strict=True) if draft}
+
+    def _collect_requests(self, step: Step) -> dict[int, DraftRequest]:
+        """By sequence id. A sequence that is backing off counts this step off instead."""
+        requests = {}
+        for sequence_id, max_draft_tokens in step.max_draft_tokens.items():
+            state = self._states.get(sequence_id)
+            if state is None:
+                continue
+            if state.backoff_steps:
+                state.backoff_steps -= 1
+                continue
+            slot = self._slot_table.sequences[sequence_id].slot
+            requests[sequence_id] = DraftRequest(slot, state.context, max_tokens=min(max_draft_tokens, state.draft_len))
+        return requests
+
+    def _write_drafts(self, requests: list[DraftRequest], drafts: list[list[int]]) -> None:
+        writes = []
+        for request, draft in zip(requests, drafts, strict=True):
+            for position, token_id in enumerate(draft, start=len(request.context)):
+                writes.append((request.slot, position, token_id))
+        if writes:
+            slots, positions, token_ids = np.array(writes).T
+            self._slot_table.write_token_ids(slots, positions, self._device.upload(token_ids.astype(np.int32)))
+
+    def _should_read_before(self, step: Step) -> bool:
+        """Reading a result waits for the device, so an unfinished step is read only if `step` depends on it."""
+        if self._unread_steps[-1].draft_token_ids:  # a sequence continues from its first rejected draft token
+            return True
+        if self._may_draft(step):  # a draft follows from the latest tokens
+            return True
+        return self._unread_steps[0].done()
 
     def _may_draft(self, step: Step) -> bool:
-        """Alike on all ranks: only a flight with drafts sets a pause, and each of those is read by the next step."""
-        records = map(self._records.get, step.max_draft_tokens)
-        return sum(step.num_scheduled_tokens) < self.rows and any(record and not record.pause for record in records)
+        """The same on all ranks: only a step with drafts sets a backoff, and the next step always reads such a step."""
+        if sum(step.num_scheduled_tokens) >= self.max_step_tokens:
+            return False
+        states = map(self._states.get, step.max_draft_tokens)
+        return any(state is not None and state.backoff_steps == 0 for state in states)
 
-    def _read(self, flight: InFlightStep) -> None:
-        accepted = dict.fromkeys(flight.drafts, -1)
-        for row, token in flight.valid.items():
-            if record := self._records.get(sequence := flight.sequences[row].id):
-                record.tokens += chr(token)
-            if sequence in accepted:
-                accepted[sequence] += 1
-        for sequence, draft in flight.drafts.items():
-            self._records[sequence].note(len(draft), accepted[sequence])
-            self._slots.computed[self._slots.sequences[sequence].slot] -= len(draft) - accepted[sequence]
+    def _read_result(self, in_flight: InFlightStep) -> None:
+        num_new_tokens = dict.fromkeys(in_flight.draft_token_ids, 0)  # by the id of a sequence that had a draft
+        for row, token_id in in_flight.accepted_token_ids.items():
+            sequence_id = in_flight.sequences[row].id
+            if state := self._states.get(sequence_id):
+                state.context += chr(token_id)
+            if sequence_id in num_new_tokens:
+                num_new_tokens[sequence_id] += 1
 
-
-def share_rows(wanted: list[int], rows: int) -> list[int]:
-    """A draft's first token is its likeliest, so all get one before any gets two."""
-    given = [0] * len(wanted)
-    turns = [index for depth in range(max(wanted)) for index, most in enumerate(wanted) if depth < most]
-    for index in turns[:rows]:
-        given[index] += 1
-    return given
+        for sequence_id, draft in in_flight.draft_token_ids.items():
+            num_accepted = num_new_tokens[sequence_id] - 1  # a sequence gets one token even if its draft is rejected
+            self._states[sequence_id].adapt(num_drafted=len(draft), num_accepted=num_accepted)
+            slot = self._slot_table.sequences[sequence_id].slot
+            self._slot_table.num_computed_tokens[slot] -= len(draft) - num_accepted

@@ -1,34 +1,48 @@
-"""Drafting with a smaller model. Its KV lies in the same blocks, so caching, swapping and recovery cover it too."""
+"""Drafting with a smaller model.
+
+The draft model's KV cache uses the target model's block tables, so prefix caching, CPU offload and recovery cover both.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
+from tokenbus_worker.backends.batch import Ints
 from tokenbus_worker.batching.graphs import GraphRunner
-from tokenbus_worker.runner.spec_decode.decoder import DraftRequest, share_rows
+from tokenbus_worker.runner.spec_decode.drafter import DraftRequest, split_token_budget
 from tokenbus_worker.sampling.sampler import Sampler
 
 
 @dataclass(frozen=True)
 class DraftModel:
-    graphs: GraphRunner
-    sampler: Sampler  # with the same random numbers, like distributions mostly give the same token
-    vocabulary: int  # of the served model; either may be padded further than the other
+    graph_runner: GraphRunner
+    sampler: Sampler  # the target model's: with the same random numbers, similar distributions mostly give one token
+    target_vocab_size: int
 
-    def __call__(self, wishes: list[DraftRequest], rows: int) -> list[list[int]]:
-        counts = np.array(share_rows([wish.most for wish in wishes], rows))
-        slots, lengths = np.array([(wish.slot, len(wish.tokens)) for wish in wishes]).T
-        owners, tokens = [], []
-        for depth in range(counts.max()):
-            going = np.flatnonzero(counts > depth)
-            positions = lengths[going] + depth
-            logits = self.graphs.model.logits(self.graphs.run(slots[going], positions - 1, np.ones_like(going)))
-            if missing := self.vocabulary - logits.shape[1]:
-                logits = torch.nn.functional.pad(logits, (0, missing), value=-torch.inf)
-            owners += going.tolist()
-            tokens.append(self.sampler.draw(logits, slots[going], positions))
-        drafts: list[list[int]] = [[] for _ in wishes]
-        for owner, token in zip(owners, torch.cat(tokens).tolist(), strict=True):
-            drafts[owner].append(token)
+    def __call__(self, requests: list[DraftRequest], token_budget: int) -> list[list[int]]:
+        draft_lens = np.array(split_token_budget([request.max_tokens for request in requests], token_budget))
+        slots, context_lens = np.array([(request.slot, len(request.context)) for request in requests]).T
+        request_indices = []  # for every sampled token
+        token_ids = []
+        for depth in range(draft_lens.max()):
+            active = np.flatnonzero(draft_lens > depth)
+            request_indices += active.tolist()
+            token_ids.append(self._decode(slots[active], positions=context_lens[active] + depth))
+
+        drafts: list[list[int]] = [[] for _ in requests]
+        for index, token_id in zip(request_indices, torch.cat(token_ids).tolist(), strict=True):
+            drafts[index].append(token_id)
         return drafts
+
+    def _decode(self, slots: Ints, positions: Ints) -> Tensor:
+        """Sample the tokens at these positions of these slots."""
+        hidden_states = self.graph_runner.forward(slots, positions - 1, query_lens=np.ones_like(slots))
+        logits = self.graph_runner.model.logits(hidden_states)
+        # Either model may pad its vocabulary further than the other. Negative padding cuts the surplus off.
+        padding = self.target_vocab_size - logits.shape[1]
+        if padding:
+            logits = F.pad(logits, (0, padding), value=-torch.inf)
+        return self.sampler.sample_into_slots(logits, slots, positions)

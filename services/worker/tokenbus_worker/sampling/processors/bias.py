@@ -1,29 +1,47 @@
-"""The steps that add to the logits of listed tokens: logit_bias, and min_tokens."""
+"""The logits processors that add to the logits of listed tokens: `logit_bias` and `min_tokens`."""
 
 import math
 
 import numpy as np
 from torch import Tensor
 
+from tokenbus_worker.batching.slots import Sequence
 from tokenbus_worker.devices.interface import Device
-from tokenbus_worker.sampling.processors.interface import LogitsProcessor, Row
+from tokenbus_worker.sampling.processors.interface import LogitsProcessor, LogitsRow
 
 
-def _bias(logits: Tensor, rows: list[Row], _tokens: Tensor, device: Device) -> None:
-    _add(logits, [(row.index, *entry) for row in rows for entry in row.sequence.sampling.logit_bias.items()], device)
+class LogitBiasProcessor(LogitsProcessor):
+    def applies_to(self, sequence: Sequence) -> bool:
+        return bool(sequence.sampling.logit_bias)
+
+    def apply(self, logits: Tensor, rows: list[LogitsRow], token_ids: Tensor) -> None:
+        entries = []
+        for row in rows:
+            for token_id, bias in row.sequence.sampling.logit_bias.items():
+                entries.append((row.index, token_id, bias))
+        _add_biases(logits, entries, self._device)
 
 
-def _hold_stop_tokens_off(logits: Tensor, rows: list[Row], _tokens: Tensor, device: Device) -> None:
-    early = [row for row in rows if row.position - row.sequence.prompt_length < row.sequence.sampling.min_tokens]
-    _add(logits, [(row.index, token, -math.inf) for row in early for token in row.sequence.stop_tokens], device)
+class MinTokensProcessor(LogitsProcessor):
+    """Bans a sequence's stop tokens until its output has `min_tokens` tokens."""
+
+    def applies_to(self, sequence: Sequence) -> bool:
+        return sequence.sampling.min_tokens > 0
+
+    def apply(self, logits: Tensor, rows: list[LogitsRow], token_ids: Tensor) -> None:
+        entries = []
+        for row in rows:
+            num_output_tokens = row.position - row.sequence.num_prompt_tokens
+            if num_output_tokens < row.sequence.sampling.min_tokens:
+                for token_id in row.sequence.stop_token_ids:
+                    entries.append((row.index, token_id, -math.inf))
+        _add_biases(logits, entries, self._device)
 
 
-def _add(logits: Tensor, entries: list[tuple[int, int, float]], device: Device) -> None:
-    if entries:
-        rows, tokens, amounts = zip(*entries, strict=True)
-        places = device.upload(np.array([rows, tokens]))
-        logits[places[0], places[1]] += device.upload(np.array(amounts, np.float32))
-
-
-LOGIT_BIAS = LogitsProcessor(lambda sequence: bool(sequence.sampling.logit_bias), _bias)
-MIN_TOKENS = LogitsProcessor(lambda sequence: sequence.sampling.min_tokens > 0, _hold_stop_tokens_off)
+def _add_biases(logits: Tensor, entries: list[tuple[int, int, float]], device: Device) -> None:
+    """An entry is (row index, token id, bias)."""
+    if not entries:
+        return
+    row_indices, token_ids, biases = zip(*entries, strict=True)
+    indices = device.upload(np.array([row_indices, token_ids]))
+    logits[indices[0], indices[1]] += device.upload(np.array(biases, np.float32))

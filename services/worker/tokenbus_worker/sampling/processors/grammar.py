@@ -1,24 +1,45 @@
-"""The step that leaves only the tokens that a sequence's grammar allows."""
+"""The logits processor for structured outputs, which leaves only the tokens that a sequence's grammar allows."""
+
+from itertools import islice
 
 import numpy as np
 from torch import Tensor
 
 from tokenbus_worker.backends.interface import Backend
+from tokenbus_worker.batching.slots import Sequence
 from tokenbus_worker.devices.interface import Device
-from tokenbus_worker.sampling.processors.interface import LogitsProcessor, Row
+from tokenbus_worker.sampling.processors.interface import LogitsProcessor, LogitsRow
 
 
-def grammar(backend: Backend) -> LogitsProcessor:
-    """The one step that waits for the device: a mask follows from the last token, and is worked out on the host."""
+class GrammarProcessor(LogitsProcessor):
+    """Waits for the device, because a bitmask depends on the last token and is computed on the host."""
 
-    def mask(logits: Tensor, rows: list[Row], tokens: Tensor, device: Device) -> None:
-        guides = [guide for row in rows if (guide := row.sequence.grammar)]
-        unseen = [range(guide.position, row.position) for guide, row in zip(guides, rows, strict=True)]
-        places = [(row.sequence.slot, position) for row, own in zip(rows, unseen, strict=True) for position in own]
-        fresh = iter(tokens[tuple(device.upload(np.array(places).T.copy()))].tolist() if places else ())
-        masks = [guide.allowed_after([next(fresh) for _ in own]) for guide, own in zip(guides, unseen, strict=True)]
-        backend.apply_token_bitmask(
-            logits, device.upload(np.array([row.index for row in rows])), device.upload(np.stack(masks))
-        )
+    def __init__(self, device: Device, backend: Backend) -> None:
+        super().__init__(device)
+        self._backend = backend
 
-    return LogitsProcessor(lambda sequence: sequence.grammar is not None, mask)
+    def applies_to(self, sequence: Sequence) -> bool:
+        return sequence.grammar is not None
+
+    def apply(self, logits: Tensor, rows: list[LogitsRow], token_ids: Tensor) -> None:
+        unconsumed_token_ids = iter(self._read_unconsumed_token_ids(rows, token_ids))
+        bitmasks = []
+        for row in rows:
+            grammar = row.sequence.grammar
+            assert grammar
+            num_unconsumed = row.position - grammar.position
+            bitmasks.append(grammar.advance(list(islice(unconsumed_token_ids, num_unconsumed))))
+        row_indices = self._device.upload(np.array([row.index for row in rows]))
+        self._backend.apply_token_bitmask(logits, row_indices, self._device.upload(np.stack(bitmasks)))
+
+    def _read_unconsumed_token_ids(self, rows: list[LogitsRow], token_ids: Tensor) -> list[int]:
+        """The tokens that the grammars have not consumed yet, row after row, in one read from the device."""
+        indices = []
+        for row in rows:
+            assert row.sequence.grammar
+            for position in range(row.sequence.grammar.position, row.position):
+                indices.append((row.sequence.slot, position))
+        if not indices:
+            return []
+        slots, positions = self._device.upload(np.array(indices).T.copy())
+        return token_ids[slots, positions].tolist()

@@ -1,6 +1,6 @@
-"""What a logits step is given."""
+"""The interface of a logits processor."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -10,15 +10,20 @@ from tokenbus_worker.devices.interface import Device
 
 
 @dataclass(frozen=True)
-class Row:
-    index: int  # in the logits
+class LogitsRow:
+    index: int  # into the logits
     sequence: Sequence
-    position: int  # of the token to be chosen
+    position: int  # of the token to be sampled
 
 
-@dataclass(frozen=True)
-class LogitsProcessor:
-    """`apply(logits, rows, tokens, device)` changes its rows in place."""
+class LogitsProcessor(ABC):
+    def __init__(self, device: Device) -> None:
+        self._device = device
 
-    wanted: Callable[[Sequence], bool]
-    apply: Callable[[Tensor, list[Row], Tensor, Device], None]
+    @abstractmethod
+    def applies_to(self, sequence: Sequence) -> bool:
+        """Asked once, when the sequence is added."""
+
+    @abstractmethod
+    def apply(self, logits: Tensor, rows: list[LogitsRow], token_ids: Tensor) -> None:
+        """Change these rows of `logits` in place. `token_ids` is the slot table's, [slot, position]."""

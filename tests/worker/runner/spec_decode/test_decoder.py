@@ -1,0 +1,59 @@
+"""When speculative decoding makes a step wait for the result of the step before."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from tokenbus_worker.runner.spec_decode.decoder import SpecDecoder
+
+MAX_STEP_TOKENS = 8
+
+
+def fake_step(max_draft_tokens=None, num_tokens=1, new_sequences=()):
+    return SimpleNamespace(
+        max_draft_tokens=max_draft_tokens or {},
+        num_scheduled_tokens=[num_tokens],
+        new_sequences=new_sequences,
+        removed_ids=[],
+    )
+
+
+class UnfinishedStep:
+    """An `InFlightStep` of sequence 0 that notes whether anyone waits for it. It rejects every draft."""
+
+    def __init__(self, draft_token_ids):
+        self.draft_token_ids = draft_token_ids
+        self.sequences = [SimpleNamespace(id=0)]
+        self.was_waited_for = False
+
+    def done(self):
+        return False
+
+    @property
+    def accepted_token_ids(self):
+        self.was_waited_for = True
+        return {0: 7}
+
+
+@pytest.mark.parametrize(
+    ("grammar", "num_misses", "num_tokens", "should_wait"),
+    [
+        pytest.param(None, 0, 1, True, id="drafting"),
+        pytest.param(None, 1, 1, True, id="drafting after one miss"),
+        pytest.param(None, 2, 1, False, id="backing off"),
+        pytest.param("start: /a+/", 0, 1, False, id="with a grammar"),
+        pytest.param(None, 0, MAX_STEP_TOKENS, False, id="in a full step"),
+    ],
+)
+def test_a_step_waits_only_if_a_sequence_may_draft(grammar, num_misses, num_tokens, should_wait):
+    slot_table = SimpleNamespace(sequences={0: SimpleNamespace(slot=0)}, num_computed_tokens=[0])
+    decoder = SpecDecoder(device=None, slot_table=slot_table, drafter=None, max_step_tokens=MAX_STEP_TOKENS)
+    decoder.update(fake_step(new_sequences=[SimpleNamespace(sequence_id=0, token_ids=[1], grammar=grammar)]))
+    for _ in range(num_misses):
+        decoder.track(UnfinishedStep(draft_token_ids={0: [9]}))
+        decoder.update(fake_step())
+
+    previous_step = UnfinishedStep(draft_token_ids={})
+    decoder.track(previous_step)
+    decoder.update(fake_step(max_draft_tokens={0: 4}, num_tokens=num_tokens))
+    assert previous_step.was_waited_for == should_wait

@@ -1,0 +1,39 @@
+"""A worker refuses to serve on kernels that disagree with `reference`."""
+
+import pytest
+
+from tests.published import CONFIGS, publish
+from tests.worker.workers import start_new_worker
+from tokenbus_common.errors import FatalError
+from tokenbus_worker.backends.cpu import CpuBackend
+from tokenbus_worker.weights.quantization.weight import QuantizedWeight
+
+
+def no_activation(backend, x, *_, **__):
+    return x
+
+
+def always_greedy(backend, logits, _params):
+    return logits.argmax(1).int()
+
+
+@pytest.mark.parametrize(("method", "faulty_kernel"), [("activate", no_activation), ("sample", always_greedy)])
+def test_wrong_kernels_are_refused(tiny_model, monkeypatch, method, faulty_kernel):
+    monkeypatch.setattr(CpuBackend, method, faulty_kernel)
+    with pytest.raises(FatalError, match="--disable-custom-kernels"):
+        start_new_worker(tiny_model)
+
+
+def test_wrong_fp8_products_are_refused(tiny_model, tmp_path, monkeypatch):
+    pack_matrix = CpuBackend.pack_matrix
+
+    def flip_quantized_weights(backend, weight, bias):
+        if isinstance(weight, QuantizedWeight):
+            weight = weight.dequantize().flip(0)
+        return pack_matrix(backend, weight, bias)
+
+    publish(tiny_model, tmp_path / "fp8", tmp_path / "dequantized", CONFIGS["fp8"])
+    start_new_worker(tmp_path / "fp8")
+    monkeypatch.setattr(CpuBackend, "pack_matrix", flip_quantized_weights)
+    with pytest.raises(FatalError, match="--disable-custom-kernels"):
+        start_new_worker(tmp_path / "fp8")
