@@ -1,4 +1,6 @@
-"""Small random models, made by transformers, and tokenbus's own logits for them."""
+"""Tiny random models that transformers saves, and the logits that tokenbus and transformers compute for them."""
+
+import math
 
 import numpy as np
 import torch
@@ -6,6 +8,7 @@ import transformers
 
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.vocabulary import STAND_IN_TEMPLATE, read_tokenizer
+from tokenbus_common.protocol.steps import BLOCK_SIZE
 from tokenbus_common.settings import RankSettings, WorkerSettings
 from tokenbus_worker.backends.batch import Batch, pack_batch
 from tokenbus_worker.devices.cpu import CpuDevice
@@ -14,6 +17,7 @@ from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models import read_model_config
 from tokenbus_worker.weights.checkpoint import SafetensorsCheckpoint
 
+NO_ADAPTER = -1
 TINY = {
     "vocab_size": 333,
     "hidden_size": 72,
@@ -26,8 +30,8 @@ TINY = {
     "initializer_range": 0.15,
     "eos_token_id": 332,
 }
-EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2}
-FAMILY_SETTINGS = {  # each turns on what is particular to it
+# The settings, on top of TINY, that turn on the features particular to a family.
+FAMILY_SETTINGS = {
     "gemma3_text": {
         "layer_types": ["sliding_attention", "full_attention"],
         "sliding_window": 20,
@@ -49,18 +53,20 @@ FAMILY_SETTINGS = {  # each turns on what is particular to it
         "linear_key_head_dim": 12,
         "linear_value_head_dim": 20,
     },
-    "qwen3_moe": {**EXPERTS, "moe_intermediate_size": 40, "mlp_only_layers": [0]},
+    "qwen3_moe": {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40, "mlp_only_layers": [0]},
 }
 
 
 def save_tiny_model(folder, family="llama", dtype=torch.bfloat16, shard_size="1GB", seed=0, **settings):
+    """Save a random model of the model type `family`, with a tokenizer. Returns `folder`."""
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(family, **{**TINY, **settings})
-    model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
+    hf_config = transformers.AutoConfig.for_model(family, **{**TINY, **settings})
+    model = transformers.AutoModelForCausalLM.from_config(hf_config).requires_grad_(False)
     for parameter in model.parameters():
-        if parameter.dim() == 1:  # ones and zeros would hide a norm or a bias that is left out
+        if parameter.dim() == 1:  # The initial ones and zeros would hide a norm or a bias that is never applied.
             parameter += torch.randn_like(parameter) / 4
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+
     stand_in = read_tokenizer(ModelFiles(str(folder), None))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=stand_in, chat_template=STAND_IN_TEMPLATE)
     tokenizer.save_pretrained(folder)
@@ -68,12 +74,12 @@ def save_tiny_model(folder, family="llama", dtype=torch.bfloat16, shard_size="1G
 
 
 def save_adapter(folder, model_folder, seed=0, **settings):
-    """Returns the adapted model."""
-    import peft  # the GPU's checks run without it
+    """Save a random LoRA adapter for a saved model. Returns peft's model with the adapter applied."""
+    import peft  # This import is late because the GPU checks run without peft.
 
     torch.manual_seed(seed)
-    base = transformers.AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
-    model = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False, **settings))
+    base_model = transformers.AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
+    model = peft.get_peft_model(base_model, peft.LoraConfig(init_lora_weights=False, **settings))
     model.save_pretrained(folder, save_embedding_layers=False)
     return model.eval().requires_grad_(False)
 
@@ -82,31 +88,54 @@ def cpu(threads=2):
     return CpuDevice(WorkerSettings(threads=threads), None)
 
 
-def loader_for(folder, backend, positions=1024, rope_flags=None, **options):
+def loader_for(folder, backend, max_seq_len=1024, rope_overrides=None, **loader_options):
+    """Returns a saved model's `ModelConfig`, and a `WeightLoader` for a single rank."""
     files = ModelFiles(str(folder), None)
-    family = read_model_config(files, rope_flags)
-    checkpoint = SafetensorsCheckpoint(files.weight_files(), None, family.quantization_config)
-    return family, WeightLoader(checkpoint, backend, ParallelGroup(RankSettings(), "gloo"), cpu(), positions, **options)
+    config = read_model_config(files, rope_overrides)
+    checkpoint = SafetensorsCheckpoint(files.weight_files(), None, config.quantization_config)
+    parallel_group = ParallelGroup(RankSettings(), "gloo")
+    return config, WeightLoader(checkpoint, backend, parallel_group, cpu(), max_seq_len, **loader_options)
 
 
-def our_logits(folder, backend, tokens, adapter=-1, **options):
-    family, loader = loader_for(folder, backend, len(tokens), **options)
-    return logits_of(family.build(loader), tokens, adapter)
+def make_batch(slot_table, max_seq_len, *, slots, num_computed, num_scheduled, adapter_index=NO_ADAPTER):
+    """A batch on the CPU. A row of `slot_table` is `max_seq_len` token ids, followed by the slot's block table."""
+    num_seqs = len(slots)
+    adapter_indices = np.full(num_seqs, adapter_index)
+    state_slots = np.full(num_seqs, 0)
+    packed = pack_batch(np.array(slots), np.array(num_computed), np.array(num_scheduled), adapter_indices, state_slots)
+    token_ids = slot_table[:, :max_seq_len]
+    block_tables = slot_table[:, max_seq_len:]
+    return Batch.from_packed(torch.from_numpy(packed), sum(num_scheduled), num_seqs, token_ids, block_tables)
 
 
-def logits_of(model, tokens, adapter=-1):
-    """For every position, on the CPU. The second half of the tokens comes in a step of its own."""
-    blocks, half = -(-len(tokens) // 16), len(tokens) // 2
-    memory, parts = torch.tensor([tokens + list(range(blocks))], dtype=torch.int32), []
-    model.allocate(blocks, 1)
-    for computed, count in ((0, half), (half, len(tokens) - half)):
-        packed = torch.from_numpy(pack_batch(*np.array([[0], [computed], [count], [adapter], [0]])))
-        batch = Batch.from_packed(packed, count, 1, memory[:, : len(tokens)], memory[:, len(tokens) :])
-        parts.append(model.logits(model(batch)))
-    return torch.cat(parts)
+def our_logits(folder, backend, token_ids, adapter_index=NO_ADAPTER, **loader_options):
+    """tokenbus's logits for every position, from a saved model."""
+    config, loader = loader_for(folder, backend, len(token_ids), **loader_options)
+    return logits_of(config.build(loader), token_ids, adapter_index)
 
 
-def transformers_logits(folder, tokens):
+def logits_of(model, token_ids, adapter_index=NO_ADAPTER):
+    """A built model's logits for every position. The prefill has two chunks, so the second reads the caches."""
+    seq_len = len(token_ids)
+    num_blocks = math.ceil(seq_len / BLOCK_SIZE)
+    model.allocate(num_blocks, num_state_slots=1)
+    block_table = list(range(num_blocks))
+    slot_table = torch.tensor([token_ids + block_table], dtype=torch.int32)
+    logits = []
+    for chunk in (range(seq_len // 2), range(seq_len // 2, seq_len)):
+        batch = make_batch(
+            slot_table,
+            seq_len,
+            slots=[0],
+            num_computed=[chunk.start],
+            num_scheduled=[len(chunk)],
+            adapter_index=adapter_index,
+        )
+        logits.append(model.logits(model(batch)))
+    return torch.cat(logits)
+
+
+def transformers_logits(folder, token_ids):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
-        return model(torch.tensor([tokens])).logits[0]
+        return model(torch.tensor([token_ids])).logits[0]

@@ -1,26 +1,34 @@
-"""Writes quantized checkpoints as their makers publish them, with none of the worker's code."""
+"""Writes quantized checkpoints in the formats that quantization tools publish, with none of the worker's code."""
 
 import json
+import math
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+FP8_MAX = 448
+AWQ_PACK_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
+PER_CHANNEL = -1  # The group_size that makes a whole row one group.
 
 
-def compressed(layout, **weights):
-    group = {"targets": ["Linear"], "weights": weights}
-    return {"quant_method": "compressed-tensors", "format": layout, "config_groups": {"group_0": group}}
+def compressed_config(compression_format, **scheme):
+    group = {"targets": ["Linear"], "weights": scheme}
+    return {"quant_method": "compressed-tensors", "format": compression_format, "config_groups": {"group_0": group}}
 
 
-def packed(bits, **weights):
-    return compressed("pack-quantized", type="int", num_bits=bits, **weights)
+def compressed_int_config(bits, **scheme):
+    return compressed_config("pack-quantized", type="int", num_bits=bits, **scheme)
 
 
-def floats(**weights):
-    return compressed("float-quantized", type="float", num_bits=8, **weights)
+def compressed_fp8_config(**scheme):
+    return compressed_config("float-quantized", type="float", num_bits=8, **scheme)
 
 
+# A quantization_config for every variant of every format.
 CONFIGS = {
     "awq": {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "version": "GEMM"},
     "gptq": {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": False},
@@ -31,110 +39,188 @@ CONFIGS = {
     "fp8": {"quant_method": "fp8", "activation_scheme": "static"},
     "fp8-block": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [16, 64]},
     "fbgemm": {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0},
-    "compressed-fp8-tensor": floats(strategy="tensor"),
-    "compressed-fp8-channel": floats(strategy="channel"),
-    "compressed-fp8-block": floats(strategy="block", block_structure=[32, 32]),
-    "compressed-int4": packed(4, strategy="group", group_size=32, symmetric=False),
-    "compressed-int4-act-order": packed(4, strategy="group", group_size=16, actorder="group"),
-    "compressed-int8": packed(8, strategy="channel"),
+    "compressed-fp8-tensor": compressed_fp8_config(strategy="tensor"),
+    "compressed-fp8-channel": compressed_fp8_config(strategy="channel"),
+    "compressed-fp8-block": compressed_fp8_config(strategy="block", block_structure=[32, 32]),
+    "compressed-int4": compressed_int_config(4, strategy="group", group_size=32, symmetric=False),
+    "compressed-int4-act-order": compressed_int_config(4, strategy="group", group_size=16, actorder="group"),
+    "compressed-int8": compressed_int_config(8, strategy="channel"),
 }
 
 
-def publish(source: Path, target: Path, twin: Path, config: dict, chosen=lambda layer: layer.endswith("_proj")):
-    """Copies a saved model twice: quantized to `target`, and with the same values in fp32 to `twin`."""
-    stored, plain = {}, {}
+def publish(source: Path, quantized_folder: Path, dequantized_folder: Path, quantization_config: dict):
+    """Copy a saved model twice: with its projections quantized, and with the same values in fp32."""
+    quantized = {}
+    dequantized = {}
     for name, tensor in load_file(source / "model.safetensors").items():
-        layer = name.removesuffix(".weight")
-        if tensor.ndim == 2 and chosen(layer):
-            parts, plain[name] = quantize(tensor, config)
-            stored |= {f"{layer}.{part}": value for part, value in parts.items()}
+        layer_name = name.removesuffix(".weight")
+        if tensor.ndim == 2 and layer_name.endswith("_proj"):
+            layer_tensors, dequantized[name] = quantize(tensor, quantization_config)
+            quantized |= {f"{layer_name}.{suffix}": value for suffix, value in layer_tensors.items()}
         else:
-            stored[name], plain[name] = tensor, tensor.float()
-    for folder, tensors in ((target, stored), (twin, plain)):
-        shutil.copytree(source, folder, dirs_exist_ok=True)
-        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    settings = json.loads((source / "config.json").read_text())
-    (target / "config.json").write_text(json.dumps(settings | {"quantization_config": config}))
+            quantized[name] = tensor
+            dequantized[name] = tensor.float()
+    _copy_with_weights(source, quantized_folder, quantized)
+    _copy_with_weights(source, dequantized_folder, dequantized)
+    config = json.loads((source / "config.json").read_text())
+    config["quantization_config"] = quantization_config
+    (quantized_folder / "config.json").write_text(json.dumps(config))
 
 
-def quantize(weight, config):
-    """A layer's stored tensors by their last names, and the matrix that they stand for."""
-    writers = {"awq": _awq, "gptq": _gptq, "fp8": _fp8, "fbgemm_fp8": _fbgemm, "compressed-tensors": _compressed}
-    parts, dense = writers[config["quant_method"]](weight.float(), config)
-    return {part: value.contiguous() for part, value in parts.items()}, dense.contiguous()
+def quantize(weight, quantization_config):
+    """Returns a layer's stored tensors by suffix, and the dequantized weight that they stand for."""
+    writers = {
+        "awq": _write_awq,
+        "gptq": _write_gptq,
+        "fp8": _write_fp8,
+        "fbgemm_fp8": _write_fbgemm_fp8,
+        "compressed-tensors": _write_compressed_tensors,
+    }
+    write = writers[quantization_config["quant_method"]]
+    tensors, dequantized = write(weight.float(), quantization_config)
+    return {suffix: tensor.contiguous() for suffix, tensor in tensors.items()}, dequantized.contiguous()
 
 
-def _pack(codes, bits, order=None):
-    """Along each row. `order` says which of a word's codes goes in each of its fields."""
-    order = order or range(32 // bits)
-    words = torch.zeros(len(codes), -(-codes.shape[1] // len(order)), dtype=torch.int64)
-    for field, index in enumerate(order):
-        column = codes[:, index :: len(order)].long()
-        words[:, : column.shape[1]] += column * 2 ** (bits * field)
+def _copy_with_weights(source, target, tensors):
+    shutil.copytree(source, target, dirs_exist_ok=True)
+    save_file(tensors, target / "model.safetensors", {"format": "pt"})
+
+
+@dataclass(frozen=True)
+class _IntWeight:
+    qweight: Tensor  # [out_features, in_features], unpacked
+    scales: Tensor  # [out_features, num_groups]
+    zeros: Tensor  # [out_features, num_groups], unpacked
+    g_idx: Tensor  # [in_features]
+    dequantized: Tensor
+
+
+@dataclass(frozen=True)
+class _Fp8Weight:
+    qweight: Tensor  # [out_features, in_features]
+    scales: Tensor  # [num_row_blocks, num_column_blocks]
+    dequantized: Tensor
+
+
+def _quantize_int(weight, *, bits, group_size, symmetric, act_order=False):
+    in_features = weight.shape[1]
+    max_code = 2**bits - 1
+    if group_size == PER_CHANNEL:
+        group_size = in_features
+    g_idx = torch.arange(in_features) // group_size
+    if act_order:
+        # Layers that share an input have the same order in a real checkpoint, so the seed is the input's size.
+        generator = torch.Generator().manual_seed(in_features)
+        g_idx = g_idx[torch.randperm(in_features, generator=generator)]
+
+    groups = [weight[:, g_idx == group_id] for group_id in range(g_idx.max() + 1)]
+    minimum = torch.stack([group.amin(1) for group in groups], dim=1).clamp(max=0)
+    maximum = torch.stack([group.amax(1) for group in groups], dim=1).clamp(min=0)
+    value_range = 2 * maximum.maximum(-minimum) if symmetric else maximum - minimum
+    scales = (value_range / max_code).half().clamp(min=1e-7)
+    zeros = torch.full_like(minimum, 2 ** (bits - 1)) if symmetric else (-minimum / scales).round().clamp(0, max_code)
+    qweight = (weight / scales[:, g_idx] + zeros[:, g_idx]).round().clamp(0, max_code)
+    dequantized = (qweight - zeros[:, g_idx]) * scales[:, g_idx]
+    return _IntWeight(qweight=qweight, scales=scales, zeros=zeros, g_idx=g_idx.int(), dequantized=dequantized)
+
+
+def _quantize_fp8(weight, block_shape):
+    block_rows, block_columns = block_shape
+    num_row_blocks = math.ceil(weight.shape[0] / block_rows)
+    num_column_blocks = math.ceil(weight.shape[1] / block_columns)
+    qweight = torch.empty_like(weight, dtype=torch.float8_e4m3fn)
+    scales = torch.empty(num_row_blocks, num_column_blocks)
+    dequantized = torch.empty_like(weight)
+    for i in range(num_row_blocks):
+        rows = slice(i * block_rows, (i + 1) * block_rows)
+        for j in range(num_column_blocks):
+            columns = slice(j * block_columns, (j + 1) * block_columns)
+            scales[i, j] = weight[rows, columns].abs().max().clamp(min=1e-12) / FP8_MAX
+            qweight[rows, columns] = weight[rows, columns] / scales[i, j]
+            dequantized[rows, columns] = qweight[rows, columns].float() * scales[i, j]
+    return _Fp8Weight(qweight=qweight, scales=scales, dequantized=dequantized)
+
+
+def _pack(values, bits, order=None):
+    """Pack every row into int32 words. `order` lists which of a word's values go in its fields, lowest first."""
+    pack_factor = 32 // bits
+    num_words = math.ceil(values.shape[1] / pack_factor)
+    words = torch.zeros(len(values), num_words, dtype=torch.int64)
+    for field, offset in enumerate(order or range(pack_factor)):
+        field_values = values[:, offset::pack_factor].long()
+        words[:, : field_values.shape[1]] += field_values * 2 ** (bits * field)
     return words.int()
 
 
-def _round(weight, bits, size, symmetric, shuffled=False):
-    inputs, top = weight.shape[1], 2**bits - 1
-    owners = torch.arange(inputs) // (size if size > 0 else inputs)
-    if shuffled:  # alike for all layers of one width, as it is for those that share an input
-        owners = owners[torch.randperm(inputs, generator=torch.Generator().manual_seed(inputs))]
-    groups = [weight[:, owners == group] for group in range(owners.max() + 1)]
-    low = torch.stack([group.amin(1) for group in groups], 1).clamp(max=0)
-    high = torch.stack([group.amax(1) for group in groups], 1).clamp(min=0)
-    scales = ((2 * high.maximum(-low) if symmetric else high - low) / top).half().clamp(min=1e-7)
-    zeros = torch.full_like(low, 2 ** (bits - 1)) if symmetric else (-low / scales).round().clamp(0, top)
-    codes = (weight / scales[:, owners] + zeros[:, owners]).round().clamp(0, top)
-    return codes, scales, zeros, owners.int(), (codes - zeros[:, owners]) * scales[:, owners]
+def _write_awq(weight, config):
+    quantized = _quantize_int(weight, bits=4, group_size=config["group_size"], symmetric=False)
+    tensors = {
+        "qweight": _pack(quantized.qweight.T, bits=4, order=AWQ_PACK_ORDER),
+        "qzeros": _pack(quantized.zeros.T, bits=4, order=AWQ_PACK_ORDER),
+        "scales": quantized.scales.T,
+    }
+    return tensors, quantized.dequantized
 
 
-def _awq(weight, config):
-    codes, scales, zeros, _, dense = _round(weight, 4, config["group_size"], False)
-    order = [0, 2, 4, 6, 1, 3, 5, 7]
-    return {"qweight": _pack(codes.T, 4, order), "qzeros": _pack(zeros.T, 4, order), "scales": scales.T}, dense
-
-
-def _gptq(weight, config):
+def _write_gptq(weight, config):
     bits = config["bits"]
-    codes, scales, zeros, owners, dense = _round(
-        weight, bits, config["group_size"], config["sym"], config.get("desc_act")
+    quantized = _quantize_int(
+        weight, bits=bits, group_size=config["group_size"], symmetric=config["sym"], act_order=config.get("desc_act")
     )
-    zeros -= int("gptq_v2" not in config.values())
-    return {"qweight": _pack(codes, bits).T, "qzeros": _pack(zeros.T, bits), "scales": scales.T, "g_idx": owners}, dense
+    is_v2 = "gptq_v2" in config.values()
+    stored_zeros = quantized.zeros if is_v2 else quantized.zeros - 1
+    tensors = {
+        "qweight": _pack(quantized.qweight, bits).T,
+        "qzeros": _pack(stored_zeros.T, bits),
+        "scales": quantized.scales.T,
+        "g_idx": quantized.g_idx,
+    }
+    return tensors, quantized.dequantized
 
 
-def _blocks(weight, rows, columns):
-    codes, dense = torch.empty_like(weight, dtype=torch.float8_e4m3fn), torch.empty_like(weight)
-    scales = torch.empty(-(-len(weight) // rows), -(-weight.shape[1] // columns))
-    for i in range(len(scales)):
-        for j in range(scales.shape[1]):
-            block = slice(i * rows, (i + 1) * rows), slice(j * columns, (j + 1) * columns)
-            scales[i, j] = weight[block].abs().max().clamp(min=1e-12) / 448
-            codes[block] = weight[block] / scales[i, j]
-            dense[block] = codes[block].float() * scales[i, j]
-    return codes, scales, dense
-
-
-def _fp8(weight, config):
-    codes, scales, dense = _blocks(weight, *config.get("weight_block_size", weight.shape))
+def _write_fp8(weight, config):
+    quantized = _quantize_fp8(weight, config.get("weight_block_size", weight.shape))
+    tensors = {"weight": quantized.qweight}
     if "weight_block_size" in config:
-        return {"weight": codes, "weight_scale_inv": scales}, dense
-    return {"weight": codes, "weight_scale": scales[0, 0], "input_scale": torch.tensor(0.5)}, dense
+        tensors["weight_scale_inv"] = quantized.scales
+    else:
+        tensors["weight_scale"] = quantized.scales[0, 0]
+        tensors["input_scale"] = torch.tensor(0.5)
+    return tensors, quantized.dequantized
 
 
-def _fbgemm(weight, config):
-    codes, scales, dense = _blocks(weight, 1, weight.shape[1])
-    return {"weight": codes, "weight_scale": scales}, dense
+def _write_fbgemm_fp8(weight, config):
+    quantized = _quantize_fp8(weight, block_shape=(1, weight.shape[1]))
+    return {"weight": quantized.qweight, "weight_scale": quantized.scales}, quantized.dequantized
 
 
-def _compressed(weight, config):
+def _write_compressed_tensors(weight, config):
     scheme = config["config_groups"]["group_0"]["weights"]
     if scheme["type"] == "float":
-        blocks = {"tensor": weight.shape, "channel": (1, weight.shape[1]), "block": scheme.get("block_structure")}
-        codes, scales, dense = _blocks(weight, *blocks[scheme["strategy"]])
-        return {"weight": codes, "weight_scale": scales[0] if scheme["strategy"] == "tensor" else scales}, dense
-    bits, symmetric, shuffled = scheme["num_bits"], scheme.get("symmetric", True), "actorder" in scheme
-    codes, scales, zeros, owners, dense = _round(weight, bits, scheme.get("group_size", -1), symmetric, shuffled)
-    parts = {"weight_packed": _pack(codes, bits), "weight_scale": scales, "weight_shape": torch.tensor(weight.shape)}
-    parts |= {} if symmetric else {"weight_zero_point": _pack(zeros.T, bits).T}
-    return parts | ({"weight_g_idx": owners} if shuffled else {}), dense
+        return _write_compressed_fp8(weight, scheme)
+    return _write_compressed_int(weight, scheme)
+
+
+def _write_compressed_fp8(weight, scheme):
+    block_shapes = {"tensor": weight.shape, "channel": (1, weight.shape[1]), "block": scheme.get("block_structure")}
+    quantized = _quantize_fp8(weight, block_shapes[scheme["strategy"]])
+    scales = quantized.scales[0] if scheme["strategy"] == "tensor" else quantized.scales
+    return {"weight": quantized.qweight, "weight_scale": scales}, quantized.dequantized
+
+
+def _write_compressed_int(weight, scheme):
+    bits = scheme["num_bits"]
+    group_size = scheme.get("group_size", PER_CHANNEL)
+    symmetric = scheme.get("symmetric", True)
+    act_order = "actorder" in scheme
+    quantized = _quantize_int(weight, bits=bits, group_size=group_size, symmetric=symmetric, act_order=act_order)
+    tensors = {
+        "weight_packed": _pack(quantized.qweight, bits),
+        "weight_scale": quantized.scales,
+        "weight_shape": torch.tensor(weight.shape),
+    }
+    if not symmetric:
+        tensors["weight_zero_point"] = _pack(quantized.zeros.T, bits).T
+    if act_order:
+        tensors["weight_g_idx"] = quantized.g_idx
+    return tensors, quantized.dequantized

@@ -1,9 +1,12 @@
+"""LoRA adapters, compared with peft."""
+
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from tests.models import (
     FAMILY_SETTINGS,
+    NO_ADAPTER,
     cpu,
     loader_for,
     our_logits,
@@ -16,11 +19,18 @@ from tokenbus_worker.backends.cpu import CpuBackend
 from tokenbus_worker.backends.reference import ReferenceBackend
 from tokenbus_worker.weights.lora import LoraAdapters
 
-TOKENS = list(range(5, 45))
+TOKEN_IDS = list(range(5, 45))
+
+
+def build_with_adapter(model_folder, adapter_folder):
+    adapters = LoraAdapters({"mine": adapter_folder})
+    config, loader = loader_for(model_folder, ReferenceBackend(cpu(), torch.float32), adapters=adapters)
+    config.build(loader)
+    adapters.check_all_used()
 
 
 @pytest.mark.parametrize(
-    ("family", "settings"),
+    ("family", "lora_settings"),
     [
         ("llama", {"target_modules": ["v_proj", "up_proj"], "rank_pattern": {"1.mlp.up_proj": 3}, "use_rslora": True}),
         ("phi3", {"target_modules": "all-linear", "alpha_pattern": {"o_proj": 1}}),
@@ -28,22 +38,27 @@ TOKENS = list(range(5, 45))
         ("qwen3_5_text", {"target_modules": "all-linear"}),
     ],
 )
-def test_logits_are_those_of_peft(tmp_path, family, settings):
-    folder = save_tiny_model(tmp_path / "model", family, **FAMILY_SETTINGS[family])
-    tuned = [
-        save_adapter(tmp_path / str(rank), folder, r=rank, lora_alpha=2, **settings)(torch.tensor([TOKENS])).logits[0]
-        for rank in (2, 9)
-    ]
-    adapters = LoraAdapters({name: tmp_path / name for name in "29"})
-    for index, expected in enumerate([transformers_logits(folder, TOKENS), *tuned], -1):
-        got = our_logits(folder, CpuBackend(cpu()), TOKENS, index, adapters=adapters)
-        assert (got - expected).abs().max() < 3e-2
-    assert (tuned[0] - tuned[1]).abs().max() > 0.3
+def test_logits_match_peft(tmp_path, family, lora_settings):
+    model_folder = save_tiny_model(tmp_path / "model", family, **FAMILY_SETTINGS[family])
+    adapter_folders = {}
+    expected_logits = {NO_ADAPTER: transformers_logits(model_folder, TOKEN_IDS)}
+    for adapter_index, lora_rank in enumerate([2, 9]):
+        name = f"rank-{lora_rank}"
+        adapter_folders[name] = tmp_path / name
+        peft_model = save_adapter(tmp_path / name, model_folder, r=lora_rank, lora_alpha=2, **lora_settings)
+        expected_logits[adapter_index] = peft_model(torch.tensor([TOKEN_IDS])).logits[0]
+    # The two adapters differ by far more than the tolerance, so applying the wrong one cannot pass.
+    assert (expected_logits[0] - expected_logits[1]).abs().max() > 0.3
+
+    adapters = LoraAdapters(adapter_folders)
+    for adapter_index, expected in expected_logits.items():
+        actual = our_logits(model_folder, CpuBackend(cpu()), TOKEN_IDS, adapter_index, adapters=adapters)
+        assert (actual - expected).abs().max() < 3e-2
     adapters.check_all_used()
 
 
 @pytest.mark.parametrize(
-    ("settings", "sizes", "cause"),
+    ("lora_settings", "model_settings", "message"),
     [
         ({"use_dora": True}, {}, "use_dora"),
         ({"modules_to_save": ["lm_head"]}, {}, "has lm_head.weight, which cannot be applied"),
@@ -51,21 +66,16 @@ def test_logits_are_those_of_peft(tmp_path, family, settings):
         ({}, {"hidden_size": 48}, "is for another model"),
     ],
 )
-def test_what_cannot_be_applied_is_refused_by_name(tiny_model, tmp_path, settings, sizes, cause):
-    def load():
-        adapters = LoraAdapters({"mine": tmp_path / "adapter"})
-        family, loader = loader_for(tiny_model, ReferenceBackend(cpu(), torch.float32), adapters=adapters)
-        family.build(loader)
-        adapters.check_all_used()
-
-    save_adapter(tmp_path / "adapter", save_tiny_model(tmp_path / "model", **sizes), **settings)
-    with pytest.raises(FatalError, match=cause):
-        load()
+def test_an_unsupported_adapter_is_refused_with_the_cause(tiny_model, tmp_path, lora_settings, model_settings, message):
+    base_model = save_tiny_model(tmp_path / "model", **model_settings)
+    save_adapter(tmp_path / "adapter", base_model, **lora_settings)
+    with pytest.raises(FatalError, match=message):
+        build_with_adapter(tiny_model, tmp_path / "adapter")
 
 
-def test_factors_for_a_vision_tower_are_ignored(tmp_path):
+def test_lora_weights_for_a_vision_tower_are_ignored(tmp_path):
     (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    towers = "vision_tower.vision_model", "model.vision_tower", "model.visual"
-    factors = {f"base_model.model.{tower}.q_proj.lora_A.weight": torch.ones(2, 4) for tower in towers}
-    save_file(factors, tmp_path / "adapter_model.safetensors")
+    towers = ["vision_tower.vision_model", "model.vision_tower", "model.visual"]
+    tensors = {f"base_model.model.{tower}.q_proj.lora_A.weight": torch.ones(2, 4) for tower in towers}
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
     LoraAdapters({"mine": tmp_path}).check_all_used()

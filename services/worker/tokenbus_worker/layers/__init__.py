@@ -1,1 +1,1 @@
-"""The layers that the model families share. They touch tensors only through the backend and the ranks."""
+"""The layers that the model families share. A layer computes only through the backend and the parallel group."""

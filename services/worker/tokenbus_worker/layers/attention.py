@@ -1,4 +1,4 @@
-"""Attention over the paged cache."""
+"""Self-attention over the paged KV cache."""
 
 from dataclasses import dataclass
 
@@ -15,21 +15,30 @@ from tokenbus_worker.layers.loader import WeightLoader
 class Attention(Layer):
     loader: WeightLoader
     heads: HeadConfig
-    qkv: Linear  # any outputs past the values are a sigmoid gate on the result
-    out: Linear
-    rotation: RopeParams
-    focus: AttentionParams
+    qkv_proj: Linear  # Gives [q | k | v], or [q | k | v | gate] if the attention output has a sigmoid gate.
+    o_proj: Linear
+    rope: RopeParams
+    params: AttentionParams
 
-    def allocate(self, blocks: int, states: int) -> CacheTensors:
-        self._cache = self.loader.backend.allocate_kv_cache(blocks, self.heads, self.loader.kv_cache_dtype)
-        return CacheTensors(blocks=self._cache.tensors)
+    def __post_init__(self) -> None:
+        self._qkv_size = (self.heads.num_heads + 2 * self.heads.num_kv_heads) * self.heads.head_dim
+        self._has_output_gate = self.qkv_proj.matrix.out_features > self._qkv_size
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        backend, width = self.loader.backend, (self.heads.num_heads + 2 * self.heads.num_kv_heads) * self.heads.head_dim
-        qkv, gate = self.qkv(x, batch), None
-        if self.qkv.matrix.out_features > width:
-            qkv, gate = qkv[:, :width], qkv[:, width:]
-        # All rows are stored before any attends: a sequence may read blocks that another fills in the same step.
-        backend.rope_and_cache(batch, qkv, self.rotation, self._cache)
-        attended = backend.paged_attention(batch, qkv, self._cache, self.focus)
-        return self.out(attended if gate is None else backend.activate(gate, attended, "sigmoid"), batch)
+    def allocate(self, num_blocks: int, num_state_slots: int) -> CacheTensors:
+        self._kv_cache = self.loader.backend.allocate_kv_cache(num_blocks, self.heads, self.loader.kv_cache_dtype)
+        return CacheTensors(blocks=self._kv_cache.tensors)
+
+    def __call__(self, hidden_states: Tensor, batch: Batch) -> Tensor:
+        backend = self.loader.backend
+        qkv = self.qkv_proj(hidden_states, batch)
+        gate = None
+        if self._has_output_gate:
+            gate = qkv[:, self._qkv_size :]
+            qkv = qkv[:, : self._qkv_size]
+        # All keys and values are cached before any token attends, because a sequence may read blocks of a shared
+        # prefix that another sequence fills in the same step.
+        backend.rope_and_cache(batch, qkv, self.rope, self._kv_cache)
+        attn_output = backend.paged_attention(batch, qkv, self._kv_cache, self.params)
+        if gate is not None:
+            attn_output = backend.activate(gate, attn_output, "sigmoid")
+        return self.o_proj(attn_output, batch)

@@ -1,4 +1,4 @@
-"""A decoder: an embedding, branches that each add to the residual, and an output head."""
+"""A decoder-only transformer: the token embedding, the residual blocks, the final norm and the LM head."""
 
 from dataclasses import dataclass
 
@@ -13,52 +13,77 @@ from tokenbus_worker.weights.sharding import WeightSlice
 
 @dataclass(frozen=True)
 class ResidualBlock:
-    before: NormParams
+    """`residual += post_norm(layer(pre_norm(residual)))`. A decoder layer has two: attention, and the MLP."""
+
+    pre_norm: NormParams
     layer: Layer
-    after: NormParams | None = None
+    post_norm: NormParams | None = None
 
 
 @dataclass(frozen=True)
 class EmbeddingConfig:
-    """How tokens go in and logits come out."""
+    """How token ids become hidden states, and how hidden states become logits."""
 
-    vocabulary: int
-    width: int
-    tied: bool
-    embedding: str = "model.embed_tokens"
-    scale: float = 1.0
-    positions: Matrix | None = None  # learned ones
-    softcap: float | None = None
+    vocab_size: int
+    hidden_size: int
+    tie_word_embeddings: bool
+    embed_tokens_name: str = "model.embed_tokens"
+    embed_scale: float = 1.0
+    embed_positions: Matrix | None = None  # Learned position embeddings, for a family without rope.
+    logit_softcap: float | None = None
 
 
 class Decoder:
+    """The `Model` of every built-in family. The embedding and the LM head are sharded along the vocabulary."""
+
     capturable = True
 
     def __init__(
-        self, loader: WeightLoader, ends: EmbeddingConfig, branches: list[ResidualBlock], norm: NormParams
+        self, loader: WeightLoader, config: EmbeddingConfig, blocks: list[ResidualBlock], final_norm: NormParams
     ) -> None:
-        self.vocab_size, self._ends, self._branches, self._norm = ends.vocabulary, ends, branches, norm
-        self._backend, self._ranks, tokens = loader.backend, loader.parallel_group, loader.shard(ends.vocabulary)
-        self._first_token = tokens.local.start
-        self._embedding = loader.embedding(WeightSlice.of(ends.embedding, tokens), ends.width)
-        tied = ends.tied and not loader.checkpoint.differ("lm_head.weight", f"{ends.embedding}.weight")
-        self._head = self._embedding if tied else loader.embedding(WeightSlice.of("lm_head", tokens), ends.width)
+        self.vocab_size = config.vocab_size
+        self._config = config
+        self._blocks = blocks
+        self._final_norm = final_norm
+        self._backend = loader.backend
+        self._parallel_group = loader.parallel_group
 
-    def allocate(self, blocks: int, states: int) -> CacheTensors:
-        return sum((branch.layer.allocate(blocks, states) for branch in self._branches), CacheTensors())
+        vocab_shard = loader.shard(config.vocab_size)
+        self._vocab_start = vocab_shard.local.start
+        embed_name = config.embed_tokens_name
+        self._embed_tokens = loader.embedding(WeightSlice.sharded(embed_name, vocab_shard), config.hidden_size)
+        if config.tie_word_embeddings and not loader.checkpoint.are_untied("lm_head.weight", f"{embed_name}.weight"):
+            self._lm_head = self._embed_tokens
+        else:
+            self._lm_head = loader.embedding(WeightSlice.sharded("lm_head", vocab_shard), config.hidden_size)
+
+    def allocate(self, num_blocks: int, num_state_slots: int) -> CacheTensors:
+        caches = CacheTensors()
+        for block in self._blocks:
+            caches += block.layer.allocate(num_blocks, num_state_slots)
+        return caches
 
     def __call__(self, batch: Batch) -> Tensor:
-        backend, ends = self._backend, self._ends
-        residual = self._ranks.all_reduce(
-            backend.embed(backend.gather_token_ids(batch), self._embedding, self._first_token, ends.scale)
-        )
-        update = backend.embed(batch.positions, ends.positions) if ends.positions else None
-        for branch in self._branches:  # each norm adds the last update to the residual
-            update = branch.layer(backend.norm(residual, update, branch.before), batch)
-            if branch.after:
-                update = backend.norm(update, None, branch.after)
-        return backend.norm(residual, update, self._norm)
+        backend = self._backend
+        token_ids = backend.gather_token_ids(batch)
+        # A rank gives zeros for the tokens outside its shard, so the sum over the ranks is the whole embedding.
+        residual = backend.embed(token_ids, self._embed_tokens, self._vocab_start, self._config.embed_scale)
+        residual = self._parallel_group.all_reduce(residual)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits, cap = self._backend.logits(hidden, self._head), self._ends.softcap
-        return self._ranks.all_gather(logits.div_(cap).tanh_().mul_(cap) if cap else logits, self.vocab_size)
+        # `backend.norm` is a fused add and norm: it first adds `hidden_states` to `residual`, in place.
+        hidden_states = None
+        if self._config.embed_positions:
+            hidden_states = backend.embed(batch.positions, self._config.embed_positions)
+        for block in self._blocks:
+            hidden_states = backend.norm(residual, hidden_states, block.pre_norm)
+            hidden_states = block.layer(hidden_states, batch)
+            if block.post_norm:
+                hidden_states = backend.norm(hidden_states, None, block.post_norm)
+        return backend.norm(residual, hidden_states, self._final_norm)
+
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        logits = self._backend.logits(hidden_states, self._lm_head)
+        softcap = self._config.logit_softcap
+        if softcap:
+            logits.div_(softcap).tanh_().mul_(softcap)
+        return self._parallel_group.all_gather(logits, self.vocab_size)

@@ -1,4 +1,4 @@
-"""What a decoder asks of each of its layers."""
+"""What a decoder requires of its layers: a forward pass, and allocating their caches."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -10,18 +10,20 @@ from tokenbus_worker.backends.batch import Batch
 
 @dataclass(frozen=True)
 class CacheTensors:
-    """What a model keeps between steps."""
+    """The tensors that a model keeps between steps."""
 
-    blocks: list[Tensor] = field(default_factory=list)  # each with a row for every KV block
-    states: list[Tensor] = field(default_factory=list)  # and for every place in the state cache
+    blocks: list[Tensor] = field(default_factory=list)  # The KV cache: every tensor is [num_blocks, ...].
+    states: list[Tensor] = field(default_factory=list)  # The state cache: every tensor is [num_state_slots, ...].
 
     def __add__(self, other: "CacheTensors") -> "CacheTensors":
-        return CacheTensors(self.blocks + other.blocks, self.states + other.states)
+        return CacheTensors(blocks=self.blocks + other.blocks, states=self.states + other.states)
 
 
 class Layer(ABC):
     @abstractmethod
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...
+    def __call__(self, hidden_states: Tensor, batch: Batch) -> Tensor:
+        """Takes and gives [num_tokens, hidden_size]."""
 
-    def allocate(self, blocks: int, states: int) -> CacheTensors:
+    def allocate(self, num_blocks: int, num_state_slots: int) -> CacheTensors:
+        """Allocate the layer's cache, if it has one, in place of any earlier cache."""
         return CacheTensors()

@@ -1,4 +1,4 @@
-"""A linear layer, with each row's adapter applied."""
+"""A linear layer that applies every token's LoRA adapter."""
 
 from dataclasses import dataclass
 
@@ -10,16 +10,26 @@ from tokenbus_worker.distributed import ParallelGroup
 
 
 @dataclass(frozen=True)
+class StackedLora:
+    """The LoRA weights of one layer, as stacks with one matrix for every adapter."""
+
+    lora_a: Matrix
+    lora_b: Matrix
+
+
+@dataclass(frozen=True)
 class Linear:
     backend: Backend
     matrix: Matrix
-    low_rank: list[Matrix]  # the stacks of the adapters' two factors, or nothing
-    ranks: ParallelGroup | None  # whose results are to be summed
+    lora: StackedLora | None = None
+    reduce_group: ParallelGroup | None = None  # A row-parallel layer sums its output over this group.
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        out = self.backend.linear(x, self.matrix)
-        if self.low_rank:
-            for factors in self.low_rank:
-                x = self.backend.grouped_linear(x, factors, batch.adapter_indices)
-            self.backend.add(out, x)
-        return self.ranks.all_reduce(out) if self.ranks else out
+        output = self.backend.linear(x, self.matrix)
+        if self.lora:
+            low_rank = self.backend.grouped_linear(x, self.lora.lora_a, batch.adapter_indices)
+            lora_output = self.backend.grouped_linear(low_rank, self.lora.lora_b, batch.adapter_indices)
+            self.backend.add(output, lora_output)
+        if self.reduce_group:
+            return self.reduce_group.all_reduce(output)
+        return output

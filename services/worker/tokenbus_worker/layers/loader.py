@@ -1,7 +1,6 @@
-"""Bringing this rank's slices of a checkpoint into the backend's form."""
+"""Loading this rank's shards of a checkpoint, quantizing them if requested, and packing them for the backend."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -10,93 +9,131 @@ from tokenbus_common.errors import FatalError
 from tokenbus_worker.backends.interface import Backend, KVCacheDtype, Matrix
 from tokenbus_worker.devices.interface import Device
 from tokenbus_worker.distributed import ParallelGroup
-from tokenbus_worker.layers.linear import Linear
-from tokenbus_worker.layers.rope import Rope
+from tokenbus_worker.layers.linear import Linear, StackedLora
+from tokenbus_worker.layers.rope import RopeConfig
 from tokenbus_worker.weights.checkpoint import Checkpoint
-from tokenbus_worker.weights.cutting import join_rows, take_columns, take_rows
 from tokenbus_worker.weights.lora import LoraAdapters
-from tokenbus_worker.weights.quantization.rtn import quantize_rtn
+from tokenbus_worker.weights.quantization.rtn import RtnType, quantize_rtn
 from tokenbus_worker.weights.quantization.weight import QuantizedWeight, Weight
-from tokenbus_worker.weights.sharding import Shard, WeightSlice
+from tokenbus_worker.weights.sharding import Shard, WeightSlice, concat_rows, select_columns, select_rows
 
 
 @dataclass(frozen=True)
 class WeightLoader:
+    """What a family builds its layers from. It applies tensor parallelism, quantization and LoRA for every family."""
+
     checkpoint: Checkpoint
     backend: Backend
     parallel_group: ParallelGroup
     device: Device
-    max_seq_len: int  # the longest sequence
-    quantize: Literal["int8", "int4"] | None = None
+    max_seq_len: int
+    quantize: RtnType | None = None
     kv_cache_dtype: KVCacheDtype = "auto"
     adapters: LoraAdapters = field(default_factory=lambda: LoraAdapters({}))
-    transposed: bool = False  # linear layers are stored as [inputs, outputs]
-    _angles: dict[tuple[Rope, int], Tensor] = field(default_factory=dict)
+    transposed: bool = False  # Whether linear layers are stored as [in_features, out_features], as in GPT-2.
+    _cos_sin_caches: dict[tuple[RopeConfig, int], Tensor] = field(default_factory=dict)
 
     def shard(self, size: int) -> Shard:
+        """This rank's shard of a dimension that can be split anywhere."""
         return Shard(size, self.parallel_group.shard_range(size))
 
+    def shard_heads(self, num_heads: int, num_kv_heads: int) -> tuple[Shard, Shard]:
+        """This rank's query heads, and the KV heads that they read."""
+        local_heads, local_kv_heads = self.parallel_group.shard_heads(num_heads, num_kv_heads)
+        return Shard(num_heads, local_heads), Shard(num_kv_heads, local_kv_heads)
+
     def parameter(self, name: str, *shape: int, rows: list[range] | None = None) -> Tensor:
-        whole = self.checkpoint.tensor(name, shape)
-        own = whole if rows is None else torch.cat([whole[each.start : each.stop] for each in rows])
-        return own.to(self.device.place, torch.float32, copy=True)
+        """A small tensor, such as a bias or a norm's weight, in fp32 on the device. `rows` selects a shard."""
+        tensor = self.checkpoint.tensor(name, shape)
+        if rows is not None:
+            tensor = torch.cat([tensor[span.start : span.stop] for span in rows])
+        return tensor.to(self.device.place, torch.float32, copy=True)
 
-    def cos_sin_cache(self, rope: Rope, head_size: int) -> Tensor:
-        if (rope, head_size) not in self._angles:
-            self._angles[rope, head_size] = rope.angles(head_size, self.max_seq_len).to(self.device.place)
-        return self._angles[rope, head_size]
+    def cos_sin_cache(self, rope: RopeConfig, head_dim: int) -> Tensor:
+        """The rope's table on the device. Layers with the same rope share one table."""
+        key = (rope, head_dim)
+        if key not in self._cos_sin_caches:
+            self._cos_sin_caches[key] = rope.cos_sin_cache(head_dim, self.max_seq_len).to(self.device.place)
+        return self._cos_sin_caches[key]
 
-    def embedding(self, part: WeightSlice, width: int) -> Matrix:
-        """An embedding or an output head. With 4 bits these would cost more quality than all the other layers."""
-        weight = take_rows(self.checkpoint.linear(part.name, part.out_features, width), part.rows)
-        return self.backend.pack_matrix(self._rounded(weight, self.quantize and "int8"), None)
+    def embedding(self, weight_slice: WeightSlice, hidden_size: int) -> Matrix:
+        """A token embedding or an LM head."""
+        weight = self.checkpoint.linear(weight_slice.name, weight_slice.out_features, hidden_size)
+        weight = select_rows(weight, weight_slice.rows)
+        if self.quantize:
+            # With 4 bits, these two matrices would cost more quality than all the other layers together.
+            weight = self._quantize(weight, "int8")
+        return self.backend.pack_matrix(weight, None)
 
-    def replicated(self, name: str, outputs: int, inputs: int) -> Matrix:
-        """A small layer that every rank has whole, and that is never rounded."""
-        return self.backend.pack_matrix(self.checkpoint.linear(name, outputs, inputs), None)
+    def replicated(self, name: str, out_features: int, in_features: int) -> Matrix:
+        """A small matrix, such as an MoE router, that every rank holds in full and that `quantize` leaves alone."""
+        return self.backend.pack_matrix(self.checkpoint.linear(name, out_features, in_features), None)
 
-    def column_parallel(self, parts: list[WeightSlice], inputs: int, bias: bool = False) -> Linear:
-        """Several layers with one input as one. Each rank computes some of the outputs."""
-        return self._linear(parts, Shard(inputs, range(inputs)), bias, None)
+    def column_parallel(self, slices: list[WeightSlice], in_features: int, bias: bool = False) -> Linear:
+        """Fuse layers that share an input into one layer. Every rank computes a shard of the output features."""
+        return self._load_linear(slices, Shard.whole(in_features), bias=bias, reduce_group=None)
 
-    def row_parallel(self, name: str, outputs: int, inputs: Shard, bias: bool = False) -> Linear:
-        """Each rank has some of the inputs, and the ranks' results are summed."""
-        return self._linear(
-            [WeightSlice.whole(name, outputs)], inputs, bias and self.parallel_group.rank == 0, self.parallel_group
-        )
+    def row_parallel(self, name: str, out_features: int, in_shard: Shard, bias: bool = False) -> Linear:
+        """A layer of which every rank holds a shard of the input features. The ranks' outputs are summed."""
+        slices = [WeightSlice.whole(name, out_features)]
+        adds_bias = bias and self.parallel_group.rank == 0  # The sum must contain the bias only once.
+        return self._load_linear(slices, in_shard, bias=adds_bias, reduce_group=self.parallel_group)
 
-    def experts(self, members: list[list[WeightSlice]], inputs: Shard) -> Matrix:
-        weights = [self._weight(parts, inputs) for parts in members]
-        forms = {
-            (each.codes.shape, each.scales.shape) if isinstance(each, QuantizedWeight) else None for each in weights
-        }
-        if len(forms) > 1:
+    def experts(self, slices_by_expert: list[list[WeightSlice]], in_shard: Shard) -> Matrix:
+        """A stack with one matrix for every expert, which is fused from that expert's slices."""
+        weights = [self._load_fused_weight(slices, in_shard) for slices in slices_by_expert]
+        if len({_quantized_shapes(weight) for weight in weights}) > 1:
             raise FatalError(
-                f"{members[0][0].name} and the other experts are quantized in unlike groups; "
+                f"{slices_by_expert[0][0].name} and the other experts are quantized in unlike groups; "
                 "with desc_act, experts cannot be split by --tensor-parallel"
             )
         return self.backend.pack_stack(weights)
 
-    def _linear(self, parts: list[WeightSlice], inputs: Shard, bias: bool, ranks: ParallelGroup | None) -> Linear:
-        biases = [self.parameter(f"{part.name}.bias", part.out_features, rows=part.rows) for part in parts if bias]
-        matrix = self.backend.pack_matrix(self._weight(parts, inputs), torch.cat(biases) if bias else None)
-        low_rank = [self.backend.pack_stack(factors) for factors in self.adapters.factors(parts, inputs)]
-        return Linear(self.backend, matrix, low_rank, ranks)
+    def _load_linear(
+        self, slices: list[WeightSlice], in_shard: Shard, bias: bool, reduce_group: ParallelGroup | None
+    ) -> Linear:
+        fused_bias = self._load_fused_bias(slices) if bias else None
+        matrix = self.backend.pack_matrix(self._load_fused_weight(slices, in_shard), fused_bias)
+        return Linear(self.backend, matrix, self._load_lora(slices, in_shard), reduce_group)
 
-    def _weight(self, parts: list[WeightSlice], inputs: Shard) -> Weight:
-        own = [take_columns(take_rows(self._read(part, inputs.size), part.rows), inputs.local) for part in parts]
-        return self._rounded(join_rows(own), self.quantize)
+    def _load_fused_bias(self, slices: list[WeightSlice]) -> Tensor:
+        biases = []
+        for weight_slice in slices:
+            bias = self.parameter(f"{weight_slice.name}.bias", weight_slice.out_features, rows=weight_slice.rows)
+            biases.append(bias)
+        return torch.cat(biases)
 
-    def _read(self, part: WeightSlice, inputs: int) -> Weight:
+    def _load_fused_weight(self, slices: list[WeightSlice], in_shard: Shard) -> Weight:
+        fused = concat_rows([self._load_shard(weight_slice, in_shard) for weight_slice in slices])
+        return self._quantize(fused, self.quantize) if self.quantize else fused
+
+    def _load_shard(self, weight_slice: WeightSlice, in_shard: Shard) -> Weight:
+        weight: Weight
         if self.transposed:
-            return self.checkpoint.tensor(f"{part.name}.weight", (inputs, part.out_features)).T.to(
-                self.checkpoint.dtype
-            )
-        return self.checkpoint.linear(part.name, part.out_features, inputs)
+            stored = self.checkpoint.tensor(f"{weight_slice.name}.weight", (in_shard.size, weight_slice.out_features))
+            weight = stored.T.to(self.checkpoint.dtype)
+        else:
+            weight = self.checkpoint.linear(weight_slice.name, weight_slice.out_features, in_shard.size)
+        weight = select_rows(weight, weight_slice.rows)
+        return select_columns(weight, in_shard.local)
 
-    def _rounded(self, weight: Weight, code_type: Literal["int8", "int4"] | None) -> Weight:
-        return (
-            quantize_rtn(weight.to(self.device.place), code_type)
-            if code_type and isinstance(weight, Tensor)
-            else weight
+    def _load_lora(self, slices: list[WeightSlice], in_shard: Shard) -> StackedLora | None:
+        adapters = self.adapters.weights_for(slices, in_shard)
+        if not adapters:
+            return None
+        return StackedLora(
+            lora_a=self.backend.pack_stack([adapter.lora_a for adapter in adapters]),
+            lora_b=self.backend.pack_stack([adapter.lora_b for adapter in adapters]),
         )
+
+    def _quantize(self, weight: Weight, quant_type: RtnType) -> QuantizedWeight:
+        if isinstance(weight, QuantizedWeight):
+            return weight
+        return quantize_rtn(weight.to(self.device.place), quant_type)
+
+
+def _quantized_shapes(weight: Weight) -> tuple[torch.Size, torch.Size] | None:
+    """The shapes on which all matrices of a stack must agree, or None for an unquantized weight."""
+    if isinstance(weight, QuantizedWeight):
+        return weight.codes.shape, weight.scales.shape
+    return None

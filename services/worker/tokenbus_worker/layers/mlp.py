@@ -1,4 +1,4 @@
-"""The layers that treat each row by itself: an MLP, and a mixture of them."""
+"""The feed-forward layers: a dense MLP, and a mixture of experts (MoE)."""
 
 from dataclasses import dataclass
 
@@ -13,31 +13,50 @@ from tokenbus_worker.layers.loader import WeightLoader
 
 @dataclass
 class MLP(Layer):
-    up: Linear  # with twice the outputs that `down` takes, it is [gate | up]
-    down: Linear
+    """A gated MLP, such as Llama's SwiGLU."""
+
+    gate_up_proj: Linear  # Gives [gate | up].
+    down_proj: Linear
     activation: Activation
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        wide, width = self.up(x, batch), self.down.matrix.in_features
-        gate, up = wide.split(width, dim=1) if wide.shape[1] > width else (wide, None)
-        return self.down(self.up.backend.activate(gate, up, self.activation), batch)
+    def __call__(self, hidden_states: Tensor, batch: Batch) -> Tensor:
+        gate, up = self.gate_up_proj(hidden_states, batch).chunk(2, dim=1)
+        intermediate = self.gate_up_proj.backend.activate(gate, up, self.activation)
+        return self.down_proj(intermediate, batch)
+
+
+@dataclass
+class UngatedMLP(Layer):
+    """Two linear layers with an activation between them, as in GPT-2."""
+
+    up_proj: Linear
+    down_proj: Linear
+    activation: Activation
+
+    def __call__(self, hidden_states: Tensor, batch: Batch) -> Tensor:
+        up = self.up_proj(hidden_states, batch)
+        intermediate = self.up_proj.backend.activate(up, None, self.activation)
+        return self.down_proj(intermediate, batch)
 
 
 @dataclass
 class MoE(Layer):
-    """Every rank has a slice of every expert."""
+    """Sends every token through `top_k` gated MLPs. Every rank holds a shard of every expert."""
 
     loader: WeightLoader
     router: Matrix
-    ups: Matrix  # each [gate | up]
-    downs: Matrix
+    gate_up_proj: Matrix  # A stack with a matrix for every expert, which gives [gate | up].
+    down_proj: Matrix  # A stack with a matrix for every expert.
     activation: Activation
-    chosen: int  # for each row
-    normalize: bool
+    top_k: int
+    renormalize: bool  # Whether the weights of a token's experts are scaled to sum to 1.
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, hidden_states: Tensor, batch: Batch) -> Tensor:
         backend = self.loader.backend
-        choices, weights = backend.topk_softmax(backend.logits(x, self.router), self.chosen, self.normalize)
-        gate, up = backend.grouped_linear(x, self.ups, choices).chunk(2, dim=1)
-        results = backend.grouped_linear(backend.activate(gate, up, self.activation), self.downs, choices)
-        return self.loader.parallel_group.all_reduce(backend.moe_combine(results, weights, self.chosen))
+        router_logits = backend.logits(hidden_states, self.router)
+        topk_ids, topk_weights = backend.topk_softmax(router_logits, self.top_k, self.renormalize)
+        gate, up = backend.grouped_linear(hidden_states, self.gate_up_proj, topk_ids).chunk(2, dim=1)
+        intermediate = backend.activate(gate, up, self.activation)  # [num_tokens * top_k, intermediate_size]
+        expert_outputs = backend.grouped_linear(intermediate, self.down_proj, topk_ids)
+        output = backend.moe_combine(expert_outputs, topk_weights, self.top_k)
+        return self.loader.parallel_group.all_reduce(output)

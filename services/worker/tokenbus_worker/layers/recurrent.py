@@ -1,4 +1,4 @@
-"""The layers whose past is a state of fixed size, in the state cache."""
+"""The recurrent layers, which keep a sequence's history as a fixed-size state in the state cache."""
 
 from dataclasses import dataclass
 
@@ -13,59 +13,73 @@ from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.weights.sharding import WeightSlice
 
 
-class Convolution(Layer):
-    def __init__(self, loader: WeightLoader, channels: WeightSlice, taps: int, bias: bool) -> None:
-        name, count, rows = channels.name, channels.out_features, channels.rows
+class CausalConv1d(Layer):
+    """A depthwise causal convolution. A sequence's state is its last `kernel_size - 1` inputs."""
+
+    def __init__(self, loader: WeightLoader, channels: WeightSlice, kernel_size: int, bias: bool) -> None:
         self._loader = loader
-        self._taps = loader.parameter(f"{name}.weight", count, 1, taps, rows=rows)[:, 0].T.contiguous()
-        self._bias = loader.parameter(f"{name}.bias", count, rows=rows) if bias else None
+        num_channels = channels.out_features
+        weight = loader.parameter(f"{channels.name}.weight", num_channels, 1, kernel_size, rows=channels.rows)
+        self._weight = weight[:, 0].T.contiguous()  # [kernel_size, this rank's channels]
+        self._bias = loader.parameter(f"{channels.name}.bias", num_channels, rows=channels.rows) if bias else None
 
-    def allocate(self, blocks: int, states: int) -> CacheTensors:
-        taps, channels = self._taps.shape
-        self._states = self._loader.device.zeros((states, taps - 1, channels), torch.float32)
-        return CacheTensors(states=[self._states])
+    def allocate(self, num_blocks: int, num_state_slots: int) -> CacheTensors:
+        kernel_size, num_channels = self._weight.shape
+        self._conv_states = self._loader.device.zeros((num_state_slots, kernel_size - 1, num_channels), torch.float32)
+        return CacheTensors(states=[self._conv_states])
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self._loader.backend.causal_conv1d(batch, x, self._taps, self._bias, self._states)
+    def __call__(self, hidden_states: Tensor, batch: Batch) -> Tensor:
+        return self._loader.backend.causal_conv1d(batch, hidden_states, self._weight, self._bias, self._conv_states)
 
 
 @dataclass
-class GatedConvolution(Layer):
-    into: Linear  # [gate before | gate after | x]
-    convolution: Convolution
-    out: Linear
+class ShortConv(Layer):
+    """LFM2's convolution, with a multiplicative gate on its input and another on its output."""
 
-    def allocate(self, blocks: int, states: int) -> CacheTensors:
-        return self.convolution.allocate(blocks, states)
+    in_proj: Linear  # Gives [input gate | output gate | x].
+    conv: CausalConv1d
+    out_proj: Linear
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        activate, (before, after, x) = self.into.backend.activate, self.into(x, batch).chunk(3, dim=1)
-        return self.out(activate(after, self.convolution(activate(before, x, "identity"), batch), "identity"), batch)
+    def allocate(self, num_blocks: int, num_state_slots: int) -> CacheTensors:
+        return self.conv.allocate(num_blocks, num_state_slots)
+
+    def __call__(self, hidden_states: Tensor, batch: Batch) -> Tensor:
+        backend = self.in_proj.backend
+        input_gate, output_gate, x = self.in_proj(hidden_states, batch).chunk(3, dim=1)
+        x = backend.activate(input_gate, x, "identity")  # With the identity, this is an elementwise product.
+        x = self.conv(x, batch)
+        x = backend.activate(output_gate, x, "identity")
+        return self.out_proj(x, batch)
 
 
 @dataclass
 class GatedDeltaNet(Layer):
+    """Linear attention by the gated delta rule. A sequence's state is a matrix for every value head."""
+
     loader: WeightLoader
-    into: Linear  # [queries | keys | values | gate]
-    gates: Linear  # [b | a]
-    convolution: Convolution
+    in_proj_qkvz: Linear  # Gives [q | k | v | z], where z gates the output.
+    in_proj_ba: Linear  # Gives [b | a], which set a value head's update strength and decay.
+    conv1d: CausalConv1d
     activation: Activation
-    delta: DeltaNetParams
-    key_size: int
-    norm: NormParams  # of each value head
-    out: Linear
+    params: DeltaNetParams
+    key_head_dim: int
+    value_head_dim: int
+    norm: NormParams  # An RMSNorm over every value head.
+    out_proj: Linear
 
-    def allocate(self, blocks: int, states: int) -> CacheTensors:
-        shape = states, len(self.delta.decay_rates), self.key_size, len(self.norm.weight)
-        self._states = self.loader.device.zeros(shape, torch.float32)
-        return self.convolution.allocate(blocks, states) + CacheTensors(states=[self._states])
+    def allocate(self, num_blocks: int, num_state_slots: int) -> CacheTensors:
+        num_value_heads = len(self.params.decay_rates)
+        shape = (num_state_slots, num_value_heads, self.key_head_dim, self.value_head_dim)
+        self._recurrent_states = self.loader.device.zeros(shape, torch.float32)
+        return self.conv1d.allocate(num_blocks, num_state_slots) + CacheTensors(states=[self._recurrent_states])
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        backend, (qkv, gate) = (
-            self.loader.backend,
-            self.into(x, batch).tensor_split([-self.out.matrix.in_features], dim=1),
-        )
-        qkv = backend.activate(self.convolution(qkv, batch), None, self.activation)
-        values = backend.gated_delta_rule(batch, qkv, self.gates(x, batch), self.delta, self._states)
-        normed = backend.norm(values.view(-1, len(self.norm.weight)), None, self.norm).view(values.shape)
-        return self.out(backend.activate(gate, normed, "silu"), batch)
+    def __call__(self, hidden_states: Tensor, batch: Batch) -> Tensor:
+        backend = self.loader.backend
+        z_size = self.out_proj.matrix.in_features
+        qkv, z = self.in_proj_qkvz(hidden_states, batch).tensor_split([-z_size], dim=1)
+        qkv = backend.activate(self.conv1d(qkv, batch), None, self.activation)
+        ba = self.in_proj_ba(hidden_states, batch)
+        attn_output = backend.gated_delta_rule(batch, qkv, ba, self.params, self._recurrent_states)
+        by_head = attn_output.view(-1, self.value_head_dim)
+        normed = backend.norm(by_head, None, self.norm).view(attn_output.shape)
+        return self.out_proj(backend.activate(z, normed, "silu"), batch)

@@ -1,65 +1,78 @@
-"""Gemma 3's text model: norms on both sides of each branch, and local layers with a rope of their own."""
+"""Gemma 3's text model: norms before and after attention and the MLP, and sliding-window layers with a local rope."""
 
 from dataclasses import replace
 from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from tokenbus_worker.backends.interface import AttentionParams, NormParams, RopeParams
+from tokenbus_worker.backends.interface import NormParams
 from tokenbus_worker.layers.decoder import EmbeddingConfig, ResidualBlock
 from tokenbus_worker.layers.loader import WeightLoader
-from tokenbus_worker.layers.rope import Rope
-from tokenbus_worker.models.config import Json, NamedActivation, gather_rope
+from tokenbus_worker.layers.rope import RopeConfig
+from tokenbus_worker.models.config import HiddenAct, Json, merge_rope_parameters, periodic_layer_types
 from tokenbus_worker.models.llama import Layered
 
 
-class Gemma3(Layered):
-    unread = {"mlp_bias"}
+class Gemma3Config(Layered):
+    ignored_settings = {"mlp_bias"}
+    rope_defaults = {"rope_theta": 1e6}
+    qk_norm_names = ("self_attn.q_norm", "self_attn.k_norm")
 
     vocab_size: PositiveInt = 262208
     num_attention_heads: PositiveInt = 8
     num_key_value_heads: PositiveInt = 4
     head_dim: PositiveInt = 256
     tie_word_embeddings: bool = True
-    hidden_act: NamedActivation = Field("gelu_tanh", validation_alias="hidden_activation")
+    hidden_act: HiddenAct = Field("gelu_tanh", validation_alias="hidden_activation")
     layer_types: tuple[Literal["full_attention", "sliding_attention"], ...]
-    local_rope: Rope
+    local_rope: RopeConfig  # The sliding-window layers use this rope, and the others use `rope_parameters`.
     sliding_window: PositiveInt | None = 4096
     query_pre_attn_scalar: PositiveFloat = 256
     final_logit_softcapping: PositiveFloat | None = None
     use_bidirectional_attention: Literal[False] = False
 
     @classmethod
-    def respell(cls, fields: Json, rope_flags: Json) -> Json:
-        ropes, period = fields.get("rope_parameters", {}), fields.get("sliding_window_pattern", 6)
-        full = {**(ropes.get("full_attention") or {}), **fields.get("rope_scaling", {})}
-        local = {"rope_theta": fields.get("rope_local_base_freq", 1e4), **(ropes.get("sliding_attention") or {})}
-        layers = range(1, fields.get("num_hidden_layers", 0) + 1)
-        return {
-            "layer_types": ["sliding_attention" if count % period else "full_attention" for count in layers],
-            **fields,
-            "rope_parameters": gather_rope(fields, full, {"rope_theta": 1e6}, rope_flags),
-            "local_rope": gather_rope(fields, local, {}, {}),
-        }
+    def normalize_config(cls, config: Json, rope_overrides: Json) -> Json:
+        # Newer configs have a rope for every layer type. Older ones have rope_scaling and rope_local_base_freq.
+        ropes = config.get("rope_parameters", {})
+        global_rope = {**(ropes.get("full_attention") or {}), **config.get("rope_scaling", {})}
+        local_rope = {"rope_theta": config.get("rope_local_base_freq", 1e4), **(ropes.get("sliding_attention") or {})}
+        config["rope_parameters"] = merge_rope_parameters(
+            config, rope=global_rope, defaults=cls.rope_defaults, overrides=rope_overrides
+        )
+        config["local_rope"] = merge_rope_parameters(config, rope=local_rope, defaults={}, overrides={})
 
-    def ends(self) -> EmbeddingConfig:
-        return replace(super().ends(), scale=self.hidden_size**0.5, softcap=self.final_logit_softcapping)
+        interval = config.get("sliding_window_pattern", 6)
+        layer_types = periodic_layer_types(config, full_attention_interval=interval, other_type="sliding_attention")
+        config.setdefault("layer_types", layer_types)
+        return config
 
-    def layer(self, loader: WeightLoader, name: str, index: int) -> list[ResidualBlock]:
-        places = "input", "post_attention", "pre_feedforward", "post_feedforward"
-        norms = [self.norm(loader, f"{name}.{place}_layernorm") for place in places]
+    def embedding_config(self) -> EmbeddingConfig:
+        config = super().embedding_config()
+        return replace(config, embed_scale=self.hidden_size**0.5, logit_softcap=self.final_logit_softcapping)
+
+    def build_layer(self, loader: WeightLoader, prefix: str, layer_idx: int) -> list[ResidualBlock]:
+        input_layernorm = self.build_norm(loader, f"{prefix}.input_layernorm")
+        post_attention_layernorm = self.build_norm(loader, f"{prefix}.post_attention_layernorm")
+        pre_feedforward_layernorm = self.build_norm(loader, f"{prefix}.pre_feedforward_layernorm")
+        post_feedforward_layernorm = self.build_norm(loader, f"{prefix}.post_feedforward_layernorm")
+        self_attn = self.build_attention(loader, prefix, layer_idx)
+        mlp = self.build_mlp(loader, prefix, layer_idx)
         return [
-            ResidualBlock(norms[0], self.mixer(loader, name, index), norms[1]),
-            ResidualBlock(norms[2], self.mlp(loader, name, index), norms[3]),
+            ResidualBlock(pre_norm=input_layernorm, layer=self_attn, post_norm=post_attention_layernorm),
+            ResidualBlock(pre_norm=pre_feedforward_layernorm, layer=mlp, post_norm=post_feedforward_layernorm),
         ]
 
-    def norm(self, loader: WeightLoader, name: str, width: int | None = None) -> NormParams:
-        return NormParams(1 + super().norm(loader, name, width).weight, self.rms_norm_eps)
+    def build_norm(self, loader: WeightLoader, name: str, size: int | None = None) -> NormParams:
+        """The checkpoint stores a norm's weight minus 1."""
+        stored = super().build_norm(loader, name, size)
+        return NormParams(1 + stored.weight, self.rms_norm_eps)
 
-    def rotation(self, loader: WeightLoader, name: str, index: int) -> RopeParams:
-        rope = self.local_rope if self.layer_types[index] == "sliding_attention" else self.rope_parameters
-        return self.normed_rotation(loader, rope, name + ".{}_norm")
+    def attention_scale(self) -> float:
+        return float(self.query_pre_attn_scalar**-0.5)
 
-    def focus(self, index: int) -> AttentionParams:
-        window = self.sliding_window if self.layer_types[index] == "sliding_attention" else None
-        return AttentionParams(self.query_pre_attn_scalar**-0.5, window)
+    def layer_sliding_window(self, layer_idx: int) -> int | None:
+        return self.sliding_window if self.layer_types[layer_idx] == "sliding_attention" else None
+
+    def layer_rope(self, layer_idx: int) -> RopeConfig:
+        return self.local_rope if self.layer_types[layer_idx] == "sliding_attention" else self.rope_parameters

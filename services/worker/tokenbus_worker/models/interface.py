@@ -1,4 +1,4 @@
-"""What the runner asks of a model, and start-up of its family."""
+"""What the model runner requires of a model, and what start-up requires of a model's config."""
 
 from abc import abstractmethod
 from typing import Any, Protocol
@@ -13,32 +13,36 @@ from tokenbus_worker.layers.loader import WeightLoader
 
 class Model(Protocol):
     vocab_size: int
-    capturable: bool  # it touches tensors through the backend and the ranks alone
+    # A graph can capture the forward pass only if it computes through the backend and the parallel group alone.
+    capturable: bool
 
-    def allocate(self, blocks: int, states: int) -> CacheTensors: ...
+    def allocate(self, num_blocks: int, num_state_slots: int) -> CacheTensors:
+        """Allocate the KV cache and the state cache, in place of any earlier ones."""
 
     def __call__(self, batch: Batch) -> Tensor:
-        """The last hidden state of each row."""
+        """The forward pass, which gives the last hidden states as [num_tokens, hidden_size]."""
 
-    def logits(self, hidden: Tensor) -> Tensor: ...
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        """[num_rows, hidden_size] to [num_rows, vocab_size] in fp32."""
 
 
 class ModelConfig(BaseModel):
-    """A config.json that can put its model together."""
+    """A validated config.json that can build its model."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     vocab_size: PositiveInt
     quantization_config: dict[str, Any] | None = None
-    dtype: str = Field("bfloat16", validation_alias=AliasChoices("dtype", "torch_dtype"))  # for random weights
+    # Only random weights take their dtype from the config. Stored weights have a dtype already.
+    dtype: str = Field("bfloat16", validation_alias=AliasChoices("dtype", "torch_dtype"))
 
     @abstractmethod
     def build(self, loader: WeightLoader) -> Model: ...
 
     @abstractmethod
     def num_weights(self) -> int:
-        """Near enough to refuse random weights that do not fit, before any are made."""
+        """An estimate, with which start-up refuses random weights that would not fit before generating any."""
 
     @abstractmethod
-    def tiny_config(self, vocabulary: int) -> "ModelConfig":
-        """A small model that needs the same kernels, for heads of the same shape."""
+    def tiny_config(self, vocab_size: int) -> "ModelConfig":
+        """A small model for the kernel self-check, with the same kernels and the same shape of heads as this one."""

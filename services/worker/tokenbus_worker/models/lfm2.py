@@ -1,72 +1,83 @@
-"""The LFM2 family: short gated convolutions, with attention in some layers."""
+"""The LFM2 family: a hybrid of short gated convolutions and attention layers."""
 
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
-from tokenbus_worker.backends.interface import NormParams, RopeParams
 from tokenbus_worker.layers.decoder import ResidualBlock
 from tokenbus_worker.layers.interface import Layer
 from tokenbus_worker.layers.loader import WeightLoader
-from tokenbus_worker.layers.recurrent import Convolution, GatedConvolution
+from tokenbus_worker.layers.recurrent import CausalConv1d, ShortConv
 from tokenbus_worker.models.config import Json
 from tokenbus_worker.models.llama import Layered
 from tokenbus_worker.weights.sharding import Shard, WeightSlice
 
 
-class Lfm2(Layered):
-    unread = {"attention_bias", "mlp_bias", "hidden_act"}
-    usual_rope = {"rope_theta": 1e6}
+class Lfm2Config(Layered):
+    ignored_settings = {"attention_bias", "mlp_bias", "hidden_act"}
+    rope_defaults = {"rope_theta": 1e6}
+    final_norm_name = "model.embedding_norm"
+    o_proj_name = "self_attn.out_proj"
+    down_proj_name = "feed_forward.w2"
+    qk_norm_names = ("self_attn.q_layernorm", "self_attn.k_layernorm")
 
     num_key_value_heads: PositiveInt = 8
     tie_word_embeddings: bool = True
     rms_norm_eps: float = Field(1e-5, validation_alias="norm_eps")
     layer_types: tuple[Literal["full_attention", "conv"], ...]
     conv_bias: bool = False
-    conv_L_cache: Annotated[int, Field(ge=2)] = 3
+    conv_L_cache: Annotated[int, Field(ge=2)] = 3  # The convolution's kernel size.
 
     @classmethod
-    def respell(cls, fields: Json, rope_flags: Json) -> Json:
-        inner: int = fields["block_ff_dim"] if "block_ff_dim" in fields else fields.get("intermediate_size", 0)
-        layers = fields.get("num_hidden_layers", 0)
-        if fields.get("block_auto_adjust_ff_dim", True):
-            inner, unit = int(2 * inner / 3), fields.get("block_multiple_of", 256)
-            if multiplier := fields.get("block_ffn_dim_multiplier", 1):
-                inner = -(-int(multiplier * inner) // unit) * unit
-        attending = fields.get("full_attn_idxs", range(layers))
-        return {
-            "layer_types": ["full_attention" if index in attending else "conv" for index in range(layers)],
-            **super().respell(fields, rope_flags),
-            "intermediate_size": inner,
-            "tie_word_embeddings": fields.get("tie_embedding", fields.get("tie_word_embeddings", True)),
-        }
+    def normalize_config(cls, config: Json, rope_overrides: Json) -> Json:
+        config["intermediate_size"] = _intermediate_size(config)
+        if "tie_embedding" in config:
+            config["tie_word_embeddings"] = config["tie_embedding"]
 
-    def layer(self, loader: WeightLoader, name: str, index: int) -> list[ResidualBlock]:
-        return [
-            ResidualBlock(self.norm(loader, f"{name}.operator_norm"), self.mixer(loader, name, index)),
-            ResidualBlock(self.norm(loader, f"{name}.ffn_norm"), self.mlp(loader, name, index)),
-        ]
+        all_layers = range(config.get("num_hidden_layers", 0))
+        attention_layers = config.get("full_attn_idxs", all_layers)
+        layer_types = ["full_attention" if layer_idx in attention_layers else "conv" for layer_idx in all_layers]
+        config.setdefault("layer_types", layer_types)
+        return super().normalize_config(config, rope_overrides)
 
-    def last_norm(self, loader: WeightLoader) -> NormParams:
-        return self.norm(loader, "model.embedding_norm")
+    def build_layer(self, loader: WeightLoader, prefix: str, layer_idx: int) -> list[ResidualBlock]:
+        operator_norm = self.build_norm(loader, f"{prefix}.operator_norm")
+        operator = self.build_attention(loader, prefix, layer_idx)
+        ffn_norm = self.build_norm(loader, f"{prefix}.ffn_norm")
+        feed_forward = self.build_mlp(loader, prefix, layer_idx)
+        return [ResidualBlock(operator_norm, operator), ResidualBlock(ffn_norm, feed_forward)]
 
-    def mixer(self, loader: WeightLoader, name: str, index: int) -> Layer:
-        if self.layer_types[index] == "full_attention":
-            return super().mixer(loader, name, index)
-        width, own = self.hidden_size, loader.shard(self.hidden_size)
-        return GatedConvolution(
-            loader.column_parallel([WeightSlice.of(f"{name}.conv.in_proj", own, own, own)], width, self.conv_bias),
-            Convolution(loader, WeightSlice.of(f"{name}.conv.conv", own), self.conv_L_cache, self.conv_bias),
-            loader.row_parallel(f"{name}.conv.out_proj", width, own, self.conv_bias),
+    def build_attention(self, loader: WeightLoader, prefix: str, layer_idx: int) -> Layer:
+        if self.layer_types[layer_idx] == "full_attention":
+            return super().build_attention(loader, prefix, layer_idx)
+        return self.build_short_conv(loader, f"{prefix}.conv")
+
+    def build_short_conv(self, loader: WeightLoader, name: str) -> ShortConv:
+        shard = loader.shard(self.hidden_size)
+        in_proj = WeightSlice.sharded(f"{name}.in_proj", shard, shard, shard)
+        conv_channels = WeightSlice.sharded(f"{name}.conv", shard)
+        return ShortConv(
+            in_proj=loader.column_parallel([in_proj], self.hidden_size, bias=self.conv_bias),
+            conv=CausalConv1d(loader, conv_channels, self.conv_L_cache, bias=self.conv_bias),
+            out_proj=loader.row_parallel(f"{name}.out_proj", self.hidden_size, shard, bias=self.conv_bias),
         )
 
-    def out_name(self, name: str) -> str:
-        return f"{name}.out_proj"
-
-    def rotation(self, loader: WeightLoader, name: str, index: int) -> RopeParams:
-        return self.normed_rotation(loader, self.rope_parameters, name + ".{}_layernorm")
-
-    def mlp_parts(self, name: str, inner: Shard) -> tuple[list[WeightSlice], str]:
+    def gate_up_slices(self, prefix: str, shard: Shard) -> list[WeightSlice]:
         return [
-            WeightSlice.of(f"{name}.feed_forward.{each}", inner) for each in ("w1", "w3")
-        ], f"{name}.feed_forward.w2"
+            WeightSlice.sharded(f"{prefix}.feed_forward.w1", shard),
+            WeightSlice.sharded(f"{prefix}.feed_forward.w3", shard),
+        ]
+
+
+def _intermediate_size(config: Json) -> int:
+    """The MLP's actual size, which transformers derives from the configured one."""
+    size: int = config["block_ff_dim"] if "block_ff_dim" in config else config.get("intermediate_size", 0)
+    if not config.get("block_auto_adjust_ff_dim", True):
+        return size
+    size = int(2 * size / 3)
+    multiplier = config.get("block_ffn_dim_multiplier", 1)
+    if not multiplier:
+        return size
+    size = int(multiplier * size)
+    multiple_of: int = config.get("block_multiple_of", 256)
+    return -(-size // multiple_of) * multiple_of  # The two negations make the division round up.

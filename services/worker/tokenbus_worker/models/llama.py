@@ -1,4 +1,7 @@
-"""The Llama family, of which most others change a method or two."""
+"""The Llama family. Most other families subclass it and override a method or two.
+
+In the methods, `prefix` is a decoder layer's name in the checkpoint, such as "model.layers.3".
+"""
 
 from typing import ClassVar, Self
 
@@ -10,108 +13,137 @@ from tokenbus_worker.layers.decoder import Decoder, EmbeddingConfig, ResidualBlo
 from tokenbus_worker.layers.interface import Layer
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.layers.mlp import MLP
-from tokenbus_worker.layers.rope import Rope
-from tokenbus_worker.models.config import DecoderConfig, Json, NamedActivation, gather_rope
+from tokenbus_worker.layers.rope import RopeConfig
+from tokenbus_worker.models.config import AttentionShards, DecoderConfig, HiddenAct, Json, merge_rope_parameters
 from tokenbus_worker.weights.sharding import Shard, WeightSlice
 
 
-class Llama(DecoderConfig):
-    usual_rope: ClassVar[Json] = {}  # a family that names a partial_rotary_factor here can have one
+class LlamaConfig(DecoderConfig):
+    # A family supports a partial_rotary_factor only if these defaults have one.
+    rope_defaults: ClassVar[Json] = {}
 
-    hidden_act: NamedActivation = "silu"
+    # The names of weights in the checkpoint. All but the first are relative to a decoder layer.
+    final_norm_name: ClassVar[str] = "model.norm"
+    o_proj_name: ClassVar[str] = "self_attn.o_proj"
+    down_proj_name: ClassVar[str] = "mlp.down_proj"
+    qk_norm_names: ClassVar[tuple[str, str] | None] = None  # RMSNorms over every query head and every key head.
+
+    hidden_act: HiddenAct = "silu"
     rms_norm_eps: float = 1e-6
     attention_bias: bool = False
     mlp_bias: bool = False
-    rope_parameters: Rope
+    rope_parameters: RopeConfig
 
     @classmethod
-    def respell(cls, fields: Json, rope_flags: Json) -> Json:
-        given = fields.get("rope_scaling") or fields.get("rope_parameters", {})
-        return {**fields, "rope_parameters": gather_rope(fields, given, cls.usual_rope, rope_flags)}
+    def normalize_config(cls, config: Json, rope_overrides: Json) -> Json:
+        rope = config.get("rope_scaling") or config.get("rope_parameters", {})
+        config["rope_parameters"] = merge_rope_parameters(
+            config, rope=rope, defaults=cls.rope_defaults, overrides=rope_overrides
+        )
+        return config
 
     @model_validator(mode="after")
-    def _whole_rope(self) -> Self:
-        if self.rope_parameters.partial_rotary_factor < 1 and "partial_rotary_factor" not in self.usual_rope:
+    def _check_partial_rotary_factor(self) -> Self:
+        if self.rope_parameters.partial_rotary_factor < 1 and "partial_rotary_factor" not in self.rope_defaults:
             raise ValueError("this family has no partial_rotary_factor")
         return self
 
     def build(self, loader: WeightLoader) -> Decoder:
-        layers = (self.layer(loader, f"model.layers.{index}", index) for index in range(self.num_hidden_layers))
-        return Decoder(loader, self.ends(), [branch for layer in layers for branch in layer], self.last_norm(loader))
+        blocks = []
+        for layer_idx in range(self.num_hidden_layers):
+            blocks += self.build_layer(loader, f"model.layers.{layer_idx}", layer_idx)
+        final_norm = self.build_norm(loader, self.final_norm_name)
+        return Decoder(loader, self.embedding_config(), blocks, final_norm)
 
-    def ends(self) -> EmbeddingConfig:
-        return EmbeddingConfig(self.vocab_size, self.hidden_size, self.tie_word_embeddings)
+    def embedding_config(self) -> EmbeddingConfig:
+        return EmbeddingConfig(
+            vocab_size=self.vocab_size, hidden_size=self.hidden_size, tie_word_embeddings=self.tie_word_embeddings
+        )
 
-    def layer(self, loader: WeightLoader, name: str, index: int) -> list[ResidualBlock]:
+    def build_layer(self, loader: WeightLoader, prefix: str, layer_idx: int) -> list[ResidualBlock]:
+        input_layernorm = self.build_norm(loader, f"{prefix}.input_layernorm")
+        self_attn = self.build_attention(loader, prefix, layer_idx)
+        post_attention_layernorm = self.build_norm(loader, f"{prefix}.post_attention_layernorm")
+        mlp = self.build_mlp(loader, prefix, layer_idx)
+        return [ResidualBlock(input_layernorm, self_attn), ResidualBlock(post_attention_layernorm, mlp)]
+
+    def build_norm(self, loader: WeightLoader, name: str, size: int | None = None) -> NormParams:
+        """An RMSNorm over `size` features, which is `hidden_size` by default."""
+        weight = loader.parameter(f"{name}.weight", size or self.hidden_size)
+        return NormParams(weight, self.rms_norm_eps)
+
+    def build_attention(self, loader: WeightLoader, prefix: str, layer_idx: int) -> Layer:
+        """The layer that mixes tokens. A hybrid family returns a recurrent layer for some values of `layer_idx`."""
+        shards = self.shard_attention(loader)
+        qkv_proj = loader.column_parallel(self.qkv_slices(prefix, shards), self.hidden_size, bias=self.has_qkv_bias())
+        o_proj_name = f"{prefix}.{self.o_proj_name}"
+        o_proj = loader.row_parallel(o_proj_name, self.hidden_size, shards.q, bias=self.attention_bias)
+        rope = self.build_rope(loader, prefix, layer_idx)
+        params = AttentionParams(self.attention_scale(), self.layer_sliding_window(layer_idx))
+        return Attention(loader, shards.heads, qkv_proj=qkv_proj, o_proj=o_proj, rope=rope, params=params)
+
+    def qkv_slices(self, prefix: str, shards: AttentionShards) -> list[WeightSlice]:
+        """The stored layers that are fused into `qkv_proj`."""
         return [
-            ResidualBlock(self.norm(loader, f"{name}.input_layernorm"), self.mixer(loader, name, index)),
-            ResidualBlock(self.norm(loader, f"{name}.post_attention_layernorm"), self.mlp(loader, name, index)),
+            WeightSlice.sharded(f"{prefix}.self_attn.q_proj", shards.q),
+            WeightSlice.sharded(f"{prefix}.self_attn.k_proj", shards.kv),
+            WeightSlice.sharded(f"{prefix}.self_attn.v_proj", shards.kv),
         ]
 
-    def norm(self, loader: WeightLoader, name: str, width: int | None = None) -> NormParams:
-        return NormParams(loader.parameter(f"{name}.weight", width or self.hidden_size), self.rms_norm_eps)
-
-    def last_norm(self, loader: WeightLoader) -> NormParams:
-        return self.norm(loader, "model.norm")
-
-    def mixer(self, loader: WeightLoader, name: str, index: int) -> Layer:
-        name, (heads, queries, kv) = f"{name}.self_attn", self.share_heads(loader)
-        qkv = loader.column_parallel(self.qkv_parts(name, queries, kv), self.hidden_size, self.qkv_bias())
-        out = loader.row_parallel(self.out_name(name), self.hidden_size, queries, self.attention_bias)
-        return Attention(loader, heads, qkv, out, self.rotation(loader, name, index), self.focus(index))
-
-    def qkv_parts(self, name: str, queries: Shard, kv: Shard) -> list[WeightSlice]:
-        return [
-            WeightSlice.of(f"{name}.q_proj", queries),
-            WeightSlice.of(f"{name}.k_proj", kv),
-            WeightSlice.of(f"{name}.v_proj", kv),
-        ]
-
-    def qkv_bias(self) -> bool:
+    def has_qkv_bias(self) -> bool:
         return self.attention_bias
 
-    def out_name(self, name: str) -> str:
-        return f"{name}.o_proj"
+    def attention_scale(self) -> float:
+        return float(self.head_dim**-0.5)
 
-    def rotation(self, loader: WeightLoader, name: str, index: int) -> RopeParams:
-        return RopeParams(loader.cos_sin_cache(self.rope_parameters, self.head_dim))
+    def layer_sliding_window(self, layer_idx: int) -> int | None:
+        return None
 
-    def normed_rotation(self, loader: WeightLoader, rope: Rope, pattern: str) -> RopeParams:
-        """With an RMSNorm over each query head and key head, named by the pattern with a q and a k."""
-        query, key = (self.norm(loader, pattern.format(each), self.head_dim).weight for each in "qk")
-        return RopeParams(loader.cos_sin_cache(rope, self.head_dim), query, key, self.rms_norm_eps)
+    def layer_rope(self, layer_idx: int) -> RopeConfig:
+        return self.rope_parameters
 
-    def focus(self, index: int) -> AttentionParams:
-        return AttentionParams(self.head_dim**-0.5)
+    def build_rope(self, loader: WeightLoader, prefix: str, layer_idx: int) -> RopeParams:
+        """The rope kernel also applies the query and key norms, so their weights are among its parameters."""
+        cos_sin_cache = loader.cos_sin_cache(self.layer_rope(layer_idx), self.head_dim)
+        if self.qk_norm_names is None:
+            return RopeParams(cos_sin_cache)
+        q_norm_name, k_norm_name = self.qk_norm_names
+        q_norm = self.build_norm(loader, f"{prefix}.{q_norm_name}", self.head_dim)
+        k_norm = self.build_norm(loader, f"{prefix}.{k_norm_name}", self.head_dim)
+        return RopeParams(cos_sin_cache, q_norm.weight, k_norm.weight, self.rms_norm_eps)
 
-    def mlp(self, loader: WeightLoader, name: str, index: int) -> Layer:
-        inner = loader.shard(self.intermediate_size)
-        ups, down = self.mlp_parts(name, inner)
-        up = loader.column_parallel(ups, self.hidden_size, self.mlp_bias)
-        return MLP(up, loader.row_parallel(down, self.hidden_size, inner, self.mlp_bias), self.hidden_act)
+    def build_mlp(self, loader: WeightLoader, prefix: str, layer_idx: int) -> Layer:
+        shard = loader.shard(self.intermediate_size)
+        gate_up_proj = loader.column_parallel(self.gate_up_slices(prefix, shard), self.hidden_size, bias=self.mlp_bias)
+        down_proj = loader.row_parallel(f"{prefix}.{self.down_proj_name}", self.hidden_size, shard, bias=self.mlp_bias)
+        return MLP(gate_up_proj=gate_up_proj, down_proj=down_proj, activation=self.hidden_act)
 
-    def mlp_parts(self, name: str, inner: Shard) -> tuple[list[WeightSlice], str]:
-        """Those of [gate | up], and the name of the way down."""
-        return [WeightSlice.of(f"{name}.mlp.{each}_proj", inner) for each in ("gate", "up")], f"{name}.mlp.down_proj"
+    def gate_up_slices(self, prefix: str, shard: Shard) -> list[WeightSlice]:
+        """The stored layers that are fused into `gate_up_proj`."""
+        return [
+            WeightSlice.sharded(f"{prefix}.mlp.gate_proj", shard),
+            WeightSlice.sharded(f"{prefix}.mlp.up_proj", shard),
+        ]
 
 
-class Layered(Llama):
-    """A Llama whose layers are of several types."""
+class Layered(LlamaConfig):
+    """The base of the families whose `layer_types` give every layer full attention, a sliding window or a state."""
 
     layer_types: tuple[str, ...]
 
     @model_validator(mode="after")
-    def _a_type_for_each(self) -> Self:
+    def _check_layer_types(self) -> Self:
         if len(self.layer_types) != self.num_hidden_layers:
             raise ValueError("layer_types must have num_hidden_layers entries")
         return self
 
     @property
     def recurrent(self) -> bool:
-        return not set(self.layer_types) <= {"full_attention", "sliding_attention"}
+        """Whether any layer keeps a recurrent state."""
+        return any(layer_type not in ("full_attention", "sliding_attention") for layer_type in self.layer_types)
 
-    def tiny_config(self, vocabulary: int) -> Self:
-        types = tuple(sorted(set(self.layer_types)))
-        return (
-            super().tiny_config(vocabulary).model_copy(update={"layer_types": types, "num_hidden_layers": len(types)})
-        )
+    def tiny_config(self, vocab_size: int) -> Self:
+        """The tiny model has one layer of every type."""
+        layer_types = tuple(sorted(set(self.layer_types)))
+        layers = {"layer_types": layer_types, "num_hidden_layers": len(layer_types)}
+        return super().tiny_config(vocab_size).model_copy(update=layers)

@@ -2,17 +2,16 @@
 
 from pydantic import PositiveInt
 
-from tokenbus_worker.backends.interface import AttentionParams
-from tokenbus_worker.models.llama import Llama
+from tokenbus_worker.models.llama import LlamaConfig
 
 
-class Mistral(Llama):
-    unread = {"attention_bias", "mlp_bias"}
+class MistralConfig(LlamaConfig):
+    ignored_settings = {"attention_bias", "mlp_bias"}
 
     num_key_value_heads: PositiveInt = 8
     sliding_window: PositiveInt | None = 4096
-    layer_types: tuple[str, ...] = ()  # with these, transformers takes it for a Ministral
+    layer_types: tuple[str, ...] = ()  # transformers loads a Mistral that has layer_types as a Ministral.
 
-    def focus(self, index: int) -> AttentionParams:
-        full = self.layer_types[index : index + 1] == ("full_attention",)
-        return AttentionParams(self.head_dim**-0.5, None if full else self.sliding_window)
+    def layer_sliding_window(self, layer_idx: int) -> int | None:
+        is_full_attention = layer_idx < len(self.layer_types) and self.layer_types[layer_idx] == "full_attention"
+        return None if is_full_attention else self.sliding_window

@@ -1,17 +1,17 @@
-"""The Mixtral family: Mistral with a mixture of experts."""
+"""The Mixtral family: Mistral with an MoE in place of every MLP."""
 
 from pydantic import PositiveInt
 
 from tokenbus_worker.layers.interface import Layer
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models.config import Json
-from tokenbus_worker.models.mistral import Mistral
-from tokenbus_worker.models.moe import Mixture
+from tokenbus_worker.models.mistral import MistralConfig
+from tokenbus_worker.models.moe import MoeConfig
 
 
-class Mixtral(Mixture, Mistral):
-    unread = {*Mistral.unread, "layer_types", "norm_topk_prob"}
-    usual_rope = {"rope_theta": 1e6}
+class MixtralConfig(MoeConfig, MistralConfig):
+    ignored_settings = {*MistralConfig.ignored_settings, "layer_types", "norm_topk_prob"}
+    rope_defaults = {"rope_theta": 1e6}
 
     num_key_value_heads: PositiveInt = 8
     rms_norm_eps: float = 1e-5
@@ -20,9 +20,11 @@ class Mixtral(Mixture, Mistral):
     norm_topk_prob: bool = True
 
     @classmethod
-    def respell(cls, fields: Json, rope_flags: Json) -> Json:
-        inner = {"moe_intermediate_size": fields.get("intermediate_size")}
-        return {"num_local_experts": 8, **super().respell(fields, rope_flags), **inner}
+    def normalize_config(cls, config: Json, rope_overrides: Json) -> Json:
+        config = super().normalize_config(config, rope_overrides)
+        config.setdefault("num_local_experts", 8)
+        config["moe_intermediate_size"] = config.get("intermediate_size")
+        return config
 
-    def mlp(self, loader: WeightLoader, name: str, index: int) -> Layer:
-        return self.experts(loader, f"{name}.block_sparse_moe", "w1", "w3", "w2")
+    def build_mlp(self, loader: WeightLoader, prefix: str, layer_idx: int) -> Layer:
+        return self.build_moe(loader, f"{prefix}.block_sparse_moe", gate_name="w1", up_name="w3", down_name="w2")

@@ -1,19 +1,15 @@
-"""The Qwen3 family: Qwen2 with an RMSNorm over each query head and key head in place of the biases."""
+"""The Qwen3 family: Qwen2 with an RMSNorm over every query head and key head, in place of the bias."""
 
 from pydantic import PositiveInt
 
-from tokenbus_worker.backends.interface import RopeParams
-from tokenbus_worker.layers.loader import WeightLoader
-from tokenbus_worker.models.qwen2 import Qwen2
+from tokenbus_worker.models.qwen2 import Qwen2Config
 
 
-class Qwen3(Qwen2):
-    unread = {"mlp_bias"}
+class Qwen3Config(Qwen2Config):
+    ignored_settings = {"mlp_bias"}
+    qk_norm_names = ("self_attn.q_norm", "self_attn.k_norm")
 
     head_dim: PositiveInt = 128
 
-    def qkv_bias(self) -> bool:
+    def has_qkv_bias(self) -> bool:
         return self.attention_bias
-
-    def rotation(self, loader: WeightLoader, name: str, index: int) -> RopeParams:
-        return self.normed_rotation(loader, self.rope_parameters, name + ".{}_norm")

@@ -1,21 +1,23 @@
-"""Qwen3.5's text model: gated delta nets, with gated attention in some layers."""
+"""Qwen3.5's text model: a hybrid of Gated DeltaNet layers and attention layers with an output gate."""
 
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from tokenbus_worker.backends.interface import DeltaNetParams, NormParams, RopeParams
+from tokenbus_worker.backends.interface import DeltaNetParams, NormParams
 from tokenbus_worker.layers.interface import Layer
 from tokenbus_worker.layers.loader import WeightLoader
-from tokenbus_worker.layers.recurrent import Convolution, GatedDeltaNet
-from tokenbus_worker.models.config import Json
+from tokenbus_worker.layers.recurrent import CausalConv1d, GatedDeltaNet
+from tokenbus_worker.models.config import AttentionShards, Json, periodic_layer_types
 from tokenbus_worker.models.llama import Layered
-from tokenbus_worker.weights.sharding import Shard, WeightSlice
+from tokenbus_worker.weights.sharding import WeightSlice
 
 
-class Qwen35(Layered):
-    unread = {"mlp_bias"}
-    usual_rope = {"partial_rotary_factor": 0.25}  # for text, the three axes of its mrope have one position
+class Qwen35Config(Layered):
+    ignored_settings = {"mlp_bias"}
+    # For text, the three axes of the model's M-RoPE have the same position, so it is an ordinary partial rope.
+    rope_defaults = {"partial_rotary_factor": 0.25}
+    qk_norm_names = ("self_attn.q_norm", "self_attn.k_norm")
 
     num_key_value_heads: PositiveInt = 4
     head_dim: PositiveInt = 256
@@ -27,55 +29,63 @@ class Qwen35(Layered):
     linear_num_value_heads: PositiveInt = 32
 
     @classmethod
-    def respell(cls, fields: Json, rope_flags: Json) -> Json:
-        period, layers = fields.get("full_attention_interval", 4), range(1, fields.get("num_hidden_layers", 0) + 1)
-        types = ["linear_attention" if count % period else "full_attention" for count in layers]
-        return {"layer_types": types, **super().respell(fields, rope_flags)}
+    def normalize_config(cls, config: Json, rope_overrides: Json) -> Json:
+        interval = config.get("full_attention_interval", 4)
+        layer_types = periodic_layer_types(config, full_attention_interval=interval, other_type="linear_attention")
+        config.setdefault("layer_types", layer_types)
+        return super().normalize_config(config, rope_overrides)
 
     @model_validator(mode="after")
-    def _whole_linear_groups(self) -> Self:
-        if self.linear_num_value_heads % self.linear_num_key_heads:
+    def _check_linear_heads(self) -> Self:
+        if self.linear_num_value_heads % self.linear_num_key_heads != 0:
             raise ValueError("linear_num_value_heads must be a multiple of linear_num_key_heads")
         return self
 
-    def norm(self, loader: WeightLoader, name: str, width: int | None = None) -> NormParams:
-        return NormParams(1 + super().norm(loader, name, width).weight, self.rms_norm_eps)
+    def build_norm(self, loader: WeightLoader, name: str, size: int | None = None) -> NormParams:
+        """The checkpoint stores a norm's weight minus 1."""
+        stored = super().build_norm(loader, name, size)
+        return NormParams(1 + stored.weight, self.rms_norm_eps)
 
-    def qkv_parts(self, name: str, queries: Shard, kv: Shard) -> list[WeightSlice]:
-        """Each head of q_proj is [query | gate]."""
-        size, starts = self.head_dim, queries.times(2).local[:: 2 * self.head_dim]
-        own_queries, gates = (
-            WeightSlice(
-                f"{name}.q_proj", 2 * queries.size, [range(start + skip, start + skip + size) for start in starts]
-            )
-            for skip in (0, size)
-        )
-        return [own_queries, *super().qkv_parts(name, queries, kv)[1:], gates]
+    def qkv_slices(self, prefix: str, shards: AttentionShards) -> list[WeightSlice]:
+        """The stored q_proj has [query | gate] for every head, but `Attention` takes [q | k | v | gate]."""
+        q_proj, k_proj, v_proj = super().qkv_slices(prefix, shards)
+        head_dim = self.head_dim
+        q_and_gate = shards.q.scaled(2)
+        head_starts = q_and_gate.local[:: 2 * head_dim]
+        query_rows = [range(start, start + head_dim) for start in head_starts]
+        gate_rows = [range(start + head_dim, start + 2 * head_dim) for start in head_starts]
+        queries = WeightSlice(q_proj.name, q_and_gate.size, query_rows)
+        gates = WeightSlice(q_proj.name, q_and_gate.size, gate_rows)
+        return [queries, k_proj, v_proj, gates]
 
-    def rotation(self, loader: WeightLoader, name: str, index: int) -> RopeParams:
-        return self.normed_rotation(loader, self.rope_parameters, name + ".{}_norm")
+    def build_attention(self, loader: WeightLoader, prefix: str, layer_idx: int) -> Layer:
+        if self.layer_types[layer_idx] == "full_attention":
+            return super().build_attention(loader, prefix, layer_idx)
+        return self.build_linear_attention(loader, f"{prefix}.linear_attn")
 
-    def mixer(self, loader: WeightLoader, name: str, index: int) -> Layer:
-        if self.layer_types[index] == "full_attention":
-            return super().mixer(loader, name, index)
-        name, width = f"{name}.linear_attn", self.hidden_size
-        counts = self.linear_num_value_heads, self.linear_num_key_heads
-        heads, key_heads = map(Shard, counts, loader.parallel_group.shard_heads(*counts))
-        keys, values = key_heads.times(self.linear_key_head_dim), heads.times(self.linear_value_head_dim)
-        rates, biases = (
-            loader.parameter(f"{name}.{each}", heads.size, rows=[heads.local]) for each in ("A_log", "dt_bias")
-        )
-        into = [WeightSlice.of(f"{name}.in_proj_qkv", keys, keys, values), WeightSlice.of(f"{name}.in_proj_z", values)]
+    def build_linear_attention(self, loader: WeightLoader, name: str) -> GatedDeltaNet:
+        # Several value heads share a key head, just as query heads share a KV head in grouped-query attention.
+        value_heads, key_heads = loader.shard_heads(self.linear_num_value_heads, self.linear_num_key_heads)
+        qk_shard = key_heads.scaled(self.linear_key_head_dim)
+        v_shard = value_heads.scaled(self.linear_value_head_dim)
+
+        a_log = loader.parameter(f"{name}.A_log", value_heads.size, rows=[value_heads.local])
+        dt_bias = loader.parameter(f"{name}.dt_bias", value_heads.size, rows=[value_heads.local])
+        in_proj_qkv = WeightSlice.sharded(f"{name}.in_proj_qkv", qk_shard, qk_shard, v_shard)
+        in_proj_z = WeightSlice.sharded(f"{name}.in_proj_z", v_shard)
+        in_proj_b = WeightSlice.sharded(f"{name}.in_proj_b", value_heads)
+        in_proj_a = WeightSlice.sharded(f"{name}.in_proj_a", value_heads)
+        conv_channels = WeightSlice.sharded(f"{name}.conv1d", qk_shard, qk_shard, v_shard)
         return GatedDeltaNet(
             loader,
-            loader.column_parallel(into, width),
-            loader.column_parallel([WeightSlice.of(f"{name}.in_proj_{each}", heads) for each in "ba"], width),
-            Convolution(
-                loader, WeightSlice.of(f"{name}.conv1d", keys, keys, values), self.linear_conv_kernel_dim, False
-            ),
-            self.hidden_act,
-            DeltaNetParams(len(key_heads.local), rates.exp(), biases),
-            self.linear_key_head_dim,
-            super().norm(loader, f"{name}.norm", self.linear_value_head_dim),
-            loader.row_parallel(f"{name}.out_proj", width, values),
+            in_proj_qkvz=loader.column_parallel([in_proj_qkv, in_proj_z], self.hidden_size),
+            in_proj_ba=loader.column_parallel([in_proj_b, in_proj_a], self.hidden_size),
+            conv1d=CausalConv1d(loader, conv_channels, self.linear_conv_kernel_dim, bias=False),
+            activation=self.hidden_act,
+            params=DeltaNetParams(num_key_heads=len(key_heads.local), decay_rates=a_log.exp(), dt_bias=dt_bias),
+            key_head_dim=self.linear_key_head_dim,
+            value_head_dim=self.linear_value_head_dim,
+            # Unlike the model's other norms, this norm stores its weight with no offset.
+            norm=super().build_norm(loader, f"{name}.norm", self.linear_value_head_dim),
+            out_proj=loader.row_parallel(f"{name}.out_proj", self.hidden_size, v_shard),
         )

@@ -1,1 +1,1 @@
-"""Where weights come from, and the small forms that they may have."""
+"""Reading weights and LoRA adapters, sharding them for tensor parallelism, and quantizing them."""

@@ -1,4 +1,4 @@
-"""Where weights come from: safetensors files, or a random generator."""
+"""The sources of a model's weights: safetensors files, or a random generator."""
 
 import math
 import zlib
@@ -11,161 +11,188 @@ import torch
 from torch import Tensor
 
 from tokenbus_common.errors import FatalError
-from tokenbus_worker.weights.heap import Sweeper
+from tokenbus_worker.weights.malloc_trim import HeapTrimmer
+from tokenbus_worker.weights.names import canonical_name, is_skipped_tensor
 from tokenbus_worker.weights.quantization.formats import choose_format
 from tokenbus_worker.weights.quantization.weight import QuantType, Weight
-from tokenbus_worker.weights.stored import FLOAT_TYPES, Stored, list_tensors
+from tokenbus_worker.weights.safetensors_file import FLOAT_DTYPES, TensorInfo, list_tensors
 
-PREFIXES = {
-    "model.language_model.": "model.",
-    "language_model.model.": "model.",
-    "language_model.lm_head.": "lm_head.",
-    "transformer.": "",  # GPT-2 is published without it, and saved with it
-}
-TOWERS = {"visual", "vision_tower", "vision_model", "audio_tower", "multi_modal_projector", "mtp"}
+QUANTIZATION_SUFFIXES = ("qweight", "weight_packed", "scales")  # Only a quantized layer stores these tensors.
+RANDOM_PARAMETER_STD = 0.1  # The standard deviation of the random tensors that are not matrices.
 
 
 class Checkpoint(Protocol):
-    dtype: torch.dtype  # of the matrices that are not quantized
-    quant_type: QuantType | None  # of those that are
+    dtype: torch.dtype  # The dtype of the unquantized matrices.
+    quant_type: QuantType | None  # The type of the quantized matrices, if there are any.
 
     def has(self, name: str) -> bool:
-        """Whether that tensor is stored. A quantized layer has a ".weight", whatever its format calls it."""
+        """Whether the tensor is stored. A quantized layer has a ".weight", whatever its format calls the tensor."""
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """In its stored type, and mapped: only what is touched is read, and its pages go when the tensor does."""
+        """A memory-mapped tensor in its stored dtype. Pages are read when touched, and freed with the tensor."""
 
-    def linear(self, name: str, outputs: int, inputs: int) -> Weight:
-        """The matrix of a layer, whose name has no ".weight"."""
+    def linear(self, name: str, out_features: int, in_features: int) -> Weight:
+        """The weight of a linear layer. `name` is the layer's, without ".weight"."""
 
-    def differ(self, first: str, second: str) -> bool:
-        """Whether both are stored, with other values. transformers then unties them, whatever the config says."""
+    def are_untied(self, name: str, other_name: str) -> bool:
+        """Whether both tensors are stored and differ. transformers then unties them, whatever the config says."""
 
     def num_weights(self) -> int | None:
-        """The number of weights in the stored matrices."""
+        """The number of weights in the stored matrices, or None if nothing is stored."""
 
 
 class SafetensorsCheckpoint:
+    """The weights in safetensors files. A `dtype` of None keeps the dtype in which most matrices are stored."""
+
     def __init__(
         self, paths: list[Path], dtype: torch.dtype | None, quantization_config: dict[str, Any] | None = None
     ) -> None:
         self._format = choose_format(quantization_config) if quantization_config else None
         self.quant_type = self._format.quant_type if self._format else None
-        listed = (entry for path in paths for entry in list_tensors(path))
-        self._entries = {text_name(entry.name): entry for entry in listed if not in_tower(entry.name)}
-        self._sweeper = Sweeper()
-        self._refuse_strays()
-        types = Counter(e.type for name, e in self._entries.items() if len(e.shape) == 2 and name.endswith(".weight"))
-        stored = next((name for name, _ in types.most_common() if name in FLOAT_TYPES or not self._format), "none")
-        if stored not in FLOAT_TYPES:
-            raise FatalError(f"the weights in {paths[0].name} have the type {stored}; bf16, fp16 or fp32 is needed")
-        self.dtype = dtype or FLOAT_TYPES[stored]
+        self._tensors = _index_tensors(paths)
+        self._heap_trimmer = HeapTrimmer()
+        self._check_no_stray_quantization()
+
+        stored_dtype = self._most_common_dtype()
+        if stored_dtype not in FLOAT_DTYPES:
+            raise FatalError(
+                f"the weights in {paths[0].name} have the type {stored_dtype}; bf16, fp16 or fp32 is needed"
+            )
+        self.dtype = dtype or FLOAT_DTYPES[stored_dtype]
 
     def has(self, name: str) -> bool:
-        return text_name(name) in self._entries or self._codes(name.removesuffix(".weight")) is not None
+        return canonical_name(name) in self._tensors or self._is_quantized(name.removesuffix(".weight"))
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name.endswith(".weight") and self._codes(name.removesuffix(".weight")):
+        if name.endswith(".weight") and self._is_quantized(name.removesuffix(".weight")):
             raise FatalError(f"{name} is quantized, which only the matrices of linear layers may be")
         return self._read(name, shape)
 
-    def linear(self, name: str, outputs: int, inputs: int) -> Weight:
-        if self._format and self._codes(name):
-            return self._format.read(_Layer(self, name, outputs, inputs))
-        weight = self._read(f"{name}.weight", (outputs, inputs))
-        if weight.dtype not in FLOAT_TYPES.values():
+    def linear(self, name: str, out_features: int, in_features: int) -> Weight:
+        if self._format and self._is_quantized(name):
+            return self._format.read(_SafetensorsLayer(self, name, out_features, in_features))
+        weight = self._read(f"{name}.weight", (out_features, in_features))
+        if weight.dtype not in FLOAT_DTYPES.values():
             raise FatalError(f"{name}.weight has the type {weight.dtype}, which no quantization_config explains")
         return weight.to(self.dtype)
 
-    def differ(self, first: str, second: str) -> bool:
-        if not (self.has(first) and self.has(second)):
+    def are_untied(self, name: str, other_name: str) -> bool:
+        if not self.has(name) or not self.has(other_name):
             return False
-        one, other = (self._entries.get(text_name(name)) for name in (first, second))
-        return not (one and other and one.type == other.type and torch.equal(one.read(), other.read()))
+        info = self._tensors.get(canonical_name(name))
+        other_info = self._tensors.get(canonical_name(other_name))
+        if info is None or other_info is None:  # A quantized layer may store its weight under another suffix.
+            return True
+        return info.dtype_name != other_info.dtype_name or not torch.equal(info.read(), other_info.read())
 
     def num_weights(self) -> int:
         total = 0
-        for name, entry in self._entries.items():
-            layer, _, part = name.rpartition(".")
-            if self._format and entry is self._codes(layer):
-                total += math.prod(entry.shape) * self._format.codes_per_element
-            elif (len(entry.shape) == 2 and part == "weight") or (len(entry.shape) == 3 and layer.endswith("experts")):
-                total += math.prod(entry.shape)
+        for name, info in self._tensors.items():
+            layer_name, _, suffix = name.rpartition(".")
+            is_matrix = len(info.shape) == 2 and suffix == "weight"
+            is_fused_experts = len(info.shape) == 3 and layer_name.endswith("experts")
+            if self._format and info is self._find_qweight(layer_name):
+                total += math.prod(info.shape) * self._format.pack_factor
+            elif is_matrix or is_fused_experts:
+                total += math.prod(info.shape)
         return total
 
-    def _refuse_strays(self) -> None:
-        """Such as the scales that AWQ puts after some activations, without which the output is wrong."""
-        for name in self._entries:
-            layer, _, part = name.rpartition(".")
-            if part in ("qweight", "weight_packed", "scales") and not self._codes(layer):
+    def _most_common_dtype(self) -> str:
+        """The header's name for the dtype of most matrices. Quantized matrices do not count."""
+        counts: Counter[str] = Counter()
+        for name, info in self._tensors.items():
+            if len(info.shape) == 2 and name.endswith(".weight"):
+                counts[info.dtype_name] += 1
+        for dtype_name, _ in counts.most_common():
+            if dtype_name in FLOAT_DTYPES or self._format is None:
+                return dtype_name
+        return "none"
+
+    def _check_no_stray_quantization(self) -> None:
+        """Ignoring such a tensor would give wrong output. AWQ, for example, stores scales for some activations."""
+        for name in self._tensors:
+            layer_name, _, suffix = name.rpartition(".")
+            if suffix in QUANTIZATION_SUFFIXES and not self._is_quantized(layer_name):
                 raise FatalError(f"{name} is stored, but config.json has no quantization_config that applies it")
 
-    def _codes(self, layer: str) -> Stored | None:
-        """The tensors say which layers were left alone: the lists in the config name them in too many ways."""
-        entry = self._format and self._entries.get(text_name(f"{layer}.{self._format.codes_name}"))
-        return entry if entry and entry.type not in FLOAT_TYPES else None
+    def _is_quantized(self, layer_name: str) -> bool:
+        """The stored tensors decide, because configs list the unquantized layers in too many different ways."""
+        return self._find_qweight(layer_name) is not None
 
-    def _read(self, name: str, *shapes: tuple[int, ...]) -> Tensor:
-        if (entry := self._entries.get(text_name(name))) is None:
+    def _find_qweight(self, layer_name: str) -> TensorInfo | None:
+        if self._format is None:
+            return None
+        info = self._tensors.get(canonical_name(f"{layer_name}.{self._format.qweight_suffix}"))
+        if info is None or info.dtype_name in FLOAT_DTYPES:
+            return None
+        return info
+
+    def _read(self, name: str, *allowed_shapes: tuple[int, ...]) -> Tensor:
+        info = self._tensors.get(canonical_name(name))
+        if info is None:
             raise FatalError(f"the model's safetensors files lack {name}, which its config.json calls for")
-        if entry.shape not in shapes:
+        if info.shape not in allowed_shapes:
             raise FatalError(
-                f"{name} has the shape {entry.shape} in {entry.path.name}, but config.json says {shapes[0]}"
+                f"{name} has the shape {info.shape} in {info.path.name}, but config.json says {allowed_shapes[0]}"
             )
-        self._sweeper.note(entry.end - entry.start)
-        return entry.read()
+        self._heap_trimmer.record_read(info.num_bytes)
+        return info.read()
+
+
+def _index_tensors(paths: list[Path]) -> dict[str, TensorInfo]:
+    """The text model's tensors, by canonical name."""
+    tensors = {}
+    for path in paths:
+        for info in list_tensors(path):
+            if not is_skipped_tensor(info.name):
+                tensors[canonical_name(info.name)] = info
+    return tensors
 
 
 @dataclass(frozen=True)
-class _Layer:
+class _SafetensorsLayer:
+    """The `StoredLayer` from which a quantization format reads."""
+
     checkpoint: SafetensorsCheckpoint
     name: str
-    outputs: int
-    inputs: int
+    out_features: int
+    in_features: int
 
-    def has(self, part: str) -> bool:
-        return self.checkpoint.has(f"{self.name}.{part}")
+    def has(self, suffix: str) -> bool:
+        return self.checkpoint.has(f"{self.name}.{suffix}")
 
-    def read(self, part: str, *shapes: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
-        tensor = self.checkpoint._read(f"{self.name}.{part}", *shapes)
-        if dtype not in (None, tensor.dtype):
-            raise FatalError(f"{self.name}.{part} has the type {tensor.dtype}, but its format calls for {dtype}")
+    def read(self, suffix: str, *allowed_shapes: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
+        tensor = self.checkpoint._read(f"{self.name}.{suffix}", *allowed_shapes)
+        if dtype is not None and tensor.dtype != dtype:
+            raise FatalError(f"{self.name}.{suffix} has the type {tensor.dtype}, but its format calls for {dtype}")
         return tensor
 
 
-def text_name(name: str) -> str:
-    for prefix, replacement in PREFIXES.items():
-        if name.startswith(prefix):
-            return replacement + name.removeprefix(prefix)
-    return name
-
-
-def in_tower(name: str) -> bool:
-    """Whether it belongs to a part of a multimodal model that text never passes through."""
-    return not TOWERS.isdisjoint(name.split(".")[:2])
-
-
 class RandomCheckpoint:
-    """The same weights in every process on the same kind of device."""
+    """Random weights, seeded by name, so that all processes on the same kind of device get the same values."""
 
-    def __init__(self, dtype: torch.dtype, place: torch.device) -> None:
-        self.dtype, self._place = dtype, place
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype = dtype
         self.quant_type: QuantType | None = None
+        self._device = device
 
     def has(self, name: str) -> bool:
         return False
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        generator = torch.Generator(self._place).manual_seed(zlib.crc32(name.encode()))
-        values = torch.randn(shape, generator=generator, device=self._place)
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        values = torch.randn(shape, generator=generator, device=self._device)
         if len(shape) == 2:
-            return values.div_(math.sqrt(shape[1])).to(self.dtype)  # keeps activations near 1
-        return (0.1 * values + (len(shape) == 1 and name.endswith("weight"))).to(self.dtype)
+            # Dividing by the root of in_features keeps the activations near 1.
+            return values.div_(math.sqrt(shape[1])).to(self.dtype)
+        is_norm_weight = len(shape) == 1 and name.endswith("weight")
+        mean = 1 if is_norm_weight else 0
+        return (RANDOM_PARAMETER_STD * values + mean).to(self.dtype)
 
-    def linear(self, name: str, outputs: int, inputs: int) -> Weight:
-        return self.tensor(f"{name}.weight", (outputs, inputs))
+    def linear(self, name: str, out_features: int, in_features: int) -> Weight:
+        return self.tensor(f"{name}.weight", (out_features, in_features))
 
-    def differ(self, first: str, second: str) -> bool:
+    def are_untied(self, name: str, other_name: str) -> bool:
         return False
 
     def num_weights(self) -> None:

@@ -1,7 +1,8 @@
-"""LoRA adapters in peft's format, as the two low-rank factors that each linear layer gets."""
+"""Reading LoRA adapters in peft's format, and giving every linear layer its `lora_a` and `lora_b`."""
 
 import math
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -14,12 +15,28 @@ from torch import Tensor
 
 from tokenbus_common.errors import FatalError, explain
 from tokenbus_common.model.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from tokenbus_worker.weights.checkpoint import in_tower, text_name
+from tokenbus_worker.weights.names import canonical_name, is_skipped_tensor
 from tokenbus_worker.weights.sharding import Shard, WeightSlice
 
 
-class _Config(BaseModel):
-    """What else peft can do either stores further tensors, which are refused by their names, or is listed here."""
+@dataclass(frozen=True)
+class LoraWeights:
+    """One adapter's weights for one layer, whose output grows by `x @ lora_a.T @ lora_b.T`."""
+
+    lora_a: Tensor  # [lora_rank, in_features]
+    lora_b: Tensor  # [out_features, lora_rank], with the adapter's scaling multiplied in
+
+    @property
+    def lora_rank(self) -> int:
+        return len(self.lora_a)
+
+    def padded_to(self, lora_rank: int) -> "LoraWeights":
+        padding = lora_rank - self.lora_rank
+        return LoraWeights(lora_a=F.pad(self.lora_a, (0, 0, 0, padding)), lora_b=F.pad(self.lora_b, (0, padding)))
+
+
+class _LoraConfig(BaseModel):
+    """An adapter_config.json. A feature of peft that is not listed here stores extra tensors, which are refused."""
 
     peft_type: Literal["LORA"]
     lora_alpha: float = 8
@@ -31,69 +48,92 @@ class _Config(BaseModel):
     alora_invocation_tokens: None = None
     arrow_config: None = None
     use_bdlora: Literal[False] | None = None
-    # The others change the model's own weights, unless the adapter was converted when it was saved.
+    # The other initializations change the base model's weights, unless the adapter was converted when it was saved.
     init_lora_weights: bool | Literal["gaussian", "eva", "orthogonal"] = True
 
-    def scale(self, layer: str, rank: int) -> float:
-        patterns = (self.alpha_pattern or {}).items()
-        alpha = next((alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", layer)), self.lora_alpha)
-        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+    def scaling(self, layer_name: str, lora_rank: int) -> float:
+        divisor = math.sqrt(lora_rank) if self.use_rslora else lora_rank
+        return self._alpha(layer_name) / divisor
+
+    def _alpha(self, layer_name: str) -> float:
+        for pattern, alpha in (self.alpha_pattern or {}).items():
+            if re.fullmatch(rf"(.*\.)?({pattern})", layer_name):
+                return alpha
+        return self.lora_alpha
 
 
-class _Adapter:
+class _LoraAdapter:
     def __init__(self, name: str, folder: Path) -> None:
         self.name = name
         try:
-            self._config = _Config.model_validate_json((folder / ADAPTER_CONFIG).read_bytes())
-            stored = load_file(folder / ADAPTER_WEIGHTS)
+            self._config = _LoraConfig.model_validate_json((folder / ADAPTER_CONFIG).read_bytes())
+            state_dict = load_file(folder / ADAPTER_WEIGHTS)
         except ValidationError as error:
             raise FatalError(f"the {ADAPTER_CONFIG} of the adapter {name} cannot be served: {explain(error)}") from None
         except (OSError, SafetensorError) as error:
             raise FatalError(f"cannot read the adapter {name}: {error}") from None
-        self._tensors = {key.removeprefix("base_model.model."): tensor for key, tensor in stored.items()}
-        self._keys = {text_name(key): key for key in self._tensors}
-        self.unused = {key for key in self._tensors if not in_tower(key)}
+        self._tensors = {key.removeprefix("base_model.model."): tensor for key, tensor in state_dict.items()}
+        self._key_by_canonical_name = {canonical_name(key): key for key in self._tensors}
+        self.unused_keys = {key for key in self._tensors if not is_skipped_tensor(key)}
 
-    def factors(self, part: WeightSlice, inputs: Shard) -> tuple[Tensor, Tensor]:
-        """[rank, inputs] and [outputs, rank], with a rank of 0 if it leaves that layer alone."""
-        first, second = (self._keys.get(text_name(f"{part.name}.lora_{each}.weight")) for each in "AB")
-        if first is None or second is None:
-            return torch.zeros(0, len(inputs.local)), torch.zeros(sum(map(len, part.rows)), 0)
-        self.unused -= {first, second}
-        down, up = self._tensors[first].float(), self._tensors[second].float()
-        if not down.numel() or (down.shape, up.shape) != ((len(down), inputs.size), (part.out_features, len(down))):
+    def fused_weights(self, slices: list[WeightSlice], in_shard: Shard) -> LoraWeights:
+        """The weights for several layers that run as one. Their LoRA ranks add up."""
+        layers = [self._layer_weights(weight_slice, in_shard) for weight_slice in slices]
+        return LoraWeights(
+            lora_a=torch.cat([layer.lora_a for layer in layers]),
+            lora_b=torch.block_diag(*(layer.lora_b for layer in layers)),
+        )
+
+    def _layer_weights(self, weight_slice: WeightSlice, in_shard: Shard) -> LoraWeights:
+        """This rank's shard. Its LoRA rank is 0 if the adapter does not target the layer."""
+        key_a = self._key_by_canonical_name.get(canonical_name(f"{weight_slice.name}.lora_A.weight"))
+        key_b = self._key_by_canonical_name.get(canonical_name(f"{weight_slice.name}.lora_B.weight"))
+        if key_a is None or key_b is None:
+            num_rows = sum(len(span) for span in weight_slice.rows)
+            return LoraWeights(lora_a=torch.zeros(0, len(in_shard.local)), lora_b=torch.zeros(num_rows, 0))
+        self.unused_keys -= {key_a, key_b}
+
+        stored = LoraWeights(lora_a=self._tensors[key_a].float(), lora_b=self._tensors[key_b].float())
+        if not _fits_layer(stored, out_features=weight_slice.out_features, in_features=in_shard.size):
             raise FatalError(
-                f"the adapter {self.name} is for another model: its {part.name} has the shapes {tuple(down.shape)} "
-                f"and {tuple(up.shape)}, but the layer has {inputs.size} inputs and {part.out_features} outputs"
+                f"the adapter {self.name} is for another model: its {weight_slice.name} has the shapes "
+                f"{tuple(stored.lora_a.shape)} and {tuple(stored.lora_b.shape)}, "
+                f"but the layer has {in_shard.size} inputs and {weight_slice.out_features} outputs"
             )
-        up = up * self._config.scale(first.removesuffix(".lora_A.weight"), len(down))
-        return down[:, inputs.local.start : inputs.local.stop], torch.cat(
-            [up[each.start : each.stop] for each in part.rows]
+        lora_b = stored.lora_b * self._config.scaling(key_a.removesuffix(".lora_A.weight"), stored.lora_rank)
+        return LoraWeights(
+            lora_a=stored.lora_a[:, in_shard.local.start : in_shard.local.stop],
+            lora_b=torch.cat([lora_b[span.start : span.stop] for span in weight_slice.rows]),
         )
 
 
-class LoraAdapters:
-    def __init__(self, folders: dict[str, Path]) -> None:
-        self._adapters = [_Adapter(name, folder) for name, folder in folders.items()]
+def _fits_layer(weights: LoraWeights, out_features: int, in_features: int) -> bool:
+    return (
+        weights.lora_a.numel() > 0
+        and weights.lora_a.shape == (weights.lora_rank, in_features)
+        and weights.lora_b.shape == (out_features, weights.lora_rank)
+    )
 
-    def factors(self, parts: list[WeightSlice], inputs: Shard) -> list[list[Tensor]]:
-        """Every adapter's first factor and every adapter's second, padded to one rank. Nothing if none applies."""
-        downs, ups = [], []
-        for adapter in self._adapters:
-            own_downs, own_ups = zip(*(adapter.factors(part, inputs) for part in parts), strict=True)
-            downs.append(torch.cat(own_downs))
-            ups.append(torch.block_diag(*own_ups))
-        if not (rank := max(map(len, downs), default=0)):
+
+class LoraAdapters:
+    """All served adapters, from their folders by name. Their order gives the indices in `Batch.adapter_indices`."""
+
+    def __init__(self, folders: dict[str, Path]) -> None:
+        self._adapters = [_LoraAdapter(name, folder) for name, folder in folders.items()]
+
+    def weights_for(self, slices: list[WeightSlice], in_shard: Shard) -> list[LoraWeights]:
+        """Every adapter's weights for a fused layer, padded to one LoRA rank. Empty if no adapter targets the layer."""
+        all_weights = [adapter.fused_weights(slices, in_shard) for adapter in self._adapters]
+        max_lora_rank = max((weights.lora_rank for weights in all_weights), default=0)
+        if max_lora_rank == 0:
             return []
-        return [
-            [F.pad(down, (0, 0, 0, rank - len(down))) for down in downs],
-            [F.pad(up, (0, rank - up.shape[1])) for up in ups],
-        ]
+        return [weights.padded_to(max_lora_rank) for weights in all_weights]
 
     def check_all_used(self) -> None:
+        """Call once the model is built, to refuse an adapter that has a tensor which no layer took."""
         for adapter in self._adapters:
-            if adapter.unused:
+            if adapter.unused_keys:
                 raise FatalError(
-                    f"the adapter {adapter.name} has {min(adapter.unused)}, which cannot be applied: only LoRA on "
+                    f"the adapter {adapter.name} has {min(adapter.unused_keys)}, which cannot be applied: only LoRA on "
                     "this model's linear layers is, and not on its embeddings, output head, experts or routers"
                 )

@@ -1,4 +1,4 @@
-"""A borrowed model's rope: the flags that change it, and the fixed length of the kinds that depend on one."""
+"""A transformers model's rope: applying the rope flags, and pinning the length that some rope types depend on."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,39 +10,47 @@ from torch import Tensor
 from tokenbus_common.errors import FatalError
 from tokenbus_worker.models.config import Json
 
-BY_LENGTH = ("dynamic", "longrope")
-LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LENGTH_DEPENDENT_ROPE_TYPES = ("dynamic", "longrope")
+LLAMA3_DEFAULTS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
-def apply_rope_flags(config: Any, flags: Json) -> None:
-    if not flags:
+def apply_rope_overrides(hf_config: Any, rope_overrides: Json) -> None:
+    """Change the config in place, as --rope-scaling and --rope-factor say."""
+    if not rope_overrides:
         return
-    ropes = getattr(config, "rope_parameters", None) or {}
-    rope = ropes.get("full_attention", ropes)  # a window's rope never sees a longer distance
+    rope_parameters = getattr(hf_config, "rope_parameters", None) or {}
+    # A sliding window's rope needs no scaling, because a longer context does not widen the window.
+    rope = rope_parameters.get("full_attention", rope_parameters)
     if not rope or "rope_type" not in rope:
         raise FatalError("it has no rope for --rope-scaling and --rope-factor to stretch")
-    rope.update((LLAMA3 if flags.get("rope_type") == "llama3" else {}) | rope | flags)
+    defaults = LLAMA3_DEFAULTS if rope_overrides.get("rope_type") == "llama3" else {}
+    rope.update(defaults | rope | rope_overrides)
     for name in ("max_position_embeddings", "original_max_position_embeddings"):
-        if name in flags and hasattr(config, name):
-            setattr(config, name, flags[name])
-    config.standardize_rope_params()
+        if name in rope_overrides and hasattr(hf_config, name):
+            setattr(hf_config, name, rope_overrides[name])
+    hf_config.standardize_rope_params()
 
 
-def fix_rope_length(model: Any, longest: int) -> None:
-    """transformers takes a step's last position for the length, so each step gets one more, which is then dropped."""
-    rotaries = [module for module in model.modules() if _by_length(getattr(module, "rope_type", None))]
-    if not rotaries and _by_length(getattr(model.config, "rope_parameters", None)):
+def pin_rope_length(hf_model: Any, max_seq_len: int) -> None:
+    """Make a length-dependent rope always compute for `max_seq_len`, so that cached keys stay valid."""
+    rotary_modules = [module for module in hf_model.modules() if _depends_on_length(getattr(module, "rope_type", None))]
+    if not rotary_modules and _depends_on_length(getattr(hf_model.config, "rope_parameters", None)):
         raise FatalError("its rope depends on the length, in code where that length cannot be fixed")
-    for module in rotaries:
-        module.forward = partial(_at_length, module.forward, longest)
+    for module in rotary_modules:
+        module.forward = partial(_forward_at_max_seq_len, module.forward, max_seq_len)
 
 
-def _by_length(description: object) -> bool:
-    return any(kind in str(description) for kind in BY_LENGTH)
+def _depends_on_length(rope: object) -> bool:
+    """`rope` is a rope type, or dictionaries of any depth that contain rope types."""
+    return any(rope_type in str(rope) for rope_type in LENGTH_DEPENDENT_ROPE_TYPES)
 
 
-def _at_length(
-    forward: Callable[..., Any], longest: int, x: Tensor, position_ids: Tensor, *more: Any, **named: Any
+def _forward_at_max_seq_len(
+    forward: Callable[..., Any], max_seq_len: int, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor | tuple[Tensor, ...]:
-    angles = forward(x, F.pad(position_ids, (0, 1), value=longest - 1), *more, **named)  # [..., row, width]
-    return angles[..., :-1, :] if isinstance(angles, Tensor) else tuple(each[..., :-1, :] for each in angles)
+    """transformers takes the length from the highest position, so append the last position and drop its result."""
+    position_ids = F.pad(position_ids, (0, 1), value=max_seq_len - 1)
+    embeddings = forward(x, position_ids, *args, **kwargs)  # Every tensor is [..., num_tokens + 1, rotary_dim].
+    if isinstance(embeddings, Tensor):
+        return embeddings[..., :-1, :]
+    return tuple(embedding[..., :-1, :] for embedding in embeddings)

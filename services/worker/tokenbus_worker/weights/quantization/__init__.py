@@ -1,1 +1,1 @@
-"""Quantized weights: their one form in memory, and the ways into it."""
+"""Quantized weights: their layout in memory, quantization at load time, and the formats of quantized checkpoints."""

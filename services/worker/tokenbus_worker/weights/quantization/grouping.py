@@ -1,46 +1,78 @@
-"""Lays out columns that share scales in any pattern as the even groups of the coded form."""
+"""Converting between a `g_idx`, which allows any grouping of the inputs, and the equal groups that the kernels need."""
 
 import torch
 from torch import Tensor
 
 from tokenbus_worker.weights.quantization.weight import GROUP_SIZES, QuantizedWeight, QuantType
 
-GROUP_BITS = 32  # an fp16 scale and zero, or an fp32 scale
+GROUP_OVERHEAD_BITS = 32  # A group has an fp16 scale and an fp16 zero, or an fp32 scale.
+PADDING = -1  # The entry of `input_perm` for a column that multiplies no input.
 
 
 def regroup(
-    code_type: QuantType, codes: Tensor, scales: Tensor, zeros: Tensor | None, owners: Tensor
+    quant_type: QuantType, qweight: Tensor, scales: Tensor, zeros: Tensor | None, g_idx: Tensor
 ) -> QuantizedWeight:
-    """codes: [outputs, inputs]. scales and zeros: [outputs, any]. owners: [inputs], the scale that each input has."""
-    inputs, place = len(owners), codes.device
-    owners = owners.long().cpu()
-    sizes = owners.bincount()
-    code_bits = 4 if code_type == "int4" else 8
-    size = min(GROUP_SIZES, key=lambda size: int(_groups(sizes, size).sum()) * (size * code_bits + GROUP_BITS))
-    groups = _groups(sizes, size)
-    padding = groups * size - sizes
-    order = owners.argsort(stable=True)
-    sources = torch.full((int(groups.sum()) * size,), -1, dtype=torch.int32)
-    sources[torch.arange(inputs) + (padding.cumsum(0) - padding)[owners[order]]] = order.int()
-    in_order = torch.equal(sources[:inputs], torch.arange(inputs, dtype=torch.int32))
-    if not in_order or len(sources) > inputs:
-        codes = codes.index_select(1, sources.clamp(min=0).to(place)).masked_fill_((sources < 0).to(place), 0)
-    kept = torch.repeat_interleave(groups).to(place)
+    """Sort the inputs by stored group, and pad and split every stored group into groups of one of GROUP_SIZES.
+
+    qweight: [out_features, in_features], unpacked.
+    scales and zeros: [out_features, num_stored_groups].
+    g_idx: [in_features], the stored group of every input feature.
+    """
+    device = qweight.device
+    in_features = len(g_idx)
+    g_idx = g_idx.long().cpu()
+    stored_sizes = g_idx.bincount()
+    group_size = _choose_group_size(quant_type, stored_sizes)
+    num_splits = _num_splits(stored_sizes, group_size)
+
+    input_perm = _build_input_perm(g_idx, padding=num_splits * group_size - stored_sizes)
+    is_in_order = torch.equal(input_perm[:in_features], torch.arange(in_features, dtype=torch.int32))
+    is_padded = len(input_perm) > in_features
+    if is_padded or not is_in_order:
+        qweight = qweight.index_select(1, input_perm.clamp(min=0).to(device))
+        qweight.masked_fill_((input_perm == PADDING).to(device), 0)
+
+    stored_groups = torch.repeat_interleave(num_splits).to(device)  # [num_groups]: where a new group comes from
     return QuantizedWeight(
-        code_type,
-        codes.contiguous(),
-        scales.index_select(1, kept),
-        None if zeros is None else zeros.index_select(1, kept),
-        inputs,
-        None if in_order else sources.to(place),
+        quant_type,
+        qweight.contiguous(),
+        scales=scales.index_select(1, stored_groups),
+        zeros=None if zeros is None else zeros.index_select(1, stored_groups),
+        in_features=in_features,
+        input_perm=None if is_in_order else input_perm.to(device),
     )
 
 
-def ungroup(weight: QuantizedWeight, columns: range) -> tuple[Tensor, Tensor]:
-    """The codes and the owners of those inputs, as `regroup` takes them."""
-    places = weight.input_columns()[columns.start : columns.stop : columns.step]
-    return weight.codes.index_select(1, places), places // weight.group_size
+def ungroup(weight: QuantizedWeight, features: range) -> tuple[Tensor, Tensor]:
+    """The `qweight` and the `g_idx` of a range of input features, as `regroup` takes them."""
+    columns = weight.input_columns()[features.start : features.stop : features.step]
+    qweight = weight.codes.index_select(1, columns)
+    g_idx = columns // weight.group_size
+    return qweight, g_idx
 
 
-def _groups(sizes: Tensor, size: int) -> Tensor:
-    return (sizes + size - 1) // size
+def _choose_group_size(quant_type: QuantType, stored_sizes: Tensor) -> int:
+    """The group size that takes the least memory. Large groups need more padding, and small ones more scales."""
+    bits = 4 if quant_type == "int4" else 8
+
+    def bits_per_row(group_size: int) -> int:
+        num_groups = int(_num_splits(stored_sizes, group_size).sum())
+        return num_groups * (group_size * bits + GROUP_OVERHEAD_BITS)
+
+    return min(GROUP_SIZES, key=bits_per_row)
+
+
+def _num_splits(stored_sizes: Tensor, group_size: int) -> Tensor:
+    """[num_stored_groups]: how many groups of `group_size` a stored group becomes."""
+    return (stored_sizes + group_size - 1) // group_size
+
+
+def _build_input_perm(g_idx: Tensor, padding: Tensor) -> Tensor:
+    """The input features sorted by stored group, with `padding[group]` padding columns after every stored group."""
+    in_features = len(g_idx)
+    sorted_features = g_idx.argsort(stable=True)
+    padding_before = padding.cumsum(0) - padding
+    columns = torch.arange(in_features) + padding_before[g_idx[sorted_features]]
+    input_perm = torch.full((in_features + int(padding.sum()),), PADDING, dtype=torch.int32)
+    input_perm[columns] = sorted_features.int()
+    return input_perm

@@ -1,4 +1,4 @@
-"""The one form that every quantized matrix takes, whatever its source, and in which the backends get it."""
+"""The layout in which the backends get every quantized weight, whatever format it was stored in."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -7,19 +7,25 @@ import torch
 from torch import Tensor
 
 QuantType = Literal["int4", "int8", "fp8"]
-GROUP_SIZES = (128, 64, 32, 16)
+GROUP_SIZES = (128, 64, 32, 16)  # The kernels support these group sizes and no others.
 
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """Columns come in groups of one of GROUP_SIZES, and a weight is scale * (code - zero)."""
+    """A matrix whose weights are `scale * (code - zero)`, with a scale and a zero for every group of a row.
+
+    A group is `group_size` adjacent columns. Columns are the input features, padded to whole groups and perhaps
+    reordered, as GPTQ's act-order needs.
+    """
 
     type: QuantType
-    codes: Tensor  # [outputs, columns], a uint8 each: an unsigned integer, or the bits of an e4m3 number
-    scales: Tensor  # [outputs, groups], in fp16 for integers and fp32 for fp8
-    zeros: Tensor | None  # likewise; fp8 has none
+    # The unpacked qweight: [out_features, num_columns] in uint8. A code is an unsigned integer, or e4m3 bits for fp8.
+    codes: Tensor
+    scales: Tensor  # [out_features, num_groups], in fp16 for integers and in fp32 for fp8
+    zeros: Tensor | None  # [out_features, num_groups] in fp16, or None for fp8
     in_features: int
-    # [columns] in int32: the input that each column multiplies, or -1 for padding. None: in order, padded at the end.
+    # [num_columns] in int32: the input feature that a column multiplies, or -1 for padding.
+    # None means that the columns are in order, with any padding at the end.
     input_perm: Tensor | None = None
 
     @property
@@ -31,21 +37,21 @@ class QuantizedWeight:
         return self.codes.shape[1] // self.scales.shape[1]
 
     def dequantize(self) -> Tensor:
-        """[outputs, inputs] in fp32."""
-        codes = self.codes.view(torch.float8_e4m3fn) if self.type == "fp8" else self.codes
-        groups = codes.float().unflatten(1, (-1, self.group_size))
+        """The weights as [out_features, in_features] in fp32."""
+        qweight = self.codes.view(torch.float8_e4m3fn) if self.type == "fp8" else self.codes
+        groups = qweight.float().unflatten(1, (-1, self.group_size))
         if self.zeros is not None:
             groups = groups - self.zeros[..., None]
-        columns: Tensor = (groups * self.scales[..., None]).flatten(1)
+        padded: Tensor = (groups * self.scales[..., None]).flatten(1)
         if self.input_perm is None:
-            return columns[:, : self.in_features]
-        return columns[:, self.input_columns()]
+            return padded[:, : self.in_features]
+        return padded[:, self.input_columns()]
 
     def input_columns(self) -> Tensor:
-        """[inputs]: the column that multiplies each."""
+        """The inverse of `input_perm`, as [in_features]: the column that multiplies an input feature."""
         if self.input_perm is None:
             return torch.arange(self.in_features, device=self.codes.device)
-        return self.input_perm.argsort()[-self.in_features :]
+        return self.input_perm.argsort()[-self.in_features :]  # The padding columns sort first.
 
 
-Weight = Tensor | QuantizedWeight  # [outputs, inputs]
+Weight = Tensor | QuantizedWeight  # [out_features, in_features]

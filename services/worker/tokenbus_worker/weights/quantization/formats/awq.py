@@ -1,4 +1,4 @@
-"""AutoAWQ's "gemm" layout: four bits, packed along the outputs in an interleaved order."""
+"""AutoAWQ's "gemm" format: 4-bit weights, packed along the output features in an interleaved order."""
 
 from typing import Annotated, Literal
 
@@ -6,38 +6,48 @@ import torch
 from pydantic import BeforeValidator
 from torch import Tensor
 
-from tokenbus_worker.weights.quantization.formats.interface import GroupSize, QuantFormat, StoredLayer, Unset
-from tokenbus_worker.weights.quantization.formats.packing import group_count, integer_weight, read_owners, unpack, words
+from tokenbus_worker.weights.quantization.formats.interface import GroupSize, QuantFormat, StoredLayer, Unsupported
+from tokenbus_worker.weights.quantization.formats.packing import num_words, unpack
+from tokenbus_worker.weights.quantization.formats.scales import build_integer_weight, count_groups, sequential_g_idx
 from tokenbus_worker.weights.quantization.weight import QuantizedWeight, QuantType
 
-Gemm = Annotated[Literal["gemm"] | None, BeforeValidator(lambda name: name and str(name).lower())]
+
+def _lowercase(version: object) -> object:
+    return str(version).lower() if version else version
 
 
-class Awq(QuantFormat):
+GemmVersion = Annotated[Literal["gemm"] | None, BeforeValidator(_lowercase)]
+
+
+class AwqFormat(QuantFormat):
     bits: Literal[4] = 4
     group_size: GroupSize = 128
     zero_point: Literal[True] = True
-    version: Gemm = None
-    format: Gemm = None  # GPTQModel's and transformers' names for the version
-    checkpoint_format: Gemm = None
-    dynamic: Unset = None
+    version: GemmVersion = None
+    # GPTQModel and transformers store the version under these two names.
+    format: GemmVersion = None
+    checkpoint_format: GemmVersion = None
+    dynamic: Unsupported = None
 
     @property
     def quant_type(self) -> QuantType:
         return "int4"
 
     @property
-    def codes_name(self) -> str:
+    def qweight_suffix(self) -> str:
         return "qweight"
 
     def read(self, layer: StoredLayer) -> QuantizedWeight:
-        groups = group_count(layer, self.group_size)
-        codes, zeros = _read(layer, "qweight", layer.inputs), _read(layer, "qzeros", groups)
-        scales = layer.read("scales", (groups, layer.outputs)).T
-        return integer_weight(layer, self.bits, codes, scales, zeros, read_owners(layer, self.group_size))
+        num_groups = count_groups(layer, self.group_size)
+        qweight = self._read_interleaved(layer, "qweight", layer.in_features)
+        zeros = self._read_interleaved(layer, "qzeros", num_groups)
+        scales = layer.read("scales", (num_groups, layer.out_features)).T
+        g_idx = sequential_g_idx(layer, self.group_size)
+        return build_integer_weight(layer, self.quant_type, qweight=qweight, scales=scales, zeros=zeros, g_idx=g_idx)
 
-
-def _read(layer: StoredLayer, part: str, columns: int) -> Tensor:
-    """[outputs, columns]. A word holds four even outputs, then the four odd ones."""
-    packed = layer.read(part, (columns, words(layer.outputs, 4)), dtype=torch.int32)
-    return unpack(packed, 4).view(columns, -1, 2, 4).permute(1, 3, 2, 0).reshape(-1, columns)[: layer.outputs]
+    def _read_interleaved(self, layer: StoredLayer, suffix: str, num_columns: int) -> Tensor:
+        """Unpack to [out_features, num_columns]. A word holds the output features 0, 2, 4, 6, 1, 3, 5, 7."""
+        packed = layer.read(suffix, (num_columns, num_words(layer.out_features, self.bits)), dtype=torch.int32)
+        values = unpack(packed, self.bits).view(num_columns, -1, 2, 4)  # [column, word, even or odd, pair]
+        values = values.permute(1, 3, 2, 0)  # [word, pair, even or odd, column]
+        return values.reshape(-1, num_columns)[: layer.out_features]

@@ -1,19 +1,38 @@
-"""llm-compressor's layouts: FP8, and signed integers packed along the inputs. Only the weights' schemes apply."""
+"""llm-compressor's formats: FP8, and signed integers packed along the input features.
+
+Only the schemes for weights are read, because tokenbus never quantizes activations.
+"""
 
 from typing import Literal, Self
 
 import torch
 from pydantic import BaseModel, Field, PositiveInt, model_validator
+from torch import Tensor
 
 from tokenbus_worker.weights.quantization.formats.fp8 import read_fp8
-from tokenbus_worker.weights.quantization.formats.interface import GroupSize, QuantFormat, StoredLayer, Unset
-from tokenbus_worker.weights.quantization.formats.packing import integer_weight, read_owners, read_scales, unpack, words
+from tokenbus_worker.weights.quantization.formats.interface import (
+    PER_CHANNEL,
+    GroupSize,
+    QuantFormat,
+    StoredLayer,
+    Unsupported,
+)
+from tokenbus_worker.weights.quantization.formats.packing import num_words, unpack
+from tokenbus_worker.weights.quantization.formats.scales import (
+    ScaleBlock,
+    build_integer_weight,
+    read_block_scales,
+    read_g_idx,
+    sequential_g_idx,
+)
 from tokenbus_worker.weights.quantization.weight import QuantizedWeight, QuantType
 
-Layout = Literal["float-quantized", "naive-quantized", "pack-quantized"]
+CompressionFormat = Literal["float-quantized", "naive-quantized", "pack-quantized"]
 
 
 class Scheme(BaseModel):
+    """How the weights of a config group are quantized."""
+
     type: Literal["int", "float"] = "int"
     num_bits: Literal[4, 8] = 8
     symmetric: bool = True
@@ -21,81 +40,107 @@ class Scheme(BaseModel):
     group_size: GroupSize | None = None
     block_structure: tuple[PositiveInt, PositiveInt] | None = None
     actorder: Literal["weight", "static", "group", "dynamic"] | bool | None = None
-    dynamic: Unset = None
-    sub_block_structure: Unset = None
+    dynamic: Unsupported = None
+    sub_block_structure: Unsupported = None
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
-        if self.strategy == "group" and self.group_size in (None, -1):
+    def _check_combination(self) -> Self:
+        if self.strategy == "group" and self.group_size in (None, PER_CHANNEL):
             raise ValueError("the strategy 'group' needs a group_size")
         if self.strategy == "block" and not self.block_structure:
             raise ValueError("the strategy 'block' needs a block_structure")
-        if self.type == "float" and (self.num_bits != 8 or not self.symmetric or self.reordered):
+        is_valid_for_fp8 = self.num_bits == 8 and self.symmetric and not self.has_g_idx
+        if self.type == "float" and not is_valid_for_fp8:
             raise ValueError("floats need num_bits 8, symmetric true, and no actorder by group")
         if not self.symmetric and self.strategy not in ("channel", "group"):
             raise ValueError("symmetric false needs the strategy 'channel' or 'group'")
         return self
 
     @property
-    def reordered(self) -> bool:
+    def has_g_idx(self) -> bool:
         return self.actorder in ("group", "dynamic", True)
 
-    def block(self, layer: StoredLayer) -> tuple[int, int]:
-        """The rows and columns that share a scale."""
+    def scale_block(self, layer: StoredLayer) -> ScaleBlock:
         if self.strategy == "block" and self.block_structure:
-            return self.block_structure
+            return ScaleBlock(*self.block_structure)
         if self.strategy == "group" and self.group_size:
-            return 1, self.group_size
-        return 1 if self.strategy == "channel" else layer.outputs, layer.inputs
+            return ScaleBlock(num_rows=1, num_columns=self.group_size)
+        if self.strategy == "channel":
+            return ScaleBlock.per_channel(layer)
+        return ScaleBlock.per_tensor(layer)
 
 
 class ConfigGroup(BaseModel):
     weights: Scheme
-    format: Layout | None = None
+    format: CompressionFormat | None = None
 
 
 class Sparsity(BaseModel):
-    format: Literal["dense"] = "dense"  # its zeros are stored like any other weight
+    format: Literal["dense"] = "dense"  # This format stores pruned weights like any others.
 
 
-class CompressedTensors(QuantFormat):
-    format: Layout
+class CompressedTensorsFormat(QuantFormat):
+    format: CompressionFormat
     config_groups: dict[str, ConfigGroup] = Field(min_length=1)
     sparsity_config: Sparsity | None = None
-    moe_sparsity_config: Unset = None
-    transform_config: Unset = None
+    moe_sparsity_config: Unsupported = None
+    transform_config: Unsupported = None
 
     @model_validator(mode="after")
-    def _one_scheme(self) -> Self:
+    def _check_single_scheme(self) -> Self:
+        is_integer = self.scheme.type == "int"
         for group in self.config_groups.values():
             if group.weights != self.scheme:
                 raise ValueError("config_groups gives different layers different schemes")
-            if ((layout := group.format or self.format) == "pack-quantized") != (self.scheme.type == "int"):
-                raise ValueError(f"the format {layout!r} does not go with weights of the type {self.scheme.type!r}")
+            group_format = group.format or self.format
+            is_packed = group_format == "pack-quantized"
+            if is_packed != is_integer:
+                raise ValueError(
+                    f"the format {group_format!r} does not go with weights of the type {self.scheme.type!r}"
+                )
         return self
 
     @property
     def scheme(self) -> Scheme:
+        """The scheme that all config groups share."""
         return next(iter(self.config_groups.values())).weights
 
     @property
     def quant_type(self) -> QuantType:
-        return "fp8" if self.scheme.type == "float" else "int4" if self.scheme.num_bits == 4 else "int8"
+        if self.scheme.type == "float":
+            return "fp8"
+        return "int4" if self.scheme.num_bits == 4 else "int8"
 
     @property
-    def codes_name(self) -> str:
+    def qweight_suffix(self) -> str:
         return "weight" if self.scheme.type == "float" else "weight_packed"
 
     def read(self, layer: StoredLayer) -> QuantizedWeight:
-        bits, block = self.scheme.num_bits, self.scheme.block(layer)
+        block = self.scheme.scale_block(layer)
         if self.scheme.type == "float":
             return read_fp8(layer, "weight_scale", block)
-        packed = layer.read("weight_packed", (layer.outputs, words(layer.inputs, bits)), dtype=torch.int32)
-        scales = read_scales(layer, "weight_scale", block)
-        if self.scheme.symmetric:  # codes and zeros are both stored plus half their range
-            zeros = torch.full_like(scales, 1 << (bits - 1))
+
+        qweight = self._read_qweight(layer)
+        scales = read_block_scales(layer, "weight_scale", block)
+        zeros = self._read_zeros(layer, scales)
+        if self.scheme.has_g_idx:
+            g_idx = read_g_idx(layer, "weight_g_idx", block.num_columns)
         else:
-            shape = (words(layer.outputs, bits), scales.shape[1])
-            zeros = unpack(layer.read("weight_zero_point", shape, dtype=torch.int32).T, bits)[:, : layer.outputs].T
-        owners = read_owners(layer, block[1], "weight_g_idx" if self.scheme.reordered else None)
-        return integer_weight(layer, bits, unpack(packed, bits)[:, : layer.inputs], scales, zeros, owners)
+            g_idx = sequential_g_idx(layer, block.num_columns)
+        return build_integer_weight(layer, self.quant_type, qweight=qweight, scales=scales, zeros=zeros, g_idx=g_idx)
+
+    def _read_qweight(self, layer: StoredLayer) -> Tensor:
+        """Unpack to [out_features, in_features]."""
+        bits = self.scheme.num_bits
+        shape = (layer.out_features, num_words(layer.in_features, bits))
+        packed = layer.read("weight_packed", shape, dtype=torch.int32)
+        return unpack(packed, bits)[:, : layer.in_features]
+
+    def _read_zeros(self, layer: StoredLayer, scales: Tensor) -> Tensor:
+        """Unpack to [out_features, num_groups]. Signed weights and zeros are both stored plus half their range."""
+        bits = self.scheme.num_bits
+        if self.scheme.symmetric:
+            return torch.full_like(scales, 2 ** (bits - 1))
+        num_groups = scales.shape[1]
+        packed = layer.read("weight_zero_point", (num_words(layer.out_features, bits), num_groups), dtype=torch.int32)
+        return unpack(packed.T, bits)[:, : layer.out_features].T

@@ -1,4 +1,4 @@
-"""Matrices of e4m3 numbers. Activations are never quantized here, so their scales go unused."""
+"""The formats with FP8 (e4m3) weights. tokenbus never quantizes activations, so their scales are not read."""
 
 from typing import Literal
 
@@ -6,23 +6,23 @@ import torch
 from pydantic import PositiveInt
 
 from tokenbus_worker.weights.quantization.formats.interface import QuantFormat, StoredLayer
-from tokenbus_worker.weights.quantization.formats.packing import read_owners, read_scales
+from tokenbus_worker.weights.quantization.formats.scales import ScaleBlock, read_block_scales, sequential_g_idx
 from tokenbus_worker.weights.quantization.grouping import regroup
 from tokenbus_worker.weights.quantization.weight import QuantizedWeight, QuantType
 
 
-class _E4m3(QuantFormat):
+class _BaseFp8Format(QuantFormat):
     @property
     def quant_type(self) -> QuantType:
         return "fp8"
 
     @property
-    def codes_name(self) -> str:
+    def qweight_suffix(self) -> str:
         return "weight"
 
 
-class Fp8(_E4m3):
-    """A scale for each tensor, or for each block."""
+class Fp8Format(_BaseFp8Format):
+    """One scale per tensor, or per block of `weight_block_size`."""
 
     fmt: Literal["e4m3"] = "e4m3"
     expert_dtype: Literal["fp8"] = "fp8"
@@ -30,17 +30,21 @@ class Fp8(_E4m3):
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
 
     def read(self, layer: StoredLayer) -> QuantizedWeight:
-        part = "weight_scale_inv" if layer.has("weight_scale_inv") else "weight_scale"  # both multiply
-        return read_fp8(layer, part, self.weight_block_size or (layer.outputs, layer.inputs))
+        # Despite its name, weight_scale_inv multiplies the weights, just as weight_scale does.
+        scale_suffix = "weight_scale_inv" if layer.has("weight_scale_inv") else "weight_scale"
+        block = ScaleBlock(*self.weight_block_size) if self.weight_block_size else ScaleBlock.per_tensor(layer)
+        return read_fp8(layer, scale_suffix, block)
 
 
-class FbgemmFp8(_E4m3):
-    """A scale for each row."""
+class FbgemmFp8Format(_BaseFp8Format):
+    """One scale per output channel."""
 
     def read(self, layer: StoredLayer) -> QuantizedWeight:
-        return read_fp8(layer, "weight_scale", (1, layer.inputs))
+        return read_fp8(layer, "weight_scale", ScaleBlock.per_channel(layer))
 
 
-def read_fp8(layer: StoredLayer, scales: str, block: tuple[int, int]) -> QuantizedWeight:
-    codes = layer.read("weight", (layer.outputs, layer.inputs), dtype=torch.float8_e4m3fn).view(torch.uint8)
-    return regroup("fp8", codes, read_scales(layer, scales, block), None, read_owners(layer, block[1]))
+def read_fp8(layer: StoredLayer, scale_suffix: str, block: ScaleBlock) -> QuantizedWeight:
+    qweight = layer.read("weight", (layer.out_features, layer.in_features), dtype=torch.float8_e4m3fn)
+    scales = read_block_scales(layer, scale_suffix, block)
+    g_idx = sequential_g_idx(layer, block.num_columns)
+    return regroup("fp8", qweight.view(torch.uint8), scales, zeros=None, g_idx=g_idx)

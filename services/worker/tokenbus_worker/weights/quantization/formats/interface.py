@@ -1,4 +1,4 @@
-"""What a format of quantized checkpoints provides, and what it reads from."""
+"""What a format of quantized checkpoints implements, and the stored layer that it reads from."""
 
 from abc import abstractmethod
 from typing import Annotated, Literal, Protocol
@@ -9,28 +9,38 @@ from torch import Tensor
 
 from tokenbus_worker.weights.quantization.weight import QuantizedWeight, QuantType
 
-Unset = Annotated[None, BeforeValidator(lambda value: value or None)]  # a setting that cannot be obeyed
-GroupSize = PositiveInt | Literal[-1]  # -1: a whole row
+# The type of a setting that tokenbus does not implement, and that must therefore be absent, false or empty.
+Unsupported = Annotated[None, BeforeValidator(lambda value: value or None)]
+
+PER_CHANNEL = -1  # The group_size that makes a whole row one group.
+GroupSize = PositiveInt | Literal[-1]
+
+PACK_FACTORS = {"int4": 8, "int8": 4, "fp8": 1}  # Integers are packed into int32, and fp8 is not packed.
 
 
 class StoredLayer(Protocol):
+    """One quantized linear layer of a checkpoint. Its tensors are named "<name>.<suffix>"."""
+
     @property
     def name(self) -> str: ...
 
     @property
-    def outputs(self) -> int: ...
+    def out_features(self) -> int: ...
 
     @property
-    def inputs(self) -> int: ...
+    def in_features(self) -> int: ...
 
-    def has(self, part: str) -> bool: ...
+    def has(self, suffix: str) -> bool: ...
 
-    def read(self, part: str, *shapes: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
-        """The tensor "<name>.<part>", which must have one of those shapes."""
+    def read(self, suffix: str, *allowed_shapes: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
+        """Raises a FatalError if the tensor is missing, or has another shape or dtype."""
 
 
 class QuantFormat(BaseModel):
-    """The fields are quantization_config's. The makers' tools add notes on their runs to it, which are let pass."""
+    """A `quantization_config` that can read the layers which it describes.
+
+    Unknown settings are ignored, because quantization tools also record their calibration options there.
+    """
 
     model_config = ConfigDict(frozen=True)
 
@@ -40,12 +50,13 @@ class QuantFormat(BaseModel):
 
     @property
     @abstractmethod
-    def codes_name(self) -> str:
-        """What a layer's tensor of codes is called."""
+    def qweight_suffix(self) -> str:
+        """The last part of the name of the tensor that holds a layer's quantized weights."""
 
     @property
-    def codes_per_element(self) -> int:
-        return {"int4": 8, "int8": 4, "fp8": 1}[self.quant_type]
+    def pack_factor(self) -> int:
+        """The number of weights in one element of the qweight tensor."""
+        return PACK_FACTORS[self.quant_type]
 
     @abstractmethod
     def read(self, layer: StoredLayer) -> QuantizedWeight: ...

@@ -1,0 +1,23 @@
+"""Matching the tensor names of a checkpoint or an adapter, multimodal ones included, to those of the text model."""
+
+PREFIX_REPLACEMENTS = {
+    "model.language_model.": "model.",
+    "language_model.model.": "model.",
+    "language_model.lm_head.": "lm_head.",
+    "transformer.": "",  # GPT-2 is published without this prefix, but transformers saves it with the prefix.
+}
+SKIPPED_MODULES = {"visual", "vision_tower", "vision_model", "audio_tower", "multi_modal_projector", "mtp"}
+
+
+def canonical_name(name: str) -> str:
+    """The one name for a tensor that checkpoints store under different prefixes."""
+    for prefix, replacement in PREFIX_REPLACEMENTS.items():
+        if name.startswith(prefix):
+            return replacement + name.removeprefix(prefix)
+    return name
+
+
+def is_skipped_tensor(name: str) -> bool:
+    """Whether the tensor belongs to a module that text never passes through, such as a vision tower."""
+    outer_modules = name.split(".")[:2]
+    return not SKIPPED_MODULES.isdisjoint(outer_modules)
