@@ -1,16 +1,12 @@
-"""What a client may ask for, and the limits on it that need no knowledge of the model."""
+"""What a client may request, and the limits on a request that need no knowledge of the model."""
 
-import json
-from collections.abc import Callable
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
     AliasChoices,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Discriminator,
     Field,
     StrictInt,
@@ -20,92 +16,77 @@ from pydantic import (
 )
 from pydantic_core import from_json
 
-MAX_REQUEST_BYTES = 16 << 20  # for any model; the gateway lowers it to suit the context
-MAX_FIELDS = 128
+from tokenbus_common.protocol.validation import MAX_JSON_BYTES, Ignored, JsonObject, Schema, at_most
+
+MAX_REQUEST_BYTES = 16 << 20  # for any model; the gateway lowers the limit to suit the context
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_LISTED_TOKENS = 4096  # in logit_bias, and in stop_token_ids
+MAX_CHOICE_STRINGS = 1024  # in structured_outputs.choice
+MAX_CHOICE_LENGTH = 1024
 MAX_MESSAGES = 16384
 MAX_TOOLS = 128
 MAX_TOP_LOGPROBS = 20
-MAX_LOGPROBS = 1 << 17  # log-probabilities in one message or body; other streams wait while it is worded
-MAX_JSON_BYTES, MAX_JSON_DEPTH = 256 << 10, 64  # of a schema, a grammar or the template's arguments
+MAX_LOGPROBS = 1 << 17  # in one bus message or response body; other streams wait while logprobs are serialized
+MAX_DEADLINE_SECONDS = 86400
 DEFAULT_COMPLETION_TOKENS = 16  # as in the OpenAI API; a chat goes on to the end of the context
 
+FinishReason = Literal["stop", "length", "tool_calls"]
+NonNegativeInt32 = Annotated[int, Field(ge=0, lt=2**31)]
+PositiveInt32 = Annotated[int, Field(ge=1, lt=2**31)]
 TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
-FinishReason = Literal["stop", "length", "tool_calls"]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
 
 
-def at_most(entries: int) -> Callable[[Any], Any]:
-    """Checked first: pydantic would build an error for every entry of a huge map, while all streams wait."""
-
-    def check(value: Any) -> Any:
-        if isinstance(value, dict) and len(value) > entries:
-            raise ValueError(f"it has {len(value)} entries; the limit is {entries}")
-        return value
-
-    return check
+def _text_or_list(value: Any) -> str:
+    """Picks one member of a union, so that an error names only the member that the client meant."""
+    return "list" if isinstance(value, list) else "text"
 
 
-def _bounded(value: dict[str, Any]) -> dict[str, Any]:
-    try:
-        size = len(json.dumps(value, allow_nan=False))
-    except (TypeError, RecursionError):
-        raise ValueError("it is not JSON, or is nested too deeply") from None
-    if size > MAX_JSON_BYTES:
-        raise ValueError(f"it has {size} bytes; the limit is {MAX_JSON_BYTES}")
-    level: list[Any] = [value]
-    for _ in range(MAX_JSON_DEPTH):
-        inner = [each for outer in level for each in (outer.values() if isinstance(outer, dict) else outer)]
-        if not (level := [each for each in inner if isinstance(each, dict | list)]):
-            return value
-    raise ValueError(f"it is nested deeper than the limit of {MAX_JSON_DEPTH}")
-
-
-JsonObject = Annotated[dict[str, Any], AfterValidator(_bounded), BeforeValidator(at_most(MAX_LISTED_TOKENS))]
-
-
-class Schema(BaseModel):
-    """Input from a client. Unknown fields are refused, and null means the default."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, fields: Any) -> Any:
-        if type(fields) is not dict:
-            return fields
-        return {name: value for name, value in at_most(MAX_FIELDS)(fields).items() if value is not None}
-
-
-def _parsed(schema: Any) -> Any:
+def _parse_if_text(schema: Any) -> Any:
     return from_json(schema) if isinstance(schema, str) else schema
+
+
+ChoiceStrings = Annotated[
+    list[Annotated[str, Field(max_length=MAX_CHOICE_LENGTH)]],
+    Field(min_length=1, max_length=MAX_CHOICE_STRINGS, fail_fast=True),
+]
+LogitBias = Annotated[
+    dict[NonNegativeInt32, Annotated[float, Field(ge=-100, le=100)]],
+    BeforeValidator(at_most(MAX_LISTED_TOKENS)),
+]
+StopStrings = Annotated[
+    list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
+    Field(max_length=MAX_STOP_STRINGS, fail_fast=True),
+    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
+    AfterValidator(lambda stops: [stop for stop in stops if stop]),
+]
 
 
 class StructuredOutputs(Schema):
     """What the reply must look like, in vLLM's terms."""
 
     json_schema: Annotated[
-        JsonObject | None, BeforeValidator(_parsed), Field(validation_alias=AliasChoices("json", "json_schema"))
+        JsonObject | None,
+        BeforeValidator(_parse_if_text),
+        Field(validation_alias=AliasChoices("json", "json_schema")),
     ] = None
     json_object: Literal[True] | None = None
     regex: Annotated[str, Field(max_length=MAX_JSON_BYTES)] | None = None
-    choice: (
-        Annotated[list[Annotated[str, Field(max_length=1024)]], Field(min_length=1, max_length=1024, fail_fast=True)]
-        | None
-    ) = None
+    choice: ChoiceStrings | None = None
 
     @model_validator(mode="after")
-    def _exactly_one(self) -> "StructuredOutputs":
-        if sum(value is not None for value in self.__dict__.values()) != 1:
+    def _check_exactly_one(self) -> Self:
+        constraints = [value for value in self.__dict__.values() if value is not None]
+        if len(constraints) != 1:
             raise ValueError("give exactly one of json, json_object, regex and choice")
         return self
 
 
 class SamplingParams(Schema):
-    max_tokens: Annotated[int, Field(ge=0, lt=2**31)] | None = None
-    min_tokens: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    max_tokens: NonNegativeInt32 | None = None
+    min_tokens: NonNegativeInt32 = 0
     temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] = 0
     top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
@@ -114,31 +95,20 @@ class SamplingParams(Schema):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
-    logit_bias: Annotated[
-        dict[Annotated[int, Field(ge=0, lt=2**31)], Annotated[float, Field(ge=-100, le=100)]],
-        BeforeValidator(at_most(MAX_LISTED_TOKENS)),
-    ] = {}
-    stop: Annotated[
-        list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
-        Field(max_length=MAX_STOP_STRINGS, fail_fast=True),
-        BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
-        AfterValidator(lambda stops: [stop for stop in stops if stop]),
-    ] = []
+    logit_bias: LogitBias = {}
+    stop: StopStrings = []
     stop_token_ids: Annotated[TokenIds, Field(max_length=MAX_LISTED_TOKENS)] = []
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
-    truncate_prompt_tokens: Annotated[int, Field(ge=1, lt=2**31)] | None = None
-    logprobs: Annotated[StrictInt, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None  # how many of the likeliest, too
-    echo: bool = False  # the prompt comes back, with its log-probabilities if those are asked for
+    truncate_prompt_tokens: PositiveInt32 | None = None
+    # The number of top logprobs at each position. With 0, only the sampled token has its logprob.
+    logprobs: Annotated[StrictInt, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+    echo: bool = False  # the prompt comes back, with its logprobs if `logprobs` is set
     structured_outputs: StructuredOutputs | None = None
     watermark: bool = False
-    priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0  # the lower starts sooner
-    deadline: Annotated[float, Field(gt=0, le=86400)] | None = None  # seconds
-
-
-# What client libraries add to a message that they send back.
-Ignored = Annotated[None, BeforeValidator(lambda _: None, json_schema_input_type=Any)]
+    priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0  # a lower value starts sooner
+    deadline: Annotated[float, Field(gt=0, le=MAX_DEADLINE_SECONDS)] | None = None  # seconds
 
 
 class TextPart(Schema):
@@ -146,11 +116,10 @@ class TextPart(Schema):
     text: str
 
 
-def _shape(value: Any) -> str:
-    return "list" if isinstance(value, list) else "text"
-
-
-ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
+TextParts = Annotated[list[TextPart], Field(fail_fast=True)]
+MessageContent = Annotated[
+    Annotated[str, Tag("text")] | Annotated[TextParts, Tag("list")], Discriminator(_text_or_list)
+]
 
 
 class Function(Schema):
@@ -188,16 +157,15 @@ class ToolCall(Schema):
 
 
 class ChatMessage(Schema):
+    """One message. The ignored fields are those that client libraries add to a reply that they send back."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[
-        Annotated[str, Tag("text")] | Annotated[list[TextPart], Field(fail_fast=True), Tag("list")],
-        Discriminator(_shape),
-    ] = ""
+    content: MessageContent = ""
     name: str | None = None
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = []
     tool_call_id: str | None = None
     reasoning_content: str | None = None
-    reasoning: Ignored = None  # our own replies have it twice
+    reasoning: Ignored = None  # the server's replies repeat reasoning_content under this name
     annotations: Ignored = None
     parsed: Ignored = None
 
@@ -210,7 +178,7 @@ class Chat(Schema):
     chat_template_kwargs: JsonObject = {}
 
 
-Prompt = Annotated[Annotated[StrictStr, Tag("text")] | Annotated[TokenIds, Tag("list")], Discriminator(_shape)]
+Prompt = Annotated[Annotated[StrictStr, Tag("text")] | Annotated[TokenIds, Tag("list")], Discriminator(_text_or_list)]
 
 
 def _check_iso_time(text: str) -> str:
@@ -219,7 +187,7 @@ def _check_iso_time(text: str) -> str:
 
 
 class InferenceRequest(Schema):
-    """One request: a prompt or a chat, and the tokens that an earlier attempt at it gave."""
+    """One request: a prompt or a chat, and the tokens that an earlier attempt generated."""
 
     task: Literal["generate", "embed", "tokenize", "detokenize"] = "generate"
     model: str | None = None  # an adapter's name, or the model's
@@ -232,10 +200,11 @@ class InferenceRequest(Schema):
     add_special_tokens: bool = True  # to a prompt that is text
     sampling: SamplingParams = SamplingParams()
     output: TokenIds = []
-    choices: Annotated[int, Field(ge=1, lt=2**31)] = 1  # of the HTTP request that it is one of; they share some limits
+    # The number of choices in the HTTP request that this request belongs to. The choices share some limits.
+    choices: PositiveInt32 = 1
 
     @model_validator(mode="after")
-    def _prompt_or_chat(self) -> "InferenceRequest":
+    def _check_prompt_or_chat(self) -> Self:
         if (self.prompt is None) == (self.chat is None):
             raise ValueError("give either a prompt or a chat")
         return self

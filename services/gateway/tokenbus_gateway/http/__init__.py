@@ -1,1 +1,1 @@
-"""The gateway's face for HTTP clients."""
+"""The HTTP frontend of the gateway."""

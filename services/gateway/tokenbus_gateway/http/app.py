@@ -1,4 +1,4 @@
-"""The HTTP application, put together."""
+"""Assembles the HTTP application from its routes, its middleware and the live page."""
 
 from importlib.metadata import version
 from pathlib import Path
@@ -10,30 +10,40 @@ from fastapi.staticfiles import StaticFiles
 
 from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway.core import RequestTable
-from tokenbus_gateway.http.errors import handle_errors
-from tokenbus_gateway.http.middleware import guard
+from tokenbus_gateway.http.errors import add_error_handlers
+from tokenbus_gateway.http.middleware import check_key_and_size
 from tokenbus_gateway.http.routes import status, tgi, tokenize
 from tokenbus_gateway.http.routes.openai import chat, completions, embeddings, models, responses
 
-PAGE = Path(__file__).with_name("page")
+PAGE_FOLDER = Path(__file__).with_name("page")
+PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:"}
 
 
 def create_app(table: RequestTable, settings: GatewaySettings) -> FastAPI:
-    app = FastAPI(title="tokenbus", version=version("tokenbus"), docs_url=None, redoc_url=None)  # those pages use a CDN
-    handle_errors(app)
-    for face in (completions, chat, responses, embeddings, models, tokenize, status):
-        face.add_routes(app, table)
+    # FastAPI's documentation pages are off, because they load scripts from a CDN.
+    app = FastAPI(title="tokenbus", version=version("tokenbus"), docs_url=None, redoc_url=None)
+    add_error_handlers(app)
+    for module in (completions, chat, responses, embeddings, models, tokenize, status):
+        module.add_routes(app, table)
     tgi.add_routes(app, table, settings)
+    _add_page(app)
 
+    app.add_middleware(check_key_and_size, table)
+    if settings.allowed_origin:
+        # CORS is added last and so runs first, since a browser's preflight request has no API key.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origin,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
+        )
+    return app
+
+
+def _add_page(app: FastAPI) -> None:
     @app.get("/", include_in_schema=False)
     async def page() -> FileResponse:
-        return FileResponse(
-            PAGE / "index.html", headers={"Content-Security-Policy": "default-src 'self'; img-src data:"}
-        )
+        return FileResponse(PAGE_FOLDER / "index.html", headers=PAGE_HEADERS)
 
-    app.mount("/page", StaticFiles(directory=PAGE))
-    app.add_middleware(guard, table)
-    if settings.allowed_origin:  # outermost, since a browser's preflight has no key
-        anything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["Retry-After"]}
-        app.add_middleware(CORSMiddleware, allow_origins=settings.allowed_origin, **anything)  # type: ignore[arg-type]
-    return app
+    app.mount("/page", StaticFiles(directory=PAGE_FOLDER))

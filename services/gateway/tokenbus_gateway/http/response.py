@@ -1,4 +1,4 @@
-"""One HTTP request's passage through the table: answered whole or as a stream, and cancelled if its client leaves."""
+"""The response to an inference request: sent whole or as a stream, and cancelled if the client disconnects."""
 
 import asyncio
 import json
@@ -14,120 +14,164 @@ from starlette.types import Receive, Scope, Send
 from tokenbus_common.errors import RequestError
 from tokenbus_common.protocol.request import MAX_LOGPROBS, InferenceRequest
 from tokenbus_gateway.core import Caller, Request, RequestTable
-from tokenbus_gateway.http.errors import error_body
+from tokenbus_gateway.http.errors import openai_error_body
 from tokenbus_gateway.output import OutputChunk, join
 
 Json = dict[str, Any]
-MAX_BACKLOG = 32768  # pieces that a streaming client has yet to read
+MAX_UNSENT_CHUNKS = 32768  # how far a streaming client may fall behind
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # else nginx holds the stream back
+    (b"x-accel-buffering", b"no"),  # nginx would otherwise buffer the stream
 ]
-_to_json = json.JSONEncoder(separators=(",", ":")).encode  # ASCII: some clients end a line at U+2028 or U+0085
+# The output is ASCII, because some clients end a line at U+2028 or U+0085.
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
-def event(data: Json, name: str | None = None) -> str:
-    return f"event: {name}\ndata: {_to_json(data)}\n\n" if name else f"data: {_to_json(data)}\n\n"
+def sse_event(data: Json, name: str | None = None) -> str:
+    """One server-sent event."""
+    if name:
+        return f"event: {name}\ndata: {_to_json(data)}\n\n"
+    return f"data: {_to_json(data)}\n\n"
 
 
 class ResponseFormatter:
-    """How one route words its reply. Each of its asks is a choice."""
+    """Turns output into the JSON of one API. A choice is the index of an inference request in its HTTP request."""
 
-    id = ""  # of the first request, from its opening on
+    request_id = ""  # of the first choice; set before any method is called
 
-    def whole(self, replies: list[OutputChunk]) -> Any:
+    def whole_body(self, outputs: list[OutputChunk]) -> Any:
+        """The body of a response that is not streamed, from the complete output of each choice."""
         raise NotImplementedError
 
-    def events(self, choice: int, piece: OutputChunk) -> Iterable[str]:
+    def chunk_events(self, choice: int, chunk: OutputChunk) -> Iterable[str]:
+        """The server-sent events for one chunk of a stream."""
         raise NotImplementedError
 
-    def closing(self, error: RequestError | None) -> Iterable[str]:
+    def final_events(self, error: RequestError | None) -> Iterable[str]:
+        """The server-sent events that end a stream."""
         if error:
-            yield event(error_body(str(error), error.code))
+            yield sse_event(openai_error_body(str(error), error.code))
         yield "data: [DONE]\n\n"
 
 
-class Reply(Response):
+class InferenceResponse(Response):
+    """Opens one request in the table for each choice, and sends their output. An error in one choice ends them all."""
+
     def __init__(
-        self, table: RequestTable, asks: list[InferenceRequest], form: ResponseFormatter, stream: bool = False
+        self,
+        table: RequestTable,
+        requests: list[InferenceRequest],
+        formatter: ResponseFormatter,
+        *,
+        stream: bool = False,
     ) -> None:
         super().__init__()
-        self._table, self._asks, self._form, self._stream = table, asks, form, stream
-        self._requests: list[Request] = []
-        self._pieces: list[tuple[int, OutputChunk]] = []
-        self._scores = 0  # among those pieces
-        self._unchecked = self._unfinished = len(asks)
+        self._table = table
+        self._requests = requests
+        self._formatter = formatter
+        self._stream = stream
+        self._open_requests: list[Request] = []
+        self._unsent: list[tuple[int, OutputChunk]] = []  # each chunk with its choice
+        self._num_unsent_logprobs = 0
+        self._num_unaccepted = len(requests)
+        self._num_unfinished = len(requests)
         self._error: RequestError | None = None
-        self._changed = asyncio.Event()
-        self._left = False
+        self._disconnected = False
+        self._wakeup = asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        caller, now = Caller(scope["tenant"], Headers(scope=scope).get("traceparent")), time.monotonic()
-        if len(self._asks) > 1:
-            self._table.admission.check_together(self._asks, self._table.model)
-        watcher = asyncio.create_task(self._watch(receive))
+        if len(self._requests) > 1:
+            self._table.admission.check_together(self._requests, self._table.model)
+        disconnect_watcher = asyncio.create_task(self._watch_for_disconnect(receive))
         try:
-            for choice, ask in enumerate(self._asks):
-                self._requests.append(self._table.open(ask, partial(self._listen, choice), now, caller))
-            self._form.id = self._requests[0].id
-            await self._changed.wait()  # a stream's status, too, waits until every ask has passed its checks
-            if self._left:
+            self._open(Caller(scope["tenant"], Headers(scope=scope).get("traceparent")))
+            # Even a stream waits until every choice is accepted, so that a refusal can have its own HTTP status.
+            await self._wakeup.wait()
+            if self._disconnected:
                 return
-            if self._error and (self._unchecked or not self._stream):
+            can_start_stream = self._stream and not self._num_unaccepted
+            if can_start_stream:
+                await self._send_stream(send)
+            elif self._error:
                 raise self._error
-            await (self._send_stream(send) if self._stream else self._whole()(scope, receive, send))
+            else:
+                await self._whole_response()(scope, receive, send)
         finally:
-            watcher.cancel()
+            disconnect_watcher.cancel()
             self._cancel()
 
-    async def _watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._left = True
-        self._cancel()
-        self._changed.set()
+    def _open(self, caller: Caller) -> None:
+        now = time.monotonic()
+        for choice, request in enumerate(self._requests):
+            listener = partial(self._on_output, choice)
+            self._open_requests.append(self._table.open(request, listener, now, caller))
+        self._formatter.request_id = self._open_requests[0].id
 
     def _cancel(self) -> None:
-        for request in self._requests:
+        for request in self._open_requests:
             self._table.cancel(request)
 
-    def _listen(self, choice: int, news: OutputChunk | RequestError) -> None:
-        if self._stream and len(self._pieces) >= MAX_BACKLOG:
-            news = RequestError(f"the client has fallen {MAX_BACKLOG} tokens behind", "overloaded")
-        elif isinstance(news, OutputChunk) and news.extra.logprobs:
-            self._scores += sum(len(detail.token_ids) for detail in news.extra.logprobs)
-            if self._scores > MAX_LOGPROBS:
-                news = RequestError(
-                    f"over {MAX_LOGPROBS} log-probabilities wait to be read; stream them, or ask for fewer"
-                )
-        if isinstance(news, RequestError):
-            self._error = self._error or news
-            asyncio.get_running_loop().call_soon(self._cancel)  # not now, while the table goes through its requests
-        else:
-            self._pieces.append((choice, news))
-            self._unchecked -= news.opening
-            self._unfinished -= news.usage is not None
-        if self._error or not (self._unchecked if self._stream else self._unfinished):
-            self._changed.set()
+    async def _watch_for_disconnect(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._disconnected = True
+        self._cancel()
+        self._wakeup.set()
 
-    def _whole(self) -> Response:
-        replies: list[list[OutputChunk]] = [[] for _ in self._asks]
-        for choice, piece in self._pieces:
-            replies[choice].append(piece)
-        return Response(_to_json(self._form.whole(list(map(join, replies)))), media_type="application/json")
+    def _on_output(self, choice: int, output: OutputChunk | RequestError) -> None:
+        if self._stream and len(self._unsent) >= MAX_UNSENT_CHUNKS:
+            self._fail(RequestError(f"the client has fallen {MAX_UNSENT_CHUNKS} tokens behind", "overloaded"))
+            return
+        if isinstance(output, RequestError):
+            self._fail(output)
+            return
+        if output.extra.logprobs:
+            self._num_unsent_logprobs += sum(len(position.token_ids) for position in output.extra.logprobs)
+            if self._num_unsent_logprobs > MAX_LOGPROBS:
+                cause = f"over {MAX_LOGPROBS} log-probabilities wait to be read; stream them, or ask for fewer"
+                self._fail(RequestError(cause))
+                return
+
+        self._unsent.append((choice, output))
+        if output.opening:
+            self._num_unaccepted -= 1
+        if output.usage is not None:
+            self._num_unfinished -= 1
+        num_awaited = self._num_unaccepted if self._stream else self._num_unfinished
+        if not num_awaited:
+            self._wakeup.set()
+
+    def _fail(self, error: RequestError) -> None:
+        if self._error is None:
+            self._error = error
+        # The cancel is deferred, because the table calls its listeners while it iterates over its requests.
+        asyncio.get_running_loop().call_soon(self._cancel)
+        self._wakeup.set()
+
+    def _whole_response(self) -> Response:
+        chunks_by_choice: list[list[OutputChunk]] = [[] for _ in self._requests]
+        for choice, chunk in self._unsent:
+            chunks_by_choice[choice].append(chunk)
+        outputs = [join(chunks) for chunks in chunks_by_choice]
+        return Response(_to_json(self._formatter.whole_body(outputs)), media_type="application/json")
 
     async def _send_stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        while not self._left:
-            pieces, self._pieces, self._scores = self._pieces, [], 0
-            self._changed.clear()
-            lines = [line for choice, piece in pieces for line in self._form.events(choice, piece)]
-            if done := bool(self._error or not self._unfinished):
-                lines += self._form.closing(self._error)
-            if lines or done:
-                await send({"type": "http.response.body", "body": "".join(lines).encode(), "more_body": not done})
-            if done:
+        while not self._disconnected:
+            self._wakeup.clear()
+            events: list[str] = []
+            for choice, chunk in self._unsent:
+                events += self._formatter.chunk_events(choice, chunk)
+            self._unsent.clear()
+            self._num_unsent_logprobs = 0
+
+            is_last = self._error is not None or not self._num_unfinished
+            if is_last:
+                events += self._formatter.final_events(self._error)
+            if events or is_last:
+                await send({"type": "http.response.body", "body": "".join(events).encode(), "more_body": not is_last})
+            if is_last:
                 return
-            await self._changed.wait()
+            await self._wakeup.wait()

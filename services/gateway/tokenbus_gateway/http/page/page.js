@@ -1,90 +1,135 @@
 // The live page. Whatever comes from the server or the model is set as text, never as markup.
 
-const POINTS = 60, POLL_MS = 1000, GONE_MS = 10000;
+const POLL_INTERVAL_MS = 1000;
+const SHOW_DEPARTED_MS = 10000; // how long a member stays on the page after it has left
+const NUM_PLOT_POINTS = 60;
+const PLOT_AREA = { right: 298, bottom: 78, width: 296, height: 64 }; // within each plot's viewBox
+
 const byId = (id) => document.getElementById(id);
 
-function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
+function createElement(tag, properties, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  element.append(...children);
+  return element;
 }
 
-async function call(path, options = {}) {
-  const key = byId("key").value;
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+async function fetchApi(path, options = {}) {
+  const headers = { "Content-Type": "application/json" };
+  const apiKey = byId("key").value;
+  if (apiKey) headers.Authorization = `Bearer ${apiKey}`;
   const response = await fetch(path, { ...options, headers });
   if (response.status === 401) byId("key").hidden = false;
   if (!response.ok) throw new Error((await response.json()).error.message);
   return response;
 }
 
-const members = new Map(); // by id, each with the time at which it was last listed
+// The pipeline
+
+const members = new Map(); // by id, each with the time at which /status last listed it
+
+function memberElement(member, status, now) {
+  const address = createElement("small", {}, `${member.host} · pid ${member.pid}`);
+  if (member.lastSeen < now) return createElement("li", { className: "departed" }, "left", address);
+
+  let load = `${member.running} ${member.running === 1 ? "request" : "requests"}`;
+  if (member.role === "scheduler") load += `, ${status.waiting} waiting`;
+  const element = createElement("li", { className: member.running ? "busy" : "" }, load, address);
+  if (member.blocks) element.append(createElement("meter", { max: member.blocks.total, value: member.blocks.used }));
+  return element;
+}
 
 function drawPipeline(status, now) {
-  for (const member of status.members) members.set(member.id, { ...member, listed: now });
+  for (const member of status.members) members.set(member.id, { ...member, lastSeen: now });
   for (const list of byId("pipeline").querySelectorAll("ul")) list.replaceChildren();
   for (const [id, member] of members) {
-    const gone = member.listed < now;
-    const waiting = member.role === "scheduler" ? `, ${status.waiting} waiting` : "";
-    const load = gone ? "left" : `${member.running} request${member.running === 1 ? "" : "s"}${waiting}`;
-    const card = element("li", { className: gone ? "gone" : member.running ? "busy" : "" }, load);
-    card.append(element("small", {}, `${member.host} · pid ${member.pid}`));
-    if (member.blocks && !gone) card.append(element("meter", { max: member.blocks.total, value: member.blocks.used }));
-    byId(member.role).append(card);
-    if (now - member.listed > GONE_MS) members.delete(id);
+    byId(member.role).append(memberElement(member, status, now));
+    if (now - member.lastSeen > SHOW_DEPARTED_MS) members.delete(id);
   }
 }
 
-const histories = {};
+// The plots
 
-function plot(id, value, unit) {
-  const history = (histories[id] = [...(histories[id] ?? []), value].slice(-POINTS));
-  const known = history.filter(Number.isFinite), top = Math.max(1, ...known);
-  const worded = (number) => `${number.toFixed(number < 10 ? 1 : 0)} ${unit}`;
-  const steps = history.map((each, index) => {
-    if (!Number.isFinite(each)) return "";
-    const x = 298 - ((history.length - 1 - index) * 296) / (POINTS - 1), y = 78 - (64 * each) / top;
-    return Number.isFinite(history[index - 1]) ? `L${x} ${y}` : `M${x} ${y}h0`;
+const histories = new Map(); // by the id of the plot; NaN stands for an interval with no measurement
+
+function svgPath(history, maxValue) {
+  const commands = history.map((value, index) => {
+    if (!Number.isFinite(value)) return "";
+    const age = history.length - 1 - index;
+    const x = PLOT_AREA.right - (age * PLOT_AREA.width) / (NUM_PLOT_POINTS - 1);
+    const y = PLOT_AREA.bottom - (PLOT_AREA.height * value) / maxValue;
+    const continuesLine = Number.isFinite(history[index - 1]);
+    return continuesLine ? `L${x} ${y}` : `M${x} ${y}h0`;
   });
-  byId(id).querySelector("path").setAttribute("d", steps.join(""));
-  byId(id).querySelector("text").textContent = worded(top);
-  byId(id).querySelector("b").textContent = known.length ? worded(known.at(-1)) : "–";
+  return commands.join("");
 }
 
-let earlier = {};
+function plot(id, value, unit) {
+  const history = [...(histories.get(id) ?? []), value].slice(-NUM_PLOT_POINTS);
+  histories.set(id, history);
+  const measured = history.filter(Number.isFinite);
+  const maxValue = Math.max(1, ...measured);
+  const format = (number) => `${number.toFixed(number < 10 ? 1 : 0)} ${unit}`;
 
-function drawPlots(text, { blocks }, now) {
-  const samples = { ...Object.fromEntries(text.split("\n").map((line) => line.split(" "))), now };
-  const growth = (name) => Math.max(0, samples[`tokenbus_${name}`] - earlier[`tokenbus_${name}`]);
-  const meanMs = (name) => (1000 * growth(`${name}_seconds_sum`)) / growth(`${name}_seconds_count`);
-  plot("throughput", (1000 * growth("generation_tokens_total")) / (now - earlier.now), "tokens/s");
-  plot("first", meanMs("time_to_first_token"), "ms");
-  plot("gap", meanMs("inter_token_latency"), "ms");
+  const figure = byId(id);
+  figure.querySelector("path").setAttribute("d", svgPath(history, maxValue));
+  figure.querySelector("text").textContent = format(maxValue);
+  figure.querySelector("b").textContent = measured.length ? format(measured.at(-1)) : "–";
+}
+
+let previous = { samples: {}, time: NaN };
+
+function drawPlots(metricsText, blocks, now) {
+  const samples = Object.fromEntries(metricsText.split("\n").map((line) => line.split(" ")));
+  const increase = (name) => Math.max(0, samples[`tokenbus_${name}`] - previous.samples[`tokenbus_${name}`]);
+  const meanMs = (name) => (1000 * increase(`${name}_seconds_sum`)) / increase(`${name}_seconds_count`);
+  const elapsedSeconds = (now - previous.time) / 1000;
+  plot("throughput", increase("generation_tokens_total") / elapsedSeconds, "tokens/s");
+  plot("first-token", meanMs("time_to_first_token"), "ms");
+  plot("inter-token", meanMs("inter_token_latency"), "ms");
   plot("cache", (100 * (blocks.used + blocks.cached)) / blocks.total, "%");
-  earlier = samples;
+  previous = { samples, time: now };
+}
+
+// Polling
+
+function showState(text, className) {
+  byId("state").textContent = text;
+  byId("state").className = className;
 }
 
 async function poll() {
   try {
-    const [status, metrics] = await Promise.all([call("status"), call("metrics")]);
-    const roster = await status.json(), now = performance.now();
-    drawPipeline(roster, now);
-    drawPlots(await metrics.text(), roster, now);
-    byId("model").textContent ||= (await (await call("v1/models")).json()).data[0].id;
-    await call("health");
-    Object.assign(byId("state"), { textContent: "serving", className: "" });
+    const [statusResponse, metricsResponse] = await Promise.all([fetchApi("status"), fetchApi("metrics")]);
+    const status = await statusResponse.json();
+    const now = performance.now();
+    drawPipeline(status, now);
+    drawPlots(await metricsResponse.text(), status.blocks, now);
+    if (!byId("model").textContent) {
+      const models = await (await fetchApi("v1/models")).json();
+      byId("model").textContent = models.data[0].id;
+    }
+    await fetchApi("health");
+    showState("serving", "");
   } catch (error) {
-    Object.assign(byId("state"), { textContent: error.message, className: "bad" });
+    showState(error.message, "bad");
   }
-  setTimeout(poll, POLL_MS);
+  setTimeout(poll, POLL_INTERVAL_MS);
 }
 
-async function* deltas(response) {
+// The chat
+
+async function* streamChat(messages, signal) {
+  const body = JSON.stringify({ messages, temperature: 0.7, stream: true });
+  const response = await fetchApi("v1/chat/completions", { method: "POST", body, signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", read; !(read = await reader.read()).done; ) {
-    const events = (rest + read.value).split("\n\n");
-    rest = events.pop();
-    for (const event of events.filter((each) => each.startsWith("data: {"))) {
+  let partialEvent = "";
+  while (true) {
+    const { done, value } = await reader.read();
+    if (done) return;
+    const events = (partialEvent + value).split("\n\n");
+    partialEvent = events.pop();
+    for (const event of events) {
+      if (!event.startsWith("data: {")) continue;
       const chunk = JSON.parse(event.slice("data: ".length));
       if (chunk.error) throw new Error(chunk.error.message);
       yield chunk.choices[0].delta;
@@ -93,28 +138,41 @@ async function* deltas(response) {
 }
 
 const conversation = [];
-let replying = null;
 
-byId("chat").addEventListener("submit", async (event) => {
-  event.preventDefault();
-  if (replying) return replying.abort();
-  const asked = { role: "user", content: byId("line").value.trim() }, log = byId("log");
-  if (!asked.content) return;
-  const [reasoning, answer] = ["reasoning", "assistant"].map((className) => element("p", { className }));
-  log.append(element("p", { className: "user" }, asked.content), reasoning, answer);
-  [byId("line").value, byId("send").textContent, replying] = ["", "Stop", new AbortController()];
+async function sendMessage(content, signal) {
+  const userMessage = { role: "user", content };
+  const log = byId("log");
+  const reasoning = createElement("p", { className: "reasoning" });
+  const answer = createElement("p", { className: "assistant" });
+  log.append(createElement("p", { className: "user" }, content), reasoning, answer);
   try {
-    const body = JSON.stringify({ messages: [...conversation, asked], temperature: 0.7, stream: true });
-    for await (const delta of deltas(await call("v1/chat/completions", { method: "POST", body, signal: replying.signal }))) {
+    for await (const delta of streamChat([...conversation, userMessage], signal)) {
       if (delta.reasoning) reasoning.append(delta.reasoning);
       if (delta.content) answer.append(delta.content);
       log.scrollTop = log.scrollHeight;
     }
   } catch (error) {
-    if (error.name !== "AbortError") log.append(element("p", { className: "error" }, error.message));
+    if (error.name !== "AbortError") log.append(createElement("p", { className: "error" }, error.message));
   }
-  if (answer.textContent) conversation.push(asked, { role: "assistant", content: answer.textContent });
-  [byId("send").textContent, replying] = ["Send", null];
+  if (answer.textContent) conversation.push(userMessage, { role: "assistant", content: answer.textContent });
+}
+
+let replyController = null; // set while a reply is streaming
+
+byId("chat").addEventListener("submit", async (event) => {
+  event.preventDefault();
+  if (replyController) {
+    replyController.abort();
+    return;
+  }
+  const content = byId("message").value.trim();
+  if (!content) return;
+  byId("message").value = "";
+  byId("send").textContent = "Stop";
+  replyController = new AbortController();
+  await sendMessage(content, replyController.signal);
+  byId("send").textContent = "Send";
+  replyController = null;
 });
 
 poll();

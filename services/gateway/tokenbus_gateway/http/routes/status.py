@@ -1,4 +1,4 @@
-"""The routes that say how the server is: /health, /status and /metrics."""
+"""The routes that report the server's state: /health, /status and /metrics."""
 
 import os
 import socket
@@ -25,11 +25,12 @@ def add_routes(app: FastAPI, table: RequestTable) -> None:
     @app.get("/status")
     async def status() -> JSONResponse:
         """The members that are ready, and their load."""
-        own = MemberInfo(role="gateway", id=table.id, host=socket.gethostname(), pid=os.getpid())
-        roster = table.cluster.model_copy(
-            update={"members": table.cluster.members or [own], "waiting": table.cluster.waiting + len(table.unsent)}
-        )
-        return JSONResponse(roster.model_dump(exclude={"type"}, exclude_none=True))
+        members = table.cluster.members
+        if not members:  # without a scheduler, a gateway knows only of itself
+            members = [MemberInfo(role="gateway", id=table.id, host=socket.gethostname(), pid=os.getpid())]
+        num_waiting = table.cluster.waiting + len(table.unsent)
+        cluster = table.cluster.model_copy(update={"members": members, "waiting": num_waiting})
+        return JSONResponse(cluster.model_dump(exclude={"type"}, exclude_none=True))
 
     @app.get("/metrics")
     async def metrics() -> Response:

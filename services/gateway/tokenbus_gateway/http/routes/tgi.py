@@ -1,4 +1,4 @@
-"""The routes of Text Generation Inference."""
+"""The routes of Text Generation Inference (TGI)."""
 
 import secrets
 from collections.abc import Iterator
@@ -10,11 +10,12 @@ from pydantic import Field
 
 from tokenbus_common.errors import RequestError
 from tokenbus_common.protocol.output import TokenLogprob
-from tokenbus_common.protocol.request import MAX_STOP_STRINGS, MAX_TOP_LOGPROBS, InferenceRequest, Schema
+from tokenbus_common.protocol.request import MAX_STOP_STRINGS, MAX_TOP_LOGPROBS, InferenceRequest
+from tokenbus_common.protocol.validation import Schema
 from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.errors import tgi_error_body
-from tokenbus_gateway.http.response import Json, Reply, ResponseFormatter, event
+from tokenbus_gateway.http.response import InferenceResponse, Json, ResponseFormatter, sse_event
 from tokenbus_gateway.http.routes.openai.models import served_model
 from tokenbus_gateway.output import OutputChunk, join
 
@@ -23,10 +24,12 @@ class Grammar(Schema):
     type: Literal["json", "json_schema", "regex"]
     value: Any
 
-    def structure(self) -> Json:
+    def to_structured_outputs(self) -> Json:
+        if self.type == "regex":
+            return {"regex": self.value}
         if self.type == "json_schema" and isinstance(self.value, dict):
             return {"json": self.value.get("schema")}
-        return {"regex" if self.type == "regex" else "json": self.value}
+        return {"json": self.value}
 
 
 class Parameters(Schema):
@@ -49,101 +52,136 @@ class Parameters(Schema):
     watermark: bool = False
     adapter_id: str | None = None
 
+    @property
+    def wants_details(self) -> bool:
+        return self.details or self.decoder_input_details
+
+    @property
+    def is_greedy(self) -> bool:
+        """As in TGI, any setting of the sampler turns sampling on."""
+        sets_sampler = self.temperature not in (None, 1) or self.top_k not in (None, 0) or self.top_p not in (None, 1)
+        return not (self.do_sample or sets_sampler)
+
+    def choose_seed(self) -> int | None:
+        """The seed is drawn here and not in the request table, because the response reports it."""
+        if self.is_greedy:
+            return None
+        return secrets.randbits(63) if self.seed is None else self.seed
+
 
 class GenerateBody(Schema):
     inputs: str
     parameters: Parameters = Parameters()
     stream: bool = False  # for POST /
 
-
-class TgiFormat(ResponseFormatter):
-    def __init__(self, body: GenerateBody, stream: bool, listed: bool) -> None:
-        self._body, self._given, self._listed = body, body.parameters, listed
-        given = body.parameters
-        self._detailed = given.details or given.decoder_input_details
-        # As in TGI, any setting of the sampler turns sampling on.
-        samples = given.do_sample or given.temperature not in (None, 1) or given.top_k or given.top_p not in (None, 1)
-        self._seed = None if not samples else secrets.randbits(63) if given.seed is None else given.seed
-        sampling = {
-            **given.model_dump(include={"top_k", "top_p", "repetition_penalty", "frequency_penalty", "stop"}),
-            "temperature": given.temperature if samples else 0,
-            "seed": self._seed,
-            "watermark": given.watermark,
-            "max_tokens": given.max_new_tokens,
-            "include_stop_str_in_output": True,
-            "truncate_prompt_tokens": given.truncate,
-            "structured_outputs": given.grammar and given.grammar.structure(),
-            "logprobs": given.top_n_tokens if stream or self._detailed else None,
-            "echo": given.decoder_input_details,
-        }
-        if stream and given.decoder_input_details:
+    def to_request(self, *, stream: bool) -> InferenceRequest:
+        """Raises ValidationError for a parameter that is out of range."""
+        parameters = self.parameters
+        if stream and parameters.decoder_input_details:
             raise RequestError("decoder_input_details cannot be used with a stream")
-        self.ask = InferenceRequest.model_validate(
-            {"model": given.adapter_id, "prompt": body.inputs, "sampling": sampling}
-        )
-        self._pieces: list[OutputChunk] = []
+        needs_logprobs = stream or parameters.wants_details
+        sampling = {
+            **parameters.model_dump(include={"top_k", "top_p", "repetition_penalty", "frequency_penalty", "stop"}),
+            "temperature": 0 if parameters.is_greedy else parameters.temperature,
+            "seed": parameters.choose_seed(),
+            "watermark": parameters.watermark,
+            "max_tokens": parameters.max_new_tokens,
+            "include_stop_str_in_output": True,
+            "truncate_prompt_tokens": parameters.truncate,
+            "structured_outputs": parameters.grammar.to_structured_outputs() if parameters.grammar else None,
+            "logprobs": parameters.top_n_tokens if needs_logprobs else None,
+            "echo": parameters.decoder_input_details,
+        }
+        fields = {"model": parameters.adapter_id, "prompt": self.inputs, "sampling": sampling}
+        return InferenceRequest.model_validate(fields)
 
-    def whole(self, replies: list[OutputChunk]) -> Any:
-        (reply,), worded = replies, dict[str, Any](generated_text=self._text(replies[0]))
-        if self._detailed:
-            worded["details"] = {
-                **self._details(reply),
-                "prefill": [_token(detail.chosen) for detail in reply.extra.prompt_logprobs],
-                "tokens": [_token(detail.chosen) for detail in reply.extra.logprobs],
-                "top_tokens": [list(map(_token, top)) for detail in reply.extra.logprobs if (top := detail.top)],
+
+class TgiFormatter(ResponseFormatter):
+    def __init__(self, body: GenerateBody, *, seed: int | None, wrap_in_list: bool) -> None:
+        self._text_prefix = body.inputs if body.parameters.return_full_text else ""
+        self._wants_details = body.parameters.wants_details
+        self._seed = seed
+        self._wrap_in_list = wrap_in_list
+        self._streamed_chunks: list[OutputChunk] = []
+
+    def whole_body(self, outputs: list[OutputChunk]) -> Json | list[Json]:
+        (output,) = outputs
+        body: Json = {"generated_text": self._text_prefix + output.text}
+        if self._wants_details:
+            top_tokens = [_token_entries(position.top) for position in output.extra.logprobs]
+            body["details"] = {
+                **self._details(output),
+                "prefill": [_token_entry(position.chosen) for position in output.extra.prompt_logprobs],
+                "tokens": [_token_entry(position.chosen) for position in output.extra.logprobs],
+                "top_tokens": [entries for entries in top_tokens if entries],
             }
-        return [worded] if self._listed else worded
+        return [body] if self._wrap_in_list else body
 
-    def events(self, choice: int, piece: OutputChunk) -> Iterator[str]:
-        for detail in piece.extra.logprobs:
-            self._pieces.append(piece)
-            chosen = detail.chosen
-            token = _token(chosen) if chosen.special and not piece.text else {**_token(chosen), "text": piece.text}
-            yield event(
-                {
-                    "index": len(self._pieces),
-                    "token": token,
-                    "top_tokens": list(map(_token, detail.top)),
-                    "generated_text": self._text(join(self._pieces)) if piece.usage else None,
-                    "details": self._details(piece) if piece.usage and self._detailed else None,
-                }
-            )
+    def chunk_events(self, choice: int, chunk: OutputChunk) -> Iterator[str]:
+        # A stream always asks for logprobs, so a chunk has one position, or none if the chunk opens the stream.
+        for position in chunk.extra.logprobs:
+            self._streamed_chunks.append(chunk)
+            token = _token_entry(position.chosen)
+            if chunk.text or not token["special"]:
+                token["text"] = chunk.text
+            event = {
+                "index": len(self._streamed_chunks),
+                "token": token,
+                "top_tokens": _token_entries(position.top),
+                "generated_text": None,
+                "details": None,
+            }
+            if chunk.usage:
+                event["generated_text"] = self._text_prefix + join(self._streamed_chunks).text
+                event["details"] = self._details(chunk) if self._wants_details else None
+            yield sse_event(event)
 
-    def closing(self, error: RequestError | None) -> Iterator[str]:
+    def final_events(self, error: RequestError | None) -> Iterator[str]:
         if error:
-            yield event(tgi_error_body(error))
+            yield sse_event(tgi_error_body(error))
 
-    def _text(self, reply: OutputChunk) -> str:
-        return self._body.inputs + reply.text if self._given.return_full_text else reply.text
+    def _details(self, last_chunk: OutputChunk) -> Json:
+        assert last_chunk.usage
+        return {
+            "finish_reason": _finish_reason(last_chunk),
+            "generated_tokens": last_chunk.usage.completion_tokens,
+            "input_length": last_chunk.usage.prompt_tokens,
+            "seed": self._seed,
+        }
 
-    def _details(self, last: OutputChunk) -> Json:
-        assert last.usage
-        reason = "length" if last.finish_reason == "length" else "stop_sequence" if last.at_stop_string else "eos_token"
-        counts = {"generated_tokens": last.usage.completion_tokens, "input_length": last.usage.prompt_tokens}
-        return {"finish_reason": reason, **counts, "seed": self._seed}
+
+def _finish_reason(last_chunk: OutputChunk) -> str:
+    if last_chunk.finish_reason == "length":
+        return "length"
+    return "stop_sequence" if last_chunk.at_stop_string else "eos_token"
 
 
-def _token(token: TokenLogprob) -> Json:
+def _token_entry(token: TokenLogprob) -> Json:
     text = token.bytes.decode(errors="replace")
     return {"id": token.id, "text": text, "logprob": token.logprob, "special": token.special}
 
 
+def _token_entries(tokens: list[TokenLogprob]) -> list[Json]:
+    return [_token_entry(token) for token in tokens]
+
+
 def add_routes(app: FastAPI, table: RequestTable, settings: GatewaySettings) -> None:
-    def reply(body: GenerateBody, stream: bool, listed: bool = False) -> Reply:
-        form = TgiFormat(body, stream, listed)
-        return Reply(table, [form.ask], form, stream)
+    def respond(body: GenerateBody, *, stream: bool, wrap_in_list: bool = False) -> InferenceResponse:
+        request = body.to_request(stream=stream)
+        formatter = TgiFormatter(body, seed=request.sampling.seed, wrap_in_list=wrap_in_list)
+        return InferenceResponse(table, [request], formatter, stream=stream)
 
     @app.post("/generate")
-    async def generate(body: GenerateBody) -> Reply:
-        return reply(body, stream=False)
+    async def generate(body: GenerateBody) -> InferenceResponse:
+        return respond(body, stream=False)
 
     @app.post("/generate_stream")
-    async def generate_stream(body: GenerateBody) -> Reply:
-        return reply(body, stream=True)
+    async def generate_stream(body: GenerateBody) -> InferenceResponse:
+        return respond(body, stream=True)
 
     @app.post("/")
-    async def either(body: GenerateBody) -> Reply:
-        return reply(body, body.stream, listed=True)
+    async def compat_generate(body: GenerateBody) -> InferenceResponse:
+        return respond(body, stream=body.stream, wrap_in_list=True)
 
     @app.get("/info")
     async def info() -> Json:

@@ -1,13 +1,13 @@
 """/tokenize and /detokenize, as vLLM has them."""
 
-from collections.abc import Callable
 from typing import Any
 
 from fastapi import FastAPI
 
-from tokenbus_common.protocol.request import Chat, InferenceRequest, JsonObject, Schema, TokenIds
+from tokenbus_common.protocol.request import Chat, InferenceRequest, TokenIds
+from tokenbus_common.protocol.validation import JsonObject, Schema
 from tokenbus_gateway.core import RequestTable
-from tokenbus_gateway.http.response import Json, Reply, ResponseFormatter
+from tokenbus_gateway.http.response import InferenceResponse, Json, ResponseFormatter
 from tokenbus_gateway.http.routes.openai.models import check_model, served_model
 from tokenbus_gateway.output import OutputChunk
 
@@ -16,10 +16,17 @@ class TokenizeBody(Schema):
     model: str | None = None
     prompt: str | None = None
     add_special_tokens: bool = True
-    messages: list[Any] | None = None  # these three are checked as a chat
+    # `to_chat` validates the entries of messages and tools.
+    messages: list[Any] | None = None
     tools: list[Any] | None = None
-    chat_template_kwargs: JsonObject | None = None
+    chat_template_kwargs: JsonObject = {}
     add_generation_prompt: bool = True
+
+    def to_chat(self) -> Chat | None:
+        if self.messages is None:
+            return None
+        kwargs = {"add_generation_prompt": self.add_generation_prompt, **self.chat_template_kwargs}
+        return Chat.model_validate({"messages": self.messages, "tools": self.tools, "chat_template_kwargs": kwargs})
 
 
 class DetokenizeBody(Schema):
@@ -27,35 +34,32 @@ class DetokenizeBody(Schema):
     tokens: TokenIds
 
 
-class Worded(ResponseFormatter):
-    def __init__(self, word: Callable[[OutputChunk], Json]) -> None:
-        self._word = word
+class TokenizeFormatter(ResponseFormatter):
+    def __init__(self, table: RequestTable) -> None:
+        self._table = table
 
-    def whole(self, replies: list[OutputChunk]) -> Json:
-        return self._word(replies[0])
+    def whole_body(self, outputs: list[OutputChunk]) -> Json:
+        token_ids = outputs[0].token_ids
+        max_model_len = served_model(self._table).max_total_tokens
+        return {"tokens": token_ids, "count": len(token_ids), "max_model_len": max_model_len}
+
+
+class DetokenizeFormatter(ResponseFormatter):
+    def whole_body(self, outputs: list[OutputChunk]) -> Json:
+        return {"prompt": outputs[0].text}
 
 
 def add_routes(app: FastAPI, table: RequestTable) -> None:
-    def counted(reply: OutputChunk) -> Json:
-        context = served_model(table).max_total_tokens
-        return {"tokens": reply.token_ids, "count": len(reply.token_ids), "max_model_len": context}
-
     @app.post("/tokenize")
-    async def tokenize(body: TokenizeBody) -> Reply:
+    async def tokenize(body: TokenizeBody) -> InferenceResponse:
         check_model(table, body.model)
-        options = {"add_generation_prompt": body.add_generation_prompt, **(body.chat_template_kwargs or {})}
-        fields = {"messages": body.messages, "tools": body.tools, "chat_template_kwargs": options}
-        chat = None if body.messages is None else Chat.model_validate(fields)
-        ask = InferenceRequest(
-            task="tokenize", prompt=body.prompt, chat=chat, add_special_tokens=body.add_special_tokens
+        request = InferenceRequest(
+            task="tokenize", prompt=body.prompt, chat=body.to_chat(), add_special_tokens=body.add_special_tokens
         )
-        return Reply(table, [ask], Worded(counted))
+        return InferenceResponse(table, [request], TokenizeFormatter(table))
 
     @app.post("/detokenize")
-    async def detokenize(body: DetokenizeBody) -> Reply:
+    async def detokenize(body: DetokenizeBody) -> InferenceResponse:
         check_model(table, body.model)
-        return Reply(
-            table,
-            [InferenceRequest(task="detokenize", prompt=body.tokens)],
-            Worded(lambda reply: {"prompt": reply.text}),
-        )
+        request = InferenceRequest(task="detokenize", prompt=body.tokens)
+        return InferenceResponse(table, [request], DetokenizeFormatter())

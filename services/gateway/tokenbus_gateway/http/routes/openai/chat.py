@@ -7,65 +7,80 @@ from pydantic import Field
 
 from tokenbus_common.errors import RequestError
 from tokenbus_common.protocol.output import PositionLogprobs, TokenLogprob, ToolCallDelta
-from tokenbus_common.protocol.request import MAX_TOP_LOGPROBS, Chat, InferenceRequest
+from tokenbus_common.protocol.request import MAX_TOP_LOGPROBS, Chat, InferenceRequest, PositiveInt32
 from tokenbus_gateway.core import RequestTable
-from tokenbus_gateway.http.response import Json, Reply
-from tokenbus_gateway.http.routes.openai.choices import Body, ChoicesFormat
+from tokenbus_gateway.http.response import InferenceResponse, Json
+from tokenbus_gateway.http.routes.openai.choices import ChoicesFormatter
+from tokenbus_gateway.http.routes.openai.fields import ChoicesBody
 from tokenbus_gateway.http.routes.openai.models import check_model
 from tokenbus_gateway.output import OutputChunk, merge_calls
 
 
-class ChatBody(Body, Chat):
-    max_completion_tokens: Annotated[int, Field(ge=1, lt=2**31)] | None = None
-    logprobs: bool = False  # a number in the older route
+class ChatBody(ChoicesBody, Chat):
+    max_completion_tokens: PositiveInt32 | None = None
+    logprobs: bool = False  # /v1/completions has a number here
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     echo: Literal[False] = False
 
+    def to_requests(self) -> list[InferenceRequest]:
+        """One request for each choice. The fields are validated already, so the requests are built unchecked."""
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true")
+        chat = Chat.model_construct(**{name: getattr(self, name) for name in Chat.model_fields})
+        samplings = self.sampling_per_choice(
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            logprobs=self.top_logprobs if self.logprobs else None,
+        )
+        return [
+            InferenceRequest.model_construct(model=self.model, chat=chat, sampling=sampling) for sampling in samplings
+        ]
 
-class ChatFormat(ChoicesFormat):
-    prefix = "chatcmpl"
-    objects = "chat.completion", "chat.completion.chunk"
 
-    def content(self, choice: int, piece: OutputChunk, streamed: bool) -> Json:
-        extra, message = piece.extra, dict[str, object]({} if streamed and not piece.opening else {"role": "assistant"})
-        if piece.text or not (extra.calls or extra.reasoning):
-            message["content"] = piece.text
+class ChatFormatter(ChoicesFormatter):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def choice_fields(self, choice: int, chunk: OutputChunk, *, streamed: bool) -> Json:
+        extra = chunk.extra
+        message: Json = {}
+        if not streamed or chunk.opening:
+            message["role"] = "assistant"
+        if chunk.text or not (extra.calls or extra.reasoning):
+            message["content"] = chunk.text
         elif not streamed:
             message["content"] = None
-        if extra.reasoning:  # clients know it by either name
-            message["reasoning_content"] = message["reasoning"] = extra.reasoning
-        if extra.calls:  # clients add a chunk's entries up by index only across chunks
-            message["tool_calls"] = [_call(part, streamed) for part in merge_calls(extra.calls)]
-        logprobs = {"content": list(map(logprob_entry, extra.logprobs))} if extra.logprobs else None
+        if extra.reasoning:  # some clients read one name, and some the other
+            message["reasoning_content"] = extra.reasoning
+            message["reasoning"] = extra.reasoning
+        if extra.calls:  # clients merge the deltas of one call across chunks, but not within a chunk
+            message["tool_calls"] = [_tool_call_entry(call, streamed=streamed) for call in merge_calls(extra.calls)]
+        logprobs = None
+        if extra.logprobs:
+            logprobs = {"content": [logprob_entry(position) for position in extra.logprobs]}
         return {"delta" if streamed else "message": message, "logprobs": logprobs}
 
 
-def _call(part: ToolCallDelta, streamed: bool) -> Json:
-    call: Json = {"function": {"arguments": part.arguments}}
-    if part.name:
-        call = {"id": part.id, "type": "function", "function": {"name": part.name, "arguments": part.arguments}}
-    return {"index": part.index, **call} if streamed else call
+def _tool_call_entry(call: ToolCallDelta, *, streamed: bool) -> Json:
+    entry: Json
+    if call.name:
+        entry = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+    else:
+        entry = {"function": {"arguments": call.arguments}}
+    return {"index": call.index, **entry} if streamed else entry
 
 
-def logprob_entry(detail: PositionLogprobs) -> Json:
-    def plain(each: TokenLogprob) -> Json:
-        return {"token": each.bytes.decode(errors="replace"), "logprob": each.logprob, "bytes": list(each.bytes)}
+def logprob_entry(position: PositionLogprobs) -> Json:
+    """The logprobs of one position, as chat completions and responses report them."""
+    return {**_token_entry(position.chosen), "top_logprobs": [_token_entry(token) for token in position.top]}
 
-    return {**plain(detail.chosen), "top_logprobs": list(map(plain, detail.top))}
+
+def _token_entry(token: TokenLogprob) -> Json:
+    return {"token": token.bytes.decode(errors="replace"), "logprob": token.logprob, "bytes": list(token.bytes)}
 
 
 def add_routes(app: FastAPI, table: RequestTable) -> None:
     @app.post("/v1/chat/completions")
-    async def chat_completions(body: ChatBody) -> Reply:
+    async def chat_completions(body: ChatBody) -> InferenceResponse:
         check_model(table, body.model)
-        if body.top_logprobs and not body.logprobs:
-            raise RequestError("top_logprobs needs logprobs to be true")
-        chat = Chat.model_construct(**{name: getattr(body, name) for name in Chat.model_fields})
-        samplings = body.samplings(
-            max_tokens=body.max_completion_tokens or body.max_tokens,
-            logprobs=body.top_logprobs if body.logprobs else None,
-        )
-        asks = [
-            InferenceRequest.model_construct(model=body.model, chat=chat, sampling=sampling) for sampling in samplings
-        ]
-        return Reply(table, asks, ChatFormat(body, table), body.stream)
+        return InferenceResponse(table, body.to_requests(), ChatFormatter(body, table), stream=body.stream)

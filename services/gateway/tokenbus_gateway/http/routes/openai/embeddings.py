@@ -2,55 +2,58 @@
 
 import base64
 import struct
-from typing import Annotated, Literal
+from typing import Literal
 
 from fastapi import FastAPI
-from pydantic import Field
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.protocol.request import InferenceRequest, SamplingParams
+from tokenbus_common.protocol.request import InferenceRequest, PositiveInt32, SamplingParams
 from tokenbus_gateway.core import RequestTable
-from tokenbus_gateway.http.response import Json, Reply, ResponseFormatter
-from tokenbus_gateway.http.routes.openai.choices import IgnoredFields, Prompts
+from tokenbus_gateway.http.response import InferenceResponse, Json, ResponseFormatter
+from tokenbus_gateway.http.routes.openai.fields import OpenAIBody, Prompts
 from tokenbus_gateway.http.routes.openai.models import check_model, served_model
 from tokenbus_gateway.output import OutputChunk
 
 MAX_INPUTS = 2048
 
 
-class EmbeddingBody(IgnoredFields):
+class EmbeddingBody(OpenAIBody):
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
-    truncate_prompt_tokens: Annotated[int, Field(ge=1, lt=2**31)] | None = None
+    truncate_prompt_tokens: PositiveInt32 | None = None
 
-
-class EmbeddingFormat(ResponseFormatter):
-    def __init__(self, body: EmbeddingBody, table: RequestTable) -> None:
-        self._body, self._table = body, table
-
-    def whole(self, replies: list[OutputChunk]) -> Json:
-        tokens = sum(reply.usage.prompt_tokens for reply in replies if reply.usage)
-        data = [
-            {"object": "embedding", "index": index, "embedding": self._encoded(reply.vector or [])}
-            for index, reply in enumerate(replies)
+    def to_requests(self) -> list[InferenceRequest]:
+        if len(self.input) > MAX_INPUTS:
+            raise RequestError(f"input has {len(self.input)} entries; the limit is {MAX_INPUTS}")
+        sampling = SamplingParams(truncate_prompt_tokens=self.truncate_prompt_tokens)
+        return [
+            InferenceRequest.model_construct(task="embed", prompt=prompt, sampling=sampling) for prompt in self.input
         ]
-        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+
+
+class EmbeddingFormatter(ResponseFormatter):
+    def __init__(self, body: EmbeddingBody, table: RequestTable) -> None:
+        self._encoding_format = body.encoding_format
+        self._table = table
+
+    def whole_body(self, outputs: list[OutputChunk]) -> Json:
+        num_tokens = sum(output.usage.prompt_tokens for output in outputs if output.usage)
+        data = [
+            {"object": "embedding", "index": index, "embedding": self._encode(output.vector or [])}
+            for index, output in enumerate(outputs)
+        ]
+        usage = {"prompt_tokens": num_tokens, "total_tokens": num_tokens}
         return {"object": "list", "model": served_model(self._table).name, "data": data, "usage": usage}
 
-    def _encoded(self, vector: list[float]) -> list[float] | str:
-        if self._body.encoding_format == "float":
-            return vector
-        return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+    def _encode(self, embedding: list[float]) -> list[float] | str:
+        if self._encoding_format == "float":
+            return embedding
+        float32_bytes = struct.pack(f"<{len(embedding)}f", *embedding)
+        return base64.b64encode(float32_bytes).decode()
 
 
 def add_routes(app: FastAPI, table: RequestTable) -> None:
     @app.post("/v1/embeddings")
-    async def embeddings(body: EmbeddingBody) -> Reply:
+    async def embeddings(body: EmbeddingBody) -> InferenceResponse:
         check_model(table, body.model)
-        if len(body.input) > MAX_INPUTS:
-            raise RequestError(f"input has {len(body.input)} entries; the limit is {MAX_INPUTS}")
-        sampling = SamplingParams(truncate_prompt_tokens=body.truncate_prompt_tokens)
-        asks = [
-            InferenceRequest.model_construct(task="embed", prompt=prompt, sampling=sampling) for prompt in body.input
-        ]
-        return Reply(table, asks, EmbeddingFormat(body, table))
+        return InferenceResponse(table, body.to_requests(), EmbeddingFormatter(body, table))

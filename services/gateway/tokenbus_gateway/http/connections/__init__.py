@@ -1,0 +1,1 @@
+"""The layer below the HTTP application: the listening socket and its connections."""

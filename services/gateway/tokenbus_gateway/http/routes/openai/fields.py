@@ -1,0 +1,90 @@
+"""The request fields that several OpenAI routes share."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from tokenbus_common.errors import RequestError
+from tokenbus_common.protocol.request import Prompt, SamplingParams, StructuredOutputs
+from tokenbus_common.protocol.validation import Ignored, JsonObject, Schema
+
+MAX_CHOICES = 128  # of one HTTP request: its prompts times n
+
+
+def _wrap_single_prompt(value: Any) -> Any:
+    is_list_of_prompts = isinstance(value, list) and len(value) > 0 and isinstance(value[0], str | list)
+    return value if is_list_of_prompts else [value]
+
+
+Prompts = Annotated[
+    list[Prompt],
+    Field(fail_fast=True),
+    BeforeValidator(_wrap_single_prompt, json_schema_input_type=Prompt | list[Prompt]),
+]
+
+
+class OpenAIBody(Schema):
+    """The model, and the fields that clients send by habit and that change no reply."""
+
+    model: str | None = None
+    user: Ignored = None
+    metadata: Ignored = None
+    safety_identifier: Ignored = None
+    prompt_cache_key: Ignored = None
+    service_tier: Ignored = None
+    store: Ignored = None
+
+
+class JsonSchema(Schema):
+    name: Ignored = None
+    description: Ignored = None
+    strict: Ignored = None  # a schema is always enforced
+    json_schema: Annotated[JsonObject, Field(alias="schema")]
+
+
+class ResponseFormat(Schema):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _check_schema_matches_type(self) -> Self:
+        needs_schema = self.type == "json_schema"
+        has_schema = self.json_schema is not None
+        if needs_schema != has_schema:
+            raise ValueError("the type json_schema, and no other, needs a json_schema")
+        return self
+
+    def to_structured_outputs(self) -> StructuredOutputs | None:
+        if self.json_schema:
+            return StructuredOutputs.model_construct(json_schema=self.json_schema.json_schema)
+        if self.type == "json_object":
+            return StructuredOutputs(json_object=True)
+        return None
+
+
+class StreamOptions(Schema):
+    include_usage: bool = False
+    include_obfuscation: Ignored = None
+
+
+class ChoicesBody(SamplingParams, OpenAIBody):
+    """The fields that completions and chat completions share."""
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    response_format: ResponseFormat = ResponseFormat()
+
+    def sampling_per_choice(self, **overrides: Any) -> list[SamplingParams]:
+        """The sampling parameters of each of a prompt's n choices. Their seeds count up from the request's seed."""
+        fields = {name: getattr(self, name) for name in SamplingParams.model_fields} | overrides
+        if structured_outputs := self.response_format.to_structured_outputs():
+            if self.structured_outputs:
+                raise RequestError("give response_format or structured_outputs, not both")
+            fields["structured_outputs"] = structured_outputs
+        first = SamplingParams.model_construct(**fields)
+        if self.seed is None:
+            return [first] * self.n
+        seeds = [(self.seed + offset) % 2**64 for offset in range(1, self.n)]
+        return [first, *(first.model_copy(update={"seed": seed}) for seed in seeds)]

@@ -1,0 +1,28 @@
+"""/v1/embeddings and the SDK's `embed`, with a real sentence-transformers model."""
+
+import pytest
+import torch
+import transformers
+
+from tokenbus import Client
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+TEXTS = ["A cat.", "Rain fell all day. " * 40, "A dog barks."] * 8
+
+
+def test_an_embedding_is_the_normalized_mean_of_the_hidden_states(processes):
+    server = processes.gateway("serve", MODEL, "--device", "cpu").ready()
+    entries = server.http.post("/v1/embeddings", json={"input": TEXTS}).json()["data"]
+    with Client(server.sdk) as client:
+        sdk_embeddings = client.embed(TEXTS)
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    model = transformers.AutoModel.from_pretrained(MODEL)
+    for text, entry, sdk_embedding in zip(TEXTS, entries, sdk_embeddings, strict=True):
+        with torch.no_grad():
+            mean = model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0].mean(0)
+        assert entry["embedding"] == pytest.approx((mean / mean.norm()).tolist(), abs=1e-4)
+        assert sdk_embedding == pytest.approx(entry["embedding"], abs=1e-4)
+
+    assert "the limit is 256" in server.http.post("/v1/embeddings", json={"input": "word " * 300}).text
+    assert "embeddings, not text" in server.post("Hello").text

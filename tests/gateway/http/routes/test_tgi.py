@@ -1,0 +1,45 @@
+"""TGI's routes, through Hugging Face's client."""
+
+import pytest
+from huggingface_hub import InferenceClient
+from huggingface_hub.errors import ValidationError
+
+from tests.gateway.http.routes.examples import CHAT
+
+
+@pytest.fixture
+def client(real_server):
+    return InferenceClient(real_server.url)
+
+
+def test_details_have_the_prefill_the_top_tokens_and_the_finish_reason(client):
+    reply = client.text_generation("1, 2, 3,", stop=["5"], details=True, decoder_input_details=True, top_n_tokens=2)
+    assert reply.generated_text == " 4, 5"
+    assert reply.details.finish_reason == "stop_sequence"
+    assert "".join(token.text for token in reply.details.prefill) == "1, 2, 3,"
+    assert len(reply.details.top_tokens[0]) == 2
+
+
+def test_a_stream_under_a_grammar_ends_with_the_eos_token(client):
+    *_, last = client.text_generation("a", grammar={"type": "regex", "value": "yes|no"}, stream=True, details=True)
+    assert last.generated_text in ("yes", "no")
+    assert last.token.special
+    assert last.details.finish_reason == "eos_token"
+
+
+def test_the_client_can_chat(client):
+    assert client.chat_completion(CHAT, max_tokens=1).usage.completion_tokens == 1
+
+
+def test_an_unsupported_parameter_is_refused_by_name(client):
+    with pytest.raises(ValidationError, match="typical_p"):
+        client.text_generation("a", typical_p=0.5)
+
+
+def test_the_full_text_begins_with_the_untruncated_input(real_server):
+    body = {"inputs": "x 1, 2,", "parameters": {"max_new_tokens": 2, "return_full_text": True, "truncate": 5}}
+    assert real_server.http.post("/generate", json=body).json() == {"generated_text": "x 1, 2, 3"}
+
+
+def test_info_has_the_context_length(real_server):
+    assert real_server.http.get("/info").json()["max_total_tokens"] == 8192
