@@ -1,11 +1,13 @@
 """Drives the tokenizer's core, or its InputProcessor alone, with no bus."""
 
+import math
+
 from tests.servers import until
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.protocol.control import Welcome
 from tokenbus_common.protocol.records import Route
 from tokenbus_common.protocol.request import InferenceRequest
-from tokenbus_common.protocol.scheduling import Encode
+from tokenbus_common.protocol.scheduling import Cancel, Encode
 from tokenbus_common.settings import ModelSettings, ModelSource, SharedSettings
 from tokenbus_tokenizer.core import Tokenizer
 from tokenbus_tokenizer.input_processor import InputProcessor
@@ -47,7 +49,8 @@ class ProcessorDriver:
         return cls(*load_model(model, **settings))
 
     def process(self, **request):
-        return self._processor.process(encode_message(**request))
+        message = encode_message(**request)
+        return self._processor.process(message, self._processor.render(message.request))
 
     def prompt_text(self, submit):
         return self.process(task="detokenize", prompt=submit.prompt_token_ids).text
@@ -73,6 +76,20 @@ class CoreDriver:
             return len(messages) >= num_messages
 
         until(has_enough)
+        return messages
+
+    def cancel(self, attempt):
+        assert self.core.receive("gateway", Cancel(attempt=attempt), 0) == []
+
+    def drain(self):
+        """Ticks the core until it has no more work, and returns what it has sent."""
+        messages = []
+
+        def is_idle():
+            messages.extend(message for _, message in self.core.tick(0))
+            return self.core.poll_timeout() == math.inf
+
+        until(is_idle)
         return messages
 
     def answer(self, **request):

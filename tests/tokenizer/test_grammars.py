@@ -6,7 +6,11 @@ import pytest
 import transformers
 
 from tests.tokenizer.driver import ProcessorDriver, allowed_token_ids
+from tokenbus_common.errors import RequestError
+from tokenbus_common.protocol.request import Tool
 from tokenbus_common.text.grammar import GrammarCompiler
+from tokenbus_common.text.tool_formats.hermes import HERMES
+from tokenbus_tokenizer.grammars import tool_call_grammar
 
 
 def test_a_finished_grammar_also_allows_the_tokenizers_eos_token(tiny_model, tmp_path):
@@ -64,3 +68,10 @@ def test_a_worker_never_expands_fixed_text_of_unbounded_length(new_matcher, stru
 
 def test_short_fixed_text_is_forced_as_the_tokenizer_encodes_it(new_matcher):
     assert len(new_matcher({"choice": ["abc"]}).compute_ff_tokens()) == 3
+
+
+def test_tools_whose_schemas_are_too_large_together_are_refused():
+    parameters = {"description": "a" * 200_000}
+    tools = [{"function": {"name": f"tool{index}", "parameters": parameters}} for index in range(11)]
+    with pytest.raises(RequestError, match=r"a grammar of \d+ characters; the limit is"):
+        tool_call_grammar(list(map(Tool.model_validate, tools)), HERMES, lambda _: None, parallel_calls=True)

@@ -45,6 +45,10 @@ class ChatTemplate:
         self._supports_tools = "tools" in self._tool_template
         self._format_name = model.tool_call_format or _detect_tool_format(self._tool_template)
         self.tool_format = TOOL_FORMATS[self._format_name]
+        # Compiling is slow, and must not count against the first request's limit on processor time.
+        for template in (self._default_template, self._tool_template):
+            with suppress(jinja2.TemplateError):  # `render` reports the error to each chat.
+                _compile_jinja_template(template)
         if model.chat_template:
             try:
                 self.render(Chat(messages=[ChatMessage(role="user", content="Hello")]), datetime.now())

@@ -1,73 +1,129 @@
-"""The tokenizer's core. It keeps nothing about a request once it has passed it on."""
+"""The tokenizer's core: takes each Encode through its stages, and keeps nothing about a request that it has passed on.
+
+A cheap request is rendered and encoded at once, and a costly one in the PromptPool. A request with a new grammar then
+waits in the GrammarValidator. Both run their work in child processes, and a Cancel reaches both.
+"""
 
 import math
-from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 
 from tokenbus_common.bus.service_loop import Core
 from tokenbus_common.errors import RequestError
 from tokenbus_common.logs import log
 from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.protocol.codec import Message, Outbox
 from tokenbus_common.protocol.control import HUB, Ready, Welcome
-from tokenbus_common.protocol.request import InferenceRequest
-from tokenbus_common.protocol.scheduling import Encode, Failed, Submit
+from tokenbus_common.protocol.scheduling import Cancel, Encode, Failed, Submit
 from tokenbus_common.settings import ModelSource
 from tokenbus_common.tracing import Span
+from tokenbus_tokenizer.fast_path import process_if_cheap
+from tokenbus_tokenizer.grammar_validator import GrammarValidator
 from tokenbus_tokenizer.input_processor import InputProcessor
+from tokenbus_tokenizer.prompt_pool import Outcome, PromptPool
 
-LARGE_CHARACTERS = 32768  # about 20 ms of encoding
-SLOW_THREADS = 4  # for larger requests and for grammars, whose work releases the GIL
+JOB_POLL_SECONDS = 0.002
+
+
+@dataclass(frozen=True)
+class _OpenAttempt:
+    gateway: str
+    span: Span
 
 
 class Tokenizer(Core):
+    """Answers an Encode with a Submit to the scheduler, or with a DirectResult or Failed to the gateway."""
+
     def __init__(self, source: ModelSource) -> None:
         self._source = source
-        self._processor: InputProcessor | None = None
-        self._slow_lane = ThreadPoolExecutor(SLOW_THREADS)
-        self._in_slow_lane: list[Future[Outbox]] = []
+        self._open_attempts: dict[int, _OpenAttempt] = {}
+        self._model: ModelInfo | None = None
+        # These three exist from the first Welcome on.
+        self._processor: InputProcessor
+        self._prompts: PromptPool
+        self._grammars: GrammarValidator
 
     def receive(self, sender: str, message: Message, now: float) -> Outbox:
         match message:
-            case Encode() if _is_quick(message.request):
-                return self._answer(message)
             case Encode():
-                self._in_slow_lane.append(self._slow_lane.submit(self._answer, message))
+                return self._start(message)
+            case Cancel() if message.attempt in self._open_attempts:
+                self._cancel(message.attempt)
             case Welcome():
-                if not self._processor or self._processor.model != message.model:
-                    files = ModelFiles.matching(message.model, self._source)
-                    self._processor = InputProcessor(files, message.model, self._source.trust_remote_code)
+                if message.model != self._model:
+                    self._load_model(message.model)
                 return [(HUB, Ready())]
         return []
 
     def tick(self, now: float) -> Outbox:
-        done = [future for future in self._in_slow_lane if future.done()]
-        for future in done:
-            self._in_slow_lane.remove(future)
-        return [outgoing for future in done for outgoing in future.result()]
+        outbox: Outbox = []
+        if self._has_jobs():
+            for attempt, processed in self._prompts.poll().items():
+                outbox += self._validate_grammar(attempt, processed)
+            for attempt, validated in self._grammars.poll().items():
+                outbox += self._finish(attempt, validated)
+        return outbox
 
     def poll_timeout(self) -> float:
-        return 0.005 if self._in_slow_lane else math.inf
+        return JOB_POLL_SECONDS if self._has_jobs() else math.inf
 
     def reset(self, now: float) -> None:
-        while self._in_slow_lane:
-            self._in_slow_lane.pop().cancel()
+        for attempt in list(self._open_attempts):
+            self._cancel(attempt)
 
-    def _answer(self, request: Encode) -> Outbox:
-        assert self._processor
-        route, span = request.route, Span("tokenize", request.route.traceparent)
+    def close(self) -> None:
+        """Ends the child processes. They also end by themselves when this process does."""
+        if self._model:
+            self._prompts.close()
+            self._grammars.close()
+            self._model = None
+
+    def _load_model(self, model: ModelInfo) -> None:
+        self.close()
+        files = ModelFiles.matching(model, self._source)
+        # The children start last: a tokenizer that cannot load is then reported once, and its remote code is cached.
+        self._processor = InputProcessor(files, model, self._source.trust_remote_code)
+        self._grammars = GrammarValidator(files, model)
+        self._prompts = PromptPool(files, model, self._source.trust_remote_code)
+        self._model = model
+
+    def _has_jobs(self) -> bool:
+        return self._model is not None and (self._prompts.is_busy or self._grammars.is_busy)
+
+    def _start(self, message: Encode) -> Outbox:
+        route = message.route
+        self._open_attempts[route.attempt] = _OpenAttempt(route.gateway, Span("tokenize", route.traceparent))
         try:
-            prepared = self._processor.process(request)
-            return [(HUB if isinstance(prepared, Submit) else route.gateway, prepared)]
+            processed = process_if_cheap(self._processor, message)
+            if processed is None:
+                self._prompts.submit(message)
+                return []
         except RequestError as error:
-            return [(route.gateway, Failed(attempt=route.attempt, code=error.code, message=str(error)))]
-        except Exception:  # a template is a program, and one request's must not end the process
+            return self._finish(route.attempt, error)
+        except Exception:  # A template is a program, and its failure on one request must not end the process.
             log.exception("encoding failed", request=route.request_id)
-            return [(route.gateway, Failed(attempt=route.attempt, code="internal", message="the tokenizer failed"))]
-        finally:
-            span.end()
+            return self._finish(route.attempt, RequestError("the tokenizer failed", "internal"))
+        return self._validate_grammar(route.attempt, processed)
 
+    def _validate_grammar(self, attempt: int, outcome: Outcome) -> Outbox:
+        if not isinstance(outcome, Submit) or not outcome.grammar or self._grammars.is_known_valid(outcome.grammar):
+            return self._finish(attempt, outcome)
+        try:
+            self._grammars.submit(outcome)
+        except RequestError as error:
+            return self._finish(attempt, error)
+        return []
 
-def _is_quick(request: InferenceRequest) -> bool:
-    if request.sampling.structured_outputs or (request.chat and request.chat.tool_choice not in ("auto", "none")):
-        return False
-    return len(request.chat.model_dump_json() if request.chat else request.prompt or "") < LARGE_CHARACTERS
+    def _finish(self, attempt: int, outcome: Outcome) -> Outbox:
+        open_attempt = self._open_attempts.pop(attempt)
+        open_attempt.span.end()
+        if isinstance(outcome, Submit):
+            return [(HUB, outcome)]
+        if isinstance(outcome, RequestError):
+            return [(open_attempt.gateway, Failed(attempt=attempt, code=outcome.code, message=str(outcome)))]
+        return [(open_attempt.gateway, outcome)]
+
+    def _cancel(self, attempt: int) -> None:
+        self._open_attempts.pop(attempt).span.end()
+        self._prompts.cancel(attempt)
+        self._grammars.cancel(attempt)

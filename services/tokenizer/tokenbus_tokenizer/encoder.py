@@ -34,7 +34,7 @@ class Encoder:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if self._lowercase:
             text = text.lower()
-        # Only the batch methods release the GIL, and this one also skips the offsets.
+        # Only the batch methods release the GIL for the heartbeat thread, and this one also skips the offsets.
         (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         token_ids: list[int] = encoding.ids
         if add_special_tokens and self._has_doubled_bos(token_ids):

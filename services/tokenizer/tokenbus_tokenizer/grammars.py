@@ -3,7 +3,6 @@
 import functools
 import json
 import re
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +10,10 @@ from llguidance import regex_to_lark
 
 from tokenbus_common.errors import RequestError
 from tokenbus_common.protocol.request import StructuredOutputs, Tool
-from tokenbus_common.text.grammar import MAX_CACHED_GRAMMARS, GrammarCompiler
 from tokenbus_common.text.tool_formats.interface import ToolFormat
 
-MAX_COMPILE_SECONDS = 0.2  # A worker spends this processor time again, between two steps.
+# A grammar travels to a worker with its sequence, and stays in that worker's cache. The largest `choice` fits.
+MAX_GRAMMAR_CHARS = 2 << 20
 # The spacing is fixed because a model at a high temperature may write optional whitespace for ever.
 JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -57,21 +56,10 @@ def tool_call_grammar(
     return _join_rules([start_rule, call_rule, *argument_rules])
 
 
-@functools.lru_cache(MAX_CACHED_GRAMMARS)  # Only grammars that pass are cached, since the others raise.
-def validate_grammar(grammar: str, compiler: GrammarCompiler) -> None:
-    start = time.thread_time()
-    matcher = compiler.compile(grammar)
-    seconds = time.thread_time() - start
-    if matcher.is_error():
-        raise RequestError(f"the schema or grammar cannot be used: {matcher.get_error()[:500]}")
-    if seconds > MAX_COMPILE_SECONDS:
-        raise RequestError(
-            f"the schema or grammar takes {seconds:.2f} s to compile; the limit is {MAX_COMPILE_SECONDS} s"
-        )
-
-
 def _join_rules(rules: list[str]) -> str:
     grammar = "\n".join(rules)
+    if len(grammar) > MAX_GRAMMAR_CHARS:
+        raise RequestError(f"the schemas make a grammar of {len(grammar)} characters; the limit is {MAX_GRAMMAR_CHARS}")
     if len(grammar) > MAX_FORCING_GRAMMAR_CHARS or _REPETITION.search(grammar) or _SENTENCEPIECE_SPACE in grammar:
         return _NO_FORCING + grammar
     return grammar
@@ -96,3 +84,6 @@ def _json_expression(schema: dict[str, Any]) -> str:
 
 def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+JSON_OBJECT_GRAMMAR = structured_output_grammar(StructuredOutputs(json_object=True))

@@ -1,7 +1,6 @@
 """Turns a client's request into a Submit for the scheduler, or into its result where no forward pass is needed."""
 
 from datetime import datetime
-from functools import cached_property
 from hashlib import blake2b
 
 from tokenbus_common.errors import RequestError
@@ -11,11 +10,11 @@ from tokenbus_common.protocol.output import DirectResult
 from tokenbus_common.protocol.records import ParserConfig
 from tokenbus_common.protocol.request import InferenceRequest, SamplingParams
 from tokenbus_common.protocol.scheduling import Encode, Submit
-from tokenbus_common.text.grammar import GrammarCompiler
+from tokenbus_common.text.grammar import grammar_eos_token_ids
 from tokenbus_tokenizer.chat_template import ChatTemplate
 from tokenbus_tokenizer.checks import check_submit, check_token_ids, describe_prompt_limit
 from tokenbus_tokenizer.encoder import Encoder
-from tokenbus_tokenizer.grammars import structured_output_grammar, tool_call_grammar, validate_grammar
+from tokenbus_tokenizer.grammars import structured_output_grammar, tool_call_grammar
 from tokenbus_tokenizer.tools import allows_parallel_calls, required_tools
 
 CALL_SALT_BYTES = 7  # The salt must fit a 64-bit integer on the bus.
@@ -27,15 +26,22 @@ class InputProcessor:
     def __init__(self, files: ModelFiles, model: ModelInfo, trust_remote_code: bool = False) -> None:
         self.model = model
         self._model_digest = model.digest
-        self._files = files
         self._encoder = Encoder(files, trust_remote_code)
         self._template = ChatTemplate(self._encoder, model)
+        self._grammar_eos_token_ids = grammar_eos_token_ids(files, model, self._encoder.backend)
 
-    def process(self, message: Encode) -> Submit | DirectResult:
+    def render(self, request: InferenceRequest) -> str | list[int]:
+        """The request's prompt, or its chat as the template writes it."""
+        if request.chat is None:
+            return request.prompt or []
+        now = datetime.fromisoformat(request.prompt_time) if request.prompt_time else datetime.now()
+        return self._template.render(request.chat, now)
+
+    def process(self, message: Encode, prompt: str | list[int]) -> Submit | DirectResult:
+        """`prompt` is what `render` returned. A Submit's grammar has not been validated yet."""
         request = message.request
         self._check_same_model(request)
         adapter = self.model.adapter_named(request.model)
-        prompt = self._render(request)
         token_ids = self._encode(prompt, request) if isinstance(prompt, str) else prompt
         check_token_ids("prompt", token_ids, self.model)
         if request.task in ("tokenize", "detokenize"):
@@ -59,11 +65,12 @@ class InputProcessor:
         check_submit(submit, self.model, num_choices=request.choices)
         return submit
 
-    def _render(self, request: InferenceRequest) -> str | list[int]:
-        if request.chat:
-            now = datetime.fromisoformat(request.prompt_time) if request.prompt_time else datetime.now()
-            return self._template.render(request.chat, now)
-        return request.prompt or []
+    def check_num_chars(self, text: str, request: InferenceRequest) -> None:
+        """Refuses, without encoding it, a text that would not fit even if it consisted of the longest token."""
+        must_fit = request.task != "tokenize" and not request.sampling.truncate_prompt_tokens
+        max_chars = self.model.max_input_tokens * self._encoder.max_chars_per_token
+        if must_fit and len(text) > max_chars:
+            raise RequestError(f"the prompt has {len(text)} characters; {describe_prompt_limit(self.model)}")
 
     def _check_same_model(self, request: InferenceRequest) -> None:
         """A reply may be continued only by the model and the adapter that began it."""
@@ -73,10 +80,7 @@ class InputProcessor:
             raise RequestError("the adapter has changed since the reply began", "unavailable")
 
     def _encode(self, text: str, request: InferenceRequest) -> list[int]:
-        must_fit = request.task != "tokenize" and not request.sampling.truncate_prompt_tokens
-        max_chars = self.model.max_input_tokens * self._encoder.max_chars_per_token
-        if must_fit and len(text) > max_chars:
-            raise RequestError(f"the prompt has {len(text)} characters; {describe_prompt_limit(self.model)}")
+        self.check_num_chars(text, request)
         # A chat template writes the special tokens itself.
         add_special_tokens = request.add_special_tokens and request.chat is None
         return self._encoder.encode(text, add_special_tokens)
@@ -105,7 +109,6 @@ class InputProcessor:
             raise RequestError("min_tokens cannot be used with a grammar, which decides where the reply ends")
         if not self.model.eos_token_ids:
             raise RequestError("a grammar needs an end token, and this model's config.json names none")
-        validate_grammar(grammar, self._compiler)
         return grammar
 
     def _stop_token_ids(self, sampling: SamplingParams, has_grammar: bool) -> list[int]:
@@ -116,7 +119,7 @@ class InputProcessor:
             if self._encoder.eos_token_id is not None:
                 eos_token_ids.add(self._encoder.eos_token_id)
         if has_grammar:
-            eos_token_ids.update(self._compiler.eos_token_ids)
+            eos_token_ids.update(self._grammar_eos_token_ids)
         in_vocab = {token_id for token_id in eos_token_ids if token_id < self.model.vocab_size}
         return sorted(in_vocab.union(sampling.stop_token_ids))
 
@@ -128,10 +131,6 @@ class InputProcessor:
         digest = blake2b(f"{request.sampling.seed} {prompt}".encode(), digest_size=CALL_SALT_BYTES).digest()
         call_salt = int.from_bytes(digest)
         return self._template.parser_config(request.chat, prompt, has_grammar=has_grammar, call_salt=call_salt)
-
-    @cached_property
-    def _compiler(self) -> GrammarCompiler:
-        return GrammarCompiler(self._files, self.model)
 
 
 def _truncate(token_ids: list[int], request: InferenceRequest) -> list[int]:

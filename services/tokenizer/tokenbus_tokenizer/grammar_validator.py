@@ -1,0 +1,127 @@
+"""Holds a request back until its grammar has compiled in the sandbox, since a worker compiles it with no protection."""
+
+from collections import OrderedDict
+from dataclasses import replace
+from functools import partial
+from hashlib import sha256
+from typing import cast
+
+from tokenbus_common.errors import RequestError
+from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.model.info import ModelInfo
+from tokenbus_common.protocol.codec import decode, encode
+from tokenbus_common.protocol.scheduling import Submit
+from tokenbus_tokenizer.grammar_check import load_grammar_check
+from tokenbus_tokenizer.grammars import JSON_OBJECT_GRAMMAR
+from tokenbus_tokenizer.sandbox.client import Sandbox
+from tokenbus_tokenizer.sandbox.job import JobResult, Limits
+from tokenbus_tokenizer.sandbox.job_queue import JobQueue
+
+# A worker spends the same time again, between two steps. A call to one of 128 tools with 12 parameters each takes
+# 0.2 s. The stack is a quarter of the 8 MiB that Linux gives a worker by default.
+COMPILE_LIMITS = Limits(cpu_seconds=0.5, memory_bytes=192 << 20, stack_bytes=2 << 20)
+# Most grammars need a few milliseconds. One that needs more than this starts again in a second queue.
+FAST_QUEUE_CPU_SECONDS = 0.03
+MAX_WAITING_BYTES = 64 << 20  # in the requests that wait for their grammars
+MAX_VALID_GRAMMARS = 4096  # that are remembered, by their hashes
+
+
+class GrammarValidator:
+    """Requests with the same grammar, such as the `n` choices of one HTTP request, share one job."""
+
+    def __init__(self, files: ModelFiles, model: ModelInfo) -> None:
+        self._sandbox = Sandbox(partial(load_grammar_check, files, model))
+        self._fast_queue: JobQueue[str] = JobQueue(self._sandbox, max_running=1)
+        self._slow_queue: JobQueue[str] = JobQueue(self._sandbox, max_running=1)
+        self._valid_hashes: OrderedDict[bytes, None] = OrderedDict()  # least recently used first
+        # Each Submit waits in its packed form, whose size is known. The keys are the grammar and then the attempt.
+        self._waiting: dict[str, dict[int, bytes]] = {}
+        self._grammars: dict[int, str] = {}  # by attempt
+        self._num_waiting_bytes = 0
+        if model.eos_token_ids and not model.is_embedding_model:
+            self._sandbox.warm_up()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._fast_queue.is_busy or self._slow_queue.is_busy
+
+    def is_known_valid(self, grammar: str) -> bool:
+        if grammar == JSON_OBJECT_GRAMMAR:  # No part of this grammar comes from the client.
+            return True
+        grammar_hash = _hash(grammar)
+        if grammar_hash not in self._valid_hashes:
+            return False
+        self._valid_hashes.move_to_end(grammar_hash)
+        return True
+
+    def submit(self, submit: Submit) -> None:
+        """Raises RequestError if too many bytes are waiting."""
+        assert submit.grammar
+        packed = encode(submit)
+        if self._num_waiting_bytes + len(packed) > MAX_WAITING_BYTES:
+            raise RequestError(
+                f"the requests that wait for a grammar are at the limit of {MAX_WAITING_BYTES} bytes", "overloaded"
+            )
+        if submit.grammar not in self._waiting:
+            self._waiting[submit.grammar] = {}
+            fast_limits = replace(COMPILE_LIMITS, cpu_seconds=FAST_QUEUE_CPU_SECONDS)
+            self._fast_queue.submit(submit.grammar, submit.grammar.encode(), fast_limits)
+        self._waiting[submit.grammar][submit.route.attempt] = packed
+        self._grammars[submit.route.attempt] = submit.grammar
+        self._num_waiting_bytes += len(packed)
+
+    def cancel(self, attempt: int) -> None:
+        if attempt not in self._grammars:
+            return
+        grammar = self._grammars[attempt]
+        self._remove(attempt)
+        if grammar not in self._waiting:
+            self._fast_queue.cancel(grammar)
+            self._slow_queue.cancel(grammar)
+
+    def poll(self) -> dict[int, Submit | RequestError]:
+        """The outcome of each attempt whose grammar has been checked."""
+        results = self._slow_queue.poll()
+        for grammar, result in self._fast_queue.poll().items():
+            if result.hit_cpu_limit:
+                self._slow_queue.submit(grammar, grammar.encode(), COMPILE_LIMITS)
+            else:
+                results[grammar] = result
+
+        outcomes: dict[int, Submit | RequestError] = {}
+        for grammar, result in results.items():
+            error = _error_in(result)
+            if error is None:
+                self._remember_valid(grammar)
+            for attempt in list(self._waiting[grammar]):
+                packed = self._remove(attempt)
+                outcomes[attempt] = error or cast(Submit, decode(packed))
+        return outcomes
+
+    def close(self) -> None:
+        self._sandbox.close()
+
+    def _remove(self, attempt: int) -> bytes:
+        grammar = self._grammars.pop(attempt)
+        packed = self._waiting[grammar].pop(attempt)
+        self._num_waiting_bytes -= len(packed)
+        if not self._waiting[grammar]:
+            del self._waiting[grammar]
+        return packed
+
+    def _remember_valid(self, grammar: str) -> None:
+        self._valid_hashes[_hash(grammar)] = None
+        if len(self._valid_hashes) > MAX_VALID_GRAMMARS:
+            self._valid_hashes.popitem(last=False)
+
+
+def _error_in(result: JobResult) -> RequestError | None:
+    if not result.succeeded:
+        return result.error("compiling the schema or grammar")
+    if result.output:
+        return RequestError(f"the schema or grammar cannot be used: {result.output.decode()}")
+    return None
+
+
+def _hash(grammar: str) -> bytes:
+    return sha256(grammar.encode()).digest()
