@@ -189,6 +189,18 @@ def test_a_required_call_has_its_markers_as_single_tokens(pipeline):
     assert json.loads(pipeline.reference.decode(middle)) == {"name": "add", "arguments": {"a": "</tool_call>"}}
 
 
+def test_a_byte_level_tokenizer_that_names_the_llama_class_keeps_its_spaces(tmp_path):
+    """DeepSeek-R1-Distill-Llama is such a model. The reference is its tokenizer.json, and not transformers."""
+    family = Family("llama", "LlamaTokenizerFast", None, QWEN_SPLIT, decoders.ByteLevel())
+    pipeline = Pipeline(save_tokenizer(tmp_path, family))
+    reference = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    for text in TEXTS:
+        submit = pipeline.process(prompt=text)
+        assert submit.prompt_token_ids == reference.encode(text).ids
+        assert pipeline.prompt_text(submit) == text
+        assert pipeline.echo(submit) == text
+
+
 def test_a_chat_needs_a_template(tmp_path):
     pipeline = Pipeline(save_tokenizer(tmp_path, FAMILIES["gpt2"], template=None))
     with pytest.raises(RequestError, match="template") as caught:
