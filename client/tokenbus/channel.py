@@ -3,6 +3,7 @@
 A channel never reconnects, because that would hide the loss of the requests that were open on it.
 """
 
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from typing import Any
 import msgpack
 import zmq
 from zmq.utils.monitor import recv_monitor_message
+
+from tokenbus.addresses import resolve_if_ipv6_only
 
 PROTOCOL_VERSION = 1
 PING_SECONDS = 1.0  # A ping also renews the lease.
@@ -32,6 +35,9 @@ class Channel:
     """The owner polls `sockets`, and calls `receive` after every poll, even one that timed out."""
 
     def __init__(self, context: "zmq.Context[Any]", address: str, keys: Keys, now: float) -> None:
+        lookup_start = time.monotonic()
+        address = resolve_if_ipv6_only(address)
+        now += time.monotonic() - lookup_start
         self._socket = _create_dealer(context, keys)
         events = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
         self._monitor = self._socket.get_monitor_socket(events, f"inproc://monitor-{id(self)}-{now}")

@@ -1,7 +1,6 @@
 """What the blocking and the asynchronous client share: their settings, and how a call's arguments become requests."""
 
 import math
-import re
 import secrets
 import time
 import weakref
@@ -10,6 +9,7 @@ from typing import Any
 
 import msgpack
 
+from tokenbus.addresses import parse_addresses
 from tokenbus.channel import Keys
 from tokenbus.dispatcher import Dispatcher
 from tokenbus.errors import InvalidRequestError
@@ -17,7 +17,6 @@ from tokenbus.router import Call, Event
 
 MAX_REQUEST_BYTES = 15 << 20  # the gateway's limit, less a margin for the tokens of a reply that is continued
 SERVER_KEY_LENGTH = 40
-ADDRESS_PATTERN = re.compile(r"tcp://(\w[\w.-]*|\[[\w:.%]+\]):\d{1,5}")
 
 # Every keyword argument of a call that is not listed here is a sampling field.
 REQUEST_FIELDS = ("timeout", "traceparent", "add_special_tokens", "model")
@@ -80,7 +79,7 @@ class BaseClient:
             connect_timeout: Seconds for which a new call looks for a gateway.
             reconnect_timeout: Seconds for which a call that has lost its gateway looks for another.
         """
-        addresses = _parse_addresses(address)
+        addresses = parse_addresses(address)
         keys = Keys(server=_parse_server_key(server_key), api=api_key)
         self._connect_timeout = connect_timeout
         self._dispatcher = Dispatcher(addresses, keys, reconnect_timeout)
@@ -100,13 +99,6 @@ class BaseClient:
         )
         self._dispatcher.submit(call)
         return call
-
-
-def _parse_addresses(address: str | Sequence[str]) -> list[str]:
-    addresses = [address] if isinstance(address, str) else list(address)
-    if not addresses or not all(map(ADDRESS_PATTERN.fullmatch, addresses)):
-        raise ValueError(f"an address must look like tcp://127.0.0.1:5555, not {address!r}")
-    return addresses
 
 
 def _parse_server_key(server_key: str | None) -> bytes | None:
