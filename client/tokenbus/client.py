@@ -54,7 +54,7 @@ class Client(BaseClient):
 
     def close(self) -> None:
         """Cancel the open calls, which then raise TokenbusError."""
-        self._dispatcher.close()
+        self._close()
 
     def _gather(self, requests: list[Request]) -> list[Piece]:
         """Run the requests concurrently. An error in one cancels the others."""
@@ -102,7 +102,7 @@ class AsyncClient(BaseClient):
         return reply.text
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._dispatcher.close)
+        await asyncio.to_thread(self._close)
 
     async def _gather(self, requests: list[Request]) -> list[Piece]:
         async with AsyncExitStack() as stack:

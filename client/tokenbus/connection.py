@@ -1,7 +1,9 @@
 """What the blocking and the asynchronous client share: their settings, and how a call's arguments become requests."""
 
 import math
+import os
 import secrets
+import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +14,7 @@ import msgpack
 from tokenbus.addresses import parse_addresses
 from tokenbus.channel import Keys
 from tokenbus.dispatcher import Dispatcher
-from tokenbus.errors import InvalidRequestError
+from tokenbus.errors import InvalidRequestError, TokenbusError
 from tokenbus.router import Call, Event
 
 MAX_REQUEST_BYTES = 15 << 20  # the gateway's limit, less a margin for the tokens of a reply that is continued
@@ -79,13 +81,16 @@ class BaseClient:
             connect_timeout: Seconds for which a new call looks for a gateway.
             reconnect_timeout: Seconds for which a call that has lost its gateway looks for another.
         """
-        addresses = parse_addresses(address)
-        keys = Keys(server=_parse_server_key(server_key), api=api_key)
+        self._addresses = parse_addresses(address)
+        self._keys = Keys(server=_parse_server_key(server_key), api=api_key)
         self._connect_timeout = connect_timeout
-        self._dispatcher = Dispatcher(addresses, keys, reconnect_timeout)
-        weakref.finalize(self, self._dispatcher.close)
+        self._reconnect_timeout = reconnect_timeout
+        self._lock = threading.RLock()
+        self._dispatcher: Dispatcher | None = None  # started by the first call in each process
+        self._is_closed = False
+        _live_clients.add(self)
 
-    def _submit(self, request: Request, deliver: Callable[[Event], None]) -> Call:
+    def _submit(self, request: Request, deliver: Callable[[Event], None]) -> tuple[Dispatcher, Call]:
         request = _checked_copy(request)
         timeout = request.pop("timeout")
         traceparent = request.pop("traceparent")
@@ -97,8 +102,43 @@ class BaseClient:
             deadline=math.inf if timeout is None else now + timeout,
             connect_deadline=now + self._connect_timeout,
         )
-        self._dispatcher.submit(call)
-        return call
+        dispatcher = self._start_dispatcher()
+        dispatcher.submit(call)
+        return dispatcher, call
+
+    def _start_dispatcher(self) -> Dispatcher:
+        """Return this process's dispatcher, which is started if there is none yet."""
+        with self._lock:
+            if self._is_closed:
+                raise TokenbusError("the client is closed")
+            if self._dispatcher is None:
+                self._dispatcher = Dispatcher(self._addresses, self._keys, self._reconnect_timeout)
+                weakref.finalize(self, self._dispatcher.close)
+            return self._dispatcher
+
+    def _close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+        if self._dispatcher:
+            self._dispatcher.close()
+
+    def _reset_after_fork(self) -> None:
+        self._lock = threading.RLock()  # A thread of the parent may have held the old lock.
+        if self._dispatcher:
+            self._dispatcher.is_inherited = True
+            self._dispatcher = None
+
+
+_live_clients: weakref.WeakSet[BaseClient] = weakref.WeakSet()
+
+
+def _reset_clients_after_fork() -> None:
+    for client in _live_clients:
+        client._reset_after_fork()
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork.
+    os.register_at_fork(after_in_child=_reset_clients_after_fork)
 
 
 def _parse_server_key(server_key: str | None) -> bytes | None:

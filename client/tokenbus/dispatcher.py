@@ -24,6 +24,8 @@ class Dispatcher:
         self._actions: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.RLock()
         self._is_closed = False
+        # True in the child of a fork, where the thread does not exist and the sockets belong to the parent.
+        self.is_inherited = False
 
         self._wakeup_writer, self._wakeup_reader = socket.socketpair()
         self._wakeup_writer.setblocking(False)
@@ -41,11 +43,15 @@ class Dispatcher:
         self._wake()
 
     def cancel(self, call: Call) -> None:
+        if self.is_inherited:
+            return
         self._actions.put(lambda: self._router.cancel(call))
         self._wake()
 
     def close(self) -> None:
         """Fail the open calls, and wait for the thread to end."""
+        if self.is_inherited:
+            return
         with self._lock:
             self._is_closed = True
         self._wake()

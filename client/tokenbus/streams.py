@@ -20,16 +20,20 @@ class _BaseStream:
 
     def _start(self, client: BaseClient, request: Request, deliver: Callable[[Event], None]) -> None:
         self._client = client  # A client that is garbage-collected closes, so the stream keeps it alive.
-        self._call = client._submit(request, deliver)
+        self._dispatcher, self._call = client._submit(request, deliver)
         self._is_open = True
 
     def cancel(self) -> None:
         """End the request and the iteration, from any thread. Dropping the stream does the same."""
         if self._is_open:
             self._is_open = False
-            self._client._dispatcher.cancel(self._call)
+            self._dispatcher.cancel(self._call)
 
     __del__ = cancel
+
+    def _check_process(self) -> None:
+        if self._dispatcher.is_inherited:
+            raise TokenbusError("the stream was opened before a fork, and only the parent process can read it")
 
     def _unwrap(self, event: Event, stop_iteration: type[Exception]) -> Piece:
         if isinstance(event, Piece):
@@ -55,6 +59,7 @@ class Stream(_BaseStream):
     def __next__(self) -> Piece:
         if not self._is_open:
             raise StopIteration
+        self._check_process()
         return self._unwrap(self._events.get(), StopIteration)
 
     def __enter__(self) -> Self:
@@ -107,6 +112,7 @@ class AsyncStream(_BaseStream):
     async def __anext__(self) -> Piece:
         if not self._is_open:
             raise StopAsyncIteration
+        self._check_process()
         return self._unwrap(await self._events.get(), StopAsyncIteration)
 
     async def __aenter__(self) -> Self:
