@@ -84,7 +84,7 @@ class Trial:
         return bus.seconds / bus.rows * CAPACITY.max_batch_size
 
     def _fill(self, pool: BlockPool) -> None:
-        for _ in range(pool.size):
+        for _ in range(pool.num_blocks):
             pool.store(self._rng.randbytes(20))
 
     def _submit(self, reply: int) -> None:

@@ -1,185 +1,233 @@
-"""A model small enough to simulate, the tokenizer and worker that run it, and what its replies must be.
+"""The tokenizer, the vocabulary and the worker that serve the toy model.
 
-Its KV cells really live in blocks, and each token depends on every cell before it. So a block that is shared wrongly,
-freed too soon, swapped out of turn or never written changes the text. With a state cache, a cell is computed from the
-recurrent state and not from the cell before, so a wrong snapshot changes it too.
+The worker's KV really lives in blocks. So a block that is shared wrongly, freed too soon, swapped out of turn or never
+written changes the text. With a state cache, a position's KV is computed from the recurrent state and not from the KV
+before it, so a wrong snapshot changes the text too.
 """
 
 import random
+from dataclasses import dataclass
 
-from tests.cards import with_adapters
+from tests.simulation import toy_model
+from tests.simulation.violations import Fault, require
 from tokenbus_common.bus.service_loop import Core
 from tokenbus_common.protocol.control import HUB, InitProcessGroup, Ready, RegisterRank, Welcome
 from tokenbus_common.protocol.scheduling import Encode, Submit
-from tokenbus_common.protocol.steps import BLOCK_SIZE, Step, StepResult
+from tokenbus_common.protocol.steps import BLOCK_SIZE, NewSequence, Step, StepResult
 
-ADAPTED = with_adapters(a="a", b="b")
-END, POISON = 0, 255
-LETTERS = [b"a", b"b", b" ", b"ab", b"\xc3", b"\xa9", b"\xe2\x82", b"\xac"]  # some are parts of characters
+GARBAGE_KV = 0
 
 
-class Spelling(dict):
+class FakeTokenBytes(dict):
     special = frozenset()
 
-    def __missing__(self, token):
-        return LETTERS[token % len(LETTERS)]
-
-
-def next_token(cells, seed):
-    return hash((seed, *cells)) % 97
-
-
-def adapter_of(sampling):
-    """The seed stands in for the name of a model."""
-    return [None, 0, 1][sampling.seed // 3]
-
-
-def first_state(adapter):
-    return -7 if adapter is None else adapter
-
-
-def expected_reply(ask):
-    """Tokens, text and finish reason, worked out with no blocks and no incremental decoding."""
-    cells, tokens, sampling = [], [], ask.sampling
-
-    def text(some):
-        return b"".join(Spelling()[token] for token in some).decode(errors="replace")
-
-    for token in ask.prompt:
-        cells.append(hash((cells[-1] if cells else first_state(adapter_of(sampling)), token)))
-    while len(tokens) < sampling.max_tokens:
-        tokens.append(next_token(cells, sampling.seed))
-        cells.append(hash((cells[-1], tokens[-1])))
-        if tokens[-1] == END:
-            return tokens, text(tokens[:-1]), "stop"
-        if starts := [text(tokens).index(stop) for stop in sampling.stop if stop in text(tokens)]:
-            return tokens, text(tokens)[: min(starts)], "stop"
-    return tokens, text(tokens), "length"
-
-
-class Crash(Exception):
-    pass
+    def __missing__(self, token_id):
+        return toy_model.token_bytes(token_id)
 
 
 class FakeTokenizer(Core):
-    def receive(self, sender, message, now):
-        if isinstance(message, Encode):
-            ask = {
-                "prompt_token_ids": message.request.prompt,
-                "output_token_ids": message.request.output,
-                "sampling": message.request.sampling,
-            }
-            ask["adapter_index"] = adapter_of(message.request.sampling)
-            return [
-                (
-                    HUB,
-                    Submit(route=message.route, stop_token_ids=[END], recovery_timeout=message.recovery_timeout, **ask),
-                )
-            ]
-        return [(HUB, Ready())]
-
-
-class FakeWorker(Core):
-    def __init__(self, group, rank, ranks, capacity, seen):
-        self.offer = RegisterRank(group=group, rank=rank, world_size=ranks, weights_digest="0", numerics_id=str(ranks))
-        self.capacity, self.seen = capacity, seen
-        self.reset(0)
-
-    def reset(self, now):
-        self.device, self.host, self.states, self.sequences, self.next_step = {}, {}, {}, {}, 0
-        self.rng = random.Random(self.offer.group)  # the ranks of a group draft alike
+    """The simulation's prompts are token ids already."""
 
     def receive(self, sender, message, now):
         match message:
             case Welcome():
-                return [(HUB, self.offer)]
+                return [(HUB, Ready())]
+            case Encode(request=request):
+                submit = Submit(
+                    route=message.route,
+                    prompt_token_ids=request.prompt,
+                    output_token_ids=request.output,
+                    sampling=request.sampling,
+                    stop_token_ids=[toy_model.EOS_TOKEN_ID],
+                    recovery_timeout=message.recovery_timeout,
+                    adapter_index=toy_model.adapter_index(request.sampling),
+                )
+                return [(HUB, submit)]
+        return []
+
+
+class WorkerCrashError(Exception):
+    """The worker has computed the poison token."""
+
+
+@dataclass
+class WorkerSequence:
+    admitted_as: NewSequence
+    token_ids: list[int]
+    block_table: list[int]
+    num_computed_tokens: int
+    stopped: bool = False
+
+
+def require_valid(condition, detail):
+    require(condition, Fault.INVALID_STEP, detail)
+
+
+def read(memory, index, name):
+    require(index in memory, Fault.UNWRITTEN_MEMORY, name)
+    return memory[index]
+
+
+class FakeWorker(Core):
+    """Checks every step against the protocol, and counts the features that the steps use in `coverage`."""
+
+    def __init__(self, group, rank, world_size, capacity, coverage):
+        self.registration = RegisterRank(
+            group=group, rank=rank, world_size=world_size, weights_digest="0", numerics_id=str(world_size)
+        )
+        self.capacity = capacity
+        self.coverage = coverage
+        self.reset(now=0)
+
+    def reset(self, now):
+        self.device_blocks = {}
+        self.host_blocks = {}
+        self.states = {}
+        self.sequences = {}
+        self.next_step_number = 0
+        self.rng = random.Random(self.registration.group)  # The ranks of a group must draft alike.
+
+    def receive(self, sender, message, now):
+        match message:
+            case Welcome():
+                return [(HUB, self.registration)]
             case InitProcessGroup():
                 return [(HUB, Ready(capacity=self.capacity))]
             case Step():
-                result = self.run(message)
-                return [] if self.offer.rank else [(HUB, result)]
+                result = self.run_step(message)
+                if self.registration.rank == 0:
+                    return [(HUB, result)]
+        return []
 
-    def run(self, step):
-        assert step.number == self.next_step
-        assert sum(step.num_scheduled_tokens) <= self.capacity.max_batch_tokens
-        assert not step.max_draft_tokens or sum(step.num_scheduled_tokens) < self.capacity.draft_rows
-        self.next_step += 1
-        self.apply(step)
-        for each, count in zip(step.sequence_ids, step.num_scheduled_tokens, strict=True):
-            sequence = self.sequences[each]
-            assert count > 0
-            for token in sequence["tokens"][sequence["computed"] :][:count]:
-                self.compute(sequence, token)
-            if allowed := step.max_draft_tokens.get(each):
-                assert (count, sequence["computed"]) == (1, len(sequence["tokens"]))
-                assert allowed <= self.capacity.max_draft_tokens
-                assert sequence["computed"] + allowed <= len(sequence["blocks"]) * BLOCK_SIZE
+    def run_step(self, step):
+        num_step_tokens = sum(step.num_scheduled_tokens)
+        require_valid(step.number == self.next_step_number, "it came out of order")
+        require_valid(num_step_tokens <= self.capacity.max_batch_tokens, "it has too many tokens")
+        if step.max_draft_tokens:
+            require_valid(num_step_tokens < self.capacity.draft_rows, "it is too large for drafts")
+        self.next_step_number += 1
+        self.update_sequences(step)
+        self.make_copies(step)
+
+        for sequence_id, num_tokens in zip(step.sequence_ids, step.num_scheduled_tokens, strict=True):
+            require_valid(num_tokens > 0, "a sequence has no tokens")
+            sequence = self.sequence(sequence_id)
+            start = sequence.num_computed_tokens
+            for token_id in sequence.token_ids[start : start + num_tokens]:
+                self.compute(sequence, token_id)
+            if sequence_id in step.max_draft_tokens:
+                self.check_drafts(sequence, num_tokens, step.max_draft_tokens[sequence_id])
+
         result = StepResult(number=step.number, sequence_ids=[], token_ids=[], stopped_ids=[], num_draft_tokens={})
-        for each in step.sequence_ids:
-            if self.sequences[each]["computed"] == len(self.sequences[each]["tokens"]):
-                self.sample(each, step.max_draft_tokens.get(each, 0), result)
+        for sequence_id in step.sequence_ids:
+            sequence = self.sequence(sequence_id)
+            if sequence.num_computed_tokens == len(sequence.token_ids):
+                self.decode(sequence, step.max_draft_tokens.get(sequence_id, 0), result)
         return result
 
-    def apply(self, step):
-        for each in step.removed_ids:
-            del self.sequences[each]
-        for join in step.new_sequences:
-            self.sequences[join.sequence_id] = {**dict(join), "stopped": False}
-        for each, block in zip(step.new_block_owners, step.new_blocks, strict=True):
-            self.sequences[each]["blocks"].append(block)
-        assert len(self.sequences) <= self.capacity.max_batch_size
-        for swaps, source, target, size in (
-            (step.swaps_out, self.device, self.host, self.capacity.num_host_blocks),
-            (step.swaps_in, self.host, self.device, self.capacity.num_blocks),
-        ):
-            assert len({to for _, to in swaps if to < size}) == len(swaps)
-            target.update({to: list(source[block]) for block, to in swaps})
-        for place, to in step.state_copies:
-            assert to < self.capacity.num_state_slots
-            self.states[to] = self.states[place]
-        self.seen["swapped in"] += len(step.swaps_in)
-        self.seen["resumed"] += sum(
-            bool(self.capacity.num_state_slots and join.num_computed_tokens) for join in step.new_sequences
-        )
+    def sequence(self, sequence_id):
+        require_valid(sequence_id in self.sequences, "it names a sequence that the worker does not hold")
+        return self.sequences[sequence_id]
 
-    def block(self, sequence, position):
-        block = sequence["blocks"][position // BLOCK_SIZE]
-        assert block < self.capacity.num_blocks
-        return self.device.setdefault(block, [0] * BLOCK_SIZE)
+    def update_sequences(self, step):
+        for sequence_id in step.removed_ids:
+            self.sequence(sequence_id)
+            del self.sequences[sequence_id]
+        for new in step.new_sequences:
+            self.sequences[new.sequence_id] = WorkerSequence(
+                admitted_as=new,
+                token_ids=new.token_ids,
+                block_table=new.block_table,
+                num_computed_tokens=new.num_computed_tokens,
+            )
+            if self.capacity.num_state_slots and new.num_computed_tokens:
+                self.coverage["resumed from a snapshot"] += 1
+        for sequence_id, block in zip(step.new_block_owners, step.new_blocks, strict=True):
+            self.sequence(sequence_id).block_table.append(block)
+        require_valid(len(self.sequences) <= self.capacity.max_batch_size, "it has too many sequences")
 
-    def compute(self, sequence, token):
-        position = sequence["computed"]
-        if token == POISON:
-            raise Crash
+    def make_copies(self, step):
+        self.check_destinations(step.swaps_out, self.capacity.num_host_blocks)
+        for block, host_block in step.swaps_out:
+            self.host_blocks[host_block] = list(read(self.device_blocks, block, "a device block"))
+        self.check_destinations(step.swaps_in, self.capacity.num_blocks)
+        for host_block, block in step.swaps_in:
+            self.device_blocks[block] = list(read(self.host_blocks, host_block, "a host block"))
+            self.coverage["swapped in"] += 1
+        for source, destination in step.state_copies:
+            require_valid(destination < self.capacity.num_state_slots, "a state slot is out of range")
+            self.states[destination] = read(self.states, source, "a state slot")
+
+    def check_destinations(self, swaps, num_blocks):
+        destinations = {destination for _, destination in swaps}
+        require_valid(len(destinations) == len(swaps), "two swaps write one block")
+        require_valid(all(block < num_blocks for block in destinations), "a swap is out of range")
+
+    def check_drafts(self, sequence, num_tokens, max_draft_tokens):
+        is_decode = num_tokens == 1 and sequence.num_computed_tokens == len(sequence.token_ids)
+        require_valid(is_decode, "a prefill may draft")
+        require_valid(max_draft_tokens <= self.capacity.max_draft_tokens, "it allows too many draft tokens")
+        end = sequence.num_computed_tokens + max_draft_tokens
+        require_valid(end <= len(sequence.block_table) * BLOCK_SIZE, "the draft tokens have no block")
+
+    def block_at(self, sequence, position):
+        require_valid(position < len(sequence.block_table) * BLOCK_SIZE, "a position has no block")
+        block = sequence.block_table[position // BLOCK_SIZE]
+        require_valid(block < self.capacity.num_blocks, "a block is out of range")
+        return self.device_blocks.setdefault(block, [GARBAGE_KV] * BLOCK_SIZE)
+
+    def compute(self, sequence, token_id):
+        if token_id == toy_model.POISON_TOKEN_ID:
+            raise WorkerCrashError
+        position = sequence.num_computed_tokens
+        state_slot = sequence.admitted_as.state_slot
         if position == 0:
-            before = first_state(sequence["adapter_index"])
+            previous_kv = toy_model.initial_state(sequence.admitted_as.adapter_index)
         elif self.capacity.num_state_slots:
-            before = self.states[sequence["state"]]
+            previous_kv = read(self.states, state_slot, "a state slot")
         else:
-            before = self.block(sequence, position - 1)[(position - 1) % BLOCK_SIZE]
-        self.block(sequence, position)[position % BLOCK_SIZE] = self.states[sequence["state"]] = hash((before, token))
-        sequence["computed"] += 1
+            previous_kv = self.block_at(sequence, position - 1)[(position - 1) % BLOCK_SIZE]
+        kv = toy_model.compute_kv(previous_kv, token_id)
+        self.block_at(sequence, position)[position % BLOCK_SIZE] = kv
+        self.states[state_slot] = kv
+        sequence.num_computed_tokens += 1
 
-    def sample(self, each, allowed, result):
-        sequence = self.sequences[each]
-        assert len(sequence["tokens"]) + allowed < sequence["prompt_length"] + sequence["sampling"].max_tokens
-        drafted = self.rng.choice([allowed, self.rng.randint(0, allowed)]) if allowed else 0
-        accepted = self.rng.choice([drafted, self.rng.randint(0, drafted)]) if drafted else 0
-        for position in range(sequence["computed"], sequence["computed"] + drafted):  # what wrong drafts leave behind
-            self.block(sequence, position)[position % BLOCK_SIZE] = 0
-        if drafted:
-            result.num_draft_tokens[each] = drafted
-        for index in range(1 + accepted):
-            if index:
-                self.compute(sequence, sequence["tokens"][-1])
-                self.seen["accepted"] += 1
-            starts = range(0, sequence["computed"], BLOCK_SIZE)
-            cells = [cell for start in starts for cell in self.block(sequence, start)][: sequence["computed"]]
-            sequence["tokens"].append(token := next_token(cells, sequence["sampling"].seed))
-            if not sequence["stopped"]:
-                result.sequence_ids.append(each)
-                result.token_ids.append(token)
-                sequence["stopped"] = token == END
-                result.stopped_ids.extend([each] * sequence["stopped"])
-            if sequence["stopped"]:
+    def decode(self, sequence, max_draft_tokens, result):
+        """Sample a token, and one more for each of a random number of accepted draft tokens."""
+        new = sequence.admitted_as
+        max_len = new.num_prompt_tokens + new.sampling.max_tokens
+        require_valid(len(sequence.token_ids) + max_draft_tokens < max_len, "it runs past max_tokens")
+        num_drafted = self.all_or_some(max_draft_tokens)
+        num_accepted = self.all_or_some(num_drafted)
+        if num_drafted:
+            result.num_draft_tokens[new.sequence_id] = num_drafted
+        # Rejected draft tokens leave their KV behind.
+        for position in range(sequence.num_computed_tokens, sequence.num_computed_tokens + num_drafted):
+            self.block_at(sequence, position)[position % BLOCK_SIZE] = GARBAGE_KV
+
+        self.sample(sequence, result)
+        for _ in range(num_accepted):
+            if sequence.stopped:
                 break
+            self.compute(sequence, sequence.token_ids[-1])
+            self.sample(sequence, result)
+            self.coverage["accepted a draft"] += 1
+
+    def all_or_some(self, limit):
+        if not limit:
+            return 0
+        return self.rng.choice([limit, self.rng.randint(0, limit)])
+
+    def sample(self, sequence, result):
+        kv = []
+        for position in range(0, sequence.num_computed_tokens, BLOCK_SIZE):
+            kv += self.block_at(sequence, position)
+        token_id = toy_model.sample_token(kv[: sequence.num_computed_tokens], sequence.admitted_as.sampling.seed)
+        sequence.token_ids.append(token_id)
+        if sequence.stopped:  # The step was sent before the scheduler knew of the stop token.
+            return
+        result.sequence_ids.append(sequence.admitted_as.sequence_id)
+        result.token_ids.append(token_id)
+        if token_id == toy_model.EOS_TOKEN_ID:
+            sequence.stopped = True
+            result.stopped_ids.append(sequence.admitted_as.sequence_id)

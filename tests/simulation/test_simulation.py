@@ -1,55 +1,85 @@
+"""The simulation finds nothing in the real code, and finds each planted bug by the harm that the bug does."""
+
 import pytest
 
+from tests.simulation.violations import Fault, ViolationError
 from tests.simulation.world import simulate
-from tokenbus_detokenizer.incremental_decoder import IncrementalDecoder
+from tokenbus_common.protocol.output import StartOutput
+from tokenbus_common.protocol.scheduling import Encode
+from tokenbus_common.protocol.steps import BLOCK_SIZE
+from tokenbus_detokenizer.core import Detokenizer
 from tokenbus_gateway.core import RequestTable
 from tokenbus_scheduler.kv_cache.block_pool import BlockPool
 from tokenbus_scheduler.kv_cache.offload import TieredBlockPool
 from tokenbus_scheduler.kv_cache.state_cache import StateCache
 from tokenbus_scheduler.sequence import Sequence
 
+SEED_NOTE = r"seed \d+ fails: python -m tests.simulation.world \d+ \d+"
+
 
 def test_every_request_ends_once_with_the_right_text_and_nothing_leaks():
-    seen = simulate(range(170))
-    faults = {"gateway", "tokenizer", "scheduler", "worker", "detokenizer"}
-    features = {"accepted", "swapped in", "resumed", "reset"}
-    assert set(seen) == faults | features | {"stop", "length", "cancelled", "internal"}
+    coverage = simulate(range(170))
+    failures = {f"lost a {role}" for role in ("gateway", "tokenizer", "scheduler", "worker", "detokenizer")}
+    features = {"accepted a draft", "swapped in", "resumed from a snapshot", "reset the cache"}
+    outcomes = {"stop", "length", "cancelled", "internal"}
+    assert set(coverage) == failures | features | outcomes
 
 
-def replay_nothing(self, spelling, sampling, delivered, original=IncrementalDecoder.__init__):
-    original(self, spelling, sampling, [])
+def replay_no_tokens(self, sender, message, now, receive=Detokenizer.receive):
+    if isinstance(message, StartOutput):
+        message = message.model_copy(update={"output_token_ids": []})
+    return receive(self, sender, message, now)
 
 
-def keys_without_a_chain(self, tokens):
-    return [bytes(self.tokens[start : start + 16]) for start in range(0, tokens - 15, 16)]
+def never_send_a_recovery(self, now, tick=RequestTable.tick):
+    def is_recovery(message):
+        return isinstance(message, Encode) and bool(message.request.output)
+
+    return [(receiver, message) for receiver, message in tick(self, now) if not is_recovery(message)]
 
 
-def leak_the_last_block(self, table, original=BlockPool.release):
-    original(self, table[:-1] if len(table) > 6 else table)
+def hash_blocks_without_a_chain(self, num_tokens, first_block=0):
+    blocks = range(first_block, num_tokens // BLOCK_SIZE)
+    return [self._root_hash + bytes(self.token_ids[block * BLOCK_SIZE :][:BLOCK_SIZE]) for block in blocks]
 
 
-def forget_to_swap_out(self, block, key):
-    if self.host.free:
-        self.host.store(key)
+def leak_the_last_block(self, block_table, release=BlockPool.release):
+    is_long = len(block_table) > 6  # A pool that leaked more often would run dry, and the run would never end.
+    release(self, block_table[:-1] if is_long else block_table)
 
 
-def resume_from_an_earlier_snapshot(self, sequence, hits, cached, original=StateCache.admit):
-    original(self, sequence, self.resumable(hits[:-1]) or hits, cached)
+def swap_out_without_a_copy(self, block, block_hash):
+    if self.host.num_free:
+        self.host.store(block_hash)
+
+
+def resume_from_an_earlier_snapshot(self, sequence, hits, num_cached_blocks, admit=StateCache.admit):
+    earlier_hits = self.resumable_prefix(hits[:-1])
+    admit(self, sequence, earlier_hits or hits, num_cached_blocks)
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "bug"),
+    ("owner", "name", "bug", "fault", "detail"),
     [
-        (IncrementalDecoder, "__init__", replay_nothing),
-        (Sequence, "keys", keys_without_a_chain),
-        (Sequence, "is_isolated", False),
-        (BlockPool, "release", leak_the_last_block),
-        (TieredBlockPool, "_swap_out", forget_to_swap_out),
-        (StateCache, "admit", resume_from_an_earlier_snapshot),
-        (RequestTable, "_retry", lambda self, request: None),
+        (Detokenizer, "receive", replay_no_tokens, Fault.WRONG_TEXT, ""),
+        (RequestTable, "tick", never_send_a_recovery, Fault.NEVER_ENDS, ""),
+        (Sequence, "block_hashes", hash_blocks_without_a_chain, Fault.WRONG_TOKENS, ""),
+        # Without isolation, an innocent request shares all the crashes of the poisoned one.
+        (Sequence, "is_isolated", False, Fault.WRONG_END, "internal in place of"),
+        (BlockPool, "release", leak_the_last_block, Fault.LEAKED_BLOCKS, "on the device"),
+        (TieredBlockPool, "_swap_out", swap_out_without_a_copy, Fault.UNWRITTEN_MEMORY, "a host block"),
+        (StateCache, "admit", resume_from_an_earlier_snapshot, Fault.WRONG_TOKENS, ""),
     ],
 )
-def test_a_planted_bug_is_found_and_its_seed_named(monkeypatch, owner, name, bug):
+def test_a_planted_bug_is_found_for_its_own_reason(monkeypatch, owner, name, bug, fault, detail):
     monkeypatch.setattr(owner, name, bug)
-    with pytest.raises(AssertionError, match=r"seed \d+ fails"):
+    with pytest.raises(ViolationError, match=SEED_NOTE) as found:
         simulate(range(1000))
+    assert found.value.fault is fault
+    assert detail in str(found.value)
+
+
+def test_a_planted_bug_with_a_stale_signature_is_no_finding(monkeypatch):
+    monkeypatch.setattr(Sequence, "block_hashes", lambda self: [])
+    with pytest.raises(TypeError, match=SEED_NOTE):
+        simulate(range(10))

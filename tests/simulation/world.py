@@ -7,251 +7,275 @@ import itertools
 import random
 import sys
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
-from tests.simulation.fakes import ADAPTED, POISON, Crash, FakeTokenizer, FakeWorker, Spelling, expected_reply
-from tokenbus_common.errors import RequestError
+from tests.simulation.clients import random_clients
+from tests.simulation.fakes import FakeTokenBytes, FakeTokenizer, FakeWorker, WorkerCrashError
+from tests.simulation.toy_model import WELCOME
+from tests.simulation.violations import Fault, ViolationError, require
+from tokenbus_common.bus.service_loop import Core
 from tokenbus_common.logs import configure_logging
 from tokenbus_common.protocol.codec import decode, encode
 from tokenbus_common.protocol.control import HUB, PROTOCOL, Capacity, Evict, Hello, MemberInfo, MemberLeft
 from tokenbus_common.protocol.operator import ResetCache
-from tokenbus_common.protocol.request import InferenceRequest, SamplingParams
 from tokenbus_common.settings import GatewaySettings, ProcessSettings
 from tokenbus_detokenizer.core import Detokenizer
 from tokenbus_gateway.core import RequestTable
 from tokenbus_scheduler.core import Scheduler
+from tokenbus_scheduler.sequence import FAIL_AFTER_CRASHES
 
-MOST_EVENTS = 50_000
+MAX_EVENTS = 50_000
+SECONDS_PER_EVENT = 0.001
+SETTLING_ROUNDS_PER_PROCESS = 60
+MAX_WORKER_FAILURES = FAIL_AFTER_CRASHES - 1  # One more could rightly end an innocent request.
+MAX_OTHER_FAILURES = 8
+CRASH_PROBABILITY = 0.7  # That a failure ends the process, and does not merely break its connection.
+NOTICE_PROBABILITY = 0.3  # That the hub notices a broken connection when it looks at one.
+CANCEL_PROBABILITY = 0.004
+CONNECTIONS_PER_HUB_EVENT = 3
 
 
 @dataclass(eq=False)
-class Link:
+class Connection:
     """Both directions keep their order. A break loses the rest of each, and each end learns of it in its own time."""
 
-    id: str
-    up: deque = field(default_factory=deque)
-    down: deque = field(default_factory=deque)
-    broken: bool = False
+    member_id: str
+    to_hub: deque = field(default_factory=deque)
+    to_member: deque = field(default_factory=deque)
+    is_broken: bool = False
 
 
 @dataclass(eq=False)
 class Process:
     role: str
-    new_core: object
-    core: object = None
-    link: Link | None = None
+    new_core: Callable[[], Core]
+    core: Core | None = None
+    connection: Connection | None = None
+
+    def crash(self):
+        self.core = None
+        self.connection = None
 
 
-@dataclass(eq=False)
-class Client:
-    """As the SDK does, it continues through another gateway when its own is lost."""
+def new_scheduler():
+    return Scheduler(WELCOME, MemberInfo(role="scheduler", id=HUB, host="here", pid=0))
 
-    ask: InferenceRequest
-    tokens: list = field(default_factory=list)
-    text: str = ""
-    ends: list = field(default_factory=list)
-    table: RequestTable | None = None
-    request: object = None
-    after: "Client | None" = None  # it starts once that one has ended
 
-    def listen(self, event):
-        assert not self.ends, "something came after the end"
-        if isinstance(event, RequestError):
-            self.ends.append(event.code)
-        else:
-            self.tokens, self.text = self.tokens + event.token_ids, self.text + event.text
-            self.ends += [event.finish_reason] * bool(event.finish_reason)
+def random_capacity(rng):
+    max_batch_size = rng.randint(1, 8)
+    speculative = {"max_draft_tokens": rng.choice([1, 3, 20]), "draft_rows": rng.choice([2, 8, 64])}
+    hybrid = {"num_state_slots": max_batch_size + rng.choice([1, 2, 12])}
+    return Capacity(
+        num_blocks=rng.choice([8, 8, 10, 16]),
+        max_batch_size=max_batch_size,
+        max_batch_tokens=rng.choice([5, 16, 40, 200]),
+        num_host_blocks=rng.choice([0, 2, 5, 30]),
+        **rng.choice([{}, speculative, hybrid]),
+    )
+
+
+def over_the_wire(message):
+    return decode(encode(message))
 
 
 class World:
+    """One run. The seed decides the cluster, the requests, the failures and the order of all events."""
+
     def __init__(self, seed):
-        self.rng = rng = random.Random(seed)
-        self.now, self.ids, self.seen = 0.0, itertools.count(), Counter()
-        self.links, self.admitted = [], {}
-        self.scheduler = self.new_scheduler()
-        roles = {
-            "gateway": lambda: RequestTable(GatewaySettings(), random.Random(rng.random()), self.now),
+        self.rng = random.Random(seed)
+        self.now = 0.0
+        self.coverage = Counter()  # How often each kind of failure, feature and outcome came up.
+        self.member_numbers = itertools.count()
+        self.connections = []
+        self.admitted = {}  # The connections that the hub knows, by member id.
+        self.scheduler = new_scheduler()
+        self.processes = self.random_processes()
+        self.clients = random_clients(self.rng)
+        # A poisoned request crashes workers by itself, so a run with one has no other failures.
+        is_poisoned = any(client.is_poisoned for client in self.clients)
+        self.failure_probability = 0 if is_poisoned else self.rng.choice([0, 0.002, 0.02])
+        self.failures_left = {"worker": MAX_WORKER_FAILURES, "other": MAX_OTHER_FAILURES}
+        self.reset_probability = self.rng.choice([0, 0, 0.005])
+
+    def random_processes(self):
+        new_cores = {
+            "gateway": lambda: RequestTable(GatewaySettings(), random.Random(self.rng.random()), self.now),
             "tokenizer": FakeTokenizer,
-            "detokenizer": lambda: Detokenizer(lambda _: Spelling()),
+            "detokenizer": lambda: Detokenizer(lambda _: FakeTokenBytes()),
         }
-        self.processes = [Process(role, new) for role, new in roles.items() for _ in range(rng.randint(1, 2))]
-        for group in range(rng.choice([1, 1, 2, 3])):
-            capacity, ranks = self.new_capacity(), rng.choice([1, 1, 2])
-            for rank in range(ranks):
-                place = str(group), rank, ranks, capacity, self.seen
-                self.processes.append(Process("worker", lambda place=place: FakeWorker(*place)))
-        self.adapters = rng.choice([1, 1, 3])  # counting none as one
-        blocks = [rng.choices(range(1, 9), k=16) for _ in range(2)]  # so that like blocks follow unlike ones
-        prefixes = [[*itertools.chain(*rng.choices(blocks, k=3))][: rng.choice([0, 16, 33, 48])] for _ in range(3)]
-        self.clients = [Client(self.new_ask(rng.choice(prefixes))) for _ in range(rng.randint(1, 10))]
-        for earlier in rng.choices(self.clients, k=rng.choice([0, 3, 6])):  # by then their blocks may be on the host
-            self.clients.append(Client(self.next_turn(earlier.ask), after=self.clients[-1]))
-        # Three strikes on a bystander would rightly end it, so a run has either a poisoned request or few crashes.
-        self.poisoned = rng.choice(self.clients) if rng.random() < 0.15 else None
-        if self.poisoned:
-            self.poisoned.ask.prompt.append(POISON)
-        self.faults_left = {"worker": 0 if self.poisoned else 3, "other": 0 if self.poisoned else 8}
-        self.fault_rate = rng.choice([0, 0.002, 0.02])
-        self.reset_rate = rng.choice([0, 0, 0.005])
-
-    def new_scheduler(self):
-        return Scheduler(ADAPTED, MemberInfo(role="scheduler", id=HUB, host="here", pid=0))
-
-    def new_capacity(self):
-        rng, batch_size = self.rng, self.rng.randint(1, 8)
-        drafts = {"max_draft_tokens": rng.choice([1, 3, 20]), "draft_rows": rng.choice([2, 8, 64])}
-        return Capacity(
-            num_blocks=rng.choice([8, 8, 10, 16]),
-            max_batch_size=batch_size,
-            max_batch_tokens=rng.choice([5, 16, 40, 200]),
-            num_host_blocks=rng.choice([0, 2, 5, 30]),
-            **rng.choice([{}, drafts, {"num_state_slots": batch_size + rng.choice([1, 2, 12])}]),
-        )
-
-    def new_ask(self, prefix):
-        rng, stops = self.rng, self.rng.choice([[], [], ["b a", "ab a"], ["é"]])
-        sampling = SamplingParams(max_tokens=rng.randint(1, 60), seed=rng.randrange(3 * self.adapters), stop=stops)
-        return InferenceRequest(
-            prompt=prefix + rng.choices(range(1, 3), k=rng.choice([1, 1, 2, 16, 19])), sampling=sampling
-        )
-
-    def next_turn(self, ask):
-        prompt = (ask.prompt + expected_reply(ask)[0])[:118] + self.rng.choices(range(1, 3), k=self.rng.randint(0, 3))
-        return InferenceRequest(
-            prompt=prompt, sampling=ask.sampling.model_copy(update={"max_tokens": self.rng.randint(1, 6)})
-        )
+        processes = []
+        for role, new_core in new_cores.items():
+            processes += [Process(role, new_core) for _ in range(self.rng.randint(1, 2))]
+        for group in range(self.rng.choice([1, 1, 2, 3])):
+            capacity = random_capacity(self.rng)
+            world_size = self.rng.choice([1, 1, 2])
+            for rank in range(world_size):
+                new_worker = partial(FakeWorker, str(group), rank, world_size, capacity, self.coverage)
+                processes.append(Process("worker", new_worker))
+        return processes
 
     def run(self):
-        for _ in range(MOST_EVENTS):
-            self.now += 0.001
-            if all(client.ends for client in self.clients) and not any(each.up or each.down for each in self.links):
-                return self.check()
-            if self.rng.random() < self.fault_rate:
-                self.fault()
-            if self.rng.random() < self.reset_rate:
-                self.seen["reset"] += 1
-                self.scheduler.receive("operator", ResetCache(), self.now)
-            self.rng.choices([self.run_hub, self.run_member, self.run_client], [4, 12, 1])[0]()
-        raise AssertionError("it never ends")
+        """Returns the coverage, or raises ViolationError."""
+        for _ in range(MAX_EVENTS):
+            self.now += SECONDS_PER_EVENT
+            if self.is_finished():
+                break
+            self.run_event()
+        else:
+            raise ViolationError(Fault.NEVER_ENDS, f"after {MAX_EVENTS} events")
+        for client in self.clients:
+            client.check_reply()
+            self.coverage[client.outcome] += 1
+        # The last cancels, and the news of the last crash, have yet to arrive.
+        for _ in range(SETTLING_ROUNDS_PER_PROCESS * len(self.processes)):
+            self.run_hub()
+            self.run_member()
+        self.check_for_leaks()
+        return self.coverage
 
-    def fault(self):
+    def is_finished(self):
+        if not all(client.outcome for client in self.clients):
+            return False
+        return not any(connection.to_hub or connection.to_member for connection in self.connections)
+
+    def run_event(self):
+        if self.rng.random() < self.failure_probability:
+            self.inject_failure()
+        if self.rng.random() < self.reset_probability:
+            self.coverage["reset the cache"] += 1
+            self.scheduler.receive("operator", ResetCache(), self.now)
+        (run,) = self.rng.choices([self.run_hub, self.run_member, self.run_client], weights=[4, 12, 1])
+        run()
+
+    def inject_failure(self):
         victim = self.rng.choice([None, *self.processes])
-        kind = "worker" if victim and victim.role == "worker" else "other"
-        if not self.faults_left[kind]:
+        role = victim.role if victim else "scheduler"
+        kind = "worker" if role == "worker" else "other"
+        if not self.failures_left[kind]:
             return
-        self.faults_left[kind] -= 1
-        self.seen[victim.role if victim else "scheduler"] += 1
-        if victim is None:
-            for link in self.admitted.values():
-                self.cut(link)
-            self.scheduler, self.admitted = self.new_scheduler(), {}
-        elif victim.link:
-            self.cut(victim.link)
-            if self.rng.random() < 0.7:
-                victim.core = victim.link = None
+        self.failures_left[kind] -= 1
+        self.coverage[f"lost a {role}"] += 1
+        if role == "scheduler":
+            for connection in self.admitted.values():
+                self.break_connection(connection)
+            self.scheduler = new_scheduler()
+            self.admitted = {}
+        elif victim.connection:
+            self.break_connection(victim.connection)
+            if self.rng.random() < CRASH_PROBABILITY:
+                victim.crash()
 
-    def cut(self, link):
-        link.broken = True
-        for messages in (link.up, link.down):
+    def break_connection(self, connection):
+        connection.is_broken = True
+        for messages in (connection.to_hub, connection.to_member):
             for _ in range(self.rng.randint(0, len(messages))):
                 messages.pop()
 
     def run_hub(self):
-        for link in self.rng.sample(self.links, min(3, len(self.links))):
-            if link.up:
-                self.route(link, *link.up.popleft())
-            elif link.broken and self.rng.random() < 0.3:
-                self.links.remove(link)
-                if self.admitted.pop(link.id, None):
-                    self.publish(self.scheduler.receive(link.id, MemberLeft(reason="lost"), self.now))
+        num_connections = min(CONNECTIONS_PER_HUB_EVENT, len(self.connections))
+        for connection in self.rng.sample(self.connections, num_connections):
+            if connection.to_hub:
+                receiver, message = connection.to_hub.popleft()
+                self.route(connection, receiver, message)
+            elif connection.is_broken and self.rng.random() < NOTICE_PROBABILITY:
+                self.connections.remove(connection)
+                if self.admitted.pop(connection.member_id, None):
+                    self.publish(self.scheduler.receive(connection.member_id, MemberLeft(reason="lost"), self.now))
         self.publish(self.scheduler.tick(self.now))
 
-    def route(self, link, receiver, message):
+    def route(self, connection, receiver, message):
         if isinstance(message, Hello):
-            self.admitted[link.id] = link
-        if link.id in self.admitted:
-            self.publish(
-                self.scheduler.receive(link.id, message, self.now) if receiver == HUB else [(receiver, message)]
-            )
+            self.admitted[connection.member_id] = connection
+        if connection.member_id not in self.admitted:
+            return
+        if receiver == HUB:
+            self.publish(self.scheduler.receive(connection.member_id, message, self.now))
+        else:
+            self.publish([(receiver, message)])
 
-    def publish(self, mail):
-        for receiver, message in mail:
-            if (link := self.admitted.get(receiver)) and not link.broken:
-                link.down.append(decode(encode(message)))
+    def publish(self, outbox):
+        for receiver, message in outbox:
+            connection = self.admitted.get(receiver)
+            if connection and not connection.is_broken:
+                connection.to_member.append(over_the_wire(message))
             if isinstance(message, Evict):
                 self.admitted.pop(receiver, None)
 
     def run_member(self):
         process = self.rng.choice(self.processes)
-        if process.link is None:
-            process.core, process.link = process.core or process.new_core(), Link(f"{process.role}-{next(self.ids)}")
-            process.link.up.append((HUB, Hello(protocol=PROTOCOL, role=process.role, host="here", pid=0)))
-            self.links.append(process.link)
+        connection = process.connection
+        if connection is None:
+            self.connect(process)
             return
-        link, core = process.link, process.core
-        message = link.down.popleft() if link.down else None
-        if isinstance(message, Evict) or (link.broken and message is None):
-            link.broken, process.link = True, None
-            link.down.clear()
-            core.reset(self.now)
+        message = connection.to_member.popleft() if connection.to_member else None
+        notices_break = connection.is_broken and message is None
+        if notices_break or isinstance(message, Evict):
+            self.disconnect(process)
             return
+        outbox = []
         try:
-            mail = [*(core.receive(HUB, message, self.now) if message else []), *core.tick(self.now)]
-        except Crash:
-            self.cut(link)
-            process.core = process.link = None
-        else:
-            link.up.extend((receiver, decode(encode(each))) for receiver, each in mail if not link.broken)
+            if message:
+                outbox += process.core.receive(HUB, message, self.now)
+            outbox += process.core.tick(self.now)
+        except WorkerCrashError:
+            self.break_connection(connection)
+            process.crash()
+        if not connection.is_broken:
+            connection.to_hub.extend((receiver, over_the_wire(sent)) for receiver, sent in outbox)
+
+    def connect(self, process):
+        if process.core is None:
+            process.core = process.new_core()
+        process.connection = Connection(f"{process.role}-{next(self.member_numbers)}")
+        process.connection.to_hub.append((HUB, Hello(protocol=PROTOCOL, role=process.role, host="here", pid=0)))
+        self.connections.append(process.connection)
+
+    def disconnect(self, process):
+        process.connection.is_broken = True
+        process.connection.to_member.clear()
+        process.connection = None
+        process.core.reset(self.now)
 
     def run_client(self):
         client = self.rng.choice(self.clients)
-        tables = [each.core for each in self.processes if each.role == "gateway" and each.core]
-        if client.ends or not tables or (client.after and not client.after.ends):
+        gateways = self.cores("gateway")
+        if not client.is_active or not gateways:
             return
-        if client.table not in tables:
-            client.table = self.rng.choice(tables)
-            ask = client.ask.model_copy(update={"output": client.tokens})
-            client.request = client.table.open(ask, client.listen, self.now)
-        elif self.rng.random() < 0.004:
-            client.table.cancel(client.request)
-            client.ends.append("cancelled")
+        if client.gateway not in gateways:
+            client.send(self.rng.choice(gateways), self.now)
+        elif self.rng.random() < CANCEL_PROBABILITY:
+            client.cancel()
 
-    def check(self):
-        for client in self.clients:
-            tokens, text, reason = expected_reply(client.ask)
-            self.seen[client.ends[0]] += 1
-            if client.ends == ["cancelled"]:
-                assert tokens[: len(client.tokens)] == client.tokens
-                assert text.startswith(client.text)
-            elif client is self.poisoned:
-                assert (client.ends, client.tokens) == (["internal"], [])
-            else:
-                assert (client.tokens, client.text, client.ends) == (tokens, text, [reason])
-        self.fault_rate = 0
-        for _ in range(60 * len(self.processes)):  # for the last cancels, and the news of the last crash
-            self.run_hub()
-            self.run_member()
-        assert not self.scheduler.sequences
+    def cores(self, role):
+        return [process.core for process in self.processes if process.role == role and process.core is not None]
+
+    def check_for_leaks(self):
+        require(not self.scheduler.sequences, Fault.LEAKED_REQUEST, "the scheduler")
+        for gateway in self.cores("gateway"):
+            require(not gateway.requests, Fault.LEAKED_REQUEST, "a gateway")
+        for detokenizer in self.cores("detokenizer"):
+            require(not detokenizer.replies, Fault.LEAKED_REQUEST, "a detokenizer")
         for group in self.scheduler.membership.groups.values():
-            assert (group.pool.usage().used, group.running, group.waiting) == (0, {}, {})
-            assert group.cache.tiers.host.usage().used == 0
-            assert not group.cache.states or group.cache.states.pool.usage().used == 0
-        for process in self.processes:
-            assert not getattr(process.core, "replies", None)
-            assert not getattr(process.core, "requests", None)
-        return self.seen
+            require(not group.running and not group.waiting, Fault.LEAKED_REQUEST, "a group")
+            require(not group.pool.usage().used, Fault.LEAKED_BLOCKS, "on the device")
+            require(not group.cache.tiers.host.usage().used, Fault.LEAKED_BLOCKS, "on the host")
+            if group.cache.state_cache:
+                require(not group.cache.state_cache.pool.usage().used, Fault.LEAKED_BLOCKS, "in the state cache")
 
 
 def simulate(seeds):
-    """How often each kind of fault and each kind of end came up."""
+    """Returns the coverage of all the runs. An exception keeps its type, and gets a note of how to repeat it."""
     configure_logging("simulation", ProcessSettings(log_level="error"))
-    seen = Counter()
+    coverage = Counter()
     for seed in seeds:
         try:
-            seen += World(seed).run()
+            coverage += World(seed).run()
         except Exception as error:
-            raise AssertionError(f"seed {seed} fails: python -m tests.simulation.world {seed} {seed + 1}") from error
-    return seen
+            error.add_note(f"seed {seed} fails: python -m tests.simulation.world {seed} {seed + 1}")
+            raise
+    return coverage
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""The scheduler: the queue, the roster, and the block allocator of every worker group."""
+"""The scheduler: the waiting queue, the cluster's membership, and the block allocator of every worker group."""

@@ -1,8 +1,11 @@
-"""The scheduler's core: messages and a clock in, messages out. It follows each attempt from its arrival to its end."""
+"""The scheduler's core: it takes messages and the time, and returns messages.
+
+A request is queued when it arrives. Each tick assigns queued sequences to worker groups and sends the groups their
+steps. The results go on to the detokenizers.
+"""
 
 import itertools
 import math
-from collections import Counter
 
 from tokenbus_common.bus.service_loop import Core
 from tokenbus_common.errors import ErrorCode
@@ -10,237 +13,179 @@ from tokenbus_common.logs import log
 from tokenbus_common.protocol.codec import Message, Outbox
 from tokenbus_common.protocol.control import ClusterStatus, Hello, MemberInfo, MemberLeft, Ready, RegisterRank, Welcome
 from tokenbus_common.protocol.operator import CacheReset, ResetCache
-from tokenbus_common.protocol.output import AbortOutput, DirectResult
 from tokenbus_common.protocol.scheduling import Accepted, Cancel, Failed, MetricEvent, Submit
 from tokenbus_common.protocol.steps import StepResult
 from tokenbus_common.tracing import Span
 from tokenbus_scheduler.cluster.membership import Membership, MemberState
-from tokenbus_scheduler.cluster.status import draw_roster
-from tokenbus_scheduler.output_router import OutputRouter
+from tokenbus_scheduler.cluster.status import cluster_status
 from tokenbus_scheduler.placement import best_group
 from tokenbus_scheduler.planner.group import GroupScheduler
 from tokenbus_scheduler.sequence import FAIL_AFTER_CRASHES, Sequence
-from tokenbus_scheduler.waiting_queue import WaitingQueue
+from tokenbus_scheduler.sequence_table import SequenceTable
+from tokenbus_scheduler.step_results import process_result
 
-ROSTER_INTERVAL = 0.25  # seconds between two rosters that differ only in load
+STATUS_INTERVAL_SECONDS = 0.25  # Between two ClusterStatus messages that differ only in load.
 
 
 class Scheduler(Core):
-    """A sequence is in one of three places: the queue, a group, or stranded for want of a group that can hold it."""
+    """`welcome` is what every member is told when it joins, and `own_info` is the scheduler's entry in the status."""
 
-    def __init__(self, welcome: Welcome, own: MemberInfo) -> None:
-        self._welcome, self._own = welcome, own
+    def __init__(self, welcome: Welcome, own_info: MemberInfo) -> None:
         self.membership = Membership(welcome.model.weights_digest)
-        self.sequences: dict[int, Sequence] = {}  # by attempt
-        self._line = WaitingQueue()
-        self._placed: dict[Sequence, GroupScheduler] = {}
-        self._load: Counter[str] = Counter()  # sequences by gateway and by detokenizer
-        self._largest = 0  # the longest sequence that a group can hold, counting groups that may yet come back
-        self._arrivals = itertools.count()
-        self._roster_due = math.inf
+        self.sequences = SequenceTable(on_empty=self._send_status_at_next_tick)
+        self._welcome = welcome
+        self._own_info = own_info
+        self._arrival_indices = itertools.count()
+        self._next_status_time = math.inf
+        # Unlike membership.max_seq_len, this counts groups that are lost and may yet come back.
+        self._max_seq_len = 0
 
     def receive(self, sender: str, message: Message, now: float) -> Outbox:
-        self._roster_due = min(self._roster_due, now + ROSTER_INTERVAL)
+        self._next_status_time = min(self._next_status_time, now + STATUS_INTERVAL_SECONDS)
         match message:
             case StepResult():
-                return self._take_result(self.membership.groups[sender], message, now)
+                group = self.membership.groups[sender]
+                group.update_from_result(message, now)
+                return process_result(message, group, self.sequences, self._max_seq_len)
             case Submit():
-                return self._submit(message, now)
-            case Cancel() if message.attempt in self.sequences:
-                return self._abandon(self.sequences[message.attempt])
+                return self._on_submit(message, now)
+            case Cancel():
+                sequence = self.sequences.get(message.attempt)
+                return self.sequences.abort(sequence) if sequence else []
             case Hello():
                 self.membership.members[sender] = MemberState(message)
                 return [(sender, self._welcome.model_copy(update={"member_id": sender}))]
             case RegisterRank():
                 return self.membership.register_rank(sender, message)
             case Ready():
-                return self._set_ready(sender, message)
-            case ResetCache():
-                blocks = sum(group.reset_cache() for group in self.membership.groups.values())
-                log.info("the prefix cache was reset", blocks=blocks)
-                return [(sender, CacheReset(num_blocks=blocks))]
+                return self._on_ready(sender, message)
             case MemberLeft():
-                return self._lose(sender, message)
+                return self._on_member_left(sender, message)
+            case ResetCache():
+                return self._on_reset_cache(sender)
         return []
 
     def tick(self, now: float) -> Outbox:
-        mail: Outbox = []
-        self._place(now)
+        outbox: Outbox = []
+        self._assign_queued(now)
         for group in self.membership.groups.values():
-            if group.changed:
-                mail += self._plan(group, now)
-        for sequence in self._line.expired(now):
-            self._largest = self.membership.max_seq_len
-            cause = (
-                f"no worker that can hold {sequence.required_len} tokens has joined in {sequence.recovery_timeout:g} s"
-            )
-            mail += self._fail(sequence, "unavailable", cause)
-        if now >= self._roster_due:
-            self._roster_due = math.inf
-            roster = self._roster()
-            mail += [(gateway, roster) for gateway in self.membership.ready("gateway")]
-        return mail
+            if group.needs_scheduling:
+                outbox += self._schedule_group(group, now)
+        for sequence in self.sequences.queue.expired(now):
+            outbox += self._fail_expired(sequence)
+        if now >= self._next_status_time:
+            self._next_status_time = math.inf
+            status = self._status()
+            outbox += [(gateway, status) for gateway in self.membership.ready_ids("gateway")]
+        return outbox
 
     def poll_timeout(self) -> float:
-        return ROSTER_INTERVAL if self._roster_due < math.inf else math.inf
+        status_is_pending = self._next_status_time < math.inf
+        return STATUS_INTERVAL_SECONDS if status_is_pending else math.inf
 
-    def _roster(self) -> ClusterStatus:
-        return draw_roster(self._own, self.membership, len(self.sequences), self._load)
-
-    def _submit(self, submit: Submit, now: float) -> Outbox:
-        route, model = submit.route, self._welcome.model
+    def _on_submit(self, submit: Submit, now: float) -> Outbox:
+        route = submit.route
+        model = self._welcome.model
         if route.gateway not in self.membership.members or route.detokenizer not in self.membership.members:
-            return []  # the gateway, if it lives, hears of that and tries again
+            return []  # If the gateway lives, it learns of the lost detokenizer and starts a new attempt.
         if submit.adapter_index is not None and not 0 <= submit.adapter_index < len(model.adapters):
-            cause = f"the model has no adapter number {submit.adapter_index}"
-            return [(route.gateway, Failed(attempt=route.attempt, code="invalid_request", message=cause))]
-        sequence = Sequence(submit, next(self._arrivals), model, now)
-        if (
-            0 < self._largest < sequence.required_len and not submit.output_token_ids
-        ):  # a stream under way waits for its large group
+            return _refuse(submit, "invalid_request", f"the model has no adapter number {submit.adapter_index}")
+
+        sequence = Sequence(submit, next(self._arrival_indices), model, now)
+        # A stream that is under way is not refused: it waits for the large group that it ran on.
+        is_new = not submit.output_token_ids
+        if is_new and 0 < self._max_seq_len < sequence.required_len:
             cause = (
-                f"the prompt and its reply need {sequence.required_len} tokens, and the KV cache holds {self._largest}"
+                f"the prompt and its reply need {sequence.required_len} tokens, "
+                f"and the KV cache holds {self._max_seq_len}"
             )
-            return [(route.gateway, Failed(attempt=route.attempt, code="invalid_request", message=cause))]
-        self.sequences[route.attempt] = sequence
-        self._load[route.gateway] += 1
-        self._load[route.detokenizer] += 1
-        self._enqueue(sequence)
-        return [(route.gateway, Accepted(attempt=route.attempt, num_prompt_tokens=len(submit.prompt_token_ids)))]
+            return _refuse(submit, "invalid_request", cause)
+        self.sequences.add(sequence)
+        return [(route.gateway, Accepted(attempt=route.attempt, num_prompt_tokens=sequence.num_prompt_tokens))]
 
-    def _enqueue(self, sequence: Sequence) -> None:
-        self._placed.pop(sequence, None)
-        self._line.add(sequence)
-
-    def _place(self, now: float) -> None:
-        """Give the oldest sequences to the groups where they start soonest, while any group has room."""
-        while sequence := self._line.first():
+    def _assign_queued(self, now: float) -> None:
+        """Assign sequences to groups in the queue's order, until one has to wait."""
+        queue = self.sequences.queue
+        while sequence := queue.peek():
             if sequence.required_len > self.membership.max_seq_len:
-                self._line.park(sequence, now)
-            elif group := best_group(sequence, self.membership.groups.values()):
-                group.assign(sequence)
-                self._placed[sequence] = group
-            else:
+                queue.pop()
+                queue.park(sequence, now)
+                continue
+            group = best_group(sequence, self.membership.groups.values())
+            if group is None:
                 return
-            self._line.take_first()
+            queue.pop()
+            self.sequences.assign(sequence, group)
 
-    def _plan(self, group: GroupScheduler, now: float) -> Outbox:
-        mail: Outbox = [(rank, step) for step in group.steps(now) for rank in group.ranks]
+    def _schedule_group(self, group: GroupScheduler, now: float) -> Outbox:
+        outbox: Outbox = []
+        for step in group.next_steps(now):
+            outbox += [(member_id, step) for member_id in group.member_ids]
         while group.started:
-            mail.append(self._start(group.started.pop(), now))
+            sequence = group.started.pop()
+            sequence.span.end()
+            sequence.span = Span("compute", sequence.route.traceparent)
+            started = MetricEvent(attempt=sequence.attempt, event="started", queue_seconds=now - sequence.arrival_time)
+            outbox.append((sequence.route.gateway, started))
         while group.preempted:
-            self._enqueue(sequence := group.preempted.pop())
-            mail.append((sequence.route.gateway, MetricEvent(attempt=sequence.attempt, event="preempted")))
-        return mail
+            sequence = group.preempted.pop()
+            self.sequences.requeue(sequence)
+            outbox.append((sequence.route.gateway, MetricEvent(attempt=sequence.attempt, event="preempted")))
+        return outbox
 
-    def _start(self, sequence: Sequence, now: float) -> tuple[str, Message]:
-        sequence.span.end()
-        sequence.span = Span("compute", sequence.route.traceparent)
-        return sequence.route.gateway, MetricEvent(
-            attempt=sequence.attempt, event="started", queue_seconds=now - sequence.queued
-        )
+    def _fail_expired(self, sequence: Sequence) -> Outbox:
+        self._max_seq_len = self.membership.max_seq_len  # The large group is no longer expected back.
+        cause = f"no worker that can hold {sequence.required_len} tokens has joined in {sequence.recovery_timeout:g} s"
+        return self.sequences.fail(sequence, "unavailable", cause)
 
-    def _take_result(self, group: GroupScheduler, result: StepResult, now: float) -> Outbox:
-        group.update_from_result(result, now)
-        mail, batches = self._take_extras(group, result), OutputRouter(result)
-        last_rows = {each: row for row, each in enumerate(result.sequence_ids)} if result.stopped_ids else {}
-        stops = {last_rows.get(each) for each in result.stopped_ids}
-        running, receivers, attempts = group.running, batches.receivers, batches.attempts
-        for row, (sequence_id, token) in enumerate(zip(result.sequence_ids, result.token_ids, strict=True)):
-            if (sequence := running.get(sequence_id)) is None:
-                continue
-            receivers[row], attempts[row] = sequence.detokenizer, sequence.attempt
-            if len(sequence.tokens) < sequence.fast_append_until and row not in stops:
-                sequence.tokens.append(token)
-                continue
-            if not sequence.output_started:
-                mail.append((sequence.detokenizer, sequence.open()))
-            group.extend(sequence, token)
-            length = len(sequence.tokens)
-            if row in stops or length >= sequence.max_len or length >= self._largest:
-                batches.ends[row] = "stop" if row in stops else "length"
-                mail += self._remove(sequence)
-            elif length >= group.max_seq_len:
-                group.remove(sequence)
-                self._enqueue(sequence)
-        return mail + batches.mail()
-
-    def _take_extras(self, group: GroupScheduler, result: StepResult) -> Outbox:
-        """What a result has besides tokens."""
-        mail: Outbox = []
-        for sequence_id, scores in result.prompt_logprobs.items():
-            if sequence := group.running.get(sequence_id):
-                sequence.prompt_scores += scores
-        for sequence_id, vector in result.embeddings.items():
-            if sequence := group.running.get(sequence_id):
-                mail += self._remove(sequence)
-                mail.append((sequence.route.gateway, DirectResult(attempt=sequence.attempt, embedding=vector)))
-        for sequence_id, cause in result.failures.items():
-            if sequence := group.running.get(sequence_id):
-                mail += self._fail(sequence, "invalid_request", cause)
-        return mail
-
-    def _remove(self, sequence: Sequence) -> Outbox:
-        del self.sequences[sequence.attempt]
-        self._load[sequence.route.gateway] -= 1
-        self._load[sequence.detokenizer] -= 1
-        self._line.discard(sequence)
-        if group := self._placed.pop(sequence, None):
-            group.remove(sequence)
-        sequence.span.end(group=group.name if group else "", cached_tokens=sequence.cached_tokens or 0)
-        if not self.sequences:
-            self._roster_due = 0.0
-        if not sequence.drafted:
-            return []
-        notice = MetricEvent(
-            attempt=sequence.attempt,
-            event="drafted",
-            num_draft_tokens=sequence.drafted,
-            num_accepted_tokens=sequence.accepted,
-        )
-        return [(sequence.route.gateway, notice)]
-
-    def _abandon(self, sequence: Sequence) -> Outbox:
-        mail = self._remove(sequence)
-        return (
-            [*mail, (sequence.detokenizer, AbortOutput(attempt=sequence.attempt))] if sequence.output_started else mail
-        )
-
-    def _fail(self, sequence: Sequence, code: ErrorCode, cause: str) -> Outbox:
-        failed = Failed(attempt=sequence.attempt, code=code, message=cause)
-        return [*self._abandon(sequence), (sequence.route.gateway, failed)]
-
-    def _set_ready(self, member: str, ready: Ready) -> Outbox:
-        self.membership.set_ready(member, ready)
-        hello = self.membership.members[member].hello
+    def _on_ready(self, member_id: str, ready: Ready) -> Outbox:
+        self.membership.set_ready(member_id, ready)
+        hello = self.membership.members[member_id].hello
         if hello.role == "operator":
-            return [(member, self._roster())]
-        log.info(f"{hello.role} joined", id=member, host=hello.host, pid=hello.pid)
-        self._roster_due = 0.0
-        self._largest = max(self._largest, self.membership.max_seq_len)
-        self._line.unpark(self.membership.max_seq_len)
+            return [(member_id, self._status())]
+        log.info(f"{hello.role} joined", id=member_id, host=hello.host, pid=hello.pid)
+        self._send_status_at_next_tick()
+        self._max_seq_len = max(self._max_seq_len, self.membership.max_seq_len)
+        self.sequences.queue.unpark(self.membership.max_seq_len)
         return []
 
-    def _lose(self, member: str, gone: MemberLeft) -> Outbox:
-        role = self.membership.members[member].hello.role
+    def _on_member_left(self, member_id: str, left: MemberLeft) -> Outbox:
+        role = self.membership.members[member_id].hello.role
+        lost_group, outbox = self.membership.remove(member_id)
         if role == "operator":
-            self.membership.remove(member)
             return []
-        (log.info if gone.graceful else log.warning)(f"{role} left", id=member, cause=gone.reason)
-        self._roster_due = 0.0
-        group, mail = self.membership.remove(member)
-        if group:
-            for sequence in () if gone.graceful else group.in_flight():
+        write_log = log.info if left.graceful else log.warning
+        write_log(f"{role} left", id=member_id, cause=left.reason)
+        self._send_status_at_next_tick()
+        if lost_group:
+            outbox += self._recover_sequences(lost_group, crashed=not left.graceful)
+        return outbox + self.sequences.abort_routed_through(member_id)
+
+    def _recover_sequences(self, lost_group: GroupScheduler, crashed: bool) -> Outbox:
+        """Queue a lost group's sequences again, and fail those that were in flight in too many crashes."""
+        if crashed:
+            for sequence in lost_group.sequences_in_flight():
                 sequence.crash_count += 1
-            for sequence in [*group.running.values(), *group.waiting]:
-                self._enqueue(sequence)
-                mail.append((sequence.route.gateway, MetricEvent(attempt=sequence.attempt, event="recovered")))
-                if sequence.crash_count >= FAIL_AFTER_CRASHES:
-                    mail += self._fail(
-                        sequence, "internal", f"a worker failed {FAIL_AFTER_CRASHES} times on this request"
-                    )
-        for sequence in list(self.sequences.values()) if self._load[member] else ():
-            if member in (sequence.route.gateway, sequence.detokenizer):
-                mail += self._abandon(sequence)
-        del self._load[member]
-        return mail
+        outbox: Outbox = []
+        for sequence in [*lost_group.running.values(), *lost_group.waiting]:
+            self.sequences.requeue(sequence)
+            outbox.append((sequence.route.gateway, MetricEvent(attempt=sequence.attempt, event="recovered")))
+            if sequence.crash_count >= FAIL_AFTER_CRASHES:
+                cause = f"a worker failed {FAIL_AFTER_CRASHES} times on this request"
+                outbox += self.sequences.fail(sequence, "internal", cause)
+        return outbox
+
+    def _on_reset_cache(self, operator_id: str) -> Outbox:
+        num_blocks = sum(group.reset_prefix_cache() for group in self.membership.groups.values())
+        log.info("the prefix cache was reset", blocks=num_blocks)
+        return [(operator_id, CacheReset(num_blocks=num_blocks))]
+
+    def _status(self) -> ClusterStatus:
+        return cluster_status(self._own_info, self.membership, len(self.sequences), self.sequences.load)
+
+    def _send_status_at_next_tick(self) -> None:
+        self._next_status_time = 0.0
+
+
+def _refuse(submit: Submit, code: ErrorCode, cause: str) -> Outbox:
+    return [(submit.route.gateway, Failed(attempt=submit.route.attempt, code=code, message=cause))]

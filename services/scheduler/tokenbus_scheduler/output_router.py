@@ -1,4 +1,4 @@
-"""A step's tokens, sorted by the detokenizer that each goes to."""
+"""Splits a step's sampled tokens into one message for each detokenizer."""
 
 from tokenbus_common.protocol.codec import Outbox
 from tokenbus_common.protocol.output import Tokens
@@ -7,35 +7,50 @@ from tokenbus_common.protocol.steps import StepResult
 
 
 class OutputRouter:
-    """Its columns follow the result's rows. A row that gets no receiver is dropped."""
+    """The caller fills the columns, by the result's rows. A row that gets no detokenizer is dropped."""
 
     def __init__(self, result: StepResult) -> None:
         self._result = result
-        self.receivers = [""] * len(result.token_ids)
+        self.detokenizers = [""] * len(result.token_ids)
         self.attempts = [0] * len(result.token_ids)
-        self.ends: dict[int, FinishReason] = {}  # by row
+        self.finish_reasons: dict[int, FinishReason] = {}  # By row.
 
-    def mail(self) -> Outbox:
-        receivers = self.receivers
-        if receivers and receivers[0] and receivers.count(receivers[0]) == len(receivers):
-            ends = {self.attempts[row]: reason for row, reason in self.ends.items()}
-            whole = Tokens(
-                attempts=self.attempts,
-                token_ids=self._result.token_ids,
-                finish_reasons=ends,
-                logprobs=self._result.logprobs,
-            )
-            return [(receivers[0], whole)]
-        return [(receiver, self._part(receiver)) for receiver in dict.fromkeys(receivers) if receiver]
+    def messages(self) -> Outbox:
+        detokenizers = self.detokenizers
+        if not detokenizers:
+            return []
+        first = detokenizers[0]
+        if first and detokenizers.count(first) == len(detokenizers):
+            return [(first, self._all_rows())]
+        receivers = filter(None, dict.fromkeys(detokenizers))
+        return [(receiver, self._rows_for(receiver)) for receiver in receivers]
 
-    def _part(self, receiver: str) -> Tokens:
-        rows = [row for row, each in enumerate(self.receivers) if each == receiver]
-        attempts, tokens, scores = self.attempts, self._result.token_ids, self._result.logprobs
+    def _all_rows(self) -> Tokens:
+        """The usual case, in which the result's columns can be passed on as they are."""
+        return Tokens(
+            attempts=self.attempts,
+            token_ids=self._result.token_ids,
+            finish_reasons={self.attempts[row]: reason for row, reason in self.finish_reasons.items()},
+            logprobs=self._result.logprobs,
+        )
+
+    def _rows_for(self, receiver: str) -> Tokens:
+        attempts = self.attempts
+        token_ids = self._result.token_ids
+        rows = [row for row, detokenizer in enumerate(self.detokenizers) if detokenizer == receiver]
+
+        finish_reasons = {}
+        for row, reason in self.finish_reasons.items():
+            if self.detokenizers[row] == receiver:
+                finish_reasons[attempts[row]] = reason
+
+        logprobs = {}
+        if all_logprobs := self._result.logprobs:
+            logprobs = {new_row: all_logprobs[row] for new_row, row in enumerate(rows) if row in all_logprobs}
+
         return Tokens(
             attempts=[attempts[row] for row in rows],
-            token_ids=[tokens[row] for row in rows],
-            finish_reasons={
-                attempts[row]: reason for row, reason in self.ends.items() if self.receivers[row] == receiver
-            },
-            logprobs={index: scores[row] for index, row in enumerate(rows) if row in scores} if scores else {},
+            token_ids=[token_ids[row] for row in rows],
+            finish_reasons=finish_reasons,
+            logprobs=logprobs,
         )

@@ -1,10 +1,6 @@
 """What the scheduler knows of one attempt at a request."""
 
-import functools
-import json
-import struct
 import sys
-from hashlib import blake2b
 
 from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.protocol.output import StartOutput
@@ -12,162 +8,180 @@ from tokenbus_common.protocol.records import Logprobs
 from tokenbus_common.protocol.scheduling import Submit
 from tokenbus_common.protocol.steps import BLOCK_SIZE, NewSequence
 from tokenbus_common.tracing import Span
+from tokenbus_scheduler.block_hash import BlockHash, extend_block_hashes, root_hash
 
-ISOLATE_AFTER_CRASHES = 2  # strikes. The first is free, since most workers die of other causes than a request.
+# After one crash a sequence is still batched with others, since most workers die of other causes than a request.
+ISOLATE_AFTER_CRASHES = 2
 FAIL_AFTER_CRASHES = 4
-_pack_block = struct.Struct(f"{BLOCK_SIZE}i").pack
-_HASHER = blake2b(digest_size=20)  # copying it is faster than making one
+
+QueueKey = tuple[int, int]  # (priority, arrival index). The lowest leaves the queue first.
 
 
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
-
-
-@functools.lru_cache(1024)
-def _first_key(tenant: str, adapter_digest: str | None) -> bytes:
-    return blake2b(json.dumps([tenant, adapter_digest]).encode()).digest()
+def num_blocks_for(num_tokens: int) -> int:
+    return (num_tokens + BLOCK_SIZE - 1) // BLOCK_SIZE
 
 
 class Sequence:
-    # Past 30 attributes, instances stop sharing their dictionaries' keys, and every step pays for that.
+    """An attempt's tokens and progress. The object outlives preemption and the loss of a worker group."""
+
+    # Past 30 attributes, instances stop sharing their dictionaries' keys, which would slow every step.
     __slots__ = (
-        "_keys",
-        "_owner",
-        "accepted",
-        "adapter",
+        "_block_hashes",
+        "_root_hash",
+        "adapter_index",
+        "arrival_time",
         "attempt",
         "block_table",
         "cacheable",
-        "cached_tokens",
         "crash_count",
         "detokenizer",
-        "drafted",
-        "embeds",
         "fast_append_until",
         "fast_schedule_until",
         "grammar",
         "id",
+        "is_embedding",
         "max_len",
+        "num_accepted_tokens",
+        "num_cached_tokens",
         "num_computed_tokens",
+        "num_draft_tokens",
         "num_hashed_blocks",
+        "num_prompt_tokens",
         "numerics_id",
+        "output_snapshot_hash",
         "output_started",
-        "pending_cost",
-        "prompt_length",
-        "prompt_scores",
+        "parser_config",
+        "prompt_logprobs",
         "queue_key",
-        "queued",
-        "reading",
         "recovery_timeout",
-        "reply_snapshot",
         "route",
         "sampling",
         "snapshot_positions",
         "span",
-        "state",
-        "stop_tokens",
-        "tokens",
+        "state_slot",
+        "stop_token_ids",
+        "token_ids",
     )
 
-    def __init__(self, submit: Submit, arrival: int, model: ModelInfo, now: float) -> None:
-        self.route, self.sampling, self.recovery_timeout = submit.route, submit.sampling, submit.recovery_timeout
-        self.stop_tokens, self.grammar, self.reading = submit.stop_token_ids, submit.grammar, submit.parser_config
-        self.attempt, self.detokenizer = submit.route.attempt, sys.intern(submit.route.detokenizer)
-        self.queue_key = submit.sampling.priority, arrival  # its place in the queue
-        self.queued = now
-        self.span = Span("queue", submit.route.traceparent)
-        self.embeds = (
-            model.is_embedding_model
-        )  # its tokens all see each other, so they are computed in one step and never cached
-        self.adapter = submit.adapter_index
-        self.tokens = submit.prompt_token_ids + submit.output_token_ids
-        self.prompt_length = len(submit.prompt_token_ids)
-        wanted = submit.sampling.max_tokens  # if that is 0, the gateway drops the one token
-        self.max_len = model.max_total_tokens if wanted is None else self.prompt_length + max(1, wanted)  # its end
-        self.cached_tokens: int | None = None  # of its prompt, when it first joined a group
-        self.output_started = False  # its detokenizer knows it
-        self.crash_count = 0  # steps with it that were lost since its last token
-        self.numerics_id: str | None = None  # of the group that gave its last token
-        self.drafted = self.accepted = 0
-        self.reply_snapshot: bytes | None = None  # the key of the one snapshot that is kept of its reply
-        self._owner = (
-            submit.route.tenant,
-            None if submit.adapter_index is None else model.adapters[submit.adapter_index].digest,
-        )
-        self._keys: list[bytes] = []
+    def __init__(self, submit: Submit, arrival_index: int, model: ModelInfo, now: float) -> None:
+        # The request.
+        self.route = submit.route
+        self.attempt = submit.route.attempt
+        self.detokenizer = sys.intern(submit.route.detokenizer)  # Interned, as it is compared for every row.
+        self.sampling = submit.sampling
+        self.stop_token_ids = submit.stop_token_ids
+        self.grammar = submit.grammar
+        self.parser_config = submit.parser_config
+        self.adapter_index = submit.adapter_index
+        self.recovery_timeout = submit.recovery_timeout
+        self.num_prompt_tokens = len(submit.prompt_token_ids)
+        self.max_len = _max_len(submit, model)
+        self.queue_key: QueueKey = (submit.sampling.priority, arrival_index)
+        self.arrival_time = now
+        # An embedding's tokens all attend to each other, so they are computed in one step and never cached.
+        self.is_embedding = model.is_embedding_model
 
-        # Its place in a group; each join sets these anew.
+        # The progress, which is kept from one group to the next.
+        self.token_ids = submit.prompt_token_ids + submit.output_token_ids
+        self.span = Span("queue", submit.route.traceparent)
+        self.num_cached_tokens: int | None = None  # The prompt's prefix cache hit, when it was first admitted.
+        self.output_started = False  # Whether the detokenizer has been sent a StartOutput.
+        self.crash_count = 0  # Workers that were lost with the sequence in flight, since its last token.
+        self.numerics_id: str | None = None  # That of the group which gave the last token.
+        self.num_draft_tokens = 0
+        self.num_accepted_tokens = 0
+        self.output_snapshot_hash: BlockHash | None = None  # Of the one state snapshot that is kept past the prompt.
+        self._root_hash = root_hash(submit.route.tenant, _adapter_digest(submit, model))
+        self._block_hashes: list[BlockHash] = []
+
+        # The state within a group, which every admission sets anew.
         self.id = -1
         self.block_table: list[int] = []
-        self.num_computed_tokens = (
-            0  # tokens in steps that were sent, with all their drafts, so maybe more than it has yet
-        )
-        # Within a block, and short of its end, a stream needs no decision. That is 15 of 16 rows of a step.
-        self.fast_schedule_until = 0  # while fewer are computed, a step just takes the next position
-        self.fast_append_until = 0  # while it is shorter, a result just adds a token
-        self.num_hashed_blocks = 0  # blocks of the table that were offered to the cache
-        self.cacheable = False  # others may reuse what it computes
-        self.state = 0  # its place in the state cache
-        self.snapshot_positions: list[int] = []  # the positions ahead at which a chunk must end, for a snapshot
-        self.prompt_scores: list[Logprobs] = []
-        self.pending_cost = (0, 0)  # the blocks and tokens that its group expects it to take on joining
+        # This counts the steps in flight and all their draft tokens, so it may exceed len(token_ids).
+        self.num_computed_tokens = 0
+        self.num_hashed_blocks = 0  # Leading blocks of the block table that were given to the prefix cache.
+        self.cacheable = False  # Whether other sequences may reuse what this one computes.
+        self.state_slot = 0
+        self.snapshot_positions: list[int] = []  # Positions ahead at which a prefill chunk must end, for a snapshot.
+        self.prompt_logprobs: list[Logprobs] = []
+        # Inside a block and short of max_len, a decode needs no decision. That is 15 of 16 rows of a step.
+        self.fast_schedule_until = 0  # While fewer tokens are computed, a step just takes the next position.
+        self.fast_append_until = 0  # While the sequence is shorter, a result just appends its token.
 
     @property
     def is_isolated(self) -> bool:
+        """Whether the sequence may be what crashes workers, and so runs in steps of its own."""
         return self.crash_count >= ISOLATE_AFTER_CRASHES
 
     @property
-    def echoes(self) -> bool:
-        """The prompt goes back with the first token."""
-        return self.sampling.echo and len(self.tokens) == self.prompt_length
+    def echoes_prompt(self) -> bool:
+        """Whether the prompt has yet to go back to the client, with the first token."""
+        return self.sampling.echo and len(self.token_ids) == self.num_prompt_tokens
 
     @property
-    def scores_prompt(self) -> bool:
-        return self.echoes and self.sampling.logprobs is not None
+    def wants_prompt_logprobs(self) -> bool:
+        return self.echoes_prompt and self.sampling.logprobs is not None
 
     @property
     def required_len(self) -> int:
-        """The length that a group must be able to hold. With no max_tokens, it moves on when it outgrows a group."""
-        return len(self.tokens) + 1 if self.sampling.max_tokens is None else self.max_len
+        """The length that a group must be able to hold. With no max_tokens, a sequence moves on when it outgrows it."""
+        if self.sampling.max_tokens is None:
+            return len(self.token_ids) + 1
+        return self.max_len
 
     @property
-    def unsent(self) -> int:
-        return max(0, len(self.tokens) - self.num_computed_tokens)
+    def num_unscheduled_tokens(self) -> int:
+        """Known tokens that no step has been sent for. Only a prefill has more than one."""
+        return max(0, len(self.token_ids) - self.num_computed_tokens)
 
-    def join(self) -> NewSequence:
+    def block_hashes(self, num_tokens: int, first_block: int = 0) -> list[BlockHash]:
+        """The hashes of the full blocks within the first `num_tokens` tokens, from `first_block` on."""
+        num_blocks = num_tokens // BLOCK_SIZE
+        if len(self._block_hashes) < num_blocks:
+            extend_block_hashes(self._block_hashes, self._root_hash, self.token_ids, num_blocks)
+        return self._block_hashes[first_block:num_blocks]
+
+    def to_new_sequence(self) -> NewSequence:
+        """What a worker must know of a sequence that has just been admitted."""
         return NewSequence(
             sequence_id=self.id,
-            token_ids=self.tokens,
-            num_prompt_tokens=self.prompt_length,
+            token_ids=self.token_ids,
+            num_prompt_tokens=self.num_prompt_tokens,
             num_computed_tokens=self.num_computed_tokens,
             block_table=self.block_table,
             sampling=self.sampling,
-            stop_token_ids=self.stop_tokens,
+            stop_token_ids=self.stop_token_ids,
             grammar=self.grammar,
-            wants_prompt_logprobs=self.scores_prompt,
-            adapter_index=self.adapter,
-            state_slot=self.state,
+            wants_prompt_logprobs=self.wants_prompt_logprobs,
+            adapter_index=self.adapter_index,
+            state_slot=self.state_slot,
         )
 
-    def open(self) -> StartOutput:
-        self.output_started, scores, self.prompt_scores = True, self.prompt_scores, []
+    def start_output(self) -> StartOutput:
+        """The message that a detokenizer needs ahead of the attempt's first token."""
+        self.output_started = True
+        prompt_logprobs = self.prompt_logprobs
+        self.prompt_logprobs = []
         return StartOutput(
             route=self.route,
-            output_token_ids=self.tokens[self.prompt_length :],
+            output_token_ids=self.token_ids[self.num_prompt_tokens :],
             sampling=self.sampling,
-            num_cached_tokens=self.cached_tokens or 0,
-            parser_config=self.reading,
-            echo_token_ids=self.tokens if self.echoes else [],
-            prompt_logprobs=scores,
+            num_cached_tokens=self.num_cached_tokens or 0,
+            parser_config=self.parser_config,
+            echo_token_ids=self.token_ids if self.echoes_prompt else [],
+            prompt_logprobs=prompt_logprobs,
         )
 
-    def keys(self, tokens: int, first: int = 0) -> list[bytes]:
-        """A key for each full block of that many tokens. It covers all tokens so far, tenant and adapter."""
-        keys, count = self._keys, tokens // BLOCK_SIZE
-        if len(keys) < count:
-            key = keys[-1] if keys else _first_key(*self._owner)
-            for start in range(len(keys) * BLOCK_SIZE, count * BLOCK_SIZE, BLOCK_SIZE):
-                hasher = _HASHER.copy()
-                hasher.update(key + _pack_block(*self.tokens[start : start + BLOCK_SIZE]))
-                keys.append(key := hasher.digest())
-        return keys[first:count]
+
+def _max_len(submit: Submit, model: ModelInfo) -> int:
+    max_tokens = submit.sampling.max_tokens
+    if max_tokens is None:
+        return model.max_total_tokens
+    # With max_tokens=0 one token is still sampled, and the gateway drops it.
+    return len(submit.prompt_token_ids) + max(1, max_tokens)
+
+
+def _adapter_digest(submit: Submit, model: ModelInfo) -> str | None:
+    if submit.adapter_index is None:
+        return None
+    return model.adapters[submit.adapter_index].digest

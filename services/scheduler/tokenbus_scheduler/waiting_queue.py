@@ -1,51 +1,64 @@
-"""The sequences that are in no group: queued for their turn, or stranded for want of a group that can hold them."""
+"""The sequences that are in no group: queued for their turn, or parked because no group is large enough for them."""
 
 import heapq
 import math
 
-from tokenbus_scheduler.sequence import Sequence
+from tokenbus_scheduler.sequence import QueueKey, Sequence
 
 
 class WaitingQueue:
+    """Queued sequences leave by priority, then by arrival. A parked one holds no other sequence up."""
+
     def __init__(self) -> None:
         self._queued: set[Sequence] = set()
-        self._heap: list[tuple[tuple[int, int], Sequence]] = []  # may still hold some that have left the queue
-        self._stranded: dict[Sequence, float] = {}  # until when
-        self._next_expiry = math.inf  # or earlier
+        self._heap: list[tuple[QueueKey, Sequence]] = []  # Entries of discarded sequences are removed lazily.
+        self._parked: dict[Sequence, float] = {}  # The value is the sequence's deadline.
+        self._next_deadline = math.inf  # No parked sequence expires before this time.
 
     def add(self, sequence: Sequence) -> None:
         self._queued.add(sequence)
         heapq.heappush(self._heap, (sequence.queue_key, sequence))
 
-    def first(self) -> Sequence | None:
-        while self._heap and self._heap[0][1] not in self._queued:
+    def peek(self) -> Sequence | None:
+        """The queued sequence whose turn it is."""
+        while self._heap:
+            _, sequence = self._heap[0]
+            if sequence in self._queued:
+                return sequence
             heapq.heappop(self._heap)
-        return self._heap[0][1] if self._heap else None
+        return None
 
-    def take_first(self) -> None:
-        self._queued.remove(heapq.heappop(self._heap)[1])
+    def pop(self) -> None:
+        """Remove the sequence that `peek` has just returned."""
+        _, sequence = heapq.heappop(self._heap)
+        self._queued.remove(sequence)
 
     def discard(self, sequence: Sequence) -> None:
-        """For one that has ended, and so never comes back."""
-        self._stranded.pop(sequence, None)
+        """Remove a sequence that has ended, if it is queued or parked. It must not be added again."""
+        self._parked.pop(sequence, None)
         self._queued.discard(sequence)
-        if len(self._heap) > 2 * len(self._queued):  # behind a first that stays, they would pile up
-            self._heap = [entry for entry in self._heap if entry[1] in self._queued]
+        # Stale entries would pile up behind a first sequence that stays in the queue.
+        if len(self._heap) > 2 * len(self._queued):
+            self._heap = [(queued.queue_key, queued) for queued in self._queued]
             heapq.heapify(self._heap)
 
     def park(self, sequence: Sequence, now: float) -> None:
-        deadline = self._stranded[sequence] = now + sequence.recovery_timeout
-        self._next_expiry = min(self._next_expiry, deadline)
+        """Set a sequence aside until a large enough group joins, or its recovery timeout passes."""
+        deadline = now + sequence.recovery_timeout
+        self._parked[sequence] = deadline
+        self._next_deadline = min(self._next_deadline, deadline)
 
-    def unpark(self, room: int) -> None:
-        """Queue the stranded that a group of that length can hold."""
-        for sequence in [each for each in self._stranded if each.required_len <= room]:
-            del self._stranded[sequence]
+    def unpark(self, max_seq_len: int) -> None:
+        """Queue the parked sequences that a group with this `max_seq_len` can hold."""
+        fitting = [sequence for sequence in self._parked if sequence.required_len <= max_seq_len]
+        for sequence in fitting:
+            del self._parked[sequence]
             self.add(sequence)
 
     def expired(self, now: float) -> list[Sequence]:
-        """The stranded that have waited long enough. The caller must end them."""
-        if now <= self._next_expiry:
+        """The parked sequences whose deadline has passed. The caller must end them."""
+        if now <= self._next_deadline:
             return []
-        self._next_expiry = min((each for each in self._stranded.values() if now <= each), default=math.inf)
-        return [sequence for sequence, deadline in self._stranded.items() if now > deadline]
+        later_deadlines = [deadline for deadline in self._parked.values() if deadline >= now]
+        self._next_deadline = min(later_deadlines, default=math.inf)
+        return [sequence for sequence, deadline in self._parked.items() if deadline < now]

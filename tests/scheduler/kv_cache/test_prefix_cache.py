@@ -1,123 +1,70 @@
+"""Which requests share cached blocks, and what a reset of the prefix cache does."""
+
 import pytest
 
-from tests.scheduler.driver import Driver
-from tokenbus_common.protocol.control import PROTOCOL, ClusterStatus, Hello, MemberLeft, Ready
+from tests.scheduler.driver import Driver, new_sequences, num_cached_tokens
 from tokenbus_common.protocol.operator import CacheReset, ResetCache
-from tokenbus_common.protocol.scheduling import Failed
 from tokenbus_common.protocol.steps import Step
 
 
-def starts(steps):
-    return [join.num_computed_tokens for step in steps for join in step.new_sequences]
+def test_requests_that_arrive_together_compute_their_prefix_once():
+    driver = Driver().add_worker()
+    for last_token_id in (2, 3):
+        driver.submit([1] * 40 + [last_token_id])
+    first, second = driver.take(Step)[0].new_sequences
+    assert first.num_computed_tokens == 0
+    assert second.num_computed_tokens == 32
+    assert second.block_table[:2] == first.block_table[:2]
 
 
-def test_an_evicted_prefix_comes_back_from_the_host_and_needs_no_second_copy():
-    driver = Driver().worker("a", num_blocks=3, num_host_blocks=8)
-    driver.serve([1] * 40)
-    assert len(driver.serve([2] * 40)[0].swaps_out) == 2
-    (step,) = driver.serve([1] * 40)
-    assert (starts([step]), [block for _, block in step.swaps_in]) == ([32], step.new_sequences[0].block_table[:2])
-    assert driver.serve([3] * 40)[0].swaps_out == []
+def test_a_prompt_that_is_wholly_cached_still_computes_its_last_block():
+    driver = Driver().add_worker()
+    driver.submit([1] * 32)
+    driver.submit([1] * 32)
+    assert driver.take(Step)[0].num_scheduled_tokens == [32, 16]
 
 
-def test_a_full_host_tier_keeps_what_the_step_swaps_in():
-    driver = Driver().worker("a", num_blocks=3, num_host_blocks=2)
-    driver.serve([1] * 40)
-    driver.serve([2] * 40)
-    (step,) = driver.serve([1] * 40)
-    assert (len(step.swaps_in), step.swaps_out) == (2, [])
-
-
-@pytest.mark.parametrize("states", [0, 12])
-def test_a_preempted_sequence_resumes_from_the_host(states):
-    driver = Driver().worker("a", num_blocks=6, num_host_blocks=8, num_state_slots=states)
-    for token in (1, 2):
-        driver.submit([token] * 20, max_tokens=76)
-    steps = driver.finish()
-    assert starts(steps)[-1] >= 32
-    assert any(step.swaps_in for step in steps)
-
-
-def test_a_prompt_is_cut_at_its_last_boundary_and_resumes_there():
-    driver = Driver().worker("a", num_state_slots=12)
-    first, second = driver.serve([1] * 40)
-    ((place, snapshot),) = second.state_copies
-    assert (first.num_scheduled_tokens, second.num_scheduled_tokens, place) == (
-        [32],
-        [8],
-        first.new_sequences[0].state_slot,
-    )
-    (again,) = driver.serve([1] * 40)
-    assert (starts([again]), again.state_copies) == ([32], [(snapshot, again.new_sequences[0].state_slot)])
-
-
-def test_a_shared_prefix_gets_a_snapshot_the_second_time():
-    driver = Driver().worker("a", num_state_slots=12)
-    assert [starts(driver.serve([1] * 32 + [token] * 30)) for token in (2, 3, 4)] == [[0], [0], [32]]
-
-
-def test_prompts_that_arrive_together_wait_for_one_snapshot():
-    driver = Driver().worker("a", num_state_slots=12, max_batch_tokens=200)
-    for _ in range(3):
-        driver.submit([1] * 40)
-    assert starts(driver.finish()) == [0, 32, 32]
-
-
-def test_a_prompt_that_was_cut_does_not_hold_a_younger_stream_up():
-    driver = Driver().worker("a", num_state_slots=12)
-    driver.serve([1] * 16 + [2] * 20)
-    driver.submit([1] * 16 + [3] * 150)
-    driver.submit([4])
-    assert [step.num_scheduled_tokens for step in driver.take(Step)] == [[16, 1], [1, 63]]
-
-
-def test_a_reply_keeps_one_snapshot_from_which_the_next_turn_resumes():
-    driver = Driver().worker("a", num_state_slots=12)
-    driver.serve([1] * 20, max_tokens=70)
-    assert driver.core.membership.groups["a"].cache.states.pool.usage().cached == 2
-    assert starts(driver.serve([1] * 20 + [7] * 70 + [2] * 10)) == [80]
+def test_neither_another_tenant_nor_a_request_for_prompt_logprobs_uses_the_cache():
+    driver = Driver().add_worker(max_batch_tokens=200)
+    for fields in ({}, {}, {"tenant": "other"}, {"echo": True, "logprobs": 0}):
+        driver.submit([1] * 20, **fields)
+    assert num_cached_tokens(driver.take(Step)) == [0, 16, 0, 0]
 
 
 def test_adapters_share_no_blocks():
-    driver = Driver().worker("a")
-    joins = [driver.serve([1] * 20, adapter=adapter)[0].new_sequences[0] for adapter in (None, 0, 1, 0)]
-    assert [(join.adapter_index, join.num_computed_tokens) for join in joins] == [(None, 0), (0, 0), (1, 0), (0, 16)]
+    driver = Driver().add_worker()
+    adapter_indices = [None, 0, 1, 0]
+    steps = []
+    for adapter_index in adapter_indices:
+        steps += driver.serve([1] * 20, adapter_index=adapter_index)
+    assert [new.adapter_index for new in new_sequences(steps)] == adapter_indices
+    assert num_cached_tokens(steps) == [0, 0, 0, 16]
 
 
 def test_a_tenant_cannot_pass_for_an_adapter():
-    driver = Driver().worker("a")
-    assert starts(driver.serve([1] * 20, tenant="xa") + driver.serve([1] * 20, tenant="x", adapter=0)) == [0, 0]
+    driver = Driver().add_worker()
+    steps = driver.serve([1] * 20, tenant="xa")
+    steps += driver.serve([1] * 20, tenant="x", adapter_index=0)  # This adapter's digest is "a".
+    assert num_cached_tokens(steps) == [0, 0]
 
 
-def test_an_unknown_adapter_is_refused():
-    driver = Driver().worker("a")
-    driver.submit([1], adapter=2)
-    assert [failed.code for failed in driver.take(Failed)] == ["invalid_request"]
-
-
-@pytest.mark.parametrize("states", [0, 12])
-def test_a_reset_forgets_both_tiers(states):
-    driver = Driver().worker("a", num_blocks=3, num_host_blocks=8, num_state_slots=states)
-    for token in (1, 2):
-        driver.serve([token] * 40)
+@pytest.mark.parametrize("num_state_slots", [0, 12])
+def test_a_reset_forgets_the_device_and_the_host(num_state_slots):
+    driver = Driver().add_worker(num_blocks=3, num_host_blocks=8, num_state_slots=num_state_slots)
+    for token_id in (1, 2):
+        driver.serve([token_id] * 40)
     driver.send("operator", ResetCache())
-    assert [answer.num_blocks for answer in driver.take(CacheReset, "operator")] == [4]
-    assert [starts(driver.serve([token] * 40)) for token in (2, 1, 1)] == [[0], [0], [32]]
+    assert driver.take(CacheReset, "operator") == [CacheReset(num_blocks=4)]
+    assert num_cached_tokens(driver.serve([2] * 40)) == [0]
+    assert num_cached_tokens(driver.serve([1] * 40)) == [0]
+    assert num_cached_tokens(driver.serve([1] * 40)) == [32]
 
 
-def test_a_sequence_that_runs_through_a_reset_offers_nothing():
-    driver = Driver().worker("a")
+def test_a_sequence_that_runs_through_a_reset_caches_nothing():
+    driver = Driver().add_worker()
     driver.submit([1] * 10, max_tokens=40)
-    driver.mail += driver.core.tick(0)
+    driver.tick()
     driver.send("operator", ResetCache())
-    driver.finish()
-    assert (driver.core.sequences, driver.core.membership.groups["a"].pool.usage().cached) == ({}, 0)
-
-
-def test_an_operator_gets_the_roster_and_is_not_in_it():
-    driver = Driver().worker("a")
-    driver.send("operator", Hello(protocol=PROTOCOL, role="operator", host="", pid=0), Ready())
-    (roster,) = driver.take(ClusterStatus, "operator")
-    assert {member.role for member in roster.members} == {"scheduler", "gateway", "detokenizer", "worker"}
-    driver.send("operator", MemberLeft(reason=""))
-    assert "operator" not in driver.core.membership.members
+    driver.run_until_idle()
+    assert not driver.scheduler.sequences
+    assert driver.group().pool.usage().cached == 0

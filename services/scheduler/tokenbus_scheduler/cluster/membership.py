@@ -1,4 +1,4 @@
-"""Who is on the bus, and how single workers come together as groups."""
+"""Which members are on the bus, and how workers come together as the ranks of a group."""
 
 import secrets
 from dataclasses import dataclass
@@ -10,74 +10,102 @@ from tokenbus_scheduler.planner.group import GroupScheduler
 
 @dataclass
 class MemberState:
+    """The messages by which a member has joined so far."""
+
     hello: Hello
-    offer: RegisterRank | None = None
+    registration: RegisterRank | None = None  # Only a worker registers.
+    in_process_group: bool = False  # Whether the worker was sent an InitProcessGroup.
     ready: Ready | None = None
-    met: bool = False
 
 
 class Membership:
-    def __init__(self, weights: str | None) -> None:
+    """Every worker registers as a rank. Once all ranks of a group have, they rendezvous, and then report ready."""
+
+    def __init__(self, weights_digest: str | None) -> None:
         self.members: dict[str, MemberState] = {}
-        self.groups: dict[str, GroupScheduler] = {}  # by the id of rank 0, which sends the results
-        self.max_seq_len = 0  # the longest sequence that one of them can hold
-        self._weights = weights
+        self.groups: dict[str, GroupScheduler] = {}  # By the member id of rank 0, which sends the results.
+        self.max_seq_len = 0  # The longest sequence that any of the groups can hold.
+        self._weights_digest = weights_digest
 
-    def ready(self, role: Role) -> list[str]:
-        return [member for member, seat in self.members.items() if seat.ready and seat.hello.role == role]
+    def ready_ids(self, role: Role) -> list[str]:
+        return [member_id for member_id, state in self.members.items() if state.ready and state.hello.role == role]
 
-    def register_rank(self, member: str, offer: RegisterRank) -> Outbox:
-        self._weights = (
-            self._weights or offer.weights_digest
-        )  # a scheduler without the weights goes by the first worker's
-        others = [self.members[rank].offer for rank in self._ranks(offer.group)]
-        if offer.weights_digest != self._weights:
-            refusal = Evict(reason="this worker's weights differ from those that the bus serves", final=True)
-        elif any(other and other.world_size != offer.world_size for other in others):
-            refusal = Evict(reason=f"the other ranks at {offer.group} have another --world-size", final=True)
-        elif any(other and other.rank == offer.rank for other in others):
-            # Not final: the holder may be this very process, whose old link has not timed out yet.
-            refusal = Evict(reason=f"rank {offer.rank} at {offer.group} is taken")
-        else:
-            self.members[member].offer = offer
-            ranks = self._ranks(offer.group)
-            if len(ranks) < offer.world_size:
-                return []
-            meet = InitProcessGroup(rendezvous_id=secrets.token_hex(8))
-            for rank in ranks:
-                self.members[rank].met = True
-            return [(rank, meet) for rank in ranks]
-        del self.members[member]
-        return [(member, refusal)]
+    def register_rank(self, member_id: str, registration: RegisterRank) -> Outbox:
+        """Evicts a worker that does not fit its group. The last rank to register starts the group's rendezvous."""
+        if not self._weights_digest:  # A scheduler that lacks the weights goes by the first worker's.
+            self._weights_digest = registration.weights_digest
+        if refusal := self._check_registration(registration):
+            del self.members[member_id]
+            return [(member_id, refusal)]
 
-    def set_ready(self, member: str, ready: Ready) -> None:
-        seat = self.members[member]
-        seat.ready = ready
-        if seat.offer is None:
+        self.members[member_id].registration = registration
+        member_ids = list(self._registrations(registration.group))
+        if len(member_ids) < registration.world_size:
+            return []
+        for rank_id in member_ids:
+            self.members[rank_id].in_process_group = True
+        init = InitProcessGroup(rendezvous_id=secrets.token_hex(8))
+        return [(rank_id, init) for rank_id in member_ids]
+
+    def set_ready(self, member_id: str, ready: Ready) -> None:
+        """A group can be scheduled once all its ranks are ready."""
+        state = self.members[member_id]
+        state.ready = ready
+        registration = state.registration
+        if registration is None:
             return
-        ranks = self._ranks(seat.offer.group)
-        capacities = [each.capacity for rank in ranks if (each := self.members[rank].ready) and each.capacity]
-        if len(capacities) == seat.offer.world_size:
-            least = Capacity(**{name: min(getattr(one, name) for one in capacities) for name in Capacity.model_fields})
-            self.groups[ranks[0]] = GroupScheduler(seat.offer.group, ranks, seat.offer.numerics_id, least)
-            self._measure_room()
+        member_ids = list(self._registrations(registration.group))
+        reports = [self.members[rank_id].ready for rank_id in member_ids]
+        capacities = [report.capacity for report in reports if report and report.capacity]
+        if len(capacities) == registration.world_size:
+            self.groups[member_ids[0]] = GroupScheduler(
+                name=registration.group,
+                member_ids=member_ids,
+                numerics_id=registration.numerics_id,
+                capacity=_common_capacity(capacities),
+            )
+            self._update_max_seq_len()
 
-    def remove(self, member: str) -> tuple[GroupScheduler | None, Outbox]:
-        """The group that is lost with it, if any. Its other ranks are sent off, to meet anew."""
-        seat = self.members[member]
-        ranks = self._ranks(seat.offer.group) if seat.offer and seat.met else [member]
-        for rank in ranks:
-            del self.members[rank]
-        dismissal = Evict(reason="another rank of its group was lost")
-        lost = self.groups.pop(ranks[0], None)
-        self._measure_room()
-        return lost, [(rank, dismissal) for rank in ranks if rank != member]
+    def remove(self, member_id: str) -> tuple[GroupScheduler | None, Outbox]:
+        """Returns the group that is lost with the member, and evictions that make its other ranks join again."""
+        state = self.members[member_id]
+        removed_ids = [member_id]
+        if state.registration and state.in_process_group:
+            removed_ids = list(self._registrations(state.registration.group))
+        for removed_id in removed_ids:
+            del self.members[removed_id]
+        lost_group = self.groups.pop(removed_ids[0], None)
+        self._update_max_seq_len()
+        evict = Evict(reason="another rank of its group was lost")
+        return lost_group, [(removed_id, evict) for removed_id in removed_ids if removed_id != member_id]
 
-    def _measure_room(self) -> None:
+    def _check_registration(self, new: RegisterRank) -> Evict | None:
+        if new.weights_digest != self._weights_digest:
+            return Evict(reason="this worker's weights differ from those that the bus serves", final=True)
+        others = self._registrations(new.group).values()
+        if any(other.world_size != new.world_size for other in others):
+            return Evict(reason=f"the other ranks at {new.group} have another --world-size", final=True)
+        if any(other.rank == new.rank for other in others):
+            # Not final: the rank's holder may be this very process, whose old connection has not timed out yet.
+            return Evict(reason=f"rank {new.rank} at {new.group} is taken")
+        return None
+
+    def _registrations(self, group_name: str) -> dict[str, RegisterRank]:
+        """A group's registrations by member id, in the order of their ranks."""
+        registrations = {}
+        for member_id, state in self.members.items():
+            if state.registration and state.registration.group == group_name:
+                registrations[member_id] = state.registration
+        member_ids = sorted(registrations, key=lambda member_id: registrations[member_id].rank)
+        return {member_id: registrations[member_id] for member_id in member_ids}
+
+    def _update_max_seq_len(self) -> None:
         self.max_seq_len = max((group.max_seq_len for group in self.groups.values()), default=0)
 
-    def _ranks(self, group: str) -> list[str]:
-        offers = [(seat.offer, member) for member, seat in self.members.items() if seat.offer]
-        return [
-            member for _, member in sorted((offer.rank, member) for offer, member in offers if offer.group == group)
-        ]
+
+def _common_capacity(capacities: list[Capacity]) -> Capacity:
+    """Every rank runs every step, so a group has the least of each of its ranks' limits."""
+    limits = {}
+    for name in Capacity.model_fields:
+        limits[name] = min(getattr(capacity, name) for capacity in capacities)
+    return Capacity(**limits)

@@ -1,37 +1,53 @@
-"""The roster that the gateways get: the ready members and their load."""
+"""The cluster's status as gateways and operators get it: the members that are ready, and their load."""
 
 from collections import Counter
 
 from tokenbus_common.protocol.control import BlockUsage, ClusterStatus, MemberInfo
 from tokenbus_scheduler.cluster.membership import Membership
+from tokenbus_scheduler.planner.group import GroupScheduler
 
 
-def draw_roster(scheduler: MemberInfo, membership: Membership, sequences: int, load: Counter[str]) -> ClusterStatus:
-    members = [scheduler.model_copy(update={"running": sequences})]
-    for member, seat in membership.members.items():
-        if seat.ready and seat.hello.role not in ("worker", "operator"):
-            members.append(
-                MemberInfo(
-                    role=seat.hello.role, id=member, host=seat.hello.host, pid=seat.hello.pid, running=load[member]
-                )
-            )
+def cluster_status(
+    scheduler: MemberInfo, membership: Membership, num_sequences: int, load: Counter[str]
+) -> ClusterStatus:
+    """`load` counts the open sequences of each gateway and detokenizer, by member id."""
+    members = [scheduler.model_copy(update={"running": num_sequences})]
+    for member_id, state in membership.members.items():
+        hello = state.hello
+        # A worker is listed below, once its whole group is ready.
+        if state.ready and hello.role not in ("worker", "operator"):
+            info = MemberInfo(role=hello.role, id=member_id, host=hello.host, pid=hello.pid, running=load[member_id])
+            members.append(info)
+
     groups = membership.groups.values()
-    usages = [group.pool.usage() for group in groups]
-    for group, usage in zip(groups, usages, strict=True):
-        for rank, member in enumerate(group.ranks):
-            hello = membership.members[member].hello
-            members.append(
-                MemberInfo(
-                    role="worker",
-                    id=member,
-                    host=hello.host,
-                    pid=hello.pid,
-                    running=len(group.running),
-                    group=group.name,
-                    rank=rank,
-                    blocks=usage,
-                )
-            )
-    running = sum(len(group.running) for group in groups)
-    blocks = BlockUsage(**{name: sum(getattr(usage, name) for usage in usages) for name in BlockUsage.model_fields})
-    return ClusterStatus(members=members, running=running, waiting=sequences - running, blocks=blocks)
+    usages = []
+    for group in groups:
+        usage = group.pool.usage()
+        usages.append(usage)
+        members += _workers(group, usage, membership)
+
+    num_running = sum(len(group.running) for group in groups)
+    total_usage = BlockUsage(
+        used=sum(usage.used for usage in usages),
+        cached=sum(usage.cached for usage in usages),
+        total=sum(usage.total for usage in usages),
+    )
+    return ClusterStatus(members=members, running=num_running, waiting=num_sequences - num_running, blocks=total_usage)
+
+
+def _workers(group: GroupScheduler, usage: BlockUsage, membership: Membership) -> list[MemberInfo]:
+    workers = []
+    for rank, member_id in enumerate(group.member_ids):
+        hello = membership.members[member_id].hello
+        worker = MemberInfo(
+            role="worker",
+            id=member_id,
+            host=hello.host,
+            pid=hello.pid,
+            running=len(group.running),
+            group=group.name,
+            rank=rank,
+            blocks=usage,
+        )
+        workers.append(worker)
+    return workers

@@ -1,92 +1,110 @@
-"""A pool of numbered blocks: who holds them, and which keys the others still cache.
+"""The block allocator: a pool of numbered blocks with reference counts, block hashes and LRU eviction.
 
-Device blocks, host blocks and the places of the state cache are each such a pool.
+The device's KV blocks, the offloaded KV blocks on the host and the slots of the state cache are each such a pool.
 """
 
 from collections import OrderedDict
 from collections.abc import Callable
 
 from tokenbus_common.protocol.control import BlockUsage
+from tokenbus_scheduler.block_hash import BlockHash
 
 
 class BlockPool:
-    """A block is held while its reference count is above zero. A free block keeps its key until it is taken."""
+    """A block is in use while its reference count is above zero. A free block stays cached until it is allocated.
 
-    def __init__(self, size: int, on_evict: Callable[[int, bytes], None] | None = None) -> None:
-        self.size = size
+    `on_evict` is called with a cached block and its hash when the block is allocated for other contents.
+    """
+
+    def __init__(self, num_blocks: int, on_evict: Callable[[int, BlockHash], None] | None = None) -> None:
+        self.num_blocks = num_blocks
         self._on_evict = on_evict
-        self._references = [0] * size
-        self._free = OrderedDict.fromkeys(range(size))  # the front goes first: empty blocks, then the least recent
-        self._keys: dict[int, bytes] = {}
-        self._by_key: dict[bytes, int] = {}
-        self._free_with_key = 0
+        self._ref_counts = [0] * num_blocks
+        # Blocks are allocated from the front: first the empty ones, then the least recently used.
+        self._free_blocks = OrderedDict.fromkeys(range(num_blocks))
+        self._hash_by_block: dict[int, BlockHash] = {}
+        self._block_by_hash: dict[BlockHash, int] = {}
+        self._num_free_cached = 0
 
-    def __contains__(self, key: bytes) -> bool:
-        return key in self._by_key
+    def __contains__(self, block_hash: BlockHash) -> bool:
+        return block_hash in self._block_by_hash
 
     @property
-    def free(self) -> int:
-        return len(self._free)
+    def num_free(self) -> int:
+        return len(self._free_blocks)
 
     def usage(self) -> BlockUsage:
-        return BlockUsage(used=self.size - self.free, cached=self._free_with_key, total=self.size)
+        return BlockUsage(used=self.num_blocks - self.num_free, cached=self._num_free_cached, total=self.num_blocks)
 
-    def holds(self, key: bytes) -> bool:
-        """Whether its block can be shared without using up a free one."""
-        return key in self._by_key and self._references[self._by_key[key]] > 0
-
-    def acquire_cached(self, key: bytes) -> int:
-        block = self._by_key[key]
-        if not self._references[block]:
-            del self._free[block]
-            self._free_with_key -= 1
-        self._references[block] += 1
-        return block
+    def is_in_use(self, block_hash: BlockHash) -> bool:
+        """Whether a block with this hash can be shared without using up a free block."""
+        block = self._block_by_hash.get(block_hash)
+        return block is not None and self._ref_counts[block] > 0
 
     def allocate(self) -> int:
-        block, _ = self._free.popitem(last=False)
-        if (key := self._keys.pop(block, None)) is not None:
-            del self._by_key[key]
-            self._free_with_key -= 1
+        """Take a free block, evicting whatever it has cached. The caller must know that one is free."""
+        block, _ = self._free_blocks.popitem(last=False)
+        evicted_hash = self._hash_by_block.pop(block, None)
+        if evicted_hash is not None:
+            del self._block_by_hash[evicted_hash]
+            self._num_free_cached -= 1
             if self._on_evict:
-                self._on_evict(block, key)
-        self._references[block] = 1
+                self._on_evict(block, evicted_hash)
+        self._ref_counts[block] = 1
         return block
 
-    def set_hash(self, block: int, key: bytes) -> None:
-        """Offer a held, full block. Of two with the same contents, the first keeps the key unless it is free."""
-        if key in self._by_key:
-            self.drop(key)
-        if self._by_key.setdefault(key, block) == block:
-            self._keys[block] = key
+    def acquire_cached(self, block_hash: BlockHash) -> int:
+        """Take a reference to the block with this hash."""
+        block = self._block_by_hash[block_hash]
+        if not self._ref_counts[block]:
+            del self._free_blocks[block]
+            self._num_free_cached -= 1
+        self._ref_counts[block] += 1
+        return block
 
-    def store(self, key: bytes) -> int | None:
-        """Make the key the most recent. If it is new, returns the free block that the caller must fill."""
-        known = key in self._by_key
-        block = self.acquire_cached(key) if known else self.allocate()
-        self.set_hash(block, key)
+    def release(self, block_table: list[int]) -> None:
+        """Drop one reference to each block."""
+        for block in reversed(block_table):  # A prefix is useful without its tail, so the tail is evicted first.
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block]:
+                continue
+            self._free_blocks[block] = None
+            if block in self._hash_by_block:
+                self._num_free_cached += 1
+            else:
+                self._free_blocks.move_to_end(block, last=False)
+
+    def set_hash(self, block: int, block_hash: BlockHash) -> None:
+        """Cache a full block that is in use. Of two equal blocks, the earlier keeps the hash unless it is free."""
+        if block_hash in self._block_by_hash:
+            self.discard(block_hash)
+        if self._block_by_hash.setdefault(block_hash, block) == block:
+            self._hash_by_block[block] = block_hash
+
+    def store(self, block_hash: BlockHash) -> int | None:
+        """Make the hash the most recently used. If it is new, returns the free block that the caller must fill."""
+        if block_hash in self._block_by_hash:
+            self.release([self.acquire_cached(block_hash)])
+            return None
+        block = self.allocate()
+        self.set_hash(block, block_hash)
         self.release([block])
-        return None if known else block
+        return block
 
-    def release(self, table: list[int]) -> None:
-        for block in reversed(table):  # a prefix is of use without its tail, so the tail is evicted first
-            self._references[block] -= 1
-            if not self._references[block]:
-                self._free[block] = None
-                if block in self._keys:
-                    self._free_with_key += 1
-                else:
-                    self._free.move_to_end(block, last=False)
-
-    def drop(self, key: bytes) -> None:
-        """Empty the key's block, if it has one that is free."""
-        if (block := self._by_key.get(key)) is not None and not self._references[block]:
-            del self._by_key[key], self._keys[block]
-            self._free_with_key -= 1
-            self._free.move_to_end(block, last=False)
+    def discard(self, block_hash: BlockHash) -> None:
+        """Empty the block with this hash, if there is one and it is free."""
+        block = self._block_by_hash.get(block_hash)
+        if block is None or self._ref_counts[block]:
+            return
+        del self._block_by_hash[block_hash]
+        del self._hash_by_block[block]
+        self._num_free_cached -= 1
+        self._free_blocks.move_to_end(block, last=False)
 
     def reset_hashes(self) -> int:
-        """Drop every key, and say how many there were."""
-        count = len(self._keys)
-        self._keys, self._by_key, self._free_with_key = {}, {}, 0
-        return count
+        """Forget every block hash. Returns how many there were."""
+        num_hashes = len(self._hash_by_block)
+        self._hash_by_block = {}
+        self._block_by_hash = {}
+        self._num_free_cached = 0
+        return num_hashes

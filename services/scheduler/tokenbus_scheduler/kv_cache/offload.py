@@ -1,45 +1,59 @@
-"""A group's KV blocks in two tiers, device and host, and the swaps between them.
+"""CPU offload: a group's KV blocks in two tiers, device and host, and the swaps between them.
 
 A worker makes all of a step's swaps out at once, then all its swaps in, and then computes. So a block can go out and
-come back in one step, but a host block that a step reads must not be written by it.
+come back in one step, but a host block that a step reads must not be written by the same step.
 """
 
 from tokenbus_common.protocol.control import Capacity
+from tokenbus_scheduler.block_hash import BlockHash
 from tokenbus_scheduler.kv_cache.block_pool import BlockPool
 
-Copies = list[tuple[int, int]]  # (from, to)
+BlockCopies = list[tuple[int, int]]  # (source, destination)
 
 
 class TieredBlockPool:
-    """A block that is swapped in stays on the host too, so that its next eviction needs no copy."""
+    """A block that is evicted from the device is swapped out to the host.
+
+    A block that is swapped in stays on the host too, so that its next eviction needs no copy.
+    """
 
     def __init__(self, capacity: Capacity) -> None:
-        self.device = BlockPool(capacity.num_blocks, self._swap_out if capacity.num_host_blocks else None)
+        on_evict = self._swap_out if capacity.num_host_blocks else None
+        self.device = BlockPool(capacity.num_blocks, on_evict)
         self.host = BlockPool(capacity.num_host_blocks)
-        self._out: dict[int, int] = {}  # by host block: a step that overruns the tier makes only the last copy to each
-        self._in: Copies = []  # their host blocks are held until the step is sent
+        # Device blocks by host block, so a step that evicts more than the host holds makes only the last copy to each.
+        self._swaps_out: dict[int, int] = {}
+        self._swaps_in: BlockCopies = []  # Their host blocks stay in use until the step is sent.
 
-    def __contains__(self, key: bytes) -> bool:
-        return key in self.device or key in self.host
+    def __contains__(self, block_hash: BlockHash) -> bool:
+        return block_hash in self.device or block_hash in self.host
 
-    def claim(self, hits: list[bytes], length: int) -> list[int]:
-        """A table of `length` blocks that begins with those cached ones."""
-        # Every hit is held before any block is taken, since taking one evicts in both tiers.
-        on_device = {key: self.device.acquire_cached(key) for key in hits if key in self.device}
-        on_host = {key: self.host.acquire_cached(key) for key in hits if key not in on_device}
-        for key, host_block in on_host.items():
-            block = on_device[key] = self.device.allocate()
-            self.device.set_hash(block, key)
-            self._in.append((host_block, block))
-        return [on_device[key] for key in hits] + [self.device.allocate() for _ in range(length - len(hits))]
+    def allocate_block_table(self, hits: list[BlockHash], num_blocks: int) -> list[int]:
+        """A table of `num_blocks` device blocks that begins with the cached blocks `hits`, from either tier."""
+        # Every hit is acquired before any block is allocated, since allocating evicts in both tiers.
+        device_blocks = {hit: self.device.acquire_cached(hit) for hit in hits if hit in self.device}
+        host_blocks = {hit: self.host.acquire_cached(hit) for hit in hits if hit not in device_blocks}
+        for block_hash, host_block in host_blocks.items():
+            block = self.device.allocate()
+            self.device.set_hash(block, block_hash)
+            device_blocks[block_hash] = block
+            self._swaps_in.append((host_block, block))
+        cached_blocks = [device_blocks[hit] for hit in hits]
+        new_blocks = [self.device.allocate() for _ in range(num_blocks - len(hits))]
+        return cached_blocks + new_blocks
 
-    def drain(self) -> tuple[Copies, Copies]:
-        """The swaps out and in, for a step that is being sent."""
-        swaps = [(block, host_block) for host_block, block in self._out.items()], self._in
-        self.host.release([host_block for host_block, _ in self._in])
-        self._out, self._in = {}, []
-        return swaps
+    def take_swaps(self) -> tuple[BlockCopies, BlockCopies]:
+        """The pending swaps out and swaps in, for a step that is being sent."""
+        swaps_out = [(block, host_block) for host_block, block in self._swaps_out.items()]
+        swaps_in = self._swaps_in
+        self.host.release([host_block for host_block, _ in swaps_in])
+        self._swaps_out = {}
+        self._swaps_in = []
+        return swaps_out, swaps_in
 
-    def _swap_out(self, block: int, key: bytes) -> None:
-        if self.host.free and (host_block := self.host.store(key)) is not None:
-            self._out[host_block] = block
+    def _swap_out(self, block: int, block_hash: BlockHash) -> None:
+        if not self.host.num_free:
+            return
+        host_block = self.host.store(block_hash)
+        if host_block is not None:
+            self._swaps_out[host_block] = block

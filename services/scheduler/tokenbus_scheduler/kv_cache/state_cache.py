@@ -1,67 +1,84 @@
-"""A group's state cache: a place for each running sequence's recurrent state, and snapshots in the other places.
+"""A hybrid model's state cache: a state slot for each running sequence, and snapshots of states in the other slots.
 
-A state reflects exactly the tokens computed so far, and a worker makes a step's copies in order before it computes. So
-a snapshot is copied in the step that moves a sequence on from a block boundary. It has the key of the block before.
+A recurrent state reflects exactly the tokens computed so far, and a worker makes a step's copies in order before it
+computes. So a snapshot is copied in the step that moves a sequence on from a block boundary. The snapshot is cached
+under the hash of the block that ends there.
 """
 
 from tokenbus_common.protocol.steps import BLOCK_SIZE
+from tokenbus_scheduler.block_hash import BlockHash
 from tokenbus_scheduler.kv_cache.block_pool import BlockPool
-from tokenbus_scheduler.kv_cache.offload import Copies
+from tokenbus_scheduler.kv_cache.offload import BlockCopies
 from tokenbus_scheduler.sequence import Sequence
 
 
 class StateCache:
-    """There are more places than running sequences, so one is always free: empty, or else the oldest snapshot."""
+    """There are more slots than running sequences, so one is always free: an empty one, or the oldest snapshot."""
 
-    def __init__(self, size: int) -> None:
-        self.pool = BlockPool(size)
-        self._copies: Copies = []
-        self._due: set[bytes] = set()  # where this step's chunks were cut: the next step takes those snapshots
+    def __init__(self, num_slots: int) -> None:
+        self.pool = BlockPool(num_slots)
+        self._copies: BlockCopies = []
+        # The boundaries at which this step's prefill chunks were cut. The next step takes these snapshots.
+        self._upcoming_snapshots: set[BlockHash] = set()
 
-    def resumable(self, cached: list[bytes]) -> list[bytes]:
+    def resumable_prefix(self, cached: list[BlockHash]) -> list[BlockHash]:
         """The longest part of a cached prefix that ends at a snapshot."""
-        count = len(cached)
-        while count and cached[count - 1] not in self.pool:
-            count -= 1
-        return cached[:count]
+        num_blocks = len(cached)
+        while num_blocks and cached[num_blocks - 1] not in self.pool:
+            num_blocks -= 1
+        return cached[:num_blocks]
 
-    def due(self, keys: list[bytes]) -> bool:
-        return not self._due.isdisjoint(keys)
+    def will_snapshot_any(self, block_hashes: list[BlockHash]) -> bool:
+        """Whether the next step takes a snapshot at the end of one of these blocks."""
+        return not self._upcoming_snapshots.isdisjoint(block_hashes)
 
-    def admit(self, sequence: Sequence, hits: list[bytes], cached: int) -> None:
-        """Give it a place, with the state after its hits. KV was found for its first `cached` blocks."""
-        snapshots = [self.pool.acquire_cached(key) for key in hits[-1:]]
-        sequence.state = self.pool.allocate()
-        self._copies += [(snapshot, sequence.state) for snapshot in snapshots]
-        self.pool.release(snapshots)
-        # A hit leaves a token to compute, so the last boundary of any use lies before the last token.
-        ends = {cached, (sequence.prompt_length - 1) // BLOCK_SIZE, (len(sequence.tokens) - 1) // BLOCK_SIZE}
-        sequence.snapshot_positions = sorted(end * BLOCK_SIZE for end in ends if end > len(hits))
+    def admit(self, sequence: Sequence, hits: list[BlockHash], num_cached_blocks: int) -> None:
+        """Give the sequence a slot with the state after `hits`. Its KV hit, `num_cached_blocks`, may be longer."""
+        if hits:
+            snapshot_slot = self.pool.acquire_cached(hits[-1])  # Acquired first, so that allocating cannot evict it.
+            sequence.state_slot = self.pool.allocate()
+            self._copies.append((snapshot_slot, sequence.state_slot))
+            self.pool.release([snapshot_slot])
+        else:
+            sequence.state_slot = self.pool.allocate()
 
-    def advance(self, sequence: Sequence, count: int) -> int:
-        """Take a snapshot if one pays where it stands. Returns how many of `count` tokens it may compute."""
-        position, cuts = sequence.num_computed_tokens, sequence.snapshot_positions
+        # A cache hit leaves one token to compute, so the last useful boundary lies before the last token.
+        prompt_boundary = (sequence.num_prompt_tokens - 1) // BLOCK_SIZE
+        last_boundary = (len(sequence.token_ids) - 1) // BLOCK_SIZE
+        boundaries = sorted({num_cached_blocks, prompt_boundary, last_boundary})
+        sequence.snapshot_positions = [boundary * BLOCK_SIZE for boundary in boundaries if boundary > len(hits)]
+
+    def prepare_chunk(self, sequence: Sequence, num_tokens: int) -> int:
+        """Take a snapshot if one is due where the sequence stands. Returns `num_tokens`, cut at the next snapshot."""
+        position = sequence.num_computed_tokens
+        snapshot_positions = sequence.snapshot_positions
         if position % BLOCK_SIZE == 0:
-            if at_cut := position in cuts:
-                cuts.remove(position)
-            if at_cut or position >= sequence.prompt_length:
-                self._snapshot(sequence)
-        if cuts and position + count >= cuts[0]:
-            self._due.add(sequence.keys(cuts[0])[-1])
-            return cuts[0] - position
-        return count
+            if position in snapshot_positions:
+                snapshot_positions.remove(position)
+                self._take_snapshot(sequence)
+            elif position >= sequence.num_prompt_tokens:
+                self._take_snapshot(sequence)
+        if snapshot_positions and position + num_tokens >= snapshot_positions[0]:
+            chunk_end = snapshot_positions[0]
+            self._upcoming_snapshots.add(sequence.block_hashes(chunk_end)[-1])
+            return chunk_end - position
+        return num_tokens
 
-    def drain(self) -> Copies:
-        """The copies for a step that is being sent."""
-        copies, self._copies, self._due = self._copies, [], set()
+    def take_copies(self) -> BlockCopies:
+        """The pending copies between slots, for a step that is being sent."""
+        copies = self._copies
+        self._copies = []
+        self._upcoming_snapshots = set()
         return copies
 
-    def _snapshot(self, sequence: Sequence) -> None:
-        # With at most one step in flight, only the token after `computed` can be unknown.
-        key = sequence.keys(sequence.num_computed_tokens)[-1]
-        if sequence.num_computed_tokens >= sequence.prompt_length and key not in self.pool:
-            if sequence.reply_snapshot:
-                self.pool.drop(sequence.reply_snapshot)
-            sequence.reply_snapshot = key
-        if (place := self.pool.store(key)) is not None:
-            self._copies.append((sequence.state, place))
+    def _take_snapshot(self, sequence: Sequence) -> None:
+        # At most one other step is in flight, so all of the first num_computed_tokens tokens are known.
+        block_hash = sequence.block_hashes(sequence.num_computed_tokens)[-1]
+        is_past_prompt = sequence.num_computed_tokens >= sequence.num_prompt_tokens
+        if is_past_prompt and block_hash not in self.pool:
+            if sequence.output_snapshot_hash:
+                self.pool.discard(sequence.output_snapshot_hash)
+            sequence.output_snapshot_hash = block_hash
+        snapshot_slot = self.pool.store(block_hash)
+        if snapshot_slot is not None:
+            self._copies.append((sequence.state_slot, snapshot_slot))

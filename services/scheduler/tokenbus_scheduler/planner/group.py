@@ -1,6 +1,7 @@
-"""One worker group as the scheduler sees it: its sequences, and the planning of its steps.
+"""Continuous batching with chunked prefill, for one worker group.
 
-There are no prefill and decode phases. Each sequence's `computed` chases its length, under one budget for a step.
+Each step has a token budget. Every decoding sequence gets one token first; prompts take what is left, and go on in
+the next step if they do not fit.
 """
 
 import itertools
@@ -10,217 +11,284 @@ from operator import attrgetter
 
 from tokenbus_common.protocol.control import Capacity
 from tokenbus_common.protocol.steps import BLOCK_SIZE, Step, StepResult
-from tokenbus_scheduler.kv_cache.prefix_cache import PrefixCache
+from tokenbus_scheduler.kv_cache.prefix_cache import PrefillCost, PrefixCache
 from tokenbus_scheduler.planner.scheduled_step import ScheduledStep
-from tokenbus_scheduler.planner.spec_decode import allow_drafts, settle_drafts
-from tokenbus_scheduler.sequence import Sequence, blocks_for
+from tokenbus_scheduler.planner.spec_decode import roll_back_rejected_drafts, schedule_draft_tokens
+from tokenbus_scheduler.sequence import Sequence, num_blocks_for
 
-STEPS_IN_FLIGHT = 2
-JOIN_TOKENS = 1 << 20  # a step takes no more joins once they carry this many tokens, which bounds its size
-STEP_COST = 16  # what a step, or a stream that shares it, costs in prompt tokens; only for comparing groups
+MAX_STEPS_IN_FLIGHT = 2
+MAX_NEW_SEQUENCE_TOKENS = 1 << 20  # A step admits no more once its new sequences are this long, which bounds its size.
+OVERHEAD_TOKENS = 16  # What a step, or a sequence that shares it, costs in prefill tokens. Only for comparing groups.
+STEP_TIME_DECAY = 0.9
 
 
 class GroupScheduler:
-    def __init__(self, name: str, ranks: list[str], arithmetic: str, capacity: Capacity) -> None:
-        self.name, self.ranks, self.numerics_id, self.capacity = name, ranks, arithmetic, capacity
+    """Builds a group's steps from the sequences that are assigned to it. `member_ids` are its ranks, in order."""
+
+    def __init__(self, name: str, member_ids: list[str], numerics_id: str, capacity: Capacity) -> None:
+        self.name = name
+        self.member_ids = member_ids
+        self.numerics_id = numerics_id
+        self.capacity = capacity
+        self.max_seq_len = capacity.num_blocks * BLOCK_SIZE
         self.cache = PrefixCache(capacity)
         self.pool = self.cache.pool
-        self.max_seq_len = capacity.num_blocks * BLOCK_SIZE
-        self.running: dict[int, Sequence] = {}  # by id, the longest-running first
-        self.waiting: dict[Sequence, None] = {}  # placed here, to join as soon as a step has room
-        self.preempted: list[Sequence] = []  # for the scheduler to collect
-        self.started: list[Sequence] = []  # likewise: those that have joined a group for the first time
-        self.seconds_per_token: float | None = None
         self.free_slots = capacity.max_batch_size
-        # These two spare a tick the groups in which nothing has happened.
-        self.changed = False  # since it was last asked for steps
-        self.refused: Sequence | None = None  # for want of room, since it last changed
-        self._may_have_suspects = False
-        self._flights: deque[ScheduledStep] = deque()
-        self._leaves: list[int] = []
-        self._ids, self._numbers = itertools.count(), itertools.count()
-        self._waiting_blocks = self._waiting_tokens = self._unsent_tokens = self._flying_tokens = 0
-        self._last_result = 0.0
+        self.running: dict[int, Sequence] = {}  # By sequence id, in the order of admission.
+        self.waiting: dict[Sequence, PrefillCost] = {}  # Assigned, and admitted as soon as a step has budget left.
+        # The caller of next_steps empties these two lists.
+        self.started: list[Sequence] = []  # Admitted for the first time, to any group.
+        self.preempted: list[Sequence] = []
+        # These two let a tick skip the groups in which nothing has happened.
+        self.needs_scheduling = False
+        self.last_refused: Sequence | None = None  # For lack of blocks, since the group last changed.
+
+        self._steps_in_flight: deque[ScheduledStep] = deque()
+        self._removed_ids: list[int] = []  # The workers learn of these with the next step.
+        self._sequence_ids = itertools.count()
+        self._step_numbers = itertools.count()
+        self._may_have_isolated = False
+
+        # The group's speed and the work ahead of a new sequence, for placement.
+        self.seconds_per_token: float | None = None
+        self._last_result_time = 0.0
+        self._num_in_flight_tokens = 0
+        self._num_unscheduled_tokens = 0
+        self._num_waiting_tokens = 0
+        self._num_waiting_blocks = 0
 
     def placement_cost(self, sequence: Sequence) -> int | None:
-        """The work, in tokens, that stands between the sequence and its first token here. None if it has no room."""
-        blocks, tokens = self.cache.cost(sequence)
-        reserved = self._waiting_blocks + len(self.running)  # each stream may need a block soon
-        if blocks + reserved > self.pool.free or sequence.required_len > self.max_seq_len:
-            self.refused = sequence
+        """The work, in tokens, until the sequence would have its first token here. None if it does not fit."""
+        cost = self.cache.estimate_cost(sequence)
+        num_available_blocks = self.pool.num_free - self._num_reserved_blocks()
+        if cost.num_blocks > num_available_blocks or sequence.required_len > self.max_seq_len:
+            self.last_refused = sequence
             return None
-        ahead = self._flying_tokens + self._unsent_tokens + self._waiting_tokens
-        return ahead + tokens + STEP_COST * (len(self.running) + len(self.waiting))
+        num_tokens_ahead = self._num_in_flight_tokens + self._num_unscheduled_tokens + self._num_waiting_tokens
+        num_sequences = len(self.running) + len(self.waiting)
+        return num_tokens_ahead + cost.num_tokens + OVERHEAD_TOKENS * num_sequences
 
     def assign(self, sequence: Sequence) -> None:
-        self.waiting[sequence] = None
-        blocks, tokens = sequence.pending_cost = self.cache.cost(sequence)
-        self._waiting_blocks += blocks
-        self._waiting_tokens += tokens
-        self._may_have_suspects |= sequence.is_isolated  # it gets strikes only between two groups
+        cost = self.cache.estimate_cost(sequence)
+        self.waiting[sequence] = cost
+        self._num_waiting_blocks += cost.num_blocks
+        self._num_waiting_tokens += cost.num_tokens
+        if sequence.is_isolated:  # A crash count rises only while its sequence is between two groups.
+            self._may_have_isolated = True
         self.free_slots -= 1
-        self.changed = True
+        self.needs_scheduling = True
 
     def remove(self, sequence: Sequence) -> None:
-        """Its blocks are free at once: whoever takes them writes in a later step than any that it is still in."""
+        """The sequence's blocks are free at once: their next owner writes in a later step than any in flight."""
         if sequence in self.waiting:
-            self._end_wait(sequence)
+            self._remove_waiting(sequence)
         else:
             del self.running[sequence.id]
-            self._leaves.append(sequence.id)
+            self._removed_ids.append(sequence.id)
             self.cache.release(sequence)
-            sequence.fast_schedule_until = 0  # a step that is being filled may yet come to it
+            sequence.fast_schedule_until = 0  # _schedule_running may yet come to a sequence that it has preempted.
         self.free_slots += 1
-        self.changed, self.refused = True, None
-
-    def steps(self, now: float) -> Iterator[Step]:
-        """As many as there is work and room in flight for."""
-        self.changed, self.refused = False, None
-        while len(self._flights) < STEPS_IN_FLIGHT and (step := self.schedule(now)):
-            yield step
+        self.needs_scheduling = True
+        self.last_refused = None
 
     def update_from_result(self, result: StepResult, now: float) -> None:
-        """The oldest step in flight is done."""
-        flight = self._flights.popleft()
-        self._flying_tokens -= flight.tokens
-        if flight.drafts:
-            settle_drafts(flight, self.running, result)
-        pace = (now - max(flight.sent, self._last_result)) / (flight.tokens + STEP_COST)
-        self.seconds_per_token = 0.9 * (self.seconds_per_token or pace) + 0.1 * pace
-        self._last_result, self.changed = now, True
+        """Retire the oldest step in flight. The caller appends the sampled tokens."""
+        step = self._steps_in_flight.popleft()
+        self._num_in_flight_tokens -= step.num_tokens
+        if step.max_draft_tokens:
+            roll_back_rejected_drafts(step, self.running, result)
+        start_time = max(step.sent_time, self._last_result_time)
+        latest = (now - start_time) / (step.num_tokens + OVERHEAD_TOKENS)
+        earlier = self.seconds_per_token or latest
+        self.seconds_per_token = STEP_TIME_DECAY * earlier + (1 - STEP_TIME_DECAY) * latest
+        self._last_result_time = now
+        self.needs_scheduling = True
 
-    def extend(self, sequence: Sequence, token: int) -> None:
-        length = len(sequence.tokens)
-        if length % BLOCK_SIZE == 0:
-            self.cache.cache_full_blocks(sequence, length)
-        sequence.tokens.append(token)
-        sequence.crash_count, sequence.numerics_id = 0, self.numerics_id
-        sequence.fast_append_until = self._next_decision(sequence, length + 1)
+    def append_token(self, sequence: Sequence, token_id: int) -> None:
+        """Append a sampled token that lies outside the sequence's fast path."""
+        seq_len = len(sequence.token_ids)
+        if seq_len % BLOCK_SIZE == 0:
+            self.cache.cache_full_blocks(sequence, seq_len)
+        sequence.token_ids.append(token_id)
+        sequence.crash_count = 0
+        sequence.numerics_id = self.numerics_id
+        sequence.fast_append_until = self._fast_path_end(sequence, seq_len + 1)
 
-    def in_flight(self) -> set[Sequence]:
-        return {self.running[each] for flight in self._flights for each in flight.sequences if each in self.running}
+    def sequences_in_flight(self) -> list[Sequence]:
+        sequence_ids = set()
+        for step in self._steps_in_flight:
+            sequence_ids.update(step.sequence_ids)
+        return [sequence for sequence in self.running.values() if sequence.id in sequence_ids]
 
-    def reset_cache(self) -> int:
+    def reset_prefix_cache(self) -> int:
+        """Returns how many blocks were cached."""
         for sequence in self.running.values():
-            sequence.cacheable = False  # all that it computes from here on depends on what is being forgotten
-        self.changed = True
+            sequence.cacheable = False  # All that the sequence computes from here on depends on the forgotten blocks.
+        self.needs_scheduling = True
         return self.cache.reset_hashes()
 
+    def next_steps(self, now: float) -> Iterator[Step]:
+        """Schedule steps until the work runs out or MAX_STEPS_IN_FLIGHT are in flight."""
+        self.needs_scheduling = False
+        self.last_refused = None
+        while len(self._steps_in_flight) < MAX_STEPS_IN_FLIGHT:
+            step = self.schedule(now)
+            if step is None:
+                return
+            yield step
+
     def schedule(self, now: float) -> Step | None:
-        if self._flights and self._flights[0].alone:
+        """Build the batch of the next step. None if nothing can be computed before another result is in."""
+        if self._steps_in_flight and self._steps_in_flight[0].is_isolated:
             return None
-        plan, suspect = ScheduledStep(self.capacity.max_batch_tokens, now), self._suspect()
-        if suspect and self._flights:
+        step = ScheduledStep(token_budget=self.capacity.max_batch_tokens, sent_time=now)
+        isolated = self._find_isolated()
+        if isolated is None:
+            self._schedule_running(step)
+            if self.waiting:
+                self._schedule_waiting(step)
+            self._count_unscheduled_tokens()
+        elif not self._steps_in_flight:
+            self._schedule_isolated(isolated, step)
+        if not step.sequence_ids:
             return None
-        if suspect:
-            plan.alone = True
-            if suspect in self.waiting:
-                while not self._join(suspect, plan):
-                    self._preempt()
-            else:
-                self._advance(suspect, plan)
-        else:
-            self._schedule_running(plan)
-        if not plan.sequences:
-            return None
-        plan.tokens = self.capacity.max_batch_tokens - plan.budget
-        if plan.tokens < self.capacity.draft_rows and not plan.alone:
-            allow_drafts(plan, self.running, self.capacity, self.pool, len(self.running) + self._waiting_blocks)
-        self._flights.append(plan)
-        self._flying_tokens += plan.tokens
-        leaves, self._leaves = self._leaves, []
-        return plan.step(next(self._numbers), leaves, self.cache)
 
-    def _suspect(self) -> Sequence | None:
-        if self._may_have_suspects:
-            for sequence in itertools.chain(self.running.values(), self.waiting):
-                if sequence.is_isolated:
-                    return sequence
-        self._may_have_suspects = False
-        return None
+        step.num_tokens = self.capacity.max_batch_tokens - step.token_budget
+        if step.num_tokens < self.capacity.draft_rows and not step.is_isolated:
+            schedule_draft_tokens(step, self.running, self.capacity, self.pool, self._num_reserved_blocks())
+        self._steps_in_flight.append(step)
+        self._num_in_flight_tokens += step.num_tokens
+        removed_ids = self._removed_ids
+        self._removed_ids = []
+        return step.to_message(next(self._step_numbers), removed_ids, self.cache)
 
-    def _schedule_running(self, plan: ScheduledStep) -> None:
-        # Nothing joins until every earlier prompt is sent or cut for a snapshot. So without states only the youngest
-        # can be in mid-prompt, and the order of age puts running streams first.
-        order = list(self.running.values())
-        if self.cache.states:
-            order.sort(key=lambda sequence: sequence.unsent > 1)
-        add_row, add_count = plan.sequences.append, plan.counts.append
-        for sequence in order:
-            if not plan.budget:
+    def _schedule_running(self, step: ScheduledStep) -> None:
+        # No sequence is admitted until every earlier prefill is scheduled, or cut for a snapshot. So without a state
+        # cache only the youngest can be in prefill, and the order of admission already puts the decodes first.
+        sequences = list(self.running.values())
+        if self.cache.state_cache:
+            sequences.sort(key=lambda sequence: sequence.num_unscheduled_tokens > 1)
+        append_sequence_id = step.sequence_ids.append
+        append_num_tokens = step.num_scheduled_tokens.append
+        for sequence in sequences:
+            if not step.token_budget:
                 break
             if sequence.num_computed_tokens < sequence.fast_schedule_until:
                 sequence.num_computed_tokens += 1
-                plan.budget -= 1
-                add_row(sequence.id)
-                add_count(1)
-            elif sequence.id in self.running:
-                self._advance(sequence, plan)
-        if self.waiting:
-            self._schedule_waiting(plan)
-        in_prompt = itertools.islice(reversed(self.running.values()), None if self.cache.states else 1)
-        self._unsent_tokens = sum([sequence.unsent for sequence in in_prompt])
+                step.token_budget -= 1
+                append_sequence_id(sequence.id)
+                append_num_tokens(1)
+            elif sequence.id in self.running:  # An earlier sequence may have preempted this one.
+                self._schedule_sequence(sequence, step)
 
-    def _schedule_waiting(self, plan: ScheduledStep) -> None:
-        carried, grammar = 0, None
+    def _schedule_waiting(self, step: ScheduledStep) -> None:
+        num_new_tokens = 0
+        step_grammar = None  # A worker compiles a grammar between two steps, so a step brings only one.
         for sequence in sorted(self.waiting, key=attrgetter("queue_key")):
-            if not plan.budget or carried >= JOIN_TOKENS or self.preempted:
+            if not step.token_budget or num_new_tokens >= MAX_NEW_SEQUENCE_TOKENS or self.preempted:
                 break
-            grammar = grammar or sequence.grammar  # a worker compiles it between two steps, so one at a time
-            if sequence.grammar not in (None, grammar) or not self._join(sequence, plan):
+            if not step_grammar:
+                step_grammar = sequence.grammar
+            if sequence.grammar not in (None, step_grammar):
                 break
-            carried += len(sequence.tokens)
+            if not self._admit(sequence, step):
+                break
+            num_new_tokens += len(sequence.token_ids)
 
-    def _advance(self, sequence: Sequence, plan: ScheduledStep) -> None:
-        known = len(sequence.tokens) - sequence.num_computed_tokens
-        if known <= 0 and not sequence.max_len > sequence.num_computed_tokens + 1 < self.max_seq_len:
-            return  # its last token, or the last that fits here, is in flight
-        count = min(known, plan.budget) if known > 1 else 1  # past what is known, the worker feeds its own token back
-        if sequence.num_computed_tokens + count > len(sequence.block_table) * BLOCK_SIZE:
-            if not self.pool.free and any(sequence.id in flight.drafts for flight in self._flights):
-                return  # it may need no block, once its drafts are settled
-            while not self.pool.free:
-                if self._preempt() is sequence:
-                    return
-            plan.grow(sequence, self.pool.allocate())
-        if self.cache.states and sequence.cacheable:
-            count = self.cache.states.advance(sequence, count)
-        sequence.num_computed_tokens += count
-        plan.budget -= count
-        plan.sequences.append(sequence.id)
-        plan.counts.append(count)
-        if known > 0:  # a worker writes every step's KV, in order, so sent is as good as computed
-            self.cache.cache_full_blocks(sequence, sequence.num_computed_tokens)
-        if (
-            known <= count and not self.capacity.max_draft_tokens
-        ):  # its prompt is sent, and no result will take a position back
-            sequence.fast_schedule_until = self._next_decision(sequence, sequence.num_computed_tokens)
+    def _find_isolated(self) -> Sequence | None:
+        if self._may_have_isolated:
+            for sequence in itertools.chain(self.running.values(), self.waiting):
+                if sequence.is_isolated:
+                    return sequence
+        self._may_have_isolated = False
+        return None
 
-    def _next_decision(self, sequence: Sequence, tokens: int) -> int:
-        """The count, from that many tokens on, at which a block is full or the sequence is about to end."""
-        return min(blocks_for(tokens) * BLOCK_SIZE, sequence.max_len - 1, self.max_seq_len - 1)
+    def _schedule_isolated(self, sequence: Sequence, step: ScheduledStep) -> None:
+        """Give the sequence a step of its own, so that a further crash counts against no other."""
+        step.is_isolated = True
+        if sequence in self.waiting:
+            while not self._admit(sequence, step):
+                self._preempt()
+        else:
+            self._schedule_sequence(sequence, step)
 
-    def _join(self, sequence: Sequence, plan: ScheduledStep) -> bool:
-        if (sequence.embeds and len(sequence.tokens) > plan.budget) or not self.cache.admit(sequence):
+    def _admit(self, sequence: Sequence, step: ScheduledStep) -> bool:
+        """Move a waiting sequence to the running ones and schedule its first chunk. False if it must wait."""
+        if sequence.is_embedding and len(sequence.token_ids) > step.token_budget:
             return False
-        self._end_wait(sequence)
-        sequence.id, sequence.prompt_scores = next(self._ids), []
-        sequence.fast_schedule_until = sequence.fast_append_until = 0
-        if sequence.cached_tokens is None:
+        if not self.cache.admit(sequence):
+            return False
+        self._remove_waiting(sequence)
+        sequence.id = next(self._sequence_ids)
+        sequence.prompt_logprobs = []
+        sequence.fast_schedule_until = 0
+        sequence.fast_append_until = 0
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = min(sequence.num_computed_tokens, sequence.num_prompt_tokens)
             self.started.append(sequence)
-            sequence.cached_tokens = min(sequence.num_computed_tokens, sequence.prompt_length)
         self.running[sequence.id] = sequence
-        plan.joins.append(sequence.join())
-        self._advance(sequence, plan)
+        step.new_sequences.append(sequence.to_new_sequence())
+        self._schedule_sequence(sequence, step)
         return True
 
-    def _end_wait(self, sequence: Sequence) -> None:
-        del self.waiting[sequence]
-        self._waiting_blocks -= sequence.pending_cost[0]
-        self._waiting_tokens -= sequence.pending_cost[1]
+    def _schedule_sequence(self, sequence: Sequence, step: ScheduledStep) -> None:
+        """Add a running sequence's next prefill chunk or decode to the step, if it can have one."""
+        start = sequence.num_computed_tokens
+        num_unscheduled = len(sequence.token_ids) - start
+        at_max_len = start + 1 >= sequence.max_len or start + 1 >= self.max_seq_len
+        if num_unscheduled <= 0 and at_max_len:
+            return  # The sequence's last token, or the last that fits in this group, is in flight.
+        # A decode need not wait for the last result, since the worker feeds the token that it sampled back itself.
+        num_tokens = min(num_unscheduled, step.token_budget) if num_unscheduled > 1 else 1
+        needs_block = start + num_tokens > len(sequence.block_table) * BLOCK_SIZE
+        if needs_block:
+            if not self.pool.num_free and not self._preempt_for(sequence):
+                return
+            step.append_block(sequence, self.pool.allocate())
+        if self.cache.state_cache and sequence.cacheable:
+            num_tokens = self.cache.state_cache.prepare_chunk(sequence, num_tokens)
+
+        end = start + num_tokens
+        sequence.num_computed_tokens = end
+        step.token_budget -= num_tokens
+        step.sequence_ids.append(sequence.id)
+        step.num_scheduled_tokens.append(num_tokens)
+        if num_unscheduled > 0:  # A worker writes every step's KV in order, so scheduled is as good as computed.
+            self.cache.cache_full_blocks(sequence, end)
+        # With speculative decoding a result may take positions back, so there is no fast path.
+        prefill_is_scheduled = num_unscheduled <= num_tokens
+        if prefill_is_scheduled and not self.capacity.max_draft_tokens:
+            sequence.fast_schedule_until = self._fast_path_end(sequence, end)
+
+    def _preempt_for(self, sequence: Sequence) -> bool:
+        """Preempt until a block is free for the sequence. False if it must wait, or is preempted itself."""
+        if any(sequence.id in step.max_draft_tokens for step in self._steps_in_flight):
+            return False  # The sequence may need no block once its rejected draft tokens are rolled back.
+        while not self.pool.num_free:
+            if self._preempt() is sequence:
+                return False
+        return True
 
     def _preempt(self) -> Sequence:
         youngest = next(reversed(self.running.values()))
         self.remove(youngest)
         self.preempted.append(youngest)
         return youngest
+
+    def _remove_waiting(self, sequence: Sequence) -> None:
+        cost = self.waiting.pop(sequence)
+        self._num_waiting_blocks -= cost.num_blocks
+        self._num_waiting_tokens -= cost.num_tokens
+
+    def _count_unscheduled_tokens(self) -> None:
+        max_num_prefills = None if self.cache.state_cache else 1  # See _schedule_running.
+        youngest = itertools.islice(reversed(self.running.values()), max_num_prefills)
+        self._num_unscheduled_tokens = sum([sequence.num_unscheduled_tokens for sequence in youngest])
+
+    def _num_reserved_blocks(self) -> int:
+        """The blocks of the waiting sequences, and the one that each running sequence may need soon."""
+        return self._num_waiting_blocks + len(self.running)
+
+    def _fast_path_end(self, sequence: Sequence, num_tokens: int) -> int:
+        """The first length from `num_tokens` on at which a block is full or the sequence is about to end."""
+        return min(num_blocks_for(num_tokens) * BLOCK_SIZE, sequence.max_len - 1, self.max_seq_len - 1)

@@ -1,4 +1,4 @@
-"""A step while it is being planned, and while it is in flight."""
+"""The scheduler's record of a step, while it is being built and while it is in flight."""
 
 from dataclasses import dataclass, field
 
@@ -9,35 +9,38 @@ from tokenbus_scheduler.sequence import Sequence
 
 @dataclass
 class ScheduledStep:
-    budget: int
-    sent: float = 0.0
-    tokens: int = 0
-    joins: list[NewSequence] = field(default_factory=list)
-    grown: list[int] = field(default_factory=list)
-    new_blocks: list[int] = field(default_factory=list)
-    sequences: list[int] = field(default_factory=list)
-    counts: list[int] = field(default_factory=list)
-    drafts: dict[int, int] = field(default_factory=dict)
-    alone: bool = False
+    """The lists and `max_draft_tokens` become the fields of the same names in `Step`."""
 
-    def grow(self, sequence: Sequence, block: int) -> None:
+    token_budget: int  # Tokens that the step can still take.
+    sent_time: float
+    num_tokens: int = 0  # Set once the step is complete. Draft tokens are not counted.
+    is_isolated: bool = False  # The step has one sequence, and no other step is in flight beside it.
+    new_sequences: list[NewSequence] = field(default_factory=list)
+    new_block_owners: list[int] = field(default_factory=list)
+    new_blocks: list[int] = field(default_factory=list)
+    sequence_ids: list[int] = field(default_factory=list)
+    num_scheduled_tokens: list[int] = field(default_factory=list)
+    max_draft_tokens: dict[int, int] = field(default_factory=dict)
+
+    def append_block(self, sequence: Sequence, block: int) -> None:
+        """Add a block to the sequence's block table, here and on the worker."""
         sequence.block_table.append(block)
-        self.grown.append(sequence.id)
+        self.new_block_owners.append(sequence.id)
         self.new_blocks.append(block)
 
-    def step(self, number: int, leaves: list[int], cache: PrefixCache) -> Step:
-        """Copies wait in the cache until here, so a plan that turns out empty loses none."""
-        swaps_out, swaps_in = cache.tiers.drain()
+    def to_message(self, number: int, removed_ids: list[int], cache: PrefixCache) -> Step:
+        """Swaps and state copies wait in the cache until this call, so a step that turns out empty loses none."""
+        swaps_out, swaps_in = cache.tiers.take_swaps()
         return Step(
             number=number,
-            removed_ids=leaves,
-            new_sequences=self.joins,
-            new_block_owners=self.grown,
+            removed_ids=removed_ids,
+            new_sequences=self.new_sequences,
+            new_block_owners=self.new_block_owners,
             new_blocks=self.new_blocks,
             swaps_out=swaps_out,
             swaps_in=swaps_in,
-            state_copies=cache.states.drain() if cache.states else [],
-            sequence_ids=self.sequences,
-            num_scheduled_tokens=self.counts,
-            max_draft_tokens=self.drafts,
+            state_copies=cache.state_cache.take_copies() if cache.state_cache else [],
+            sequence_ids=self.sequence_ids,
+            num_scheduled_tokens=self.num_scheduled_tokens,
+            max_draft_tokens=self.max_draft_tokens,
         )

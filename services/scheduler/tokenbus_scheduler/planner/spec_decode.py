@@ -1,4 +1,7 @@
-"""Room for drafts: a plan counts every drafted token as accepted, and its result takes back those that were not."""
+"""The scheduler's part in speculative decoding.
+
+A step counts every draft token as accepted, and its result takes back the positions of those that were not.
+"""
 
 from collections import Counter
 
@@ -6,34 +9,38 @@ from tokenbus_common.protocol.control import Capacity
 from tokenbus_common.protocol.steps import BLOCK_SIZE, StepResult
 from tokenbus_scheduler.kv_cache.block_pool import BlockPool
 from tokenbus_scheduler.planner.scheduled_step import ScheduledStep
-from tokenbus_scheduler.sequence import Sequence, blocks_for
+from tokenbus_scheduler.sequence import Sequence, num_blocks_for
 
 
-def allow_drafts(
-    plan: ScheduledStep, running: dict[int, Sequence], capacity: Capacity, pool: BlockPool, reserve: int
+def schedule_draft_tokens(
+    step: ScheduledStep, running: dict[int, Sequence], capacity: Capacity, pool: BlockPool, num_reserved_blocks: int
 ) -> None:
-    """Add allowances to a plan that is otherwise complete. They leave `reserve` blocks free."""
-    for sequence_id, count in zip(plan.sequences, plan.counts, strict=True):
+    """Allow draft tokens to the decodes of a step that is otherwise complete, leaving `num_reserved_blocks` free."""
+    max_seq_len = capacity.num_blocks * BLOCK_SIZE
+    for sequence_id, num_tokens in zip(step.sequence_ids, step.num_scheduled_tokens, strict=True):
         sequence = running[sequence_id]
-        if count > 1 or sequence.num_computed_tokens < len(sequence.tokens):
+        start = sequence.num_computed_tokens
+        is_prefill = num_tokens > 1 or start < len(sequence.token_ids)
+        if is_prefill:
             continue
+        num_spare_blocks = max(0, pool.num_free - num_reserved_blocks)
         end = min(
-            sequence.num_computed_tokens + capacity.max_draft_tokens,
-            min(sequence.max_len, capacity.num_blocks * BLOCK_SIZE) - 1,  # the last position yields one more token
-            (len(sequence.block_table) + max(0, pool.free - reserve)) * BLOCK_SIZE,
+            start + capacity.max_draft_tokens,
+            min(sequence.max_len, max_seq_len) - 1,  # The last position yields one more token.
+            (len(sequence.block_table) + num_spare_blocks) * BLOCK_SIZE,
         )
-        if end > sequence.num_computed_tokens:
-            for _ in range(blocks_for(end) - len(sequence.block_table)):
-                plan.grow(sequence, pool.allocate())
-            plan.drafts[sequence_id] = end - sequence.num_computed_tokens
+        if end > start:
+            for _ in range(num_blocks_for(end) - len(sequence.block_table)):
+                step.append_block(sequence, pool.allocate())
+            step.max_draft_tokens[sequence_id] = end - start
             sequence.num_computed_tokens = end
 
 
-def settle_drafts(plan: ScheduledStep, running: dict[int, Sequence], result: StepResult) -> None:
-    produced = Counter(result.sequence_ids)
-    for sequence_id, allowed in plan.drafts.items():
+def roll_back_rejected_drafts(step: ScheduledStep, running: dict[int, Sequence], result: StepResult) -> None:
+    num_sampled_tokens = Counter(result.sequence_ids)
+    for sequence_id, num_allowed in step.max_draft_tokens.items():
         if sequence := running.get(sequence_id):
-            accepted = max(0, produced[sequence_id] - 1)
-            sequence.num_computed_tokens -= allowed - accepted
-            sequence.drafted += result.num_draft_tokens.get(sequence_id, 0)
-            sequence.accepted += accepted
+            num_accepted = max(0, num_sampled_tokens[sequence_id] - 1)
+            sequence.num_computed_tokens -= num_allowed - num_accepted
+            sequence.num_draft_tokens += result.num_draft_tokens.get(sequence_id, 0)
+            sequence.num_accepted_tokens += num_accepted

@@ -1,0 +1,26 @@
+"""What the simulation can find. Any other exception is a mistake in the code that ran, and is not a finding."""
+
+from enum import Enum
+
+
+class Fault(Enum):
+    WRONG_TOKENS = "a request got other tokens than the model gives"
+    WRONG_TEXT = "a request got the right tokens with the wrong text"
+    WRONG_END = "a request ended in the wrong way"
+    OUTPUT_AFTER_END = "a request got output after its end"
+    NEVER_ENDS = "a request never ended"
+    LEAKED_REQUEST = "a service kept a request that had ended"
+    LEAKED_BLOCKS = "blocks or state slots stayed in use after the last request"
+    INVALID_STEP = "a step broke the protocol or the worker's capacity"
+    UNWRITTEN_MEMORY = "a step read a block or a state slot that no step had written"
+
+
+class ViolationError(Exception):
+    def __init__(self, fault: Fault, detail: str) -> None:
+        super().__init__(f"{fault.value}: {detail}")
+        self.fault = fault
+
+
+def require(condition: bool, fault: Fault, detail: str) -> None:
+    if not condition:
+        raise ViolationError(fault, detail)
