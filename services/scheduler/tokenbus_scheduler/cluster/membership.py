@@ -88,6 +88,10 @@ class Membership:
         if any(other.rank == new.rank for other in others):
             # Not final: the rank's holder may be this very process, whose old connection has not timed out yet.
             return Evict(reason=f"rank {new.rank} at {new.group} is taken")
+        for other in others:
+            if differences := _differing_settings(new, other):
+                reason = f"the ranks at {new.group} must have the same settings, but {'; '.join(differences)}"
+                return Evict(reason=reason, final=True)
         return None
 
     def _registrations(self, group_name: str) -> dict[str, RegisterRank]:
@@ -101,6 +105,17 @@ class Membership:
 
     def _update_max_seq_len(self) -> None:
         self.max_seq_len = max((group.max_seq_len for group in self.groups.values()), default=0)
+
+
+def _differing_settings(new: RegisterRank, other: RegisterRank) -> list[str]:
+    """A phrase for each flag in which two ranks differ, worded for the log of the new rank."""
+    differences = []
+    for flag in sorted(new.group_settings | other.group_settings):
+        new_value = new.group_settings.get(flag, "unset")
+        other_value = other.group_settings.get(flag, "unset")
+        if new_value != other_value:
+            differences.append(f"{flag} is {new_value} here and {other_value} at rank {other.rank}")
+    return differences
 
 
 def _common_capacity(capacities: list[Capacity]) -> Capacity:
