@@ -74,10 +74,11 @@ class Client:
 def random_clients(rng):
     """Clients whose prompts share prefixes. Some continue an earlier client's conversation, and one may be poisoned."""
     num_models = rng.choice([1, 1, 3])  # The base model, and maybe two adapters.
+    priorities = rng.choice([[0], [-1, 0, 0, 5]])
     prefixes = random_prefixes(rng)
     clients = []
     for _ in range(rng.randint(1, 10)):
-        clients.append(Client(first_turn(rng, rng.choice(prefixes), num_models)))
+        clients.append(Client(first_turn(rng, rng.choice(prefixes), num_models, rng.choice(priorities))))
     # The later turns run one by one, so that the blocks of the earlier turn may have been swapped out by then.
     for earlier in rng.choices(clients, k=rng.choice([0, 3, 6])):
         clients.append(Client(next_turn(rng, earlier.request), starts_after=clients[-1]))
@@ -98,11 +99,12 @@ def random_prefixes(rng):
     return prefixes
 
 
-def first_turn(rng, prefix, num_models):
+def first_turn(rng, prefix, num_models, priority):
     sampling = SamplingParams(
         max_tokens=rng.randint(1, 60),
         seed=rng.randrange(SEEDS_PER_ADAPTER * num_models),
         stop=rng.choice([[], [], ["b a", "ab a"], ["é"]]),
+        priority=priority,
     )
     suffix = rng.choices([1, 2], k=rng.choice([1, 1, 2, 16, 19]))
     return InferenceRequest(prompt=prefix + suffix, sampling=sampling)

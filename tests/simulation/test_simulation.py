@@ -12,6 +12,7 @@ from tokenbus_gateway.core import RequestTable
 from tokenbus_scheduler.kv_cache.block_pool import BlockPool
 from tokenbus_scheduler.kv_cache.offload import TieredBlockPool
 from tokenbus_scheduler.kv_cache.state_cache import StateCache
+from tokenbus_scheduler.planner.group import GroupScheduler
 from tokenbus_scheduler.sequence import Sequence
 
 SEED_NOTE = r"seed \d+ fails: python -m tests.simulation.world \d+ \d+"
@@ -20,7 +21,7 @@ SEED_NOTE = r"seed \d+ fails: python -m tests.simulation.world \d+ \d+"
 def test_every_request_ends_once_with_the_right_text_and_nothing_leaks():
     coverage = simulate(range(170))
     failures = {f"lost a {role}" for role in ("gateway", "tokenizer", "scheduler", "worker", "detokenizer")}
-    features = {"accepted a draft", "swapped in", "resumed from a snapshot", "reset the cache"}
+    features = {"accepted a draft", "swapped in", "resumed from a snapshot", "reset the cache", "preempted by priority"}
     outcomes = {"stop", "length", "cancelled", "internal"}
     assert set(coverage) == failures | features | outcomes
 
@@ -58,6 +59,17 @@ def resume_from_an_earlier_snapshot(self, sequence, hits, num_cached_blocks, adm
     admit(self, sequence, earlier_hits or hits, num_cached_blocks)
 
 
+def preempt_the_youngest(self):
+    youngest = next(reversed(self.running.values()))
+    self.remove(youngest)
+    self.preempted.append(youngest)
+    return youngest
+
+
+def schedule_without_priorities(self):
+    return sorted(self.running.values(), key=lambda sequence: sequence.num_unscheduled_tokens > 1)
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "bug", "fault", "detail"),
     [
@@ -69,6 +81,9 @@ def resume_from_an_earlier_snapshot(self, sequence, hits, num_cached_blocks, adm
         (BlockPool, "release", leak_the_last_block, Fault.LEAKED_BLOCKS, "on the device"),
         (TieredBlockPool, "_swap_out", swap_out_without_a_copy, Fault.UNWRITTEN_MEMORY, "a host block"),
         (StateCache, "admit", resume_from_an_earlier_snapshot, Fault.WRONG_TOKENS, ""),
+        (GroupScheduler, "_preempt", preempt_the_youngest, Fault.WRONG_VICTIM, ""),
+        # A victim that is older than the sequence which preempts it is in the step already.
+        (GroupScheduler, "_running_in_order", schedule_without_priorities, Fault.INVALID_STEP, "does not hold"),
     ],
 )
 def test_a_planted_bug_is_found_for_its_own_reason(monkeypatch, owner, name, bug, fault, detail):

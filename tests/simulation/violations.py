@@ -11,6 +11,7 @@ class Fault(Enum):
     NEVER_ENDS = "a request never ended"
     LEAKED_REQUEST = "a service kept a request that had ended"
     LEAKED_BLOCKS = "blocks or state slots stayed in use after the last request"
+    WRONG_VICTIM = "a sequence was preempted while a less urgent one ran on"
     INVALID_STEP = "a step broke the protocol or the worker's capacity"
     UNWRITTEN_MEMORY = "a step read a block or a state slot that no step had written"
 

@@ -20,6 +20,7 @@ from tokenbus_common.logs import configure_logging
 from tokenbus_common.protocol.codec import decode, encode
 from tokenbus_common.protocol.control import HUB, PROTOCOL, Capacity, Evict, Hello, MemberInfo, MemberLeft
 from tokenbus_common.protocol.operator import ResetCache
+from tokenbus_common.protocol.scheduling import MetricEvent
 from tokenbus_common.settings import GatewaySettings, ProcessSettings
 from tokenbus_detokenizer.core import Detokenizer
 from tokenbus_gateway.core import RequestTable
@@ -35,6 +36,7 @@ CRASH_PROBABILITY = 0.7  # That a failure ends the process, and does not merely 
 NOTICE_PROBABILITY = 0.3  # That the hub notices a broken connection when it looks at one.
 CANCEL_PROBABILITY = 0.004
 CONNECTIONS_PER_HUB_EVENT = 3
+GATEWAY_SETTINGS = GatewaySettings(allow_priority=True)
 
 
 @dataclass(eq=False)
@@ -101,7 +103,7 @@ class World:
 
     def random_processes(self):
         new_cores = {
-            "gateway": lambda: RequestTable(GatewaySettings(), random.Random(self.rng.random()), self.now),
+            "gateway": lambda: RequestTable(GATEWAY_SETTINGS, random.Random(self.rng.random()), self.now),
             "tokenizer": FakeTokenizer,
             "detokenizer": lambda: Detokenizer(lambda _: FakeTokenBytes()),
         }
@@ -183,7 +185,28 @@ class World:
                 self.connections.remove(connection)
                 if self.admitted.pop(connection.member_id, None):
                     self.publish(self.scheduler.receive(connection.member_id, MemberLeft(reason="lost"), self.now))
-        self.publish(self.scheduler.tick(self.now))
+        self.tick_scheduler()
+
+    def tick_scheduler(self):
+        groups = [group for group in self.scheduler.membership.groups.values() if group.needs_scheduling]
+        running_before = [list(group.running.values()) for group in groups]
+        outbox = self.scheduler.tick(self.now)
+        events = [message for _, message in outbox if isinstance(message, MetricEvent)]
+        preempted_attempts = {event.attempt for event in events if event.event == "preempted"}
+        if preempted_attempts:
+            for running in running_before:
+                self.check_preemption(running, preempted_attempts)
+        self.publish(outbox)
+
+    def check_preemption(self, running, preempted_attempts):
+        """`running` has a group's sequences from before the tick, in the order of their admission."""
+        victims = [sequence for sequence in running if sequence.attempt in preempted_attempts]
+        spared = [sequence for sequence in running if sequence not in victims]
+        for victim, other in itertools.product(victims, spared):
+            is_in_order = victim.sampling.priority >= other.sampling.priority
+            require(is_in_order, Fault.WRONG_VICTIM, f"priority {other.sampling.priority} was spared")
+            if running.index(victim) < running.index(other):
+                self.coverage["preempted by priority"] += 1
 
     def route(self, connection, receiver, message):
         if isinstance(message, Hello):

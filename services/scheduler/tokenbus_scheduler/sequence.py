@@ -51,6 +51,7 @@ class Sequence:
         "output_snapshot_hash",
         "output_started",
         "parser_config",
+        "priority",
         "prompt_logprobs",
         "queue_key",
         "recovery_timeout",
@@ -76,7 +77,8 @@ class Sequence:
         self.recovery_timeout = submit.recovery_timeout
         self.num_prompt_tokens = len(submit.prompt_token_ids)
         self.max_len = _max_len(submit, model)
-        self.queue_key: QueueKey = (submit.sampling.priority, arrival_index)
+        self.priority = submit.sampling.priority  # The lower, the more urgent.
+        self.queue_key: QueueKey = (self.priority, arrival_index)
         self.arrival_time = now
         # An embedding's tokens all attend to each other, so they are computed in one step and never cached.
         self.is_embedding = model.is_embedding_model

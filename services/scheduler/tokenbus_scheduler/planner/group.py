@@ -48,6 +48,7 @@ class GroupScheduler:
         self._sequence_ids = itertools.count()
         self._step_numbers = itertools.count()
         self._may_have_isolated = False
+        self._num_prioritized = 0  # Sequences with a priority other than 0. Without any, no step sorts by priority.
 
         # The group's speed and the work ahead of a new sequence, for placement.
         self.seconds_per_token: float | None = None
@@ -75,6 +76,8 @@ class GroupScheduler:
         self._num_waiting_tokens += cost.num_tokens
         if sequence.is_isolated:  # A crash count rises only while its sequence is between two groups.
             self._may_have_isolated = True
+        if sequence.priority:
+            self._num_prioritized += 1
         self.free_slots -= 1
         self.needs_scheduling = True
 
@@ -87,6 +90,8 @@ class GroupScheduler:
             self._removed_ids.append(sequence.id)
             self.cache.release(sequence)
             sequence.fast_schedule_until = 0  # _schedule_running may yet come to a sequence that it has preempted.
+        if sequence.priority:
+            self._num_prioritized -= 1
         self.free_slots += 1
         self.needs_scheduling = True
         self.last_refused = None
@@ -163,14 +168,9 @@ class GroupScheduler:
         return step.to_message(next(self._step_numbers), removed_ids, self.cache)
 
     def _schedule_running(self, step: ScheduledStep) -> None:
-        # No sequence is admitted until every earlier prefill is scheduled, or cut for a snapshot. So without a state
-        # cache only the youngest can be in prefill, and the order of admission already puts the decodes first.
-        sequences = list(self.running.values())
-        if self.cache.state_cache:
-            sequences.sort(key=lambda sequence: sequence.num_unscheduled_tokens > 1)
         append_sequence_id = step.sequence_ids.append
         append_num_tokens = step.num_scheduled_tokens.append
-        for sequence in sequences:
+        for sequence in self._running_in_order():
             if not step.token_budget:
                 break
             if sequence.num_computed_tokens < sequence.fast_schedule_until:
@@ -180,6 +180,20 @@ class GroupScheduler:
                 append_num_tokens(1)
             elif sequence.id in self.running:  # An earlier sequence may have preempted this one.
                 self._schedule_sequence(sequence, step)
+
+    def _running_in_order(self) -> list[Sequence]:
+        """Decodes before prefills, and each by priority, then by admission.
+
+        Only a decode preempts, and its victim is never ahead of it in this order. So no victim is in the step already.
+        """
+        sequences = list(self.running.values())
+        if self._num_prioritized:
+            sequences.sort(key=attrgetter("priority"))
+        # No sequence is admitted until every earlier prefill is scheduled, or cut for a snapshot. So without a state
+        # cache only the youngest can be in prefill, and the order of admission already puts the decodes first.
+        if self._num_prioritized or self.cache.state_cache:
+            sequences.sort(key=lambda sequence: sequence.num_unscheduled_tokens > 1)
+        return sequences
 
     def _schedule_waiting(self, step: ScheduledStep) -> None:
         num_new_tokens = 0
@@ -270,10 +284,12 @@ class GroupScheduler:
         return True
 
     def _preempt(self) -> Sequence:
-        youngest = next(reversed(self.running.values()))
-        self.remove(youngest)
-        self.preempted.append(youngest)
-        return youngest
+        """Preempt the youngest of the sequences with the highest priority number, which are the least urgent."""
+        youngest_first = reversed(self.running.values())
+        victim = max(youngest_first, key=attrgetter("priority")) if self._num_prioritized else next(youngest_first)
+        self.remove(victim)
+        self.preempted.append(victim)
+        return victim
 
     def _remove_waiting(self, sequence: Sequence) -> None:
         cost = self.waiting.pop(sequence)
@@ -281,7 +297,7 @@ class GroupScheduler:
         self._num_waiting_tokens -= cost.num_tokens
 
     def _count_unscheduled_tokens(self) -> None:
-        max_num_prefills = None if self.cache.state_cache else 1  # See _schedule_running.
+        max_num_prefills = None if self.cache.state_cache else 1  # See _running_in_order.
         youngest = itertools.islice(reversed(self.running.values()), max_num_prefills)
         self._num_unscheduled_tokens = sum([sequence.num_unscheduled_tokens for sequence in youngest])
 
