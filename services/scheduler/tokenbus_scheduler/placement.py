@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 
 from tokenbus_scheduler.planner.group import GroupScheduler
+from tokenbus_scheduler.planner.step_time import fastest_step_time
 from tokenbus_scheduler.sequence import Sequence
 
 
@@ -12,17 +13,22 @@ def best_group(sequence: Sequence, groups: Collection[GroupScheduler]) -> GroupS
     candidates = [group for group in groups if group.free_slots and group.last_refused is not sequence]
     if not candidates:
         return None
-    # A group that has run no step yet is taken to be as fast as the fastest.
-    measured = [group.seconds_per_token for group in groups if group.seconds_per_token]
-    default_seconds_per_token = min(measured, default=1.0)
+    if len(candidates) == 1:  # The usual case under load: the group in which a sequence has just ended.
+        (group,) = candidates
+        return group if group.prefill_cost(sequence) else None
 
+    fastest = None
     best = None
     lowest_cost = (True, math.inf)
     for group in candidates:
-        num_tokens = group.placement_cost(sequence)
-        if num_tokens is None:
+        prefill_cost = group.prefill_cost(sequence)
+        if prefill_cost is None:
             continue
-        seconds = num_tokens * (group.seconds_per_token or default_seconds_per_token)
+        step_time = group.step_time.fit()
+        if step_time is None:
+            fastest = fastest or fastest_step_time(other.step_time for other in groups)
+            step_time = group.step_time.assume(fastest)
+        seconds = group.placement_cost(prefill_cost, step_time)
         # Other numerics could change the rest of the text, which counts for more than any delay.
         changes_numerics = sequence.numerics_id not in (None, group.numerics_id)
         cost = (changes_numerics, seconds)

@@ -14,12 +14,12 @@ from tokenbus_common.protocol.steps import BLOCK_SIZE, Step, StepResult
 from tokenbus_scheduler.kv_cache.prefix_cache import PrefillCost, PrefixCache
 from tokenbus_scheduler.planner.scheduled_step import ScheduledStep
 from tokenbus_scheduler.planner.spec_decode import roll_back_rejected_drafts, schedule_draft_tokens
+from tokenbus_scheduler.planner.step_time import StepTime, StepTimeModel
 from tokenbus_scheduler.sequence import Sequence, num_blocks_for
 
 MAX_STEPS_IN_FLIGHT = 2
 MAX_NEW_SEQUENCE_TOKENS = 1 << 20  # A step admits no more once its new sequences are this long, which bounds its size.
-OVERHEAD_TOKENS = 16  # What a step, or a sequence that shares it, costs in prefill tokens. Only for comparing groups.
-STEP_TIME_DECAY = 0.9
+SHARING_COST_TOKENS = 16  # What placement charges, in prefill tokens, for each sequence that a group already has.
 
 
 class GroupScheduler:
@@ -51,23 +51,30 @@ class GroupScheduler:
         self._num_prioritized = 0  # Sequences with a priority other than 0. Without any, no step sorts by priority.
 
         # The group's speed and the work ahead of a new sequence, for placement.
-        self.seconds_per_token: float | None = None
+        self.step_time = StepTimeModel()
         self._last_result_time = 0.0
         self._num_in_flight_tokens = 0
         self._num_unscheduled_tokens = 0
         self._num_waiting_tokens = 0
         self._num_waiting_blocks = 0
 
-    def placement_cost(self, sequence: Sequence) -> int | None:
-        """The work, in tokens, until the sequence would have its first token here. None if it does not fit."""
+    def prefill_cost(self, sequence: Sequence) -> PrefillCost | None:
+        """What the sequence would need here. None if it does not fit."""
         cost = self.cache.estimate_cost(sequence)
         num_available_blocks = self.pool.num_free - self._num_reserved_blocks()
         if cost.num_blocks > num_available_blocks or sequence.required_len > self.max_seq_len:
             self.last_refused = sequence
             return None
-        num_tokens_ahead = self._num_in_flight_tokens + self._num_unscheduled_tokens + self._num_waiting_tokens
+        return cost
+
+    def placement_cost(self, cost: PrefillCost, step_time: StepTime) -> float:
+        """The seconds until a new sequence with this prefill would have its first token here."""
+        num_prefill_tokens = self._num_unscheduled_tokens + self._num_waiting_tokens + cost.num_tokens
+        num_prefill_steps = 1 + (num_prefill_tokens - 1) // self.capacity.max_batch_tokens
+        num_steps = len(self._steps_in_flight) + num_prefill_steps
         num_sequences = len(self.running) + len(self.waiting)
-        return num_tokens_ahead + cost.num_tokens + OVERHEAD_TOKENS * num_sequences
+        num_tokens = self._num_in_flight_tokens + num_prefill_tokens + SHARING_COST_TOKENS * num_sequences
+        return step_time.seconds_per_step * num_steps + step_time.seconds_per_token * num_tokens
 
     def assign(self, sequence: Sequence) -> None:
         cost = self.cache.estimate_cost(sequence)
@@ -103,9 +110,7 @@ class GroupScheduler:
         if step.max_draft_tokens:
             roll_back_rejected_drafts(step, self.running, result)
         start_time = max(step.sent_time, self._last_result_time)
-        latest = (now - start_time) / (step.num_tokens + OVERHEAD_TOKENS)
-        earlier = self.seconds_per_token or latest
-        self.seconds_per_token = STEP_TIME_DECAY * earlier + (1 - STEP_TIME_DECAY) * latest
+        self.step_time.record(step.num_tokens, now - start_time)
         self._last_result_time = now
         self.needs_scheduling = True
 
