@@ -19,6 +19,7 @@ class Client:
 
     request: InferenceRequest
     starts_after: "Client | None" = None
+    overtakes: "Client | None" = None  # A less urgent client, whose first token this one waits for.
     is_poisoned: bool = False
     token_ids: list[int] = field(default_factory=list)
     text: str = ""
@@ -30,6 +31,8 @@ class Client:
     def is_active(self):
         if self.outcome:
             return False
+        if self.overtakes:
+            return bool(self.overtakes.token_ids or self.overtakes.outcome)
         return self.starts_after is None or self.starts_after.outcome is not None
 
     def send(self, gateway, now):
@@ -74,11 +77,14 @@ class Client:
 def random_clients(rng):
     """Clients whose prompts share prefixes. Some continue an earlier client's conversation, and one may be poisoned."""
     num_models = rng.choice([1, 1, 3])  # The base model, and maybe two adapters.
-    priorities = rng.choice([[0], [-1, 0, 0, 5]])
+    priorities = rng.choice([[0], [-1, 0, 1, 5]])
     prefixes = random_prefixes(rng)
     clients = []
     for _ in range(rng.randint(1, 10)):
-        clients.append(Client(first_turn(rng, rng.choice(prefixes), num_models, rng.choice(priorities))))
+        priority = rng.choice(priorities)
+        request = first_turn(rng, rng.choice(prefixes), num_models, priority)
+        less_urgent = [client for client in clients if client.request.sampling.priority > priority]
+        clients.append(Client(request, overtakes=less_urgent[-1] if less_urgent else None))
     # The later turns run one by one, so that the blocks of the earlier turn may have been swapped out by then.
     for earlier in rng.choices(clients, k=rng.choice([0, 3, 6])):
         clients.append(Client(next_turn(rng, earlier.request), starts_after=clients[-1]))
