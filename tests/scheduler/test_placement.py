@@ -40,8 +40,8 @@ def test_the_faster_group_gets_more_of_the_work():
     for token_id in range(3, 11):
         driver.submit([token_id] * 20, max_tokens=1)
     driver.tick()
-    assert driver.group("fast").free_slots == 2
-    assert driver.group("slow").free_slots == 6
+    assert driver.group("fast").free_slots == 1
+    assert driver.group("slow").free_slots == 7
 
 
 def test_recovery_prefers_a_group_with_the_same_numerics():

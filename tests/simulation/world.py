@@ -276,6 +276,7 @@ class World:
 
     def check_for_leaks(self):
         require(not self.scheduler.sequences, Fault.LEAKED_REQUEST, "the scheduler")
+        require(not self.scheduler.sequences.queue.num_bytes, Fault.LEAKED_REQUEST, "the waiting queue's bytes")
         for gateway in self.cores("gateway"):
             require(not gateway.requests, Fault.LEAKED_REQUEST, "a gateway")
         for detokenizer in self.cores("detokenizer"):

@@ -25,16 +25,19 @@ from tokenbus_scheduler.sequence_table import SequenceTable
 from tokenbus_scheduler.step_results import process_result
 
 STATUS_INTERVAL_SECONDS = 0.25  # Between two ClusterStatus messages that differ only in load.
+MAX_WAITING_BYTES = 2 << 30  # Of memory, for queued and parked sequences: about 44 million tokens.
+RESUMED_STREAM_HEADROOM = 2  # A scheduler that has restarted must also queue all the streams that were running.
 
 
 class Scheduler(Core):
     """`welcome` is what every member is told when it joins, and `own_info` is the scheduler's entry in the status."""
 
-    def __init__(self, welcome: Welcome, own_info: MemberInfo) -> None:
+    def __init__(self, welcome: Welcome, own_info: MemberInfo, max_waiting_bytes: int = MAX_WAITING_BYTES) -> None:
         self.membership = Membership(welcome.model.weights_digest)
         self.sequences = SequenceTable(on_empty=self._send_status_at_next_tick)
         self._welcome = welcome
         self._own_info = own_info
+        self._max_waiting_bytes = max_waiting_bytes
         self._arrival_indices = itertools.count()
         self._next_status_time = math.inf
         # Unlike membership.max_seq_len, this counts groups that are lost and may yet come back.
@@ -100,6 +103,9 @@ class Scheduler(Core):
                 f"and the KV cache holds {self._max_seq_len}"
             )
             return _refuse(submit, "invalid_request", cause)
+        max_bytes = self._max_waiting_bytes if is_new else RESUMED_STREAM_HEADROOM * self._max_waiting_bytes
+        if self.sequences.queue.num_bytes + sequence.num_bytes() > max_bytes:
+            return _refuse(submit, "overloaded", f"the waiting queue would pass its limit of {max_bytes} bytes")
         self.sequences.add(sequence)
         return [(route.gateway, Accepted(attempt=route.attempt, num_prompt_tokens=sequence.num_prompt_tokens))]
 

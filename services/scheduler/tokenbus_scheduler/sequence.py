@@ -5,6 +5,7 @@ import sys
 from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.protocol.output import StartOutput
 from tokenbus_common.protocol.records import Logprobs
+from tokenbus_common.protocol.request import SamplingParams
 from tokenbus_common.protocol.scheduling import Submit
 from tokenbus_common.protocol.steps import BLOCK_SIZE, NewSequence
 from tokenbus_common.tracing import Span
@@ -13,6 +14,12 @@ from tokenbus_scheduler.block_hash import BlockHash, extend_block_hashes, root_h
 # After one crash a sequence is still batched with others, since most workers die of other causes than a request.
 ISOLATE_AFTER_CRASHES = 2
 FAIL_AFTER_CRASHES = 4
+
+# Upper estimates of a waiting sequence's memory.
+BYTES_PER_SEQUENCE = 8 << 10
+BYTES_PER_TOKEN = 48  # A list entry, an integer object and a share of a block hash.
+BYTES_PER_ENTRY = 128  # In the logit bias, the stop tokens, the stop strings and the tool names.
+BYTES_PER_CHARACTER = 8  # The widest code point, and the UTF-8 that Python caches beside it.
 
 QueueKey = tuple[int, int]  # (priority, arrival index). The lowest leaves the queue first.
 
@@ -27,6 +34,7 @@ class Sequence:
     # Past 30 attributes, instances stop sharing their dictionaries' keys, which would slow every step.
     __slots__ = (
         "_block_hashes",
+        "_num_parameter_bytes",
         "_root_hash",
         "adapter_index",
         "arrival_time",
@@ -69,7 +77,7 @@ class Sequence:
         self.route = submit.route
         self.attempt = submit.route.attempt
         self.detokenizer = sys.intern(submit.route.detokenizer)  # Interned, as it is compared for every row.
-        self.sampling = submit.sampling
+        self.sampling = _without_structured_outputs(submit.sampling)
         self.stop_token_ids = submit.stop_token_ids
         self.grammar = submit.grammar
         self.parser_config = submit.parser_config
@@ -80,6 +88,7 @@ class Sequence:
         self.priority = submit.sampling.priority  # The lower, the more urgent.
         self.queue_key: QueueKey = (self.priority, arrival_index)
         self.arrival_time = now
+        self._num_parameter_bytes = _num_parameter_bytes(submit)
         # An embedding's tokens all attend to each other, so they are computed in one step and never cached.
         self.is_embedding = model.is_embedding_model
 
@@ -136,6 +145,10 @@ class Sequence:
         """Known tokens that no step has been sent for. Only a prefill has more than one."""
         return max(0, len(self.token_ids) - self.num_computed_tokens)
 
+    def num_bytes(self) -> int:
+        """The memory that the sequence holds while it waits."""
+        return self._num_parameter_bytes + BYTES_PER_TOKEN * len(self.token_ids)
+
     def block_hashes(self, num_tokens: int, first_block: int = 0) -> list[BlockHash]:
         """The hashes of the full blocks within the first `num_tokens` tokens, from `first_block` on."""
         num_blocks = num_tokens // BLOCK_SIZE
@@ -173,6 +186,22 @@ class Sequence:
             echo_token_ids=self.token_ids if self.echoes_prompt else [],
             prompt_logprobs=prompt_logprobs,
         )
+
+
+def _without_structured_outputs(sampling: SamplingParams) -> SamplingParams:
+    """The tokenizer has made a grammar of them. A parsed schema would take many times its size in memory."""
+    if sampling.structured_outputs is None:
+        return sampling
+    return sampling.model_copy(update={"structured_outputs": None})
+
+
+def _num_parameter_bytes(submit: Submit) -> int:
+    """The memory of everything in a sequence but its tokens."""
+    sampling = submit.sampling
+    strings = [*sampling.stop, *submit.parser_config.tool_names, submit.grammar or ""]
+    num_entries = len(strings) + len(sampling.logit_bias) + len(sampling.stop_token_ids) + len(submit.stop_token_ids)
+    num_characters = sum(map(len, strings))
+    return BYTES_PER_SEQUENCE + BYTES_PER_ENTRY * num_entries + BYTES_PER_CHARACTER * num_characters
 
 
 def _max_len(submit: Submit, model: ModelInfo) -> int:

@@ -45,6 +45,7 @@ class SequenceTable:
     def requeue(self, sequence: Sequence) -> None:
         """Take back a sequence whose group has removed it, or is lost."""
         del self._groups[sequence]
+        sequence.prompt_logprobs = []  # The next prefill computes them again.
         self.queue.add(sequence)
 
     def finish(self, sequence: Sequence) -> Outbox:
@@ -52,10 +53,11 @@ class SequenceTable:
         del self._by_attempt[sequence.attempt]
         self.load[sequence.route.gateway] -= 1
         self.load[sequence.detokenizer] -= 1
-        self.queue.discard(sequence)
         group = self._groups.pop(sequence, None)
         if group:
             group.remove(sequence)
+        else:
+            self.queue.discard(sequence)
         sequence.span.end(group=group.name if group else "", cached_tokens=sequence.num_cached_tokens or 0)
         if not self._by_attempt:
             self._on_empty()

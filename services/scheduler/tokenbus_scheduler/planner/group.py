@@ -239,7 +239,6 @@ class GroupScheduler:
             return False
         self._remove_waiting(sequence)
         sequence.id = next(self._sequence_ids)
-        sequence.prompt_logprobs = []
         sequence.fast_schedule_until = 0
         sequence.fast_append_until = 0
         if sequence.num_cached_tokens is None:
