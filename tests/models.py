@@ -10,14 +10,13 @@ from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.vocabulary import STAND_IN_TEMPLATE, read_tokenizer
 from tokenbus_common.protocol.steps import BLOCK_SIZE
 from tokenbus_common.settings import RankSettings, WorkerSettings
-from tokenbus_worker.backends.batch import Batch, pack_batch
+from tokenbus_worker.backends.batch import NO_ADAPTER, Batch, pack_batch
 from tokenbus_worker.devices.cpu import CpuDevice
 from tokenbus_worker.distributed import ParallelGroup
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models import read_model_config
 from tokenbus_worker.weights.checkpoint import SafetensorsCheckpoint
 
-NO_ADAPTER = -1
 TINY = {
     "vocab_size": 333,
     "hidden_size": 72,

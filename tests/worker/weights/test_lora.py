@@ -6,7 +6,6 @@ from safetensors.torch import save_file
 
 from tests.models import (
     FAMILY_SETTINGS,
-    NO_ADAPTER,
     cpu,
     loader_for,
     our_logits,
@@ -15,6 +14,7 @@ from tests.models import (
     transformers_logits,
 )
 from tokenbus_common.errors import FatalError
+from tokenbus_worker.backends.batch import NO_ADAPTER
 from tokenbus_worker.backends.cpu import CpuBackend
 from tokenbus_worker.backends.reference import ReferenceBackend
 from tokenbus_worker.weights.lora import LoraAdapters

@@ -5,11 +5,11 @@ import torch
 from torch import Tensor
 
 from tokenbus_common.errors import FatalError
-from tokenbus_worker.backends.batch import Batch, pack_batch
+from tokenbus_worker.backends.batch import NO_ADAPTER, Batch, pack_batch
 from tokenbus_worker.backends.reference import ReferenceBackend
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models.transformers_fallback.attention import PagedAttention
-from tokenbus_worker.models.transformers_fallback.model import NO_ADAPTER, TransformersModel
+from tokenbus_worker.models.transformers_fallback.model import TransformersModel
 
 NUM_SEQS = 2
 SEQ_LEN = 8  # A sequence must fit in one block.

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from tokenbus_common.errors import FatalError
-from tokenbus_worker.backends.batch import Batch, pack_batch
+from tokenbus_worker.backends.batch import NO_ADAPTER, Batch, pack_batch
 from tokenbus_worker.backends.interface import KVCache
 from tokenbus_worker.layers.interface import CacheTensors
 from tokenbus_worker.layers.loader import WeightLoader
@@ -27,7 +27,6 @@ from tokenbus_worker.models.transformers_fallback.module_patcher import ModulePa
 from tokenbus_worker.models.transformers_fallback.rope import pin_rope_length
 
 FORWARD_KWARGS = {"use_cache": False, "return_dict": True, "output_attentions": False, "output_hidden_states": False}
-NO_ADAPTER = -1
 
 
 @dataclass(frozen=True)
