@@ -41,6 +41,10 @@ class ResponseFormatter:
 
     request_id = ""  # of the first choice; set before any method is called
 
+    def join_chunks(self, chunks: list[OutputChunk]) -> OutputChunk:
+        """The complete output of one choice, for `whole_body`."""
+        return join(chunks)
+
     def whole_body(self, outputs: list[OutputChunk]) -> Any:
         """The body of a response that is not streamed, from the complete output of each choice."""
         raise NotImplementedError
@@ -154,7 +158,7 @@ class InferenceResponse(Response):
         chunks_by_choice: list[list[OutputChunk]] = [[] for _ in self._requests]
         for choice, chunk in self._unsent:
             chunks_by_choice[choice].append(chunk)
-        outputs = [join(chunks) for chunks in chunks_by_choice]
+        outputs = [self._formatter.join_chunks(chunks) for chunks in chunks_by_choice]
         return Response(_to_json(self._formatter.whole_body(outputs)), media_type="application/json")
 
     async def _send_stream(self, send: Send) -> None:

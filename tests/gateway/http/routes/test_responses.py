@@ -1,11 +1,15 @@
 """/v1/responses"""
 
+import asyncio
 import json
 from types import SimpleNamespace
 
+import pytest
+
 from tests.cards import CARD
+from tests.gateway.http.serving import in_event_loop, serve, until
 from tests.servers import REAL_MODEL
-from tokenbus_common.protocol.output import OutputExtras, ToolCallDelta
+from tokenbus_common.protocol.output import OutputExtras, PositionLogprobs, ToolCallDelta
 from tokenbus_gateway.http.routes.openai.responses import ResponsesFormatter
 from tokenbus_gateway.http.routes.openai.responses_body import ResponsesBody
 from tokenbus_gateway.output import OutputChunk, Usage
@@ -38,3 +42,34 @@ def test_a_response_that_reaches_max_output_tokens_is_incomplete(openai_client):
     assert last.type == "response.incomplete"
     assert last.response.usage.output_tokens == 5
     assert last.response.output_text == openai_client.responses.create(**fields, temperature=0).output_text
+
+
+def token_chunk(token, text="", **extras):
+    logprobs = PositionLogprobs(token_ids=[1], token_bytes=[token.encode()], is_special=[False], logprobs=[-1])
+    return OutputChunk(text, [1], OutputExtras(logprobs=[logprobs], **extras))
+
+
+REASONING = [token_chunk("<think>"), token_chunk("Hm", reasoning="Hm"), token_chunk("</think>")]
+# The parser holds "<" back, as it may begin a call.
+MESSAGE = [token_chunk("<"), token_chunk("3", "<3"), token_chunk(" you", " you")]
+CALL = [token_chunk("<tool_call>"), token_chunk("add", calls=[ToolCallDelta(index=0, id="1", name="add")])]
+
+
+@pytest.mark.parametrize("chunks", [REASONING + MESSAGE, MESSAGE + CALL], ids=["reasoning", "call"])
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@in_event_loop
+async def test_a_message_has_the_logprobs_of_its_own_tokens(chunks, stream):
+    async with serve(finishes=False) as frontend:
+        frontend.table.wake = lambda: None  # the test gives all the output
+        body = {"input": "a", "top_logprobs": 1, "stream": stream}
+        response_task = asyncio.create_task(frontend.http.post("/v1/responses", json=body))
+        await until(lambda: frontend.table.requests)
+        (request,) = frontend.table.requests
+        for chunk in (OutputChunk(), *chunks, OutputChunk("", [0], finish_reason="stop", usage=Usage(1, 1, 0))):
+            request.listener(chunk)
+        response = await response_task
+
+    reply = json.loads(response.text.rpartition("data: ")[2])["response"] if stream else response.json()
+    ((part,),) = [item["content"] for item in reply["output"] if item["type"] == "message"]
+    assert part["text"] == "<3 you"
+    assert [entry["token"] for entry in part["logprobs"]] == ["<", "3", " you"]

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from fastapi import FastAPI
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.protocol.output import ToolCallDelta
+from tokenbus_common.protocol.output import PositionLogprobs, ToolCallDelta
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.response import InferenceResponse, Json, ResponseFormatter, sse_event
 from tokenbus_gateway.http.routes.openai.chat import logprob_entry
 from tokenbus_gateway.http.routes.openai.models import check_model, served_name
 from tokenbus_gateway.http.routes.openai.responses_body import ResponsesBody
-from tokenbus_gateway.output import OutputChunk, Usage
+from tokenbus_gateway.output import OutputChunk, Usage, join
 
 # The fields of the request that the response repeats.
 ECHOED_FIELDS = {
@@ -25,6 +25,39 @@ ECHOED_FIELDS = {
     "temperature",
     "top_p",
 }
+
+
+class MessageLogprobs:
+    """Picks out the logprobs of the tokens of messages, from a reply that may also have reasoning and calls."""
+
+    def __init__(self) -> None:
+        self._pending: list[PositionLogprobs] = []  # of tokens whose text may be yet to come
+        self._follows_other_item = False
+
+    def take(self, chunk: OutputChunk) -> list[PositionLogprobs]:
+        """Returns the logprobs that go with the text of one token's chunk."""
+        self._pending += chunk.extra.logprobs
+        has_other_item = bool(chunk.extra.reasoning or chunk.extra.calls)
+        if not chunk.text:
+            if has_other_item:
+                self._pending = []
+                self._follows_other_item = True
+            return []
+        positions = self._pending
+        if self._follows_other_item:  # the first tokens may be a marker that closed that item, such as </think>
+            positions = _last_positions(positions, num_bytes=len(chunk.text.encode()))
+        self._pending = []
+        self._follows_other_item = has_other_item
+        return positions
+
+
+def _last_positions(positions: list[PositionLogprobs], num_bytes: int) -> list[PositionLogprobs]:
+    """The fewest positions from the end whose tokens have that many bytes."""
+    start = len(positions)
+    while start > 0 and num_bytes > 0:
+        start -= 1
+        num_bytes -= len(positions[start].chosen.bytes)
+    return positions[start:]
 
 
 class ResponsesFormatter(ResponseFormatter):
@@ -40,18 +73,27 @@ class ResponsesFormatter(ResponseFormatter):
         self._created = int(time.time())
         self._items: list[Json] = []
         self._sequence_numbers = itertools.count()
-        self._pending_logprobs: list[Json] = []  # of tokens whose text is yet to come
+        self._message_logprobs = MessageLogprobs()
         self._status = "in_progress"
         self._usage: Usage | None = None
 
+    def join_chunks(self, chunks: list[OutputChunk]) -> OutputChunk:
+        output = join(chunks)
+        if output.extra.logprobs and (output.extra.reasoning or output.extra.calls):
+            logprobs = [position for chunk in chunks for position in self._message_logprobs.take(chunk)]
+            output.extra = output.extra.model_copy(update={"logprobs": logprobs})
+        return output
+
     def whole_body(self, outputs: list[OutputChunk]) -> Json:
-        for _ in self.chunk_events(0, outputs[0]):
+        (output,) = outputs
+        for _ in self._add_chunk(output, output.extra.logprobs):
             pass
         return self._response()
 
     def chunk_events(self, choice: int, chunk: OutputChunk) -> Iterator[str]:
-        if not chunk.extra.reasoning and not chunk.extra.calls:
-            self._pending_logprobs += map(logprob_entry, chunk.extra.logprobs)
+        return self._add_chunk(chunk, self._message_logprobs.take(chunk))
+
+    def _add_chunk(self, chunk: OutputChunk, message_logprobs: list[PositionLogprobs]) -> Iterator[str]:
         if chunk.opening:
             yield self._event("created", response=self._response())
             yield self._event("in_progress", response=self._response())
@@ -65,8 +107,7 @@ class ResponsesFormatter(ResponseFormatter):
             yield from self._add_call(delta)
         ends_with_no_item = chunk.usage is not None and not self._items and not new_calls
         if chunk.text or ends_with_no_item:
-            yield from self._add_text("message", chunk.text, self._pending_logprobs)
-            self._pending_logprobs = []
+            yield from self._add_text("message", chunk.text, list(map(logprob_entry, message_logprobs)))
         for delta in new_calls:
             yield from self._add_call(delta)
 
