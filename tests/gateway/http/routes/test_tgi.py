@@ -1,5 +1,7 @@
 """TGI's routes, through Hugging Face's client."""
 
+import json
+
 import pytest
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import ValidationError
@@ -43,3 +45,11 @@ def test_the_full_text_begins_with_the_untruncated_input(real_server):
 
 def test_info_has_the_context_length(real_server):
     assert real_server.http.get("/info").json()["max_total_tokens"] == 8192
+
+
+def test_generate_streams_when_the_body_asks_for_it(real_server):
+    body = {"inputs": "1, 2,", "parameters": {"max_new_tokens": 2}, "stream": True}
+    response = real_server.http.post("/generate", json=body)
+    assert response.headers["content-type"].startswith("text/event-stream")
+    events = [json.loads(event.removeprefix("data: ")) for event in response.text.strip().split("\n\n")]
+    assert [event["generated_text"] for event in events] == [None, " 3"]

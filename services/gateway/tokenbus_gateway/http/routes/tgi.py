@@ -72,7 +72,7 @@ class Parameters(Schema):
 class GenerateBody(Schema):
     inputs: str
     parameters: Parameters = Parameters()
-    stream: bool = False  # for POST /
+    stream: bool = False  # /generate_stream always streams
 
     def to_request(self, *, stream: bool) -> InferenceRequest:
         """Raises ValidationError for a parameter that is out of range."""
@@ -173,7 +173,7 @@ def add_routes(app: FastAPI, table: RequestTable, settings: GatewaySettings) -> 
 
     @app.post("/generate")
     async def generate(body: GenerateBody) -> InferenceResponse:
-        return respond(body, stream=False)
+        return respond(body, stream=body.stream)
 
     @app.post("/generate_stream")
     async def generate_stream(body: GenerateBody) -> InferenceResponse:
