@@ -16,7 +16,15 @@ from pydantic import (
 )
 from pydantic_core import from_json
 
-from tokenbus_common.protocol.validation import MAX_JSON_BYTES, Ignored, JsonObject, Schema, at_most
+from tokenbus_common.protocol.validation import (
+    MAX_JSON_BYTES,
+    Ignored,
+    JsonObject,
+    Schema,
+    at_most,
+    at_most_nested,
+    at_most_values,
+)
 
 MAX_REQUEST_BYTES = 16 << 20  # for any model; the gateway lowers the limit to suit the context
 MAX_STOP_STRINGS = 64
@@ -25,7 +33,10 @@ MAX_LISTED_TOKENS = 4096  # in logit_bias, and in stop_token_ids
 MAX_CHOICE_STRINGS = 1024  # in structured_outputs.choice
 MAX_CHOICE_LENGTH = 1024
 MAX_MESSAGES = 16384
+MAX_MESSAGE_PARTS = 16384  # the content parts and tool calls of all messages together
+MAX_SCHEMA_TEXT_LENGTH = 4 * MAX_JSON_BYTES  # of a schema that is sent as a string, which may be indented
 MAX_TOOLS = 128
+MAX_TOOL_VALUES = 1 << 18  # the JSON values of all tools together
 MAX_TOP_LOGPROBS = 20
 MAX_LOGPROBS = 1 << 17  # in one bus message or response body; other streams wait while logprobs are serialized
 MAX_DEADLINE_SECONDS = 86400
@@ -45,7 +56,11 @@ def _text_or_list(value: Any) -> str:
 
 
 def _parse_if_text(schema: Any) -> Any:
-    return from_json(schema) if isinstance(schema, str) else schema
+    if not isinstance(schema, str):
+        return schema
+    if len(schema) > MAX_SCHEMA_TEXT_LENGTH:
+        raise ValueError(f"it has {len(schema)} characters; the limit is {MAX_SCHEMA_TEXT_LENGTH}")
+    return from_json(schema)
 
 
 ChoiceStrings = Annotated[
@@ -54,7 +69,7 @@ ChoiceStrings = Annotated[
 ]
 LogitBias = Annotated[
     dict[NonNegativeInt32, Annotated[float, Field(ge=-100, le=100)]],
-    BeforeValidator(at_most(MAX_LISTED_TOKENS)),
+    at_most(MAX_LISTED_TOKENS),
 ]
 StopStrings = Annotated[
     list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
@@ -171,8 +186,14 @@ class ChatMessage(Schema):
 
 
 class Chat(Schema):
-    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
-    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
+    messages: Annotated[
+        list[ChatMessage],
+        Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True),
+        # Of the validators that run before a field's own, the last runs first.
+        at_most_nested(MAX_MESSAGE_PARTS, fields=("content", "tool_calls"), what="parts and tool calls"),
+        at_most(MAX_MESSAGES),
+    ]
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True), at_most_values(MAX_TOOL_VALUES)] = []
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: JsonObject = {}

@@ -38,7 +38,7 @@ DEEP_SCHEMA = '{"not": ' * 70 + "1" + "}" * 70
         ('{"prompt": ', 400, "not valid JSON"),
         pytest.param(json.dumps({"prompt": "a", "logit_bias": dict.fromkeys(range(5000))}), 400, "4096", id="biases"),
         pytest.param(json.dumps(dict.fromkeys(range(200), 1)), 400, "200 entries", id="fields"),
-        pytest.param("[" * 100_000, 400, "pars", id="deep"),
+        pytest.param("[" * 100_000, 400, "nested 100000 deep", id="deep"),
         pytest.param('{"prompt": "' + "a" * (17 << 20) + '"}', 413, "limit", id="huge"),
     ],
 )

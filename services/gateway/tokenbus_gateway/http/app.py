@@ -10,6 +10,7 @@ from fastapi.staticfiles import StaticFiles
 
 from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway.core import RequestTable
+from tokenbus_gateway.http.body import CountedRoute
 from tokenbus_gateway.http.errors import add_error_handlers
 from tokenbus_gateway.http.middleware import check_key_and_size
 from tokenbus_gateway.http.routes import status, tgi, tokenize
@@ -22,6 +23,7 @@ PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:"}
 def create_app(table: RequestTable, settings: GatewaySettings) -> FastAPI:
     # FastAPI's documentation pages are off, because they load scripts from a CDN.
     app = FastAPI(title="tokenbus", version=version("tokenbus"), docs_url=None, redoc_url=None)
+    app.router.route_class = CountedRoute
     add_error_handlers(app)
     for module in (completions, chat, responses, embeddings, models, tokenize, status):
         module.add_routes(app, table)

@@ -14,23 +14,29 @@ PUBLIC_PATHS = {"/", "/health", "/page/page.js", "/page/page.css"}  # GET and HE
 def check_key_and_size(app: ASGIApp, table: RequestTable) -> ASGIApp:
     """Middleware that answers with 401, or else puts the key's tenant in `scope["tenant"]`."""
 
+    def check_size(num_bytes: int) -> None:
+        try:
+            table.admission.check_size(num_bytes, table.model)
+        except RequestError as error:  # FastAPI lets no other kind of error out of reading a body
+            raise HTTPException(413, str(error)) from None
+
     async def middleware(scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
         num_body_bytes = 0
 
         async def receive_within_limit() -> Message:
             nonlocal num_body_bytes
+            if not num_body_bytes:
+                check_size(_content_length(headers))
             message = await receive()
             num_body_bytes += len(message.get("body", b""))
-            try:
-                table.admission.check_size(num_body_bytes, table.model)
-            except RequestError as error:  # FastAPI lets no other kind of error out of reading a body
-                raise HTTPException(413, str(error)) from None
+            check_size(num_body_bytes)
             return message
 
         is_public = scope["method"] in ("GET", "HEAD") and scope["path"] in PUBLIC_PATHS
         if not is_public:
             try:
-                scope["tenant"] = table.admission.tenant(_bearer_token(scope))
+                scope["tenant"] = table.admission.tenant(_bearer_token(headers))
             except RequestError as error:
                 await error_response(error)(scope, receive, send)
                 return
@@ -39,6 +45,11 @@ def check_key_and_size(app: ASGIApp, table: RequestTable) -> ASGIApp:
     return middleware
 
 
-def _bearer_token(scope: Scope) -> str | None:
-    scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
+def _content_length(headers: Headers) -> int:
+    """The HTTP parser has checked that it is a number. It allows more leading zeros than `int` does."""
+    return int(headers.get("content-length", "").strip().lstrip("0") or 0)
+
+
+def _bearer_token(headers: Headers) -> str | None:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
     return token.strip() if scheme.lower() == "bearer" else None

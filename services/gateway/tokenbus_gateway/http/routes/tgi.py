@@ -11,7 +11,7 @@ from pydantic import Field
 from tokenbus_common.errors import RequestError
 from tokenbus_common.protocol.output import TokenLogprob
 from tokenbus_common.protocol.request import MAX_STOP_STRINGS, MAX_TOP_LOGPROBS, InferenceRequest
-from tokenbus_common.protocol.validation import Schema
+from tokenbus_common.protocol.validation import Schema, at_most
 from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.errors import tgi_error_body
@@ -41,7 +41,7 @@ class Parameters(Schema):
     seed: int | None = None
     repetition_penalty: float | None = None
     frequency_penalty: float | None = None
-    stop: Annotated[list[str], Field(fail_fast=True)] = []
+    stop: Annotated[list[str], Field(fail_fast=True), at_most(MAX_STOP_STRINGS)] = []
     truncate: int | None = None
     grammar: Grammar | None = None
     return_full_text: bool = False

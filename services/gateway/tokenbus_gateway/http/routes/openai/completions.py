@@ -1,16 +1,18 @@
 """/v1/completions"""
 
 from collections import Counter
+from typing import Annotated
 
 from fastapi import FastAPI
 
 from tokenbus_common.errors import RequestError
 from tokenbus_common.protocol.output import PositionLogprobs, TokenLogprob
 from tokenbus_common.protocol.request import InferenceRequest
+from tokenbus_common.protocol.validation import at_most
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.response import InferenceResponse, Json
 from tokenbus_gateway.http.routes.openai.choices import ChoicesFormatter
-from tokenbus_gateway.http.routes.openai.fields import MAX_CHOICES, ChoicesBody, Prompts
+from tokenbus_gateway.http.routes.openai.fields import MAX_CHOICES, ONE_OR_MANY, ChoicesBody, Prompts
 from tokenbus_gateway.http.routes.openai.models import check_model
 from tokenbus_gateway.output import OutputChunk
 
@@ -18,7 +20,7 @@ UTF8_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
 class CompletionBody(ChoicesBody):
-    prompt: Prompts
+    prompt: Annotated[Prompts, at_most(MAX_CHOICES), ONE_OR_MANY]
     add_special_tokens: bool = True
     best_of: int | None = None
 

@@ -2,15 +2,15 @@
 
 import base64
 import struct
-from typing import Literal
+from typing import Annotated, Literal
 
 from fastapi import FastAPI
 
-from tokenbus_common.errors import RequestError
 from tokenbus_common.protocol.request import InferenceRequest, PositiveInt32, SamplingParams
+from tokenbus_common.protocol.validation import at_most
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.response import InferenceResponse, Json, ResponseFormatter
-from tokenbus_gateway.http.routes.openai.fields import OpenAIBody, Prompts
+from tokenbus_gateway.http.routes.openai.fields import ONE_OR_MANY, OpenAIBody, Prompts
 from tokenbus_gateway.http.routes.openai.models import check_model, served_model
 from tokenbus_gateway.output import OutputChunk
 
@@ -18,13 +18,11 @@ MAX_INPUTS = 2048
 
 
 class EmbeddingBody(OpenAIBody):
-    input: Prompts
+    input: Annotated[Prompts, at_most(MAX_INPUTS), ONE_OR_MANY]
     encoding_format: Literal["float", "base64"] = "float"
     truncate_prompt_tokens: PositiveInt32 | None = None
 
     def to_requests(self) -> list[InferenceRequest]:
-        if len(self.input) > MAX_INPUTS:
-            raise RequestError(f"input has {len(self.input)} entries; the limit is {MAX_INPUTS}")
         sampling = SamplingParams(truncate_prompt_tokens=self.truncate_prompt_tokens)
         return [
             InferenceRequest.model_construct(task="embed", prompt=prompt, sampling=sampling) for prompt in self.input

@@ -16,11 +16,9 @@ def _wrap_single_prompt(value: Any) -> Any:
     return value if is_list_of_prompts else [value]
 
 
-Prompts = Annotated[
-    list[Prompt],
-    Field(fail_fast=True),
-    BeforeValidator(_wrap_single_prompt, json_schema_input_type=Prompt | list[Prompt]),
-]
+Prompts = Annotated[list[Prompt], Field(fail_fast=True)]
+# This goes last in a field's annotation and so runs first. A limit then counts prompts, and not one prompt's tokens.
+ONE_OR_MANY = BeforeValidator(_wrap_single_prompt, json_schema_input_type=Prompt | list[Prompt])
 
 
 class OpenAIBody(Schema):

@@ -4,8 +4,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
-from tokenbus_common.protocol.request import MAX_MESSAGES, MAX_TOOLS, MAX_TOP_LOGPROBS, Function, InferenceRequest
-from tokenbus_common.protocol.validation import Ignored, JsonObject, Schema
+from tokenbus_common.protocol.request import (
+    MAX_MESSAGE_PARTS,
+    MAX_MESSAGES,
+    MAX_TOOL_VALUES,
+    MAX_TOOLS,
+    MAX_TOP_LOGPROBS,
+    Function,
+    InferenceRequest,
+)
+from tokenbus_common.protocol.validation import Ignored, JsonObject, Schema, at_most, at_most_nested, at_most_values
 from tokenbus_gateway.http.response import Json
 from tokenbus_gateway.http.routes.openai.fields import OpenAIBody
 
@@ -62,7 +70,8 @@ class ReasoningItem(Item):
 def _item_type(item: Any) -> str | None:
     if not isinstance(item, dict):
         return None
-    return str(item.get("type") or "message")
+    item_type = item.get("type") or "message"
+    return item_type if isinstance(item_type, str) else None
 
 
 def _text_to_items(items: Any) -> Any:
@@ -74,7 +83,11 @@ InputItem = Annotated[
     | Annotated[FunctionCallItem, Tag("function_call")]
     | Annotated[FunctionCallOutputItem, Tag("function_call_output")]
     | Annotated[ReasoningItem, Tag("reasoning")],
-    Discriminator(_item_type),
+    Discriminator(
+        _item_type,
+        custom_error_type="item_type",
+        custom_error_message="its type must be message, function_call, function_call_output or reasoning",
+    ),
 ]
 InputItems = Annotated[list[InputItem], Field(max_length=MAX_MESSAGES, fail_fast=True)]
 IncludeOption = Literal["message.output_text.logprobs", "reasoning.encrypted_content"]
@@ -109,9 +122,16 @@ class TextOptions(Schema):
 
 
 class ResponsesBody(OpenAIBody):
-    input: Annotated[InputItems, BeforeValidator(_text_to_items, json_schema_input_type=str | InputItems)]
+    input: Annotated[
+        InputItems,
+        at_most_nested(MAX_MESSAGE_PARTS, fields=("content", "output"), what="parts"),
+        at_most(MAX_MESSAGES),
+        BeforeValidator(_text_to_items, json_schema_input_type=str | InputItems),
+    ]
     instructions: str | None = None
-    tools: Annotated[list[FunctionTool], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
+    tools: Annotated[
+        list[FunctionTool], Field(max_length=MAX_TOOLS, fail_fast=True), at_most_values(MAX_TOOL_VALUES)
+    ] = []
     tool_choice: Literal["auto", "none", "required"] | NamedFunction = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: JsonObject = {}
