@@ -3,7 +3,7 @@
 import json
 import shlex
 
-from tokenbus_common.logs import log
+from tokenbus_common.logs import as_text, log, stdout_stream
 from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.settings import GatewaySettings
 
@@ -27,7 +27,7 @@ def print_banner(model: ModelInfo, gateway: GatewaySettings, *, json_output: boo
         f"  SDK   {sdk_address}\n"
         "\nTry it:\n"
         f"  {_example_command(model, http_url, needs_key=bool(gateway.api_key))}\n",
-        flush=True,
+        file=as_text(stdout_stream()),
     )
 
 

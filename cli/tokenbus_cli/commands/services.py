@@ -20,11 +20,11 @@ from tokenbus_cli.flags import (
 )
 from tokenbus_cli.process.private_bus import given_or_private_bus
 from tokenbus_cli.process.service import ServiceSpec, run_service
+from tokenbus_cli.process.setup import set_up_process
 from tokenbus_cli.process.supervisor import Supervisor
 from tokenbus_cli.process.topology import worker_specs
 from tokenbus_common.bus.address import BusAddress
 from tokenbus_common.errors import FatalError
-from tokenbus_common.logs import configure_logging
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.protocol.control import Welcome
 from tokenbus_common.settings import (
@@ -59,7 +59,7 @@ def serve(
         model: A Hugging Face Hub id, or a folder.
         trust_remote_code: Run the Python code that comes with the model.
     """
-    configure_logging("supervisor", process)
+    set_up_process("supervisor", process)
     if not replicas.workers and not bus.bus:
         raise FatalError("--workers 0 needs a --bus that other hosts' workers can join")
     with given_or_private_bus(bus) as bus:
@@ -91,7 +91,7 @@ def scheduler(
     Args:
         model: A Hugging Face Hub id, or a folder.
     """
-    configure_logging("scheduler", process)
+    set_up_process("scheduler", process)
     BusAddress.parse(bus)  # report a bad address before the model is downloaded
     _, welcome = _read_model(model, model_settings, shared)
     run_service(ServiceSpec(role="scheduler", process=process, bus=bus, welcome=welcome))
@@ -151,7 +151,7 @@ def worker(
         raise FatalError(
             "--tensor-parallel starts all ranks itself; --rank and its kin are for starting them one by one"
         )
-    configure_logging("supervisor", process)
+    set_up_process("supervisor", process)
     BusAddress.parse(bus)  # report a bad address before any rank starts
     Supervisor(worker_specs(spec, num_groups=1, world_size=world_size)).run(on_ready=lambda: None)
 

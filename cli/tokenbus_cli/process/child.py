@@ -13,6 +13,7 @@ import traceback
 from contextlib import suppress
 
 from tokenbus_common.errors import FatalError
+from tokenbus_common.logs import flush_logs
 
 STDIN_FILENO = 0
 
@@ -32,6 +33,7 @@ def main() -> None:
     except Exception:
         traceback.print_exc()
     sys.stderr.flush()
+    flush_logs()
     os._exit(exit_status)  # skips the teardown, which can hang on a faulted device or a broken collective
 
 

@@ -12,8 +12,10 @@ from contextlib import suppress
 
 from tokenbus_cli.process.service import ServiceSpec
 from tokenbus_common.bus.heartbeat import STARTUP_GRACE_SECONDS
+from tokenbus_common.logs import stderr_stream
 
 READ_BYTES = 65536
+MAX_PARTIAL_LINE_BYTES = 1 << 20
 MAX_TAIL_BYTES = 2000
 MAX_TAIL_LINES = 3
 
@@ -28,6 +30,7 @@ class ChildHandle:
         self.has_been_ready = False
         self.fatal_error: str | None = None
         self._stderr_tail = b""
+        self._partial_line = b""
         self._partial_report = b""
 
         self._control_socket, child_socket = socket.socketpair()
@@ -52,6 +55,8 @@ class ChildHandle:
     def close(self) -> None:
         """Read what the ended process left unread, and close its descriptors."""
         self._relay_stderr()
+        if self._partial_line:
+            stderr_stream().write(self._partial_line + b"\n")
         self._read_reports()
         self._stderr.close()
         self._control_socket.close()
@@ -68,11 +73,15 @@ class ChildHandle:
         return lines[-MAX_TAIL_LINES:]
 
     def _relay_stderr(self) -> None:
+        """Passes on whole lines, so that those of two children do not mix."""
         for data in _read_available(self._stderr.fileno()):
             self._stderr_tail = (self._stderr_tail + data)[-MAX_TAIL_BYTES:]
-            with suppress(OSError):  # a closed terminal is no reason to stop serving
-                sys.stderr.buffer.write(data)
-                sys.stderr.buffer.flush()
+            data = self._partial_line + data
+            end = 1 + max(data.rfind(b"\n"), data.rfind(b"\r"))  # a progress bar has only "\r"
+            if len(data) - end > MAX_PARTIAL_LINE_BYTES:
+                end = len(data)
+            self._partial_line = data[end:]
+            stderr_stream().write(data[:end])
 
     def _read_reports(self) -> None:
         for data in _read_available(self._control_socket.fileno()):

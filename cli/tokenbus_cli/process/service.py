@@ -5,10 +5,11 @@ import os
 import socket
 import sys
 
+from tokenbus_cli.process.setup import set_up_process
 from tokenbus_common.bus.address import BusAddress
 from tokenbus_common.bus.heartbeat import Heartbeater
 from tokenbus_common.bus.service_loop import Core, ServiceLoop, run_hub
-from tokenbus_common.logs import configure_logging, log
+from tokenbus_common.logs import log
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.protocol.control import HUB, MemberInfo, Role, Welcome
@@ -41,7 +42,7 @@ def run_service(spec: ServiceSpec, control_socket: socket.socket | None = None) 
     """Serve until SIGTERM or SIGINT. `control_socket` leads to the supervisor, if this process has one."""
     # Garbage collection takes a fifth of the time of importing and loading. The service loop turns it on again.
     gc.disable()
-    configure_logging(spec.role, spec.process)
+    set_up_process(spec.role, spec.process)
     address = BusAddress.parse(spec.bus)
     heartbeater = Heartbeater(spec.process, control_socket)
     if spec.role == "scheduler":

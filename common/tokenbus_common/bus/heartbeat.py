@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from tokenbus_common.logs import log
+from tokenbus_common.logs import flush_logs, log
 from tokenbus_common.settings import ProcessSettings, SharedSettings
 
 HEARTBEATS_PER_TIMEOUT = 4
@@ -68,6 +68,7 @@ class Heartbeater:
         self._seconds_without_progress += self.interval
         if self._seconds_without_progress > self.shared.step_timeout + 2 * self.interval:
             log.error("stuck for longer than --step-timeout; ending", seconds=self.shared.step_timeout)
+            flush_logs()
             os._exit(EXIT_STUCK)
 
     def _send_to_supervisor(self) -> None:
