@@ -1,20 +1,40 @@
+"""A real `tokenbus serve` and the signals and logs of its processes."""
+
+import signal
+
 import psutil
-import pytest
 
-from tests.servers import until
-from tokenbus_cli.process import supervisor
-from tokenbus_cli.process.service import ServiceSpec
-from tokenbus_common.errors import FatalError
-from tokenbus_common.settings import BusSettings, ProcessSettings
+from tests.servers import free_ports, until
 
 
-def test_a_child_that_can_never_start_is_given_up_with_its_signal_and_last_output(tmp_path, monkeypatch):
-    (tmp_path / "sitecustomize.py").write_text("import os; os.write(2, b'out of luck\\n'); os.kill(os.getpid(), 9)")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr(supervisor.signal, "signal", lambda *_: None)
-    spec = ServiceSpec(role="detokenizer", process=ProcessSettings(), bus=BusSettings())
-    with pytest.raises(FatalError, match=r"detokenizer has failed to start 5 times.*SIGKILL.*out of luck"):
-        supervisor.Supervisor([spec]).run(on_ready=print)
+def test_a_server_with_a_full_log_disk_serves_and_restarts_a_child(processes, tiny_model):
+    to_full_disk = ["sh", "-c", 'exec "$@" >/dev/full 2>&1', "sh"]
+    server = processes.gateway("serve", tiny_model, "--device", "cpu", prefix=to_full_disk).ready()
+    (detokenizer,) = server.pids("detokenizer")
+    psutil.Process(detokenizer).kill()
+    assert server.choice("a", max_tokens=1)["finish_reason"]
+    server.process.terminate()
+    assert server.process.wait(45) == 0
+
+
+def test_sighup_is_logged_and_every_process_goes_on(processes, tiny_model):
+    server = processes.gateway("serve", tiny_model, "--device", "cpu").ready()
+    children = server.process.children()
+    for process in (server.process, *children):
+        process.send_signal(signal.SIGHUP)
+    until(lambda: server.process.output().count("SIGHUP") == 1 + len(children) or server.process.poll() is not None)
+    assert server.choice("a", max_tokens=1)["finish_reason"]
+    assert server.process.children() == children
+
+
+def test_a_lone_service_outlives_sighup(processes):
+    bus_port, _ = free_ports(2)
+    service = processes.start("detokenizer", "--bus", f"tcp://127.0.0.1:{bus_port}")
+    until(lambda: "waiting for the scheduler" in service.output())
+    service.send_signal(signal.SIGHUP)
+    until(lambda: "SIGHUP" in service.output() or service.poll() is not None)
+    service.terminate()
+    assert service.wait(45) == 0
 
 
 def test_no_child_outlives_a_killed_supervisor_not_even_a_frozen_one(processes, tiny_model):
