@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from tokenbus_cli.process.service import ServiceSpec
 from tokenbus_common.bus.heartbeat import STARTUP_GRACE_SECONDS
@@ -34,14 +34,16 @@ class ChildHandle:
         self._partial_report = b""
 
         self._control_socket, child_socket = socket.socketpair()
-        self._control_socket.sendall(spec.model_dump_json().encode() + b"\n")
         # -P keeps the working directory out of the child's imports.
         command = [sys.executable, "-P", "-m", "tokenbus_cli.process.child", spec.role]
-        with child_socket:
+        with child_socket, ExitStack() as on_failure:
+            on_failure.enter_context(self._control_socket)
+            self._control_socket.sendall(spec.model_dump_json().encode() + b"\n")
             # The child gets a process group of its own, so that Ctrl-C reaches only the supervisor.
             self.process = subprocess.Popen(
                 command, stdin=child_socket.fileno(), stderr=subprocess.PIPE, process_group=0
             )
+            on_failure.pop_all()
         assert self.process.stderr
         self._stderr = self.process.stderr
 
@@ -63,9 +65,10 @@ class ChildHandle:
 
     def describe_exit(self) -> str:
         returncode = self.process.returncode
-        if -returncode in signal.valid_signals():
-            return f"signal {signal.Signals(-returncode).name}"
-        return f"exit status {returncode}"
+        if returncode >= 0:
+            return f"exit status {returncode}"
+        signal_names = {signum.value: signum.name for signum in signal.Signals}  # real-time signals have none
+        return f"signal {signal_names.get(-returncode, -returncode)}"
 
     def last_output(self) -> list[str]:
         """The last few lines of standard error."""

@@ -15,7 +15,7 @@ from tokenbus_common.logs import log
 
 MIN_RESTART_DELAY = 0.05
 MAX_RESTART_DELAY = 10.0
-STABLE_SECONDS = 30.0  # a child that has lived this long restarts with the shortest delay
+STABLE_SECONDS = 30.0  # a child that got ready and lived this long restarts with the shortest delay
 MAX_FAILED_STARTS = 5
 POLL_INTERVAL = 0.5
 STOP_TIMEOUT = 5.0
@@ -34,6 +34,15 @@ class Child:
     @property
     def ready(self) -> bool:
         return self.handle is not None and self.handle.has_been_ready
+
+    @property
+    def replica(self) -> int:
+        """A key that the ranks of one worker group share. Any other child is a replica by itself."""
+        return self.spec.ranks.master_port if self.spec.role == "worker" else id(self)
+
+    def schedule_restart(self, now: float, *, was_stable: bool) -> None:
+        self.restart_delay = MIN_RESTART_DELAY if was_stable else min(2 * self.restart_delay, MAX_RESTART_DELAY)
+        self.restart_at = now + self.restart_delay
 
     def send_signal(self, signum: int) -> None:
         if self.handle:
@@ -56,18 +65,22 @@ class Supervisor:
     def run(self, on_ready: Callable[[], None]) -> None:
         """Returns after SIGTERM or SIGINT, once the gateway has drained. A further SIGINT cuts the drain short.
 
-        Calls `on_ready` once, and raises FatalError if the server cannot start.
+        Calls `on_ready` once, when the server can serve and no child is still on its first start. Raises FatalError if
+        the server cannot start. A server that has been able to serve never gives up.
         """
         for signum in (signal.SIGTERM, signal.SIGINT):
             signal.signal(signum, self._on_stop_signal)
+        announced = False
         try:
             while not self._stopping or any(gateway.handle for gateway in self._gateways):
                 self._run_once()
-                if all(child.ready for child in self._children):
-                    self._touch_health_file()
-                    if not self._has_been_ready:
-                        self._has_been_ready = True
-                        on_ready()
+                if not self._can_serve():
+                    continue
+                self._has_been_ready = True
+                self._touch_health_file()
+                if not announced and all(child.ready or child.num_failed_starts for child in self._children):
+                    announced = True
+                    on_ready()
         finally:
             self._stop_children()
 
@@ -105,7 +118,16 @@ class Supervisor:
                 handle.process.kill()
 
     def _start(self, child: Child, now: float) -> None:
-        child.handle = ChildHandle(child.spec, now)
+        try:
+            child.handle = ChildHandle(child.spec, now)
+        except OSError as error:  # the host is out of memory, processes or descriptors
+            child.num_failed_starts += 1
+            self._raise_if_hopeless(child, cause=str(error))
+            child.schedule_restart(now, was_stable=False)
+            log.warning(
+                f"cannot start the {child.spec.role}; trying again", cause=str(error), pause=child.restart_delay
+            )
+            return
         for descriptor, read in child.handle.readers.items():
             self._selector.register(descriptor, selectors.EVENT_READ, read)
 
@@ -116,14 +138,13 @@ class Supervisor:
         child.handle = None
         if self._stopping and child.spec.role == "gateway":
             return
+        if handle.fatal_error and not self._has_been_ready:
+            raise FatalError(handle.fatal_error)
 
         child.num_failed_starts = 0 if handle.has_been_ready else child.num_failed_starts + 1
-        self._raise_if_hopeless(child, handle)
-        if now - handle.started_at >= STABLE_SECONDS:
-            child.restart_delay = MIN_RESTART_DELAY
-        else:
-            child.restart_delay = min(2 * child.restart_delay, MAX_RESTART_DELAY)
-        child.restart_at = now + child.restart_delay
+        last_line = handle.last_output()[-1:]
+        self._raise_if_hopeless(child, cause=" ".join([f"it ends with {handle.describe_exit()}.", *last_line]))
+        child.schedule_restart(now, was_stable=handle.has_been_ready and now - handle.started_at >= STABLE_SECONDS)
         log.warning(
             f"{child.spec.role} ended with {handle.describe_exit()}; starting it again",
             pid=handle.process.pid,
@@ -131,13 +152,22 @@ class Supervisor:
             last_output=handle.fatal_error or handle.last_output(),
         )
 
-    def _raise_if_hopeless(self, child: Child, handle: ChildHandle) -> None:
-        if handle.fatal_error and not self._has_been_ready:
-            raise FatalError(handle.fatal_error)
-        if child.num_failed_starts >= MAX_FAILED_STARTS:
-            last_line = handle.last_output()[-1:]
-            cause = handle.fatal_error or " ".join([f"it ends with {handle.describe_exit()}.", *last_line])
-            raise FatalError(f"the {child.spec.role} has failed to start {MAX_FAILED_STARTS} times in a row: {cause}")
+    def _raise_if_hopeless(self, child: Child, cause: str) -> None:
+        """Only a server that has never been ready gives up, and only when no replica of the child's role can start."""
+        if self._has_been_ready:
+            return
+        role = child.spec.role
+        same_role = [other for other in self._children if other.spec.role == role]
+        replicas = {other.replica for other in same_role}
+        failing_replicas = {other.replica for other in same_role if other.num_failed_starts >= MAX_FAILED_STARTS}
+        if failing_replicas == replicas:
+            raise FatalError(f"the {role} has failed to start {MAX_FAILED_STARTS} times in a row: {cause}")
+
+    def _can_serve(self) -> bool:
+        """One ready child of each role is enough. A worker is ready only once its whole group is."""
+        roles = {child.spec.role for child in self._children}
+        ready_roles = {child.spec.role for child in self._children if child.ready}
+        return ready_roles == roles
 
     def _touch_health_file(self) -> None:
         if self._health_file:
