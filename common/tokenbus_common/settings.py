@@ -88,7 +88,7 @@ class SharedSettings(Settings):
     max_batch_tokens: Annotated[int, Field(ge=1, le=262144)] | None = None
     """The most tokens in one step. Default: 256 on a CPU, 8192 on a GPU."""
     member_timeout: Annotated[float, Field(ge=0.5, le=3600)] = 4.0
-    """Seconds of silence after which a process counts as lost."""
+    """Seconds after which a frozen or unreachable process counts as lost. One that may be only busy gets 30 more."""
     step_timeout: Seconds = 120.0
     """Seconds that a ready process may spend on one step or message before it ends itself as stuck."""
     watermark_gamma: Annotated[float, Field(gt=0, lt=1)] = 0.5

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from tokenbus_common.bus.address import BusAddress
 from tokenbus_common.bus.connection import BusConnection, ConnectionLostError
-from tokenbus_common.bus.heartbeat import HEARTBEATS_PER_TIMEOUT
+from tokenbus_common.bus.heartbeat import BUSY_GRACE_SECONDS, HEARTBEATS_PER_TIMEOUT
 from tokenbus_common.errors import FatalError
 from tokenbus_common.protocol.codec import Message
 from tokenbus_common.protocol.control import HUB, Evict, Ready, Welcome
@@ -52,7 +52,7 @@ class OperatorConnection:
                 if isinstance(message, Evict):
                     raise ConnectionLostError(message.reason)
                 yield message
-            elif now - last_heard > self.shared.member_timeout:
+            elif now - last_heard > self.shared.member_timeout + BUSY_GRACE_SECONDS:
                 raise ConnectionLostError("the scheduler is silent")
             now = time.monotonic()
 

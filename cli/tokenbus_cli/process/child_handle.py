@@ -10,14 +10,17 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 
+import psutil
+
 from tokenbus_cli.process.service import ServiceSpec
-from tokenbus_common.bus.heartbeat import STARTUP_GRACE_SECONDS
+from tokenbus_common.bus.heartbeat import BUSY_GRACE_SECONDS, STARTUP_GRACE_SECONDS
 from tokenbus_common.logs import stderr_stream
 
 READ_BYTES = 65536
 MAX_PARTIAL_LINE_BYTES = 1 << 20
 MAX_TAIL_BYTES = 2000
 MAX_TAIL_LINES = 3
+STOPPED_STATUSES = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
 
 class ChildHandle:
@@ -29,6 +32,7 @@ class ChildHandle:
         self.heartbeat_timeout = STARTUP_GRACE_SECONDS
         self.has_been_ready = False
         self.fatal_error: str | None = None
+        self._cpu_seconds_when_overdue: float | None = None
         self._stderr_tail = b""
         self._partial_line = b""
         self._partial_report = b""
@@ -62,6 +66,30 @@ class ChildHandle:
         self._read_reports()
         self._stderr.close()
         self._control_socket.close()
+
+    def is_hung(self, now: float) -> bool:
+        """Whether the process has been silent for too long, and a busy machine does not explain it.
+
+        A process that is short of CPU time uses little of it. One that is stopped, or that computes for a whole
+        timeout more without a heartbeat, is not short of it.
+        """
+        seconds_overdue = now - self.last_heard - self.heartbeat_timeout
+        if seconds_overdue <= 0:
+            self._cpu_seconds_when_overdue = None
+            return False
+        if seconds_overdue > BUSY_GRACE_SECONDS:
+            return True
+        try:
+            process = psutil.Process(self.process.pid)
+            is_stopped = process.status() in STOPPED_STATUSES
+            cpu_times = process.cpu_times()
+        except (psutil.Error, OSError):
+            return False
+        cpu_seconds = cpu_times.user + cpu_times.system
+        if self._cpu_seconds_when_overdue is None:
+            self._cpu_seconds_when_overdue = cpu_seconds
+        is_spinning = cpu_seconds - self._cpu_seconds_when_overdue > self.heartbeat_timeout
+        return is_stopped or is_spinning
 
     def describe_exit(self) -> str:
         returncode = self.process.returncode

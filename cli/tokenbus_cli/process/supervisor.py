@@ -112,7 +112,7 @@ class Supervisor:
                 handle.last_heard = now
             if handle.process.poll() is not None:
                 self._on_exit(child, handle, now)
-            elif now - handle.last_heard > handle.heartbeat_timeout:
+            elif handle.is_hung(now):
                 log.warning(f"{child.spec.role} is silent; killing it", pid=handle.process.pid)
                 handle.last_heard = now
                 handle.process.kill()

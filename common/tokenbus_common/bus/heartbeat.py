@@ -11,6 +11,7 @@ from tokenbus_common.logs import flush_logs, log
 from tokenbus_common.settings import ProcessSettings, SharedSettings
 
 HEARTBEATS_PER_TIMEOUT = 4
+BUSY_GRACE_SECONDS = 30.0  # how much longer a process may be silent if it is not frozen, and so may be only busy
 STARTUP_GRACE_SECONDS = 120.0  # how much longer a process may be silent until it is ready
 EXIT_STUCK = 70
 

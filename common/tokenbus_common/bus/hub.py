@@ -14,8 +14,9 @@ import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
 from tokenbus_common.bus.address import BusAddress, Socket
-from tokenbus_common.bus.heartbeat import HEARTBEATS_PER_TIMEOUT, STARTUP_GRACE_SECONDS
+from tokenbus_common.bus.heartbeat import BUSY_GRACE_SECONDS, HEARTBEATS_PER_TIMEOUT, STARTUP_GRACE_SECONDS
 from tokenbus_common.bus.keys import KeyPair
+from tokenbus_common.bus.pings import Pinger, connection_of
 from tokenbus_common.errors import FatalError
 from tokenbus_common.protocol.codec import Message, decode, encode
 from tokenbus_common.protocol.control import (
@@ -44,6 +45,7 @@ class _Peer:
     last_heard: float
     hello: Hello | None = None
     subscribed: bool = False
+    connection: int | None = None  # the one that brought the Hello, for as long as it answers pings
     loading: bool = True  # loading a library or a model can block even the heartbeat thread
     timeout_extension: float = 0.0
 
@@ -51,6 +53,15 @@ class _Peer:
     def admitted(self) -> bool:
         """PUB drops what is sent before a subscription arrives, so a Hello alone does not admit a member."""
         return self.subscribed and self.hello is not None
+
+    @property
+    def grace(self) -> float:
+        """The seconds that this peer may be silent beyond the member timeout."""
+        if self.connection is None:
+            return 0
+        if self.admitted and self.loading:
+            return STARTUP_GRACE_SECONDS
+        return BUSY_GRACE_SECONDS + self.timeout_extension
 
 
 class _SharedKeyCheck:
@@ -75,6 +86,7 @@ class Hub:
         self._authenticator = ThreadAuthenticator(self._context)
         self._pull = address.new_socket(self._context, zmq.PULL)
         self._xpub = address.new_socket(self._context, zmq.XPUB)
+        self._pinger = Pinger(self._pull, member_timeout)
         if address.key:
             self._require_key(address.key)
         self._bind(address)
@@ -83,6 +95,7 @@ class Hub:
         self._poller.register(self._pull, zmq.POLLIN)
 
     def close(self) -> None:
+        self._pinger.close()
         if self._authenticator.is_alive():
             self._authenticator.stop()
         self._context.destroy(0)
@@ -115,7 +128,7 @@ class Hub:
                 break
             frames = self._pull.recv_multipart() if header.more else []
             if len(frames) == 1 and len(header) == HEADER_BYTES:
-                yield from self._route(header.bytes, frames[0], now)
+                yield from self._route(header, frames[0], now)
         while has_subscriptions and self._xpub.poll(0):
             yield from self._on_subscription(self._xpub.recv(), now)
         if now - self._last_check >= self._check_interval:
@@ -140,7 +153,8 @@ class Hub:
             cause = "another scheduler holds it" if isinstance(error, BlockingIOError) else error
             raise FatalError(f"cannot open the bus at {address.name}: {cause}") from None
 
-    def _route(self, header: bytes, payload: bytes, now: float) -> Inbox:
+    def _route(self, header_frame: zmq.Frame, payload: bytes, now: float) -> Inbox:
+        header = header_frame.bytes
         ids = header.decode("latin-1")
         receiver = ids[:MEMBER_ID_LENGTH]
         sender = ids[MEMBER_ID_LENGTH:]
@@ -159,7 +173,10 @@ class Hub:
             yield from self._evict(sender, "it sent an invalid message")
             return
         if isinstance(message, Hello):
-            self._peers.setdefault(sender, _Peer(now)).hello = message
+            self._forget_closed_connections()  # this connection may have the descriptor of one of them
+            peer = self._peers.setdefault(sender, _Peer(now))
+            peer.hello = message
+            peer.connection = connection_of(header_frame)
             yield from self._try_admit(sender)
         elif peer and isinstance(message, ExtendTimeout):
             peer.timeout_extension = message.seconds
@@ -194,12 +211,19 @@ class Hub:
         if peer and peer.admitted:
             yield member_id, MemberLeft(reason=reason)
 
+    def _forget_closed_connections(self) -> None:
+        closed = self._pinger.take_closed_connections()
+        for peer in self._peers.values():
+            if peer.connection in closed:
+                peer.connection = None
+
     def _check_peers(self, now: float) -> Inbox:
         """Evict the silent peers, and send the hub's own heartbeat to the others."""
         hub_was_stalled = now - self._last_check > self._member_timeout / 2
         heartbeat_is_due = self._num_checks % CHECKS_PER_HEARTBEAT == 0
         self._last_check = now
         self._num_checks += 1
+        self._forget_closed_connections()
         for member_id in list(self._peers):
             peer = self._peers.get(member_id)
             if peer is None:  # the scheduler evicted this rank together with another of its group
@@ -207,9 +231,9 @@ class Hub:
             if hub_was_stalled:  # the hub could not receive heartbeats, so the member's timeout starts again
                 peer.last_heard = now
             silence = now - peer.last_heard
-            extension = STARTUP_GRACE_SECONDS if peer.admitted and peer.loading else peer.timeout_extension
-            if silence > self._member_timeout + extension:
-                yield from self._evict(member_id, f"it was silent for {silence:.1f} s")
+            if silence > self._member_timeout + peer.grace:
+                symptom = "silent to pings" if peer.connection is None else "silent"
+                yield from self._evict(member_id, f"it was {symptom} for {silence:.1f} s")
             elif peer.admitted and heartbeat_is_due:
                 self.send(member_id, Heartbeat())
 

@@ -11,7 +11,7 @@ import zmq
 
 from tokenbus_common.bus.address import BusAddress
 from tokenbus_common.bus.connection import BusConnection, ConnectionLostError
-from tokenbus_common.bus.heartbeat import Heartbeater
+from tokenbus_common.bus.heartbeat import BUSY_GRACE_SECONDS, Heartbeater
 from tokenbus_common.bus.hub import Hub
 from tokenbus_common.errors import FatalError
 from tokenbus_common.logs import log
@@ -100,13 +100,18 @@ class ServiceLoop:
                 # The hub's heartbeats queued up behind this message, so the time that it took is not silence.
                 now = time.monotonic()
                 self._last_heard = now
-            elif self._connection and now - self._last_heard > self._heartbeater.shared.member_timeout:
+            elif self._connection and now - self._last_heard > self._max_silence():
                 raise ConnectionLostError("the scheduler is silent")
             self._send(self._core.tick(now))
         except ConnectionLostError as error:
             self._disconnect(cause=str(error))
             return False
         return received is not None
+
+    def _max_silence(self) -> float:
+        """The connection to a frozen hub closes by itself (see pings.py), so a silent hub may be only busy."""
+        grace = BUSY_GRACE_SECONDS if self._admitted else 0
+        return self._heartbeater.shared.member_timeout + grace
 
     def _connect(self) -> None:
         connection = BusConnection(self._address, self._role)

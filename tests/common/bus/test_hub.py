@@ -7,6 +7,7 @@ from tests.common.bus.manual_hub import MEMBER_TIMEOUT, ManualHub
 from tests.servers import free_ports
 from tokenbus_common.bus.address import BusAddress
 from tokenbus_common.bus.connection import ConnectionLostError
+from tokenbus_common.bus.heartbeat import BUSY_GRACE_SECONDS
 from tokenbus_common.bus.keys import generate_keys
 from tokenbus_common.errors import FatalError
 from tokenbus_common.protocol.codec import decode
@@ -15,7 +16,7 @@ from tokenbus_common.protocol.scheduling import Cancel
 from tokenbus_common.settings import BusSettings
 
 MESSAGE = Cancel(attempt=5)
-MAX_SILENCE = MEMBER_TIMEOUT
+MAX_SILENCE = MEMBER_TIMEOUT + int(BUSY_GRACE_SECONDS)  # these members answer pings
 
 
 @pytest.fixture
