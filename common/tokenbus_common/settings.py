@@ -20,6 +20,8 @@ class ProcessSettings(Settings):
     """The least important level to log."""
     health_file: Path | None = None
     """A file to touch at every heartbeat while the service is ready, for container health checks."""
+    load_timeout: Seconds = 1800.0
+    """Seconds that a process may spend on loading or graph capture, downloads aside, before it ends itself as stuck."""
 
 
 class BusSettings(Settings):

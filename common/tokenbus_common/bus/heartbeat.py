@@ -1,5 +1,6 @@
 """A process's heartbeats, sent from a thread so that they go on through a long step."""
 
+import faulthandler
 import json
 import os
 import socket
@@ -7,8 +8,9 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from tokenbus_common.logs import flush_logs, log
+from tokenbus_common.logs import flush_logs, log, stderr_stream
 from tokenbus_common.settings import ProcessSettings, SharedSettings
+from tokenbus_common.watchdog import Watchdog, main_thread_stack
 
 HEARTBEATS_PER_TIMEOUT = 4
 BUSY_GRACE_SECONDS = 30.0  # how much longer a process may be silent if it is not frozen, and so may be only busy
@@ -30,8 +32,8 @@ class Heartbeater:
         self._control_socket = control_socket
         self._control_lock = threading.Lock()
         self._timeout_extension = 0.0
-        # Counted in heartbeat intervals, which leaves out any time in which the whole process was paused.
-        self._seconds_without_progress = 0.0
+        self._load_timeout = settings.load_timeout
+        self._watchdog = Watchdog()
         self._beat_now = threading.Event()
         threading.Thread(target=self._run, name="heartbeat", daemon=True).start()
 
@@ -41,9 +43,10 @@ class Heartbeater:
 
     def progress(self) -> None:
         """The main loop calls this on every iteration."""
-        self._seconds_without_progress = 0.0
+        self._watchdog.progress()
 
     def set_ready(self, ready: bool) -> None:
+        self._watchdog.progress()
         self.ready = ready
         self._beat_now.set()
 
@@ -54,6 +57,7 @@ class Heartbeater:
 
     def _run(self) -> None:
         while True:
+            self._arm_native_watchdog()
             self._beat_now.wait(self.interval)
             self._beat_now.clear()
             self._exit_if_stuck()
@@ -63,21 +67,34 @@ class Heartbeater:
             self._touch_health_file()
 
     def _exit_if_stuck(self) -> None:
-        if not self.ready:
-            self._seconds_without_progress = 0.0
+        ready = self.ready  # read before the check, so that the time of loading never counts against a step
+        flag = "--step-timeout" if ready else "--load-timeout"
+        timeout = self.shared.step_timeout if ready else self._load_timeout
+        if self._watchdog.check(self.interval) <= timeout + self.interval:
             return
-        self._seconds_without_progress += self.interval
-        if self._seconds_without_progress > self.shared.step_timeout + 2 * self.interval:
-            log.error("stuck for longer than --step-timeout; ending", seconds=self.shared.step_timeout)
-            flush_logs()
-            os._exit(EXIT_STUCK)
+        log.error(f"stuck for longer than {flag}; ending", seconds=timeout, frames=main_thread_stack())
+        if not ready:
+            self._report({"fatal": f"loading took longer than {timeout:g} s (--load-timeout)"})
+        flush_logs()
+        os._exit(EXIT_STUCK)
+
+    def _arm_native_watchdog(self) -> None:
+        """A hang that holds the GIL stops this thread too. faulthandler's timer needs no GIL to end the process."""
+        if self.ready:
+            faulthandler.cancel_dump_traceback_later()
+        else:
+            timeout = self._load_timeout + 2 * self.shared.member_timeout
+            faulthandler.dump_traceback_later(timeout, file=stderr_stream().fileno(), exit=True)
 
     def _send_to_supervisor(self) -> None:
+        with self._control_lock:  # so that an older timeout is never sent after a newer one
+            self._report({"ready": self.ready, "timeout": self.shared.member_timeout + self._timeout_extension})
+
+    def _report(self, report: dict[str, object]) -> None:
         if self._control_socket is None:
             return
-        with self._control_lock, suppress(OSError):  # the supervisor reports missing heartbeats itself
-            heartbeat = {"ready": self.ready, "timeout": self.shared.member_timeout + self._timeout_extension}
-            self._control_socket.send(json.dumps(heartbeat).encode() + b"\n", socket.MSG_DONTWAIT)
+        with suppress(OSError):  # the supervisor reports missing heartbeats itself
+            self._control_socket.send(json.dumps(report).encode() + b"\n", socket.MSG_DONTWAIT)
 
     def _touch_health_file(self) -> None:
         if self._health_file and self.ready:

@@ -11,6 +11,7 @@ from typing import Any
 
 from tokenbus_common.errors import FatalError
 from tokenbus_common.logs import log
+from tokenbus_common.watchdog import watchdog_paused
 
 RETRY_PAUSES = (1, 2, 4, 8, 16)  # seconds. huggingface_hub does not retry its first request for a repository.
 RETRY_STATUSES = (408, 429, 500, 502, 503, 504)
@@ -85,6 +86,7 @@ def list_files(repo_id: str, commit: str, cache_dir: Path | None) -> dict[str, s
     return {file.path: file.blob_id for file in files}
 
 
+@watchdog_paused()
 def _download_with_retries(download: Callable[[], str], description: str) -> Path:
     pauses = list(RETRY_PAUSES)
     while True:
