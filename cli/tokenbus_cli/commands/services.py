@@ -17,6 +17,7 @@ from tokenbus_cli.flags import (
     ReplicaFlags,
     SharedFlags,
     WorkerFlags,
+    flag_name,
 )
 from tokenbus_cli.process.private_bus import given_or_private_bus
 from tokenbus_cli.process.service import ServiceSpec, run_service
@@ -25,6 +26,7 @@ from tokenbus_cli.process.supervisor import Supervisor
 from tokenbus_cli.process.topology import worker_specs
 from tokenbus_common.bus.address import BusAddress
 from tokenbus_common.errors import FatalError
+from tokenbus_common.logs import log
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.protocol.control import Welcome
 from tokenbus_common.settings import (
@@ -62,6 +64,8 @@ def serve(
     set_up_process("supervisor", process)
     if not replicas.workers and not bus.bus:
         raise FatalError("--workers 0 needs a --bus that other hosts' workers can join")
+    if not replicas.workers:
+        _warn_of_unused_worker_flags(worker, replicas)
     with given_or_private_bus(bus) as bus:
         files, welcome = _read_model(model, model_settings, shared)
         if replicas.workers and not welcome.model.random_weights:
@@ -154,6 +158,13 @@ def worker(
     set_up_process("supervisor", process)
     BusAddress.parse(bus)  # report a bad address before any rank starts
     Supervisor(worker_specs(spec, num_groups=1, world_size=world_size)).run(on_ready=lambda: None)
+
+
+def _warn_of_unused_worker_flags(worker: WorkerSettings, replicas: Replicas) -> None:
+    field_names = worker.model_fields_set | (replicas.model_fields_set & {"tensor_parallel"})
+    if field_names:
+        flags = " ".join(flag_name(name) for name in sorted(field_names))
+        log.warning("these flags have no effect with --workers 0; give them to each `tokenbus worker`", flags=flags)
 
 
 def _read_model(model: str, settings: ModelSettings, shared: SharedSettings) -> tuple[ModelFiles, Welcome]:

@@ -1,3 +1,4 @@
+import json
 import shutil
 import socket
 
@@ -59,3 +60,19 @@ def test_a_gateway_with_no_scheduler_answers_that_it_is_waiting(processes):
     response = gateway.post("a")
     assert response.status_code == 503
     assert "for a scheduler" in response.text
+
+
+def test_worker_flags_with_no_workers_are_warned_of(processes, tiny_model):
+    bus_port, _ = free_ports(2)
+    flags = ["--workers", 0, "--bus", f"tcp://127.0.0.1:{bus_port}", "--dtype", "auto", "--tensor-parallel", 2]
+    server = processes.gateway("serve", tiny_model, *flags, "--json-output", env={"TOKENBUS_QUANTIZE": "int8"})
+    until(lambda: "opening the bus" in server.process.output())
+    (warning,) = [line for line in server.process.output().splitlines() if "--workers 0" in line]
+    assert json.loads(warning)["flags"] == "--dtype --quantize --tensor-parallel"
+
+
+def test_a_server_that_hangs_in_loading_ends_with_the_cause(processes, tiny_model, tmp_path):
+    (tmp_path / "torch.py").write_text("import time; time.sleep(3600)")
+    port, zmq_port = free_ports(2)
+    flags = ["--port", port, "--zmq-port", zmq_port, "--load-timeout", 1]
+    assert "--load-timeout" in processes.failure("serve", tiny_model, *flags, env={"PYTHONPATH": str(tmp_path)})
