@@ -2,8 +2,10 @@
 
 import ipaddress
 import re
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from socket import AF_INET6, getaddrinfo
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -26,6 +28,7 @@ class BusAddress:
     outbound: str  # the endpoint of the hub's XPUB
     ipc_folder: Path | None
     key: KeyPair | None  # the hub and its members hold the same pair
+    _host_families: set[int] = field(default_factory=set, init=False, compare=False)  # of the host's addresses
 
     @classmethod
     def parse(cls, settings: BusSettings) -> "BusAddress":
@@ -65,8 +68,20 @@ class BusAddress:
         socket.rcvhwm = 0
         socket.maxmsgsize = MAX_MESSAGE_BYTES
         socket.tcp_keepalive = 1
-        socket.ipv6 = "[" in self.inbound
+        socket.ipv6 = self._needs_ipv6()
         return socket
+
+    def _needs_ipv6(self) -> bool:
+        """With IPv6 on, ZeroMQ tries only a name's IPv6 address. That would miss a hub that listens on IPv4 alone."""
+        if self.ipc_folder:
+            return False
+        if "[" in self.name:
+            return True
+        host, _ = _split_host_and_port(self.name)
+        if not self._host_families:  # a lookup blocks, so it is repeated only until the name exists
+            with suppress(OSError, UnicodeError):
+                self._host_families.update(family for family, *_ in getaddrinfo(host, None))
+        return self._host_families == {AF_INET6}
 
 
 def is_loopback(host: str) -> bool:
