@@ -39,7 +39,7 @@ gpu-wheels: install
 gpu-check: export PYTHONPATH := $(CURDIR)/build/gpu
 gpu-check: build/gpu
 	$(PYTHON) -c 'import torch, sys; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
-	$(PYTHON) -m pytest -q -m gpu tests/worker/backends/test_kernels.py tests/system/test_triton_backend.py
+	$(PYTHON) -m pytest -q -m gpu tests/worker/backends/ops tests/system/test_triton_backend.py
 	$(PYTHON) -m benchmarks.gpu
 
 build/gpu: $(wildcard wheels/*.whl) $(shell find cli client common services -name '*.py')

@@ -11,9 +11,10 @@ find_package(Threads REQUIRED)
 
 function(add_kernels name)
   nanobind_add_module(_${name} NOMINSIZE NB_DOMAIN tokenbus_${name} module.cpp)
-  # With contraction off the compiler rounds exactly where the source does, in every copy of a template.
+  # With contraction off, the compiler rounds exactly where the source does, in every copy of a template.
   target_compile_options(_${name} PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wall ${ARGN})
   target_compile_definitions(_${name} PRIVATE MODULE_NAME=_${name} INSTRUCTION_SET="isa/${name}.h")
+  target_include_directories(_${name} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
   target_link_libraries(_${name} PRIVATE Threads::Threads)
   install(TARGETS _${name} LIBRARY DESTINATION tokenbus_worker/backends/cpu)
 endfunction()

@@ -1,4 +1,4 @@
-"""The NEON build under qemu-user, against the portable one, which test_kernels.py holds against `reference`.
+"""The NEON build under qemu-user, against the portable one, which tests/worker/backends/ops holds against `reference`.
 
 `make cross-check` runs this; `make test` does not, since it needs more tools and a minute of compiling.
 """
@@ -10,18 +10,25 @@ import numpy as np
 
 PROGRAM = Path(__file__).with_name("every_kernel.cpp")
 KERNELS = Path(__file__).parents[3] / "services/worker/kernels"
+COMPILER_FLAGS = ["-std=c++20", "-O2", "-ffp-contract=off", "-pthread", f"-I{KERNELS}"]
+# Of the relative error. A key that lies halfway between two 8-bit codes may round to either.
+DEFAULT_TOLERANCE = 1e-4
+TOLERANCES = {"sample": 0, "attention-int8": 1e-3, "attention-fp8": 1e-3}
 
 
-def results(folder, name, compiler, *emulator):
-    flags = f'-std=c++20 -O2 -ffp-contract=off -pthread -DINSTRUCTION_SET="isa/{name}.h"'
-    subprocess.run([*compiler.split(), *flags.split(), "-I", KERNELS, PROGRAM, "-o", folder / name], check=True)
-    lines = subprocess.run([*emulator, folder / name], check=True, capture_output=True, text=True).stdout.splitlines()
-    return [(kernel, np.array(values, float)) for kernel, *values in map(str.split, lines)]
+def compile_and_run(folder, instruction_set, compiler, emulator=()):
+    """The name and the output of each kernel call that the program makes."""
+    executable = folder / instruction_set
+    isa_flag = f'-DINSTRUCTION_SET="isa/{instruction_set}.h"'
+    subprocess.run([*compiler, *COMPILER_FLAGS, isa_flag, PROGRAM, "-o", executable], check=True)
+    printed = subprocess.check_output([*emulator, executable], text=True)
+    return [(kernel, np.array(values, float)) for kernel, *values in map(str.split, printed.splitlines())]
 
 
 def test_every_neon_kernel_gives_what_the_portable_one_gives(tmp_path):
-    neon = results(tmp_path, "neon", "aarch64-linux-gnu-g++ -static", "qemu-aarch64")
-    for (kernel, got), (_, wanted) in zip(neon, results(tmp_path, "portable", "g++"), strict=True):
-        slack = {"sample": 0, "attend-int8": 1e-3, "attend-fp8": 1e-3}.get(kernel, 1e-4)  # a code may round otherwise
-        assert np.linalg.norm(got - wanted) <= slack * np.linalg.norm(wanted), kernel
-        assert wanted.any()
+    neon = compile_and_run(tmp_path, "neon", compiler=["aarch64-linux-gnu-g++", "-static"], emulator=["qemu-aarch64"])
+    portable = compile_and_run(tmp_path, "portable", compiler=["g++"])
+    for (kernel, actual), (_, expected) in zip(neon, portable, strict=True):
+        tolerance = TOLERANCES.get(kernel, DEFAULT_TOLERANCE)
+        assert expected.any(), kernel
+        assert np.linalg.norm(actual - expected) <= tolerance * np.linalg.norm(expected), kernel

@@ -2,122 +2,288 @@
 #include <cstdio>
 #include <random>
 
-#include "attention.h"
-#include "experts.h"
-#include "linear.h"
-#include "recurrent.h"
-#include "sample.h"
+#include "attention/paged_attention.h"
+#include "attention/rope.h"
+#include "linear/linear.h"
+#include "ops/activation.h"
+#include "ops/causal_conv1d.h"
+#include "ops/gated_delta_rule.h"
+#include "ops/moe.h"
+#include "ops/norm.h"
+#include "ops/sampling.h"
 
-static Pool pool(2);
+static ThreadPool pool(2);
 static std::mt19937 generator;
 
+// The seed depends only on the size, because compilers evaluate a call's arguments in different orders.
 template <class T>
-T* filled(long count, auto make) {
-    generator.seed(count);  // compilers evaluate arguments in different orders
-    T* values = new (std::align_val_t(64)) T[count];
-    std::generate_n(values, count, make);
-    return values;
+T* make_array(long size, auto make_element) {
+    generator.seed(size);
+    T* elements = new (std::align_val_t(CACHE_LINE_BYTES)) T[size];
+    std::generate_n(elements, size, make_element);
+    return elements;
 }
 
-float draw() { return int(generator() % 255 - 127) / 64.0f; }  // exact in every type
-Rows noise(long rows, long width) { return {filled<float>(rows * width, draw), width}; }
+template <class T>
+T* zeros(long size) {
+    return make_array<T>(size, [] { return T{}; });
+}
 
-Half half(float value) {
-    Half lanes[WIDTH];
-    narrow(splat(value), lanes);
+// Exact in fp16 and in bf16.
+float random_fp32() {
+    return int(generator() % 255 - 127) / 64.0f;
+}
+
+Float16 random_fp16() {
+    Float16 lanes[NUM_LANES];
+    convert_to(lanes, broadcast(random_fp32()));
     return lanes[0];
 }
 
-void print(const char* name, Rows x, long rows) {
+BFloat16 random_bf16() {
+    return {.bits = uint16_t(std::bit_cast<uint32_t>(random_fp32()) >> 16)};
+}
+
+float* random_floats(long size) {
+    return make_array<float>(size, random_fp32);
+}
+
+Rows random_rows(long num_rows, long width) {
+    return {.data = random_floats(num_rows * width), .stride = width};
+}
+
+// One sequence from position 0 on, whose blocks are in order.
+Batch prefill_batch(long num_tokens) {
+    int32_t* ascending = make_array<int32_t>(num_tokens, [next = 0]() mutable { return next++; });
+    return {
+        .num_tokens = num_tokens,
+        .slots = zeros<int32_t>(num_tokens),
+        .positions = ascending,
+        .state_slots = zeros<int32_t>(num_tokens),
+        .token_ids = ascending,
+        .block_tables = ascending,
+        .slot_stride = 0,
+    };
+}
+
+void print(const char* name, Rows x, long num_rows) {
     std::printf("%s", name);
-    for (long i = 0; i < rows * x.stride; i++) std::printf(" %g", x.data[i]);
+    for (long i = 0; i < num_rows * x.stride; i++) {
+        std::printf(" %.9g", x.data[i]);
+    }
     std::puts("");
 }
 
-constexpr long OUTPUTS = 128, INPUTS = 700, COLUMNS = 704, GROUP = 32;
+constexpr long NUM_MATRICES = 2;
+constexpr long OUT_FEATURES = 128;
+constexpr long IN_FEATURES = 700;
 
-void multiply_by(const char* name, const auto& stack, auto source) {
-    for (long choice : {0, 1}) pack(pool, source(), stack[choice]);
-    for (long rows : {1, 2, 3, 5, 19}) {
-        Rows out = noise(rows, OUTPUTS);
-        linear(pool, noise(rows, INPUTS), rows, stack, out);
-        print(name, out, rows);
+void run_matrix_kernels(const char* name, const auto& stack, const UnpackedWeight& source) {
+    for (long matrix_index = 0; matrix_index < NUM_MATRICES; matrix_index++) {
+        pack_weight(pool, source, stack.select(matrix_index));
     }
-    int32_t choices[] = {1, -1, 0, 1}, tokens[] = {3, 77};
-    Rows out = noise(4, OUTPUTS), embedded = noise(2, INPUTS);
-    linear_by_choice(pool, noise(2, INPUTS), 2, choices, 4, stack, out);
-    embed(pool, tokens, 2, stack, 0, OUTPUTS, 2, embedded);
-    print(name, out, 4), print(name, embedded, 2);
-}
+    for (long num_rows : {1, 2, 3, 5, 19}) {
+        Rows out = random_rows(num_rows, OUT_FEATURES);
+        linear(pool, random_rows(num_rows, IN_FEATURES), num_rows, stack, out);
+        print(name, out, num_rows);
+    }
 
-template <class Weight>
-void dense(const char* name, auto make) {
-    Dense<Weight> stack{filled<Weight>(2 * OUTPUTS * INPUTS, make), noise(1, OUTPUTS).data, OUTPUTS, INPUTS};
-    multiply_by(name, stack, [&] { return Source{filled<Weight>(OUTPUTS * INPUTS, make), nullptr, nullptr, OUTPUTS}; });
-}
+    constexpr long NUM_TOKENS = 2;
+    constexpr long TOP_K = 2;
+    int32_t matrix_indices[NUM_TOKENS * TOP_K] = {1, -1, 0, 1};
+    Rows out = random_rows(NUM_TOKENS * TOP_K, OUT_FEATURES);
+    grouped_linear(pool, random_rows(NUM_TOKENS, IN_FEATURES), TOP_K, matrix_indices, NUM_TOKENS * TOP_K, stack, out);
+    print(name, out, NUM_TOKENS * TOP_K);
 
-template <class Code>
-void coded(const char* name, int mask) {
-    constexpr long GROUPS = OUTPUTS * COLUMNS / GROUP;
-    char* memory = filled<char>(4 * OUTPUTS * COLUMNS, [] { return 0; });
-    multiply_by(name, Coded<Code>{memory, nullptr, OUTPUTS, INPUTS, COLUMNS, GROUP, nullptr}, [&] {
-        void* halves = filled<Half>(GROUPS, [] { return half(draw()); });
-        void* scales = IS_INTEGER<Code> ? halves : noise(1, GROUPS).data;
-        return Source{filled<uint8_t>(OUTPUTS * COLUMNS, [&] { return generator() & mask; }), scales, halves, OUTPUTS};
-    });
-}
-
-Batch one_sequence(int32_t rows) {
-    auto counting = filled<int32_t>(rows, [next = 0]() mutable { return next++; });
-    auto zeros = filled<int32_t>(rows, [] { return 0; });
-    return {rows, zeros, counting, zeros, counting, counting, 0};
+    int32_t token_ids[NUM_TOKENS] = {3, 77};
+    Rows embeddings = random_rows(NUM_TOKENS, IN_FEATURES);
+    embed(pool, token_ids, NUM_TOKENS, stack, /*first_index=*/0, /*end_index=*/OUT_FEATURES, /*scale=*/2, embeddings);
+    print(name, embeddings, NUM_TOKENS);
 }
 
 template <class Element>
-void attend(const char* name, Focus focus) {
-    constexpr long ROWS = 280, SIZE = 40, CELLS = 18 * 48 * BLOCK;
-    auto memory = [] { return filled<Element>(CELLS, [] { return Element{}; }); };
-    Cache<Element> cache{memory(), memory(), noise(18, 2 * BLOCK).data, 3, 1, SIZE};
-    Rows qkv = noise(ROWS, 5 * SIZE), out = noise(ROWS, 3 * SIZE);
-    Batch batch = one_sequence(ROWS);
-    rotate_and_store(pool, batch, qkv, {noise(ROWS, 36).data, 36, noise(1, SIZE).data, nullptr, 1e-6}, cache);
-    Attention(batch, qkv, cache, focus, out).run(pool);
-    print(name, out, ROWS);
+void run_dense(const char* name, Element (*random_element)()) {
+    DenseWeight<Element> stack{
+        .panels = zeros<Element>(NUM_MATRICES * OUT_FEATURES * IN_FEATURES),
+        .bias = random_floats(OUT_FEATURES),
+        .out_features = OUT_FEATURES,
+        .in_features = IN_FEATURES,
+    };
+    Element* weights = make_array<Element>(OUT_FEATURES * IN_FEATURES, random_element);
+    run_matrix_kernels(name, stack, {.data = weights, .out_features = OUT_FEATURES});
+}
+
+template <class Format>
+void run_quantized(const char* name, uint8_t code_mask) {
+    constexpr long GROUP_SIZE = 32;
+    constexpr long NUM_COLUMNS = round_up(IN_FEATURES, GROUP_SIZE);
+    constexpr long NUM_CODES = OUT_FEATURES * NUM_COLUMNS;
+    constexpr long NUM_SCALES = NUM_CODES / GROUP_SIZE;
+    QuantizedWeight<Format> stack{
+        .out_features = OUT_FEATURES,
+        .in_features = IN_FEATURES,
+        .num_columns = NUM_COLUMNS,
+        .group_size = GROUP_SIZE,
+    };
+    stack.data = zeros<char>(NUM_MATRICES * NUM_SCALES / PANEL_WIDTH * stack.group_bytes());
+    UnpackedWeight source{
+        .data = make_array<uint8_t>(NUM_CODES, [&] { return generator() & code_mask; }),
+        .out_features = OUT_FEATURES,
+    };
+    if constexpr (IS_INT_FORMAT<Format>) {
+        source.scales = make_array<Float16>(NUM_SCALES, random_fp16);
+        source.zeros = source.scales;
+    } else {
+        source.scales = random_floats(NUM_SCALES);
+    }
+    run_matrix_kernels(name, stack, source);
+}
+
+template <class Element>
+void run_attention(const char* name, AttentionParams params) {
+    constexpr long NUM_TOKENS = 280;  // more than one split
+    constexpr long NUM_HEADS = 3;
+    constexpr long HEAD_DIM = 40;
+    constexpr long ROTARY_DIM = 36;
+    constexpr long NUM_POSITIONS = round_up(NUM_TOKENS, BLOCK_SIZE);
+    constexpr long CACHE_SIZE = NUM_POSITIONS * round_up(HEAD_DIM, PANEL_WIDTH);
+    KVCache<Element> cache{
+        .keys = zeros<Element>(CACHE_SIZE),
+        .values = zeros<Element>(CACHE_SIZE),
+        .scales = random_floats(2 * NUM_POSITIONS),
+        .num_heads = NUM_HEADS,
+        .num_kv_heads = 1,
+        .head_dim = HEAD_DIM,
+    };
+    RopeParams rope{
+        .cos_sin_cache = random_floats(NUM_TOKENS * ROTARY_DIM),
+        .rotary_dim = ROTARY_DIM,
+        .q_norm_weight = random_floats(HEAD_DIM),
+        .k_norm_weight = nullptr,
+        .epsilon = 1e-6,
+    };
+    Batch batch = prefill_batch(NUM_TOKENS);
+    Rows qkv = random_rows(NUM_TOKENS, (NUM_HEADS + 2) * HEAD_DIM);
+    Rows out = random_rows(NUM_TOKENS, NUM_HEADS * HEAD_DIM);
+    rope_and_cache(pool, batch, qkv, rope, cache);
+    PagedAttention(batch, qkv, cache, params, out).run(pool);
+    print(name, out, NUM_TOKENS);
+}
+
+// The shape of the remaining kernels' outputs. The width is no multiple of a vector's.
+constexpr long NUM_ROWS = 9;
+constexpr long WIDTH = 45;
+
+void run_norm(const float* bias) {
+    NormParams params{.weight = random_floats(WIDTH), .bias = bias, .epsilon = 1e-5};
+    Rows out = random_rows(NUM_ROWS, WIDTH);
+    norm(pool, random_rows(NUM_ROWS, WIDTH), random_rows(NUM_ROWS, WIDTH + 1), NUM_ROWS, WIDTH, params, out);
+    print("norm", out, NUM_ROWS);
+}
+
+void run_activations() {
+    using enum Activation;
+    Rows x = random_rows(NUM_ROWS, WIDTH + 1);
+    Rows factor = random_rows(NUM_ROWS, WIDTH + 2);
+    Rows out = random_rows(NUM_ROWS, WIDTH);
+    for (Activation activation : {IDENTITY, SILU, SIGMOID, RELU, GELU, GELU_TANH}) {
+        activate(pool, x, factor, NUM_ROWS, WIDTH, activation, out);
+        print("activate", out, NUM_ROWS);
+    }
+}
+
+void run_causal_conv1d() {
+    constexpr long KERNEL_SIZE = 3;
+    Conv1dParams params{
+        .weight = random_floats(KERNEL_SIZE * WIDTH),
+        .bias = nullptr,
+        .kernel_size = KERNEL_SIZE,
+        .num_channels = WIDTH,
+        .states = random_floats((KERNEL_SIZE - 1) * WIDTH),
+    };
+    Rows out = random_rows(NUM_ROWS, WIDTH);
+    causal_conv1d(pool, prefill_batch(NUM_ROWS), random_rows(NUM_ROWS, WIDTH), params, out);
+    print("causal_conv1d", out, NUM_ROWS);
+}
+
+void run_gated_delta_rule() {
+    constexpr long KEY_DIM = 20;
+    float decay_rate = 0.5;
+    float dt_bias = 0.5;
+    DeltaNetParams params{
+        .decay_rates = &decay_rate,
+        .dt_bias = &dt_bias,
+        .num_key_heads = 1,
+        .num_value_heads = 1,
+        .key_dim = KEY_DIM,
+        .value_dim = WIDTH,
+        .states = random_floats(KEY_DIM * WIDTH),
+    };
+    Rows qkv = random_rows(NUM_ROWS, 2 * KEY_DIM + WIDTH);
+    Rows gates = random_rows(NUM_ROWS, 2);
+    Rows out = random_rows(NUM_ROWS, WIDTH);
+    gated_delta_rule(pool, prefill_batch(NUM_ROWS), qkv, gates, params, out);
+    print("gated_delta_rule", out, NUM_ROWS);
+}
+
+void run_moe() {
+    constexpr long NUM_EXPERTS = 45;
+    constexpr long TOP_K = 2;
+    int32_t topk_ids[NUM_ROWS * TOP_K];
+    float topk_weights[NUM_ROWS * TOP_K];
+    Rows logits = random_rows(NUM_ROWS, NUM_EXPERTS);
+    Rows out = random_rows(NUM_ROWS, WIDTH);
+    topk_softmax(pool, logits, NUM_ROWS, NUM_EXPERTS, TOP_K, /*renormalize=*/true, topk_ids, topk_weights);
+    moe_combine(pool, random_rows(NUM_ROWS * TOP_K, WIDTH), topk_weights, NUM_ROWS, TOP_K, WIDTH, out);
+    add(pool, out, random_rows(NUM_ROWS, WIDTH), NUM_ROWS, WIDTH);
+    print("moe", out, NUM_ROWS);
+}
+
+void run_apply_token_bitmask() {
+    uint32_t bitmask[] = {0x9abcdef1, 0x1234};
+    int64_t row_indices[] = {0};
+    Rows logits = random_rows(1, WIDTH);
+    apply_token_bitmask(pool, logits, row_indices, std::size(row_indices), WIDTH, bitmask, std::size(bitmask));
+    for (long token = 0; token < WIDTH; token++) {
+        logits[0][token] = std::isinf(logits[0][token]);
+    }
+    print("apply_token_bitmask", logits, 1);
+}
+
+void run_sample() {
+    constexpr long VOCAB_SIZE = 1001;
+    SamplingParams params[] = {
+        {.temperature = 0, .top_p = 1},
+        {.temperature = 1, .top_p = 1, .uniform = 0.3},
+        {.temperature = 0.7, .top_k = 40, .top_p = 1, .uniform = 0.6},
+        {.temperature = 0.2, .top_p = 0.8, .min_p = 0.1, .uniform = 0.9},
+    };
+    constexpr long NUM_SEQS = std::size(params);
+    int32_t token_ids[NUM_SEQS];
+    sample(pool, random_rows(NUM_SEQS, VOCAB_SIZE), NUM_SEQS, VOCAB_SIZE, params, token_ids);
+    std::printf("sample");
+    for (int32_t token_id : token_ids) {
+        std::printf(" %d", token_id);
+    }
+    std::puts("");
 }
 
 int main() {
-    dense<float>("fp32", draw);
-    dense<Half>("fp16", [] { return half(draw()); });
-    dense<BFloat>("bf16", [] { return BFloat{uint16_t(std::bit_cast<uint32_t>(draw()) >> 16)}; });
-    coded<Integer<4>>("int4", 0xf), coded<Integer<8>>("int8", 0xff), coded<Float8>("fp8", 0xf7);
-    attend<Half>("attend", {0.1, 1000, 0}), attend<int8_t>("attend-int8", {0.1, 70, 2});
-    attend<Fp8>("attend-fp8", {0.1, 9, 0});
-
-    Rows out = noise(9, 45);
-    for (float* bias : {(float*)nullptr, noise(1, 45).data})
-        norm(pool, noise(9, 45), noise(9, 45), 9, 45, {noise(1, 45).data, bias, 1e-5}, out), print("norm", out, 9);
-    for (int kind = IDENTITY; kind <= GELU_TANH; kind++)
-        activate(pool, noise(9, 46), noise(9, 47), 9, 45, Activation(kind), out), print("activate", out, 9);
-    convolve(pool, one_sequence(9), noise(9, 45), {noise(3, 45).data, nullptr, 3, 45, noise(2, 45).data}, out);
-    print("convolve", out, 9);
-    float rate = 0.5;
-    recur(pool, one_sequence(9), noise(9, 85), noise(9, 2), {&rate, &rate, 1, 1, 20, 45, noise(20, 45).data}, out);
-    print("recur", out, 9);
-    int32_t choices[18];
-    Rows weights = noise(1, 18);
-    route(pool, noise(9, 45), 9, 45, 2, true, choices, weights.data);
-    blend(pool, noise(18, 45), weights.data, 9, 2, 45, out);
-    add(pool, out, noise(9, 45), 9, 45);
-    print("blend", out, 9);
-
-    uint32_t allowed[] = {0x9abcdef1, 0x1234};
-    int64_t first = 0;
-    restrict_rows(pool, out, &first, 1, 45, allowed, 2);
-    for (long i = 0; i < 45; i++) out[0][i] = std::isinf(out[0][i]);
-    print("restrict", out, 1);
-
-    Draw draws[] = {{0, 0, 1, 0, 0}, {1, 0, 1, 0, 0.3}, {0.7, 40, 1, 0, 0.6}, {0.2, 0, 0.8, 0.1, 0.9}};
-    int32_t tokens[4];
-    sample(pool, noise(4, 1001), 4, 1001, draws, tokens);
-    std::printf("sample %d %d %d %d\n", tokens[0], tokens[1], tokens[2], tokens[3]);
+    run_dense("linear-fp32", random_fp32);
+    run_dense("linear-fp16", random_fp16);
+    run_dense("linear-bf16", random_bf16);
+    run_quantized<IntFormat<4>>("linear-int4", 0xf);
+    run_quantized<IntFormat<8>>("linear-int8", 0xff);
+    run_quantized<Fp8Format>("linear-fp8", 0xf7);  // the mask leaves out the NaNs
+    run_attention<Float16>("attention-fp16", {.scale = 0.1, .sliding_window = 1000});
+    run_attention<int8_t>("attention-int8", {.scale = 0.1, .sliding_window = 70, .softcap = 2});
+    run_attention<Float8>("attention-fp8", {.scale = 0.1, .sliding_window = 9});
+    run_norm(/*bias=*/nullptr);
+    run_norm(/*bias=*/random_floats(WIDTH));
+    run_activations();
+    run_causal_conv1d();
+    run_gated_delta_rule();
+    run_moe();
+    run_apply_token_bitmask();
+    run_sample();
 }

@@ -3,19 +3,39 @@
 
 #include <immintrin.h>
 
-constexpr int WIDTH = 8, TILE_ROWS = 6, TILE_PANELS = 1, INTEGER_TILE_ROWS = 5;
+constexpr int NUM_LANES = 8;
+constexpr int MAX_TILE_ROWS = 6;
+constexpr int FULL_TILE_PANELS = 1;
+constexpr int MAX_INT_TILE_ROWS = 5;
 
-#include "lanes.h"
+#include "isa/vector_types.h"
 
-INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE VecF32 fma(VecF32 a, VecF32 b, VecF32 c) {
+    return _mm256_fmadd_ps(a, b, c);
+}
 
-INLINE void add_products(Ints& sums, Pairs a, Pairs b) {
-    Ints products;  // given intrinsics, the compiler reorders a tile's sums and runs out of registers
+// With intrinsics in place of assembly, the compiler reorders a tile's sums and runs out of registers.
+INLINE void dot_accumulate(VecI32& sums, VecI16 a, VecI16 b) {
+    VecI32 products;
     asm("vpmaddwd %2, %3, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
 }
 
-INLINE Ints extend(const void* bytes) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(bytes)); }
-INLINE Shorts extend_to_shorts(const void* bytes) { return (Shorts)_mm_cvtepi8_epi16(_mm_loadu_si64(bytes)); }
-INLINE Bits extend(Shorts value) { return (Bits)_mm256_cvtepu16_epi32((__m128i)value); }
-INLINE Vec from_half(Shorts value) { return _mm256_cvtph_ps((__m128i)value); }
-INLINE Shorts to_half(Vec value) { return (Shorts)_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT); }
+INLINE VecI32 load_i8_as_i32(const void* bytes) {
+    return (VecI32)_mm256_cvtepi8_epi32(_mm_loadu_si64(bytes));
+}
+
+INLINE HalfVecU16 load_i8_as_i16(const void* bytes) {
+    return (HalfVecU16)_mm_cvtepi8_epi16(_mm_loadu_si64(bytes));
+}
+
+INLINE VecU32 u16_to_u32(HalfVecU16 value) {
+    return (VecU32)_mm256_cvtepu16_epi32((__m128i)value);
+}
+
+INLINE VecF32 fp16_to_fp32(HalfVecU16 value) {
+    return _mm256_cvtph_ps((__m128i)value);
+}
+
+INLINE HalfVecU16 fp32_to_fp16(VecF32 value) {
+    return (HalfVecU16)_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
+}

@@ -3,18 +3,38 @@
 
 #include <immintrin.h>
 
-constexpr int WIDTH = 16, TILE_ROWS = 6, TILE_PANELS = 4, INTEGER_TILE_ROWS = 4;
+constexpr int NUM_LANES = 16;
+constexpr int MAX_TILE_ROWS = 6;
+constexpr int FULL_TILE_PANELS = 4;
+constexpr int MAX_INT_TILE_ROWS = 4;
 
-#include "lanes.h"
+#include "isa/vector_types.h"
 
-INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
-
-INLINE void add_products(Ints& sums, Pairs a, Pairs b) {
-    asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));  // the sum stays in its register
+INLINE VecF32 fma(VecF32 a, VecF32 b, VecF32 c) {
+    return _mm512_fmadd_ps(a, b, c);
 }
 
-INLINE Ints extend(const void* bytes) { return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(bytes)); }
-INLINE Shorts extend_to_shorts(const void* bytes) { return (Shorts)_mm256_cvtepi8_epi16(load<__m128i>(bytes)); }
-INLINE Bits extend(Shorts value) { return (Bits)_mm512_cvtepu16_epi32((__m256i)value); }
-INLINE Vec from_half(Shorts value) { return _mm512_cvtph_ps((__m256i)value); }
-INLINE Shorts to_half(Vec value) { return (Shorts)_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT); }
+// Assembly in place of the intrinsic keeps the sums in their register.
+INLINE void dot_accumulate(VecI32& sums, VecI16 a, VecI16 b) {
+    asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+}
+
+INLINE VecI32 load_i8_as_i32(const void* bytes) {
+    return (VecI32)_mm512_cvtepi8_epi32(load<__m128i>(bytes));
+}
+
+INLINE HalfVecU16 load_i8_as_i16(const void* bytes) {
+    return (HalfVecU16)_mm256_cvtepi8_epi16(load<__m128i>(bytes));
+}
+
+INLINE VecU32 u16_to_u32(HalfVecU16 value) {
+    return (VecU32)_mm512_cvtepu16_epi32((__m256i)value);
+}
+
+INLINE VecF32 fp16_to_fp32(HalfVecU16 value) {
+    return _mm512_cvtph_ps((__m256i)value);
+}
+
+INLINE HalfVecU16 fp32_to_fp16(VecF32 value) {
+    return (HalfVecU16)_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
+}

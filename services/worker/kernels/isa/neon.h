@@ -3,21 +3,40 @@
 
 #include <arm_neon.h>
 
-constexpr int WIDTH = 4, TILE_ROWS = 6, TILE_PANELS = 1, INTEGER_TILE_ROWS = 5;
+constexpr int NUM_LANES = 4;
+constexpr int MAX_TILE_ROWS = 6;
+constexpr int FULL_TILE_PANELS = 1;
+constexpr int MAX_INT_TILE_ROWS = 5;
 
-#include "lanes.h"
+#include "isa/vector_types.h"
 
-INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
-
-INLINE void add_products(Ints& sums, Pairs a, Pairs b) {
-    sums += vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+INLINE VecF32 fma(VecF32 a, VecF32 b, VecF32 c) {
+    return vfmaq_f32(c, a, b);
 }
 
-INLINE Shorts extend_to_shorts(const void* bytes) {
-    return (Shorts)vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(bytes))));
+INLINE void dot_accumulate(VecI32& sums, VecI16 a, VecI16 b) {
+    int32x4_t low_products = vmull_s16(vget_low_s16(a), vget_low_s16(b));
+    int32x4_t high_products = vmull_high_s16(a, b);
+    sums += vpaddq_s32(low_products, high_products);
 }
 
-INLINE Ints extend(const void* bytes) { return vmovl_s16((int16x4_t)extend_to_shorts(bytes)); }
-INLINE Bits extend(Shorts value) { return vmovl_u16(value); }
-INLINE Vec from_half(Shorts value) { return vcvt_f32_f16(vreinterpret_f16_u16(value)); }
-INLINE Shorts to_half(Vec value) { return vreinterpret_u16_f16(vcvt_f16_f32(value)); }
+INLINE HalfVecU16 load_i8_as_i16(const void* bytes) {
+    int8x8_t values = vcreate_s8(load<uint32_t>(bytes));
+    return (HalfVecU16)vget_low_s16(vmovl_s8(values));
+}
+
+INLINE VecI32 load_i8_as_i32(const void* bytes) {
+    return vmovl_s16((int16x4_t)load_i8_as_i16(bytes));
+}
+
+INLINE VecU32 u16_to_u32(HalfVecU16 value) {
+    return vmovl_u16(value);
+}
+
+INLINE VecF32 fp16_to_fp32(HalfVecU16 value) {
+    return vcvt_f32_f16(vreinterpret_f16_u16(value));
+}
+
+INLINE HalfVecU16 fp32_to_fp16(VecF32 value) {
+    return vreinterpret_u16_f16(vcvt_f16_f32(value));
+}

@@ -1,29 +1,50 @@
-// Any CPU, through the compiler's own vectors.
+// Any CPU, through the compiler's vector extensions.
 #pragma once
 
-constexpr int WIDTH = 4, TILE_ROWS = 2, TILE_PANELS = 1, INTEGER_TILE_ROWS = 2;
+constexpr int NUM_LANES = 4;
+constexpr int MAX_TILE_ROWS = 2;
+constexpr int FULL_TILE_PANELS = 1;
+constexpr int MAX_INT_TILE_ROWS = 2;
 
-#include "lanes.h"
+#include "isa/vector_types.h"
 
-typedef int8_t Bytes __attribute__((vector_size(WIDTH)));
+typedef int8_t QuarterVecI8 __attribute__((vector_size(NUM_LANES)));
 
-INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
-
-INLINE void add_products(Ints& sums, Pairs a, Pairs b) {
-    sums += ((Ints)a << 16 >> 16) * ((Ints)b << 16 >> 16) + ((Ints)a >> 16) * ((Ints)b >> 16);
+INLINE VecF32 fma(VecF32 a, VecF32 b, VecF32 c) {
+    return a * b + c;
 }
 
-INLINE Ints extend(const void* bytes) { return __builtin_convertvector(load<Bytes>(bytes), Ints); }
-INLINE Shorts extend_to_shorts(const void* bytes) { return __builtin_convertvector(load<Bytes>(bytes), Shorts); }
-INLINE Bits extend(Shorts value) { return __builtin_convertvector(value, Bits); }
-
-INLINE Vec from_half(Shorts value) {
-    Bits bits = extend(value);
-    return (Vec)((Bits)((Vec)((bits & 0x7fff) << 13) * 0x1p112f) | (bits & 0x8000) << 16);
+INLINE void dot_accumulate(VecI32& sums, VecI16 a, VecI16 b) {
+    VecI32 even_products = ((VecI32)a << 16 >> 16) * ((VecI32)b << 16 >> 16);
+    VecI32 odd_products = ((VecI32)a >> 16) * ((VecI32)b >> 16);
+    sums += even_products + odd_products;
 }
 
-INLINE Shorts to_half(Vec value) {
-    Bits size = (Bits)((Vec)((Bits)value & 0x7fffffff) * 0x1p-112f);
-    Bits rounded = (size + 0xfff + (size >> 13 & 1)) >> 13;
-    return __builtin_convertvector(rounded | ((Bits)value >> 16 & 0x8000), Shorts);
+INLINE VecI32 load_i8_as_i32(const void* bytes) {
+    return __builtin_convertvector(load<QuarterVecI8>(bytes), VecI32);
+}
+
+INLINE HalfVecU16 load_i8_as_i16(const void* bytes) {
+    return __builtin_convertvector(load<QuarterVecI8>(bytes), HalfVecU16);
+}
+
+INLINE VecU32 u16_to_u32(HalfVecU16 value) {
+    return __builtin_convertvector(value, VecU32);
+}
+
+// fp32 has 13 more bits of mantissa than fp16, and the bias of its exponent is larger by 112.
+INLINE VecF32 fp16_to_fp32(HalfVecU16 value) {
+    VecU32 bits = u16_to_u32(value);
+    VecF32 magnitude = (VecF32)((bits & 0x7fff) << 13) * 0x1p112f;
+    VecU32 sign = (bits & 0x8000) << 16;
+    return (VecF32)((VecU32)magnitude | sign);
+}
+
+// Rounds to nearest, and ties to even.
+INLINE HalfVecU16 fp32_to_fp16(VecF32 value) {
+    VecU32 magnitude = (VecU32)((VecF32)((VecU32)value & 0x7fffffff) * 0x1p-112f);
+    VecU32 is_odd = (magnitude >> 13) & 1;
+    VecU32 rounded = (magnitude + 0xfff + is_odd) >> 13;
+    VecU32 sign = ((VecU32)value >> 16) & 0x8000;
+    return __builtin_convertvector(rounded | sign, HalfVecU16);
 }

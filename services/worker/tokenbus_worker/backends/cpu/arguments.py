@@ -1,55 +1,91 @@
-"""Tensors as the numbers that module.cpp takes."""
+"""Turning tensors and parameters into the structs that the kernels take.
 
-from dataclasses import dataclass
+A struct holds addresses, not references, so its tensors must be kept alive for as long as it is used.
+"""
 
-import torch
+from types import ModuleType
+from typing import Any, get_args
+
 from torch import Tensor
 
 from tokenbus_worker.backends.batch import Batch
-from tokenbus_worker.backends.interface import KVCache, Matrix
+from tokenbus_worker.backends.interface import Activation, AttentionParams, DeltaNetParams, NormParams, RopeParams
 
-WEIGHT_TYPES = [torch.float32, torch.float16, torch.bfloat16, "int4", "int8", "fp8", "compact"]
-CACHE_TYPES = {"auto": torch.float16, "int8": torch.int8, "fp8": torch.uint8}
-
-
-@dataclass(frozen=True, kw_only=True)
-class CompactMatrix(Matrix):
-    """As in compact.h."""
-
-    heads: Tensor
-    patches: Tensor
+Struct = Any  # an instance of a class that kernels/module.cpp binds
+NULL = 0
+UNLIMITED_WINDOW = 1 << 31  # above every int32 position
 
 
 def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+    return NULL if tensor is None else tensor.data_ptr()
 
 
-def as_rows(x: Tensor | None) -> tuple[int, int]:
-    return (0, 0) if x is None else (x.data_ptr(), x.stride()[0])
+class ArgumentBuilder:
+    """Builds the structs of one extension module. Each module has classes of its own, and refuses another's."""
 
+    def __init__(self, kernels: ModuleType) -> None:
+        self._kernels = kernels
+        self._absent_rows = kernels.Rows(data=NULL, stride=0)
+        self.activations = {name: kernels.Activation[name.upper()] for name in get_args(Activation)}
 
-def as_matrix(matrix: Matrix) -> tuple[int, ...]:
-    weight, coding = matrix.weight, matrix.quant
-    if isinstance(matrix, CompactMatrix):
-        kind, extras = WEIGHT_TYPES.index("compact"), (address(matrix.heads), address(matrix.patches), 0)
-    elif coding:
-        kind, extras = WEIGHT_TYPES.index(coding.type), (coding.columns, coding.group_size, address(coding.input_perm))
-    else:
-        kind, extras = WEIGHT_TYPES.index(weight.dtype), (0, 0, 0)
-    return kind, weight.data_ptr(), address(matrix.bias), weight.shape[1], matrix.in_features, *extras
+    def rows(self, x: Tensor | None) -> Struct:
+        if x is None:
+            return self._absent_rows
+        return self._kernels.Rows(data=x.data_ptr(), stride=x.stride()[0])
 
+    def batch(self, batch: Batch) -> Struct:
+        return self._kernels.BatchArgs(
+            num_tokens=batch.num_tokens,
+            slots=batch.slots.data_ptr(),
+            positions=batch.positions.data_ptr(),
+            state_slots=batch.state_slots.data_ptr(),
+            token_ids=batch.token_ids.data_ptr(),
+            block_tables=batch.block_tables.data_ptr(),
+            slot_stride=batch.token_ids.stride()[0],
+        )
 
-def as_cache(cache: KVCache) -> tuple[int, ...]:
-    kind, heads = list(CACHE_TYPES.values()).index(cache.keys.dtype), cache.heads
-    return (
-        kind,
-        *map(address, (cache.keys, cache.values, cache.scales)),
-        heads.num_heads,
-        heads.num_kv_heads,
-        heads.head_dim,
-    )
+    def norm(self, params: NormParams) -> Struct:
+        return self._kernels.NormParams(
+            weight=params.weight.data_ptr(),
+            bias=address(params.bias),
+            epsilon=params.epsilon,
+        )
 
+    def rope(self, params: RopeParams) -> Struct:
+        cos_sin_cache = params.cos_sin_cache
+        return self._kernels.RopeParams(
+            cos_sin_cache=address(cos_sin_cache),
+            rotary_dim=0 if cos_sin_cache is None else cos_sin_cache.shape[1],
+            q_norm_weight=address(params.q_norm_weight),
+            k_norm_weight=address(params.k_norm_weight),
+            epsilon=params.epsilon,
+        )
 
-def as_batch(batch: Batch) -> tuple[int, ...]:
-    tensors = batch.slots, batch.positions, batch.state_slots, batch.token_ids, batch.block_tables
-    return batch.num_tokens, *map(Tensor.data_ptr, tensors), batch.token_ids.stride()[0]
+    def attention(self, params: AttentionParams) -> Struct:
+        return self._kernels.AttentionParams(
+            scale=params.scale,
+            sliding_window=params.sliding_window or UNLIMITED_WINDOW,
+            softcap=params.softcap or 0.0,
+        )
+
+    def conv1d(self, weight: Tensor, bias: Tensor | None, states: Tensor) -> Struct:
+        kernel_size, num_channels = weight.shape
+        return self._kernels.Conv1dParams(
+            weight=weight.data_ptr(),
+            bias=address(bias),
+            kernel_size=kernel_size,
+            num_channels=num_channels,
+            states=states.data_ptr(),
+        )
+
+    def delta_net(self, params: DeltaNetParams, states: Tensor) -> Struct:
+        _, num_value_heads, key_dim, value_dim = states.shape
+        return self._kernels.DeltaNetParams(
+            decay_rates=params.decay_rates.data_ptr(),
+            dt_bias=params.dt_bias.data_ptr(),
+            num_key_heads=params.num_key_heads,
+            num_value_heads=num_value_heads,
+            key_dim=key_dim,
+            value_dim=value_dim,
+            states=states.data_ptr(),
+        )

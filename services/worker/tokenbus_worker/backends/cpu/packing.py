@@ -1,7 +1,7 @@
-"""Weights in the layouts that the kernels read."""
+"""Packing weights into the layouts of kernels/linear/."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -9,72 +9,161 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tokenbus_worker.backends.cpu.arguments import CompactMatrix, address, as_matrix
-from tokenbus_worker.backends.cpu.memory import Arena
+from tokenbus_worker.backends.cpu.arguments import NULL, Struct, address
+from tokenbus_worker.backends.cpu.memory import WeightArena, round_up
 from tokenbus_worker.backends.interface import Matrix, QuantParams
 from tokenbus_worker.weights.quantization.weight import QuantizedWeight, Weight
 
-HEAD_BYTES = 4  # for each group of codes and each output: its scale and its zero
-MOST_PATCHES = 0.01  # of a compact matrix's weights. SmolLM2 needs 0.00006, and sparse ones are better left whole.
+# The values of these two are members of the kernels' WeightType.
+DENSE_TYPES = {torch.float32: "FP32", torch.float16: "FP16", torch.bfloat16: "BF16"}
+QUANTIZED_TYPES = {"int4": "INT4", "int8": "INT8", "fp8": "FP8"}
+CODE_BITS = {"int4": 4, "int8": 8, "fp8": 8}
+GROUP_HEADER_BYTES = 4  # for each group and output: an fp16 scale and zero, or an fp32 scale
+# Of a matrix's weights, for it to be kept in 12 bits. SmolLM2 has 0.00006, and a sparse matrix is better left in bf16.
+MAX_OUTLIER_FRACTION = 0.01
 
 
-class Packer:
+@dataclass(frozen=True)
+class StackShape:
+    num_matrices: int
+    padded_out_features: int
+    in_features: int
+
+
+@dataclass(frozen=True)
+class Storage:
+    """The memory of a packed stack, in one format."""
+
+    weight_type: str  # a member of the kernels' WeightType
+    weight: Tensor
+    quant: QuantParams | None = None
+    slab_headers: Tensor | None = None  # these two are Bf16In12Bits' fields of the same names
+    outliers: Tensor | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpuMatrix(Matrix):
+    padded_out_features: int  # the width of the rows that the kernels write
+    storage: Storage
+    args: Struct  # the kernels' MatrixArgs, which points into `storage` and `bias`
+
+
+class WeightPacker:
     def __init__(self, kernels: ModuleType, engine: Any) -> None:
-        self._kernels, self._engine, self._compacts, self._arena = kernels, engine, kernels.compact_pays(), Arena()
+        self._kernels = kernels
+        self._engine = engine
+        self._prefers_12_bits = kernels.prefers_bf16_in_12_bits()
+        self._arena = WeightArena()
 
-    def pack(self, weights: Sequence[Weight], bias: Tensor | None) -> Matrix:
-        first, (outputs, inputs) = weights[0], weights[0].shape
-        padding = -outputs % self._kernels.PIECE_COLUMNS
-        shape = torch.empty(len(weights), outputs + padding, 0)
-        matrix = Matrix(shape, None if bias is None else F.pad(bias.float(), (0, padding)), outputs, inputs)
+    def pack(self, weights: Sequence[Weight], bias: Tensor | None) -> CpuMatrix:
+        """Packs weights of one shape and type as a stack, whose matrices share the bias."""
+        out_features, in_features = weights[0].shape
+        padded_out_features = round_up(out_features, self._kernels.BLOCK_N)
+        shape = StackShape(num_matrices=len(weights), padded_out_features=padded_out_features, in_features=in_features)
+        if bias is not None:
+            bias = F.pad(bias.float(), (0, padded_out_features - out_features))
+        storage = self._allocate(weights, shape)
+        args = self._matrix_args(shape, storage, bias)
+        self._run_on_weights(self._engine.pack_weight, weights, args)
+        return CpuMatrix(
+            weight=storage.weight,
+            bias=bias,
+            out_features=out_features,
+            in_features=in_features,
+            quant=storage.quant,
+            padded_out_features=padded_out_features,
+            storage=storage,
+            args=args,
+        )
+
+    def _allocate(self, weights: Sequence[Weight], shape: StackShape) -> Storage:
+        first = weights[0]
         if isinstance(first, QuantizedWeight):
-            columns = first.codes.shape[1]
-            matrix = replace(matrix, quant=QuantParams(first.type, first.group_size, columns, _stack_sources(weights)))
-            width = columns // (2 if first.type == "int4" else 1) + HEAD_BYTES * first.scales.shape[1]
-            matrix = self._with_memory(matrix, width, torch.uint8)
-        elif self._compacts and first.dtype == torch.bfloat16 and (compact := self._surveyed(weights, matrix)):
-            matrix = compact
-        else:
-            matrix = self._with_memory(matrix, inputs, first.dtype)
-        self._for_each(self._engine.pack, weights, matrix)
-        return matrix
+            return self._allocate_quantized([w for w in weights if isinstance(w, QuantizedWeight)], shape)
+        if self._prefers_12_bits and first.dtype == torch.bfloat16:
+            storage = self._allocate_in_12_bits(weights, shape)
+            if storage is not None:
+                return storage
+        return Storage(DENSE_TYPES[first.dtype], self._allocate_rows(shape, shape.in_features, first.dtype))
 
-    def _surveyed(self, weights: Sequence[Weight], plain: Matrix) -> Matrix | None:
-        """A compact matrix that is ready to be filled, unless it would be no smaller or need too many patches."""
-        depth, outputs = self._kernels.SLAB_DEPTH, plain.weight.shape[:2].numel()
-        slabs = -(-plain.in_features // depth)
-        if (width := slabs * depth * 3 // 2) >= 2 * plain.in_features:
+    def _allocate_quantized(self, weights: Sequence[QuantizedWeight], shape: StackShape) -> Storage:
+        first = weights[0]
+        num_columns = first.codes.shape[1]
+        num_groups = first.scales.shape[1]
+        row_bytes = num_columns * CODE_BITS[first.type] // 8 + num_groups * GROUP_HEADER_BYTES
+        quant = QuantParams(first.type, first.group_size, num_columns, _stack_input_perms(weights))
+        return Storage(QUANTIZED_TYPES[first.type], self._allocate_rows(shape, row_bytes, torch.uint8), quant)
+
+    def _allocate_in_12_bits(self, weights: Sequence[Weight], shape: StackShape) -> Storage | None:
+        """Memory with its slab headers filled, or None if 12 bits would save nothing or leave too many outliers."""
+        padded_in_features = round_up(shape.in_features, self._kernels.SLAB_K)
+        row_bytes = padded_in_features * 12 // 8
+        if row_bytes >= shape.in_features * torch.bfloat16.itemsize:
             return None
-        heads = torch.zeros(outputs // self._kernels.PANEL * slabs + 1, 2, dtype=torch.int32)
-        matrix = CompactMatrix(**vars(plain), heads=heads, patches=torch.empty(0))
-        self._for_each(self._engine.survey, weights, matrix)
-        patches = int(heads[:, 0].sum())
-        if patches > MOST_PATCHES * outputs * plain.in_features:
+
+        num_rows = shape.num_matrices * shape.padded_out_features
+        num_slabs = (num_rows // self._kernels.PANEL_WIDTH) * (padded_in_features // self._kernels.SLAB_K)
+        slab_headers = torch.zeros(num_slabs + 1, 2, dtype=torch.int32)  # [slab, first_outlier | base]
+        headers_only = Storage("BF16_IN_12_BITS", weight=torch.empty(0), slab_headers=slab_headers)
+        self._run_on_weights(self._engine.count_outliers, weights, self._matrix_args(shape, headers_only, bias=None))
+        outlier_counts = slab_headers[:, 0]
+        num_outliers = int(outlier_counts.sum())
+        if num_outliers > MAX_OUTLIER_FRACTION * num_rows * shape.in_features:
             return None
-        heads[:, 0] = heads[:, 0].cumsum(0)
-        matrix = replace(matrix, patches=torch.empty(patches, dtype=torch.int32))
-        return self._with_memory(matrix, width, torch.uint8)
 
-    def _with_memory(self, matrix: Matrix, width: int, dtype: torch.dtype) -> Matrix:
-        shape = matrix.weight.shape[:2]
-        return replace(matrix, weight=self._arena.take(shape.numel() * width, dtype).view(*shape, width))
+        slab_headers[:, 0] = outlier_counts.cumsum(0)
+        return Storage(
+            "BF16_IN_12_BITS",
+            weight=self._allocate_rows(shape, row_bytes, torch.uint8),
+            slab_headers=slab_headers,
+            outliers=torch.empty(num_outliers, dtype=torch.int32),
+        )
 
-    def _for_each(self, kernel: Any, weights: Sequence[Weight], matrix: Matrix) -> None:
-        for choice, weight in enumerate(weights):
-            parts = (
-                (weight.codes, weight.scales, weight.zeros)
-                if isinstance(weight, QuantizedWeight)
-                else (weight, None, None)
+    def _allocate_rows(self, shape: StackShape, row_size: int, dtype: torch.dtype) -> Tensor:
+        """`row_size` elements for each output. The kernels order them in their own way."""
+        return self._arena.allocate((shape.num_matrices, shape.padded_out_features, row_size), dtype)
+
+    def _matrix_args(self, shape: StackShape, storage: Storage, bias: Tensor | None) -> Struct:
+        quant = storage.quant
+        return self._kernels.MatrixArgs(
+            type=self._kernels.WeightType[storage.weight_type],
+            weight=storage.weight.data_ptr(),
+            bias=address(bias),
+            out_features=shape.padded_out_features,
+            in_features=shape.in_features,
+            num_columns=quant.columns if quant else 0,
+            group_size=quant.group_size if quant else 0,
+            input_perm=address(quant.input_perm) if quant else NULL,
+            slab_headers=address(storage.slab_headers),
+            outliers=address(storage.outliers),
+        )
+
+    def _run_on_weights(self, kernel: Callable[..., None], weights: Sequence[Weight], stack_args: Struct) -> None:
+        """Calls `pack_weight` or `count_outliers` for each matrix of a stack."""
+        for matrix_index, weight in enumerate(weights):
+            # These locals keep the contiguous copies alive while the kernel reads them.
+            scales = None
+            zeros = None
+            if isinstance(weight, QuantizedWeight):
+                data = weight.codes.contiguous()
+                scales = weight.scales.contiguous()
+                if weight.zeros is not None:
+                    zeros = weight.zeros.contiguous()
+            else:
+                data = weight.contiguous()
+            source = self._kernels.UnpackedWeight(
+                data=data.data_ptr(),
+                scales=address(scales),
+                zeros=address(zeros),
+                out_features=len(data),
             )
-            held = [None if part is None else part.contiguous() for part in parts]
-            kernel((*map(address, held), matrix.out_features), as_matrix(matrix), choice)
+            kernel(source=source, stack=stack_args, matrix_index=matrix_index)
 
 
-def _stack_sources(weights: Sequence[Weight]) -> Tensor | None:
-    """[matrix, column], unless all of them are in order."""
-    coded = [weight for weight in weights if isinstance(weight, QuantizedWeight)]
-    if all(weight.input_perm is None for weight in coded):
+def _stack_input_perms(weights: Sequence[QuantizedWeight]) -> Tensor | None:
+    """[matrix, column], or None if every matrix has its columns in the order of the inputs."""
+    if all(weight.input_perm is None for weight in weights):
         return None
-    in_order = torch.arange(coded[0].codes.shape[1], dtype=torch.int32)
-    in_order[coded[0].in_features :] = -1
-    return torch.stack([in_order if weight.input_perm is None else weight.input_perm for weight in coded])
+    identity = torch.arange(weights[0].codes.shape[1], dtype=torch.int32)
+    identity[weights[0].in_features :] = -1  # padding
+    return torch.stack([identity if weight.input_perm is None else weight.input_perm for weight in weights])

@@ -1,0 +1,296 @@
+// Causal attention over the paged KV cache, with the same arithmetic for prefill and for decode.
+//
+// As in flash-decoding, the keys are cut into splits. Each split gets a softmax by itself, and the partial results are
+// merged. The splits begin at fixed positions and are merged in order, so a query's bits depend neither on the other
+// rows of the batch nor on which thread computed which split.
+#pragma once
+
+#include "attention/kv_cache.h"
+#include "runtime/thread_pool.h"
+#include "simd/tile.h"
+
+struct AttentionParams {
+    float scale;
+    long sliding_window;  // a token sees this many positions, itself included
+    float softcap;        // or 0
+};
+
+// One call of the kernel. A row of `qkv` begins with the queries, which rope_and_cache has rotated.
+template <class Element>
+class PagedAttention {
+public:
+    PagedAttention(const Batch& batch, Rows qkv, const KVCache<Element>& cache, const AttentionParams& params, Rows out)
+        : batch(batch),
+          qkv(qkv),
+          cache(cache),
+          params(params),
+          out(out),
+          queries_per_kv(cache.num_heads / cache.num_kv_heads),
+          tiled_head_dim(round_up(cache.head_dim, MAX_TILE_PANELS * PANEL_WIDTH)),
+          partial_stride(tiled_head_dim + PANEL_WIDTH) {}
+
+    void run(ThreadPool& pool) const {
+        std::vector<QueryBlock> blocks = make_query_blocks();
+        long max_queries = 0;
+        long max_splits = 0;
+        for (const QueryBlock& block : blocks) {
+            max_queries = std::max(max_queries, block.num_queries);
+            max_splits = std::max(max_splits, block.num_splits);
+        }
+        long partials_size = max_queries * partial_stride;
+        bool fills_threads = std::ssize(blocks) >= MIN_TASKS_PER_THREAD * pool.num_threads();
+        if (fills_threads || max_splits == 1) {
+            run_by_query_block(pool, blocks, partials_size);
+        } else {
+            run_by_split(pool, blocks, max_splits, partials_size);
+        }
+    }
+
+private:
+    static constexpr long SPLIT_SIZE = 256;  // positions
+    static constexpr long PAGES_PER_SPLIT = SPLIT_SIZE / BLOCK_SIZE;
+    static constexpr long MAX_BLOCK_QUERIES = 48;
+    static constexpr long MIN_TASKS_PER_THREAD = 4;
+    static constexpr long PREFETCH_DISTANCE = 4;  // pages
+    static constexpr long PANEL_ROW_BYTES = PANEL_WIDTH * sizeof(Element);
+
+    // The queries that read one KV head, of neighbouring tokens of one sequence: [token][queries_per_kv].
+    struct QueryBlock {
+        long first_row;
+        long num_queries;
+        long kv_head;
+        long first_split;
+        long num_splits;
+    };
+
+    // The pages of one split that a tile of queries reads.
+    struct Pages {
+        const long* indices;
+        long count;
+
+        // Past the end this repeats the last page, which fills up a tile. Nothing reads the sums from a repeat.
+        long clamped(long i) const { return indices[std::min(i, count - 1)]; }
+    };
+
+    // A partial result is one query's attention over some splits, not yet divided by the sum of its weights:
+    // [tiled_head_dim weighted values | row_max | row_sum | padding].
+    struct PartialsTag;
+    float& row_max(float* partial) const { return partial[tiled_head_dim]; }
+    float& row_sum(float* partial) const { return partial[tiled_head_dim + 1]; }
+
+    long first_visible_position(long row) const {
+        return std::max(0L, batch.positions[row] + 1 - params.sliding_window);
+    }
+
+    // A query's head in `qkv` or in `out`.
+    float* head_in(Rows rows, const QueryBlock& block, long query) const {
+        long head = block.kv_head * queries_per_kv + query % queries_per_kv;
+        return rows[block.first_row + query / queries_per_kv] + head * cache.head_dim;
+    }
+
+    std::vector<QueryBlock> make_query_blocks() const {
+        std::vector<QueryBlock> blocks;
+        auto ranges = batch.sequence_ranges(std::max(1L, MAX_BLOCK_QUERIES / queries_per_kv));
+        for (long kv_head = 0; kv_head < cache.num_kv_heads; kv_head++) {
+            for (RowRange rows : ranges) {
+                long first_split = first_visible_position(rows.start) / SPLIT_SIZE;
+                long last_split = batch.positions[rows.end - 1] / SPLIT_SIZE;
+                blocks.push_back({
+                    .first_row = rows.start,
+                    .num_queries = (rows.end - rows.start) * queries_per_kv,
+                    .kv_head = kv_head,
+                    .first_split = first_split,
+                    .num_splits = last_split + 1 - first_split,
+                });
+            }
+        }
+        return blocks;
+    }
+
+    // A task computes and merges all the splits of one query block.
+    void run_by_query_block(ThreadPool& pool, const std::vector<QueryBlock>& blocks, long partials_size) const {
+        pool.parallel_for(blocks.size(), [&](long block) {
+            Rows partials{thread_scratch<PartialsTag>(partials_size), partial_stride};
+            merge_splits(blocks[block], [&](long split) {
+                attend_split(blocks[block], split, partials);
+                return partials;
+            });
+        });
+    }
+
+    // Where the query blocks are too few to keep the threads busy, each split is a task, and a second loop merges them.
+    void run_by_split(ThreadPool& pool, const std::vector<QueryBlock>& blocks, long max_splits,
+                      long partials_size) const {
+        long num_blocks = blocks.size();
+        float* all_partials = thread_scratch<PartialsTag>(num_blocks * max_splits * partials_size);
+        auto partials_of = [&](long block, long split) {
+            return Rows{all_partials + (block * max_splits + split) * partials_size, partial_stride};
+        };
+        pool.parallel_for(num_blocks * max_splits, [&](long task) {
+            long block = task / max_splits;
+            long split = task % max_splits;
+            if (split < blocks[block].num_splits) attend_split(blocks[block], split, partials_of(block, split));
+        });
+        pool.parallel_for(num_blocks, [&](long block) {
+            merge_splits(blocks[block], [&](long split) { return partials_of(block, split); });
+        });
+    }
+
+    // Writes each query's partial result over one split, which is counted from the block's first.
+    void attend_split(const QueryBlock& block, long split, Rows partials) const {
+        Rows queries{thread_scratch<struct ScaledQueries>(block.num_queries * tiled_head_dim), tiled_head_dim};
+        for (long query = 0; query < block.num_queries; query++) {
+            const float* head = head_in(qkv, block, query);
+            for (long i = 0; i < cache.head_dim; i++) {
+                queries[query][i] = head[i] * params.scale;
+            }
+        }
+        for_each_tile(block.num_queries, [&](long first_query, auto tile_rows) {
+            attend_tile<tile_rows>(block, block.first_split + split, first_query, queries.starting_at(first_query),
+                                   partials.starting_at(first_query));
+        });
+    }
+
+    // Here `split` is counted from position 0.
+    template <int NUM_ROWS>
+    NOINLINE void attend_tile(const QueryBlock& block, long split, long first_query, Rows queries,
+                              Rows partials) const {
+        auto row_of = [&](long query) { return block.first_row + (first_query + query) / queries_per_kv; };
+        auto index_in_split = [&](long position) { return std::clamp(position - split * SPLIT_SIZE, 0L, SPLIT_SIZE); };
+        long num_pages = ceil_div(index_in_split(batch.positions[row_of(NUM_ROWS - 1)] + 1), BLOCK_SIZE);
+        long page_indices[PAGES_PER_SPLIT];
+        for (long i = 0; i < num_pages; i++) {
+            long kv_block = batch.block_table(block.first_row)[split * SPLIT_SIZE / BLOCK_SIZE + i];
+            page_indices[i] = cache.page_index(kv_block, block.kv_head);
+        }
+        Pages pages{page_indices, num_pages};
+
+        alignas(CACHE_LINE_BYTES) float score_buffer[NUM_ROWS * SPLIT_SIZE];
+        Rows scores{score_buffer, SPLIT_SIZE};
+        multiply_keys<NUM_ROWS>(queries, pages, scores);
+        apply_kv_scales<NUM_ROWS>(scores, pages, [&](long page) { return cache.key_scales(page); });
+        for (long query = 0; query < NUM_ROWS; query++) {
+            long visible_start = index_in_split(first_visible_position(row_of(query)));
+            long visible_end = index_in_split(batch.positions[row_of(query)] + 1);
+            softmax(scores[query], visible_start, visible_end, num_pages * BLOCK_SIZE, partials[query]);
+        }
+        apply_kv_scales<NUM_ROWS>(scores, pages, [&](long page) { return cache.value_scales(page); });
+        multiply_values<NUM_ROWS>(scores, pages, partials);
+    }
+
+    // scores = queries * keys^T. The last pages of keys prefetch the first pages of values.
+    template <int NUM_ROWS>
+    INLINE void multiply_keys(Rows queries, Pages pages, Rows scores) const {
+        constexpr long NUM_PANELS = num_tile_panels(NUM_ROWS);
+        for (long first_page = 0; first_page < pages.count; first_page += NUM_PANELS) {
+            PanelInput<Element> panels[NUM_PANELS];
+            for (long page = first_page; page < first_page + NUM_PANELS; page++) {
+                const Element* upcoming = page + PREFETCH_DISTANCE < pages.count
+                                              ? cache.page_keys(pages.clamped(page + PREFETCH_DISTANCE))
+                                              : cache.page_values(pages.clamped(page % PREFETCH_DISTANCE));
+                panels[page - first_page] = {cache.page_keys(pages.clamped(page)), {upcoming, PANEL_ROW_BYTES}};
+            }
+            Tile<NUM_ROWS, NUM_PANELS> tile;
+            tile.accumulate(queries, cache.head_dim, [&](long panel) { return panels[panel]; });
+            tile.store_to(scores.starting_at(0, first_page * BLOCK_SIZE));
+        }
+    }
+
+    // The scales of an 8-bit cache belong to positions, so they are applied to the scores, not to keys and values.
+    template <int NUM_ROWS>
+    INLINE void apply_kv_scales(Rows scores, Pages pages, const auto& scales_of) const {
+        if constexpr (HAS_KV_SCALES<Element>) {
+            for (long row = 0; row < NUM_ROWS; row++) {
+                for (long i = 0; i < pages.count * BLOCK_SIZE; i += NUM_LANES) {
+                    const float* scales = scales_of(pages.indices[i / BLOCK_SIZE]) + i % BLOCK_SIZE;
+                    store(scores[row] + i, load(scores[row] + i) * load(scales));
+                }
+            }
+        }
+    }
+
+    // Turns one query's scores into unnormalized weights in place, and writes their row_max and row_sum to `partial`.
+    void softmax(float* scores, long visible_start, long visible_end, long num_scores, float* partial) const {
+        float softcap = params.softcap;
+        if (softcap != 0) {
+            for (long i = 0; i < num_scores; i += NUM_LANES) {
+                store(scores + i, tanh(load(scores + i) / softcap) * softcap);
+            }
+        }
+        std::fill(scores, scores + std::min(visible_start, num_scores), -INFINITY);
+        std::fill(scores + visible_end, scores + num_scores, -INFINITY);
+        VecF32 maxima = broadcast(-INFINITY);
+        for (long i = 0; i < num_scores; i += NUM_LANES) {
+            maxima = max(load(scores + i), maxima);
+        }
+        float max_score = reduce_max(maxima);
+        VecF32 sums{};
+        for (long i = 0; i < num_scores; i += NUM_LANES) {
+            VecF32 weights = exp(load(scores + i) - max_score);
+            store(scores + i, weights);
+            sums += weights;
+        }
+        row_max(partial) = max_score;
+        row_sum(partial) = reduce_sum(sums);
+    }
+
+    // partials = weights * values. Past the end of a head, its last panel fills up the tile; nothing reads those sums.
+    template <int NUM_ROWS>
+    INLINE void multiply_values(Rows weights, Pages pages, Rows partials) const {
+        constexpr long NUM_PANELS = num_tile_panels(NUM_ROWS);
+        for (long column = 0; column < cache.head_dim; column += NUM_PANELS * PANEL_WIDTH) {
+            Tile<NUM_ROWS, NUM_PANELS> tile;
+            for (long page = 0; page < pages.count; page++) {
+                const Element* values = cache.page_values(pages.clamped(page));
+                const Element* upcoming = cache.page_values(pages.clamped(page + PREFETCH_DISTANCE));
+                tile.accumulate(weights.starting_at(0, page * BLOCK_SIZE), BLOCK_SIZE, [&](long panel) {
+                    long last_panel_column = cache.padded_head_dim() - PANEL_WIDTH;
+                    long offset = std::min(column + panel * PANEL_WIDTH, last_panel_column) * BLOCK_SIZE;
+                    return PanelInput<Element>{values + offset, {upcoming + offset, PANEL_ROW_BYTES}};
+                });
+            }
+            tile.store_to(partials.starting_at(0, column));
+        }
+    }
+
+    // Merges a block's splits in order, with the online softmax, and writes the result to `out`.
+    // `get_partials(split)` gives a row for each query.
+    template <class GetPartials>
+    void merge_splits(const QueryBlock& block, const GetPartials& get_partials) const {
+        Rows totals{thread_scratch<struct MergedPartials>(block.num_queries * partial_stride), partial_stride};
+        std::copy_n(get_partials(0).data, block.num_queries * partial_stride, totals.data);
+        for (long split = 1; split < block.num_splits; split++) {
+            Rows partials = get_partials(split);
+            for (long query = 0; query < block.num_queries; query++) {
+                float* total = totals[query];
+                float* partial = partials[query];
+                if (row_sum(partial) == 0) continue;  // the query sees no position of this split
+                float new_max = std::max(row_max(total), row_max(partial));
+                VecF32 factors = exp(VecF32{row_max(total) - new_max, row_max(partial) - new_max});
+                float total_factor = factors[0];
+                float partial_factor = factors[1];
+                for (long i = 0; i < tiled_head_dim; i++) {
+                    total[i] = total[i] * total_factor + partial[i] * partial_factor;
+                }
+                row_max(total) = new_max;
+                row_sum(total) = row_sum(total) * total_factor + row_sum(partial) * partial_factor;
+            }
+        }
+        for (long query = 0; query < block.num_queries; query++) {
+            float* head = head_in(out, block, query);
+            float inverse_sum = 1 / row_sum(totals[query]);
+            for (long i = 0; i < cache.head_dim; i++) {
+                head[i] = totals[query][i] * inverse_sum;
+            }
+        }
+    }
+
+    Batch batch;
+    Rows qkv;
+    KVCache<Element> cache;
+    AttentionParams params;
+    Rows out;
+    long queries_per_kv;
+    long tiled_head_dim;  // head_dim, rounded up to the widest tile
+    long partial_stride;
+};

@@ -1,0 +1,125 @@
+// The entry points of the kernels that are templates over a storage type, which Python names at run time.
+#pragma once
+
+#include "attention/paged_attention.h"
+#include "attention/rope.h"
+#include "linear/linear.h"
+
+enum class WeightType { FP32, FP16, BF16, INT4, INT8, FP8, BF16_IN_12_BITS };
+
+// A packed matrix, or a stack of them. The struct of each format in linear/ says what its fields hold.
+struct MatrixArgs {
+    WeightType type;
+    char* weight;
+    float* bias;
+    long out_features;  // padded to a multiple of BLOCK_N
+    long in_features;
+
+    // For INT4, INT8 and FP8.
+    long num_columns;
+    long group_size;
+    const int32_t* input_perm;
+
+    // For BF16_IN_12_BITS.
+    Bf16In12Bits::SlabHeader* slab_headers;
+    Bf16In12Bits::Outlier* outliers;
+
+    template <class Element>
+    DenseWeight<Element> as_dense() const {
+        return {reinterpret_cast<Element*>(weight), bias, out_features, in_features};
+    }
+
+    template <class Format>
+    QuantizedWeight<Format> as_quantized() const {
+        return {weight, bias, out_features, in_features, num_columns, group_size, input_perm};
+    }
+
+    Bf16In12Bits as_bf16_in_12_bits() const {
+        return {weight, bias, out_features, in_features, slab_headers, outliers};
+    }
+
+    // Calls `body` with the struct of this matrix's format.
+    void visit(const auto& body) const {
+        switch (type) {
+            case WeightType::FP32:
+                return body(as_dense<float>());
+            case WeightType::FP16:
+                return body(as_dense<Float16>());
+            case WeightType::BF16:
+                return body(as_dense<BFloat16>());
+            case WeightType::INT4:
+                return body(as_quantized<IntFormat<4>>());
+            case WeightType::INT8:
+                return body(as_quantized<IntFormat<8>>());
+            case WeightType::FP8:
+                return body(as_quantized<Fp8Format>());
+            case WeightType::BF16_IN_12_BITS:
+                return body(as_bf16_in_12_bits());
+        }
+    }
+};
+
+enum class KVCacheType { FP16, INT8, FP8 };
+
+// One layer's KV cache. KVCache says what the fields hold.
+struct KVCacheArgs {
+    KVCacheType type;
+    void* keys;
+    void* values;
+    float* scales;
+    long num_heads;
+    long num_kv_heads;
+    long head_dim;
+
+    template <class Element>
+    KVCache<Element> as() const {
+        return {static_cast<Element*>(keys), static_cast<Element*>(values), scales, num_heads, num_kv_heads, head_dim};
+    }
+
+    // Calls `body` with the KVCache of this cache's type.
+    void visit(const auto& body) const {
+        switch (type) {
+            case KVCacheType::FP16:
+                return body(as<Float16>());
+            case KVCacheType::INT8:
+                return body(as<int8_t>());
+            case KVCacheType::FP8:
+                return body(as<Float8>());
+        }
+    }
+};
+
+namespace dispatch {
+
+inline void count_outliers(ThreadPool& pool, UnpackedWeight source, MatrixArgs stack, long matrix_index) {
+    ::count_outliers(pool, source, stack.as_bf16_in_12_bits().select(matrix_index));
+}
+
+inline void pack_weight(ThreadPool& pool, UnpackedWeight source, MatrixArgs stack, long matrix_index) {
+    stack.visit([&](auto typed) { ::pack_weight(pool, source, typed.select(matrix_index)); });
+}
+
+inline void embed(ThreadPool& pool, const int32_t* indices, long num_rows, MatrixArgs matrix, long first_index,
+                  long end_index, float scale, Rows out) {
+    matrix.visit([&](auto typed) { ::embed(pool, indices, num_rows, typed, first_index, end_index, scale, out); });
+}
+
+inline void linear(ThreadPool& pool, Rows x, long num_rows, MatrixArgs matrix, Rows out) {
+    matrix.visit([&](auto typed) { ::linear(pool, x, num_rows, typed, out); });
+}
+
+inline void grouped_linear(ThreadPool& pool, Rows x, long top_k, const int32_t* matrix_indices, long num_rows,
+                           MatrixArgs stack, Rows out) {
+    stack.visit([&](auto typed) { ::grouped_linear(pool, x, top_k, matrix_indices, num_rows, typed, out); });
+}
+
+inline void rope_and_cache(ThreadPool& pool, Batch batch, Rows qkv, RopeParams rope, KVCacheArgs cache) {
+    cache.visit([&](auto typed) { ::rope_and_cache(pool, batch, qkv, rope, typed); });
+}
+
+inline void paged_attention(ThreadPool& pool, Batch batch, Rows qkv, KVCacheArgs cache, AttentionParams params,
+                            Rows out) {
+    cache.visit([&](auto typed) { PagedAttention(batch, qkv, typed, params, out).run(pool); });
+}
+
+}  // namespace dispatch

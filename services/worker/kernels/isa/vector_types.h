@@ -1,0 +1,37 @@
+// The vector types, for the NUM_LANES that an instruction set's header has declared.
+//
+// Each of those headers also gives the shape of the largest tile that fits its registers:
+//   MAX_TILE_ROWS                the rows of a tile of floats
+//   FULL_TILE_PANELS             the panels of a tile that has MAX_TILE_ROWS rows
+//   MAX_INT_TILE_ROWS            the rows of a tile of integers
+// and these functions:
+//   fma(a, b, c)                 a * b + c
+//   dot_accumulate(sums, a, b)   adds two neighbouring 16-bit products to each 32-bit sum
+//   load_i8_as_i32(bytes)        NUM_LANES bytes, with their signs extended; likewise load_i8_as_i16
+//   u16_to_u32(value)            extends with zeros
+//   fp16_to_fp32, fp32_to_fp16   the latter only for finite values within the range of fp16
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
+
+// One register each.
+typedef float VecF32 __attribute__((vector_size(4 * NUM_LANES)));
+typedef uint32_t VecU32 __attribute__((vector_size(4 * NUM_LANES)));
+typedef int32_t VecI32 __attribute__((vector_size(4 * NUM_LANES)));
+typedef int16_t VecI16 __attribute__((vector_size(4 * NUM_LANES)));
+typedef uint16_t VecU16 __attribute__((vector_size(4 * NUM_LANES), may_alias));
+
+// Half a register: one 16-bit value for each lane of a VecF32.
+typedef uint16_t HalfVecU16 __attribute__((vector_size(2 * NUM_LANES)));
+
+// The address needs no alignment.
+template <class Vector = VecF32>
+INLINE Vector load(const void* from) {
+    Vector value;
+    std::memcpy(&value, from, sizeof value);
+    return value;
+}

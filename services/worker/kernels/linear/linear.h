@@ -1,0 +1,106 @@
+// Linear layers over any format of packed matrix, and the embedding lookup that reads the same packing.
+#pragma once
+
+#include "linear/bf16_in_12_bits.h"
+#include "linear/dense.h"
+#include "linear/quantized_matmul.h"
+
+// Cuts `num_rows` rows into blocks of nearly equal height, in whole tiles.
+inline void append_row_blocks(std::vector<RowBlock>& blocks, long first_row, long num_rows, long matrix_index) {
+    constexpr long MAX_BLOCK_M = 96;  // the part of x that a task reads at a time then stays in L2
+    long num_blocks = ceil_div(num_rows, MAX_BLOCK_M);
+    long block_m = round_up(ceil_div(num_rows, num_blocks), MAX_TILE_ROWS);
+    for (long row = 0; row < num_rows; row += block_m) {
+        blocks.push_back({
+            .first_row = first_row + row,
+            .num_rows = std::min(block_m, num_rows - row),
+            .matrix_index = matrix_index,
+        });
+    }
+}
+
+template <class Matrix>
+void multiply_row_blocks(ThreadPool& pool, Rows x, const std::vector<RowBlock>& blocks, const Matrix& stack, Rows out) {
+    auto inputs = prepare_inputs(pool, x, blocks, stack);
+    long num_n_blocks = stack.out_features / BLOCK_N;
+    pool.parallel_for(blocks.size() * num_n_blocks, [&](long task) {
+        auto [first_row, num_rows, matrix_index] = blocks[task / num_n_blocks];
+        long first_n = task % num_n_blocks * BLOCK_N;
+        multiply_block(inputs.starting_at(first_row), num_rows, stack.select(matrix_index), out.starting_at(first_row),
+                       first_n);
+    });
+}
+
+// out[num_rows][out_features] = x[num_rows][in_features] * matrix^T + bias
+template <class Matrix>
+void linear(ThreadPool& pool, Rows x, long num_rows, const Matrix& matrix, Rows out) {
+    std::vector<RowBlock> blocks;
+    append_row_blocks(blocks, 0, num_rows, 0);
+    multiply_row_blocks(pool, x, blocks, matrix, out);
+}
+
+// The rows that have a matrix, sorted by it.
+struct RowsByMatrix {
+    std::vector<long> rows;
+    std::vector<RowBlock> blocks;  // whose `first_row` is an index into `rows`
+};
+
+// Not inlined, so that it is compiled once and not for each format.
+NOINLINE inline RowsByMatrix sort_rows_by_matrix(const int32_t* matrix_indices, long num_rows) {
+    std::vector<long> rows;
+    for (long row = 0; row < num_rows; row++) {
+        if (matrix_indices[row] >= 0) rows.push_back(row);
+    }
+    std::ranges::sort(rows, {}, [&](long row) { return matrix_indices[row]; });
+
+    std::vector<RowBlock> blocks;
+    long start = 0;
+    while (start < std::ssize(rows)) {
+        long matrix_index = matrix_indices[rows[start]];
+        long end = start + 1;
+        while (end < std::ssize(rows) && matrix_indices[rows[end]] == matrix_index) {
+            end++;
+        }
+        append_row_blocks(blocks, start, end - start, matrix_index);
+        start = end;
+    }
+    return {std::move(rows), std::move(blocks)};
+}
+
+// out[row] = x[row / top_k] * stack[matrix_indices[row]]^T, or zeros where that index is negative.
+// The rows are sorted by their matrix, so that each matrix is read once.
+template <class Matrix>
+void grouped_linear(ThreadPool& pool, Rows x, long top_k, const int32_t* matrix_indices, long num_rows,
+                    const Matrix& stack, Rows out) {
+    for (long row = 0; row < num_rows; row++) {
+        if (matrix_indices[row] < 0) std::fill_n(out[row], stack.out_features, 0.0f);
+    }
+    RowsByMatrix sorted = sort_rows_by_matrix(matrix_indices, num_rows);
+    long num_sorted = sorted.rows.size();
+    if (num_sorted == 0) return;
+
+    Rows sorted_x{thread_scratch<struct SortedInputs>(num_sorted * stack.in_features), stack.in_features};
+    Rows sorted_out{thread_scratch<struct SortedOutputs>(num_sorted * stack.out_features), stack.out_features};
+    parallel_for_rows(pool, num_sorted, stack.in_features,
+                      [&](long i) { std::copy_n(x[sorted.rows[i] / top_k], stack.in_features, sorted_x[i]); });
+    multiply_row_blocks(pool, sorted_x, sorted.blocks, stack, sorted_out);
+    parallel_for_rows(pool, num_sorted, stack.out_features,
+                      [&](long i) { std::copy_n(sorted_out[i], stack.out_features, out[sorted.rows[i]]); });
+}
+
+// The matrix holds the embeddings from `first_index` up to `end_index`. Other ranks hold the rest, which give zeros
+// here.
+template <class Matrix>
+void embed(ThreadPool& pool, const int32_t* indices, long num_rows, const Matrix& matrix, long first_index,
+           long end_index, float scale, Rows out) {
+    pool.parallel_for(num_rows, [&](long row) {
+        if (indices[row] < first_index || indices[row] >= end_index) {
+            std::fill_n(out[row], matrix.in_features, 0.0f);
+            return;
+        }
+        read_weight_row(matrix, indices[row] - first_index, out[row]);
+        for (long k = 0; k < matrix.in_features; k++) {
+            out[row][k] *= scale;
+        }
+    });
+}

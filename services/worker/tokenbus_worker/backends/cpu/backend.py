@@ -1,0 +1,262 @@
+"""The Backend over the C++ kernels: weights keep their values, activations are fp32, and the KV cache is fp16 or 8-bit.
+
+A row gives the same bits alone and in any batch, with any number of threads.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tokenbus_common.errors import FatalError
+from tokenbus_worker.backends.batch import Batch
+from tokenbus_worker.backends.cpu.arguments import ArgumentBuilder
+from tokenbus_worker.backends.cpu.extension import instruction_sets, load_kernels
+from tokenbus_worker.backends.cpu.kv_cache import CpuKVCache, allocate_kv_cache
+from tokenbus_worker.backends.cpu.memory import ActivationPool
+from tokenbus_worker.backends.cpu.packing import CpuMatrix, WeightPacker
+from tokenbus_worker.backends.interface import (
+    Activation,
+    AttentionParams,
+    Backend,
+    DeltaNetParams,
+    Forward,
+    HeadConfig,
+    KVCache,
+    KVCacheDtype,
+    Matrix,
+    NormParams,
+    RopeParams,
+)
+from tokenbus_worker.devices.interface import Device
+from tokenbus_worker.weights.quantization.weight import Weight
+
+
+class CpuBackend(Backend):
+    """`instruction_set` is one of `instruction_sets()`, and by default the fastest."""
+
+    dtype = torch.float32
+    max_mixed_graph_rows = 512  # above this, Python's overhead is negligible and a graph gains nothing
+
+    def __init__(self, device: Device, instruction_set: str | None = None) -> None:
+        if device.place.type != "cpu":
+            raise FatalError(f"the cpu backend cannot run on {device.place}")
+        instruction_set = instruction_set or instruction_sets()[0]
+        self.name = f"cpu/{instruction_set}"
+        self._device = device
+        self._kernels = load_kernels(instruction_set)
+        self._engine = self._kernels.Engine(num_threads=device.threads)
+        self._args = ArgumentBuilder(self._kernels)
+        self._packer = WeightPacker(self._kernels, self._engine)
+        self._activations = ActivationPool()
+        # torch's threads spin after each of its operations, which would take cores from the kernels.
+        torch.set_num_threads(1)
+
+    def pack_matrix(self, weight: Weight, bias: Tensor | None) -> Matrix:
+        return self._packer.pack([weight], bias)
+
+    def pack_stack(self, weights: Sequence[Weight]) -> Matrix:
+        return self._packer.pack(weights, bias=None)
+
+    def allocate_kv_cache(self, blocks: int, heads: HeadConfig, kv_type: KVCacheDtype) -> KVCache:
+        return allocate_kv_cache(self._kernels, self._device, blocks, heads, kv_type)
+
+    def gather_token_ids(self, batch: Batch) -> Tensor:
+        token_ids = self._activations.allocate(1, batch.num_tokens)[0].view(torch.int32)
+        self._engine.gather_token_ids(batch=self._args.batch(batch), token_ids=token_ids.data_ptr())
+        return token_ids
+
+    def embed(self, indices: Tensor, matrix: Matrix, first: int = 0, scale: float = 1.0) -> Tensor:
+        assert isinstance(matrix, CpuMatrix)
+        num_rows = len(indices)
+        out = self._activations.allocate(num_rows, matrix.in_features)
+        self._engine.embed(
+            indices=indices.data_ptr(),
+            num_rows=num_rows,
+            matrix=matrix.args,
+            first_index=first,
+            end_index=first + matrix.out_features,
+            scale=scale,
+            out=self._args.rows(out),
+        )
+        return out
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        assert isinstance(matrix, CpuMatrix)
+        num_rows = x.shape[0]
+        out = self._activations.allocate(num_rows, matrix.padded_out_features)
+        self._engine.linear(x=self._args.rows(x), num_rows=num_rows, matrix=matrix.args, out=self._args.rows(out))
+        if matrix.padded_out_features == matrix.out_features:
+            return out
+        return out[:, : matrix.out_features]
+
+    def grouped_linear(self, x: Tensor, stack: Matrix, choices: Tensor) -> Tensor:
+        assert isinstance(stack, CpuMatrix)
+        num_rows = len(choices)
+        out = self._activations.allocate(num_rows, stack.padded_out_features)
+        self._engine.grouped_linear(
+            x=self._args.rows(x),
+            top_k=num_rows // len(x),
+            matrix_indices=choices.data_ptr(),
+            num_rows=num_rows,
+            stack=stack.args,
+            out=self._args.rows(out),
+        )
+        return out[:, : stack.out_features]
+
+    def topk_softmax(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
+        num_rows, num_experts = logits.shape
+        topk_ids, topk_weights = self._activations.allocate(2, num_rows * count)
+        self._engine.topk_softmax(
+            logits=self._args.rows(logits),
+            num_rows=num_rows,
+            num_experts=num_experts,
+            top_k=count,
+            renormalize=normalize,
+            topk_ids=topk_ids.data_ptr(),
+            topk_weights=topk_weights.data_ptr(),
+        )
+        return topk_ids.view(torch.int32), topk_weights
+
+    def moe_combine(self, x: Tensor, weights: Tensor, count: int) -> Tensor:
+        num_rows = len(x) // count
+        width = x.shape[1]
+        out = self._activations.allocate(num_rows, width)
+        self._engine.moe_combine(
+            x=self._args.rows(x),
+            topk_weights=weights.data_ptr(),
+            num_rows=num_rows,
+            top_k=count,
+            width=width,
+            out=self._args.rows(out),
+        )
+        return out
+
+    def add(self, x: Tensor, update: Tensor) -> None:
+        num_rows, width = x.shape
+        self._engine.add(x=self._args.rows(x), update=self._args.rows(update), num_rows=num_rows, width=width)
+
+    def norm(self, residual: Tensor, update: Tensor | None, scale: NormParams) -> Tensor:
+        num_rows, width = residual.shape
+        out = self._activations.allocate(num_rows, width)
+        self._engine.norm(
+            residual=self._args.rows(residual),
+            update=self._args.rows(update),
+            num_rows=num_rows,
+            width=width,
+            params=self._args.norm(scale),
+            out=self._args.rows(out),
+        )
+        return out
+
+    def activate(self, x: Tensor, factor: Tensor | None, activation: Activation) -> Tensor:
+        num_rows, width = x.shape
+        out = self._activations.allocate(num_rows, width)
+        self._engine.activate(
+            x=self._args.rows(x),
+            factor=self._args.rows(factor),
+            num_rows=num_rows,
+            width=width,
+            activation=self._args.activations[activation],
+            out=self._args.rows(out),
+        )
+        return out
+
+    def rope_and_cache(self, batch: Batch, qkv: Tensor, rotation: RopeParams, cache: KVCache) -> None:
+        assert isinstance(cache, CpuKVCache)
+        self._engine.rope_and_cache(
+            batch=self._args.batch(batch),
+            qkv=self._args.rows(qkv),
+            rope=self._args.rope(rotation),
+            cache=cache.args,
+        )
+
+    def paged_attention(self, batch: Batch, qkv: Tensor, cache: KVCache, focus: AttentionParams) -> Tensor:
+        assert isinstance(cache, CpuKVCache)
+        out = self._activations.allocate(batch.num_tokens, cache.heads.num_heads * cache.heads.head_dim)
+        self._engine.paged_attention(
+            batch=self._args.batch(batch),
+            qkv=self._args.rows(qkv),
+            cache=cache.args,
+            params=self._args.attention(focus),
+            out=self._args.rows(out),
+        )
+        return out
+
+    def causal_conv1d(self, batch: Batch, x: Tensor, taps: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
+        out = self._activations.allocate(*x.shape)
+        self._engine.causal_conv1d(
+            batch=self._args.batch(batch),
+            x=self._args.rows(x),
+            params=self._args.conv1d(weight=taps, bias=bias, states=states),
+            out=self._args.rows(out),
+        )
+        return out
+
+    def gated_delta_rule(
+        self, batch: Batch, qkv: Tensor, gates: Tensor, delta: DeltaNetParams, states: Tensor
+    ) -> Tensor:
+        _, num_value_heads, _, value_dim = states.shape
+        out = self._activations.allocate(batch.num_tokens, num_value_heads * value_dim)
+        self._engine.gated_delta_rule(
+            batch=self._args.batch(batch),
+            qkv=self._args.rows(qkv),
+            gates=self._args.rows(gates),
+            params=self._args.delta_net(delta, states),
+            out=self._args.rows(out),
+        )
+        return out
+
+    def apply_token_bitmask(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+        bitmask = allowed.view(torch.int32)
+        self._engine.apply_token_bitmask(
+            logits=self._args.rows(logits),
+            row_indices=rows.data_ptr(),
+            num_rows=len(rows),
+            vocab_size=logits.shape[1],
+            bitmask=bitmask.data_ptr(),
+            bitmask_stride=bitmask.stride()[0],
+        )
+
+    def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
+        num_rows, vocab_size = logits.shape
+        token_ids = torch.empty(num_rows, dtype=torch.int32)
+        self._engine.sample(
+            logits=self._args.rows(logits),
+            num_rows=num_rows,
+            vocab_size=vocab_size,
+            params=draws.data_ptr(),
+            token_ids=token_ids.data_ptr(),
+        )
+        return token_ids
+
+    def graph_sizes(self) -> list[int]:
+        return [1]  # padding a batch costs arithmetic on a CPU, so every other size is captured on its first use
+
+    def capture(self, forward: Forward) -> Forward:
+        graph = self._kernels.Graph()
+        self._engine.begin_capture(graph)
+        try:
+            output = self._copy_to_graph_output(forward())
+        finally:
+            self._engine.end_capture()
+
+        def replay() -> Tensor:
+            self._engine.replay(graph)
+            return output
+
+        return replay
+
+    def _copy_to_graph_output(self, x: Tensor) -> Tensor:
+        """Without this copy, each of hundreds of graphs would hold on to a buffer of the pool for its output."""
+        num_rows, width = x.shape
+        output = self._activations.graph_output(num_rows, width)
+        self._engine.activate(
+            x=self._args.rows(x),
+            factor=self._args.rows(None),
+            num_rows=num_rows,
+            width=width,
+            activation=self._args.activations["identity"],
+            out=self._args.rows(output),
+        )
+        return output
