@@ -2,12 +2,13 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/installed
+KERNEL_SOURCES := $(shell find services/worker/kernels -type f)
 
-.PHONY: install run test lint cross-check gpu-wheels gpu-check
+.PHONY: install run test lint cross-check sanitize gpu-wheels gpu-check
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt $(shell find services/worker/kernels -type f)
+$(INSTALLED): pyproject.toml constraints.txt $(KERNEL_SOURCES)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
@@ -26,6 +27,19 @@ lint: install
 # The NEON kernels under qemu-user. See CONTRIBUTING.md.
 cross-check: install
 	$(BIN)/pytest -q tests/worker/kernels/cross_check.py
+
+# The CPU kernels' tests under AddressSanitizer and UBSan, with GCC on Linux. Python itself is not instrumented, so the
+# runtime is preloaded, and leaks are not reported. pytest's usual capture would lose the report of a fatal error.
+sanitize: install build/sanitize
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	    ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
+	    $(BIN)/python -m pytest -q --capture=sys -m 'not gpu' -p tests.worker.kernels.sanitize \
+	    --sanitized-build build/sanitize tests/worker/backends/ops tests/worker/backends/cpu
+
+build/sanitize: $(KERNEL_SOURCES) | $(INSTALLED)
+	rm -rf $@
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ --config-settings cmake.define.TOKENBUS_SANITIZE=ON \
+	    --config-settings cmake.build-type=RelWithDebInfo --config-settings install.strip=false .
 
 # All that `gpu-check` needs but torch and Triton, for a machine with Python 3.12 and no network.
 gpu-wheels: install

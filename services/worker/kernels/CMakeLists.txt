@@ -9,6 +9,9 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
+option(TOKENBUS_SANITIZE "Build with AddressSanitizer and UBSan, for `make sanitize`" OFF)
+set(SANITIZER_FLAGS -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+
 function(add_kernels name)
   nanobind_add_module(_${name} NOMINSIZE NB_DOMAIN tokenbus_${name} module.cpp)
   # With contraction off, the compiler rounds exactly where the source does, in every copy of a template.
@@ -16,6 +19,10 @@ function(add_kernels name)
   target_compile_definitions(_${name} PRIVATE MODULE_NAME=_${name} INSTRUCTION_SET="isa/${name}.h")
   target_include_directories(_${name} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
   target_link_libraries(_${name} PRIVATE Threads::Threads)
+  if(TOKENBUS_SANITIZE)
+    target_compile_options(_${name} PRIVATE ${SANITIZER_FLAGS} -Og -g1)  # -g1 is enough for lines in a stack trace
+    target_link_options(_${name} PRIVATE ${SANITIZER_FLAGS})
+  endif()
   install(TARGETS _${name} LIBRARY DESTINATION tokenbus_worker/backends/cpu)
 endfunction()
 
