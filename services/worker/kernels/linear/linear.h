@@ -34,6 +34,7 @@ void multiply_row_blocks(ThreadPool& pool, Rows x, const std::vector<RowBlock>& 
 // out[num_rows][out_features] = x[num_rows][in_features] * matrix^T + bias
 template <class Matrix>
 void linear(ThreadPool& pool, Rows x, long num_rows, const Matrix& matrix, Rows out) {
+    if (num_rows == 0) return;
     std::vector<RowBlock> blocks;
     append_row_blocks(blocks, 0, num_rows, 0);
     multiply_row_blocks(pool, x, blocks, matrix, out);

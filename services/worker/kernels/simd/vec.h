@@ -45,9 +45,10 @@ INLINE void store(float* to, VecF32 value, long num_remaining) {
 // Adding this to a float of magnitude up to 2^22 leaves the nearest integer in the low bits of the sum.
 constexpr float ROUNDING_MAGIC = 0x1.8p23f;
 
-// For magnitudes up to 2^22. Ties go to the even integer.
+// For magnitudes up to 2^22. Ties go to the even integer. Any other value gives an arbitrary integer: the subtraction
+// is unsigned, so that it may wrap.
 INLINE VecI32 round_to_int(VecF32 value) {
-    return (VecI32)(value + ROUNDING_MAGIC) - (VecI32)broadcast(ROUNDING_MAGIC);
+    return (VecI32)((VecU32)(value + ROUNDING_MAGIC) - (VecU32)broadcast(ROUNDING_MAGIC));
 }
 
 INLINE VecF32 to_float(VecI32 value) {
