@@ -1,3 +1,5 @@
+"""The Triton kernels compile for sm_80 and sm_90, which takes no GPU."""
+
 import os
 import subprocess
 import sys
@@ -11,7 +13,8 @@ backend = pytest.importorskip("tokenbus_worker.backends.triton")
 def test_every_kernel_compiles_and_fits_in_shared_memory():
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py")]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
     kernels = [name for name in vars(backend) if name.endswith("_kernel")]
-    assert set(done.stdout.split()) == {f"{capability}:{name}" for capability in (80, 90) for name in kernels}
+    expected = {f"{capability}:{name}" for capability in (80, 90) for name in kernels}
+    assert set(result.stdout.split()) == expected

@@ -1,4 +1,4 @@
-"""Choosing a backend."""
+"""Choosing the backend, which is the set of kernels that a worker runs on."""
 
 import torch
 
@@ -9,20 +9,20 @@ from tokenbus_worker.backends.reference import ReferenceBackend
 from tokenbus_worker.devices.interface import Device
 
 
-def open_backend(name: str | None, device: Device, dtype: torch.dtype) -> Backend:
-    """The named backend or else the device's own, for which `reference` stands in if it is not installed."""
-    chosen = name or device.backend
+def open_backend(requested_name: str | None, device: Device, dtype: torch.dtype) -> Backend:
+    """The requested backend, or else the device's default. A default that is not installed gives way to `reference`."""
+    name = requested_name or device.backend
     try:
-        if chosen == "cpu":
+        if name == "cpu":
             from tokenbus_worker.backends.cpu import CpuBackend
 
             return CpuBackend(device)
-        if chosen == "triton":
+        if name == "triton":
             from tokenbus_worker.backends.triton import TritonBackend
 
             return TritonBackend(device, dtype)
     except ImportError as error:
-        if name:
+        if requested_name:
             raise FatalError(f"the {name} backend is not available: {error}") from None
-        log.warning(f"running on the slow `reference` backend, since `{chosen}` is not available", cause=str(error))
+        log.warning(f"running on the slow `reference` backend, since `{name}` is not available", cause=str(error))
     return ReferenceBackend(device, dtype)

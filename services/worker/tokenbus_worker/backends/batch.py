@@ -1,4 +1,4 @@
-"""A step as the kernels see it: one row for each token to compute, and each sequence's rows side by side."""
+"""A step as the kernels see it: one row for each token to compute, with the rows of a sequence adjacent."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,45 +7,66 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tokenbus_worker.arithmetic import round_up
+
 Ints = NDArray[np.signedinteger[Any]]
 NO_ADAPTER = -1
-SECTIONS = 4
+
+# A packed batch is [slots | positions | adapter_indices | state_slots | query_start_loc].
+NUM_TOKEN_SECTIONS = 4
+POSITIONS_SECTION = 1
+SECTION_ALIGNMENT = 4  # 16 bytes, since Triton compiles a kernel again for a pointer of another alignment
 
 
 @dataclass(frozen=True)
 class Batch:
     """All tensors are int32 and on the device."""
 
-    slots: Tensor  # [rows]
-    positions: Tensor  # [rows]
-    adapter_indices: Tensor  # [rows], with -1 for none
-    state_slots: Tensor  # [rows]: places in the state cache. A sequence that begins at position 0 reads zeros instead.
-    query_start_loc: Tensor  # [sequences + 1]: each sequence's first row
+    slots: Tensor  # [num_tokens]
+    positions: Tensor  # [num_tokens]
+    adapter_indices: Tensor  # [num_tokens], or NO_ADAPTER
+    state_slots: Tensor  # [num_tokens], into the state cache. A sequence that starts at position 0 reads zeros instead.
+    query_start_loc: Tensor  # [num_seqs + 1]: each sequence's first row, and then num_tokens
     token_ids: Tensor  # [slot, position]
-    block_tables: Tensor  # [slot, position // BLOCK_TOKENS], with the same row stride as `tokens`
+    block_tables: Tensor  # [slot, position // BLOCK_SIZE], with the same row stride as `token_ids`
     num_tokens: int
     num_seqs: int
 
     @classmethod
-    def from_packed(cls, packed: Tensor, rows: int, sequences: int, tokens: Tensor, tables: Tensor) -> "Batch":
-        """Views of what `pack` made."""
-        section = _aligned(rows)
-        slots, positions, adapters, states = (packed[index * section :][:rows] for index in range(SECTIONS))
-        return cls(slots, positions, adapters, states, packed[SECTIONS * section :], tokens, tables, rows, sequences)
+    def from_packed(
+        cls, packed: Tensor, num_tokens: int, num_seqs: int, token_ids: Tensor, block_tables: Tensor
+    ) -> "Batch":
+        """Views of the array from `pack_batch`, once it is on the device."""
+        section_len = round_up(num_tokens, SECTION_ALIGNMENT)
+        end_of_sections = NUM_TOKEN_SECTIONS * section_len
+        sections = [packed[start : start + num_tokens] for start in range(0, end_of_sections, section_len)]
+        slots, positions, adapter_indices, state_slots = sections
+        return cls(
+            slots=slots,
+            positions=positions,
+            adapter_indices=adapter_indices,
+            state_slots=state_slots,
+            query_start_loc=packed[end_of_sections:],
+            token_ids=token_ids,
+            block_tables=block_tables,
+            num_tokens=num_tokens,
+            num_seqs=num_seqs,
+        )
 
 
-def pack_batch(slots: Ints, computed: Ints, counts: Ints, adapters: Ints, states: Ints) -> Ints:
-    """One array, for one copy to the device, from a column of each sequence's facts."""
-    ends = counts.cumsum()
-    rows = int(ends[-1])
-    section = _aligned(rows)
-    packed = np.zeros(SECTIONS * section + len(slots) + 1, np.int32)
-    by_row = packed[: SECTIONS * section].reshape(SECTIONS, section)[:, :rows]
-    by_row[:] = np.array([slots, computed + counts - ends, adapters, states]).repeat(counts, axis=1)
-    by_row[1] += np.arange(rows, dtype=np.int32)
-    packed[SECTIONS * section + 1 :] = ends
+def pack_batch(
+    slots: Ints, num_computed_tokens: Ints, query_lens: Ints, adapter_indices: Ints, state_slots: Ints
+) -> Ints:
+    """A batch as one array, so that one copy takes it to the device. Each argument has an entry for every sequence."""
+    end_rows = query_lens.cumsum()
+    num_tokens = int(end_rows[-1])
+    section_len = round_up(num_tokens, SECTION_ALIGNMENT)
+    end_of_sections = NUM_TOKEN_SECTIONS * section_len
+    packed = np.zeros(end_of_sections + len(slots) + 1, np.int32)
+
+    sections = packed[:end_of_sections].reshape(NUM_TOKEN_SECTIONS, section_len)[:, :num_tokens]
+    position_minus_row = num_computed_tokens + query_lens - end_rows
+    sections[:] = np.array([slots, position_minus_row, adapter_indices, state_slots]).repeat(query_lens, axis=1)
+    sections[POSITIONS_SECTION] += np.arange(num_tokens, dtype=np.int32)
+    packed[end_of_sections + 1 :] = end_rows
     return packed
-
-
-def _aligned(count: int) -> int:
-    return -(-count // 4) * 4  # 16 bytes: Triton compiles a kernel again for a pointer of another alignment

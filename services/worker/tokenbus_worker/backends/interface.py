@@ -1,6 +1,6 @@
-"""What the layers ask of a backend.
+"""The interface of a backend: the operations from which the layers are built, and the parameters of those.
 
-Activations are [rows, width], with rows of any stride. Small parameters (of norms, rope, convolutions) are
+Activations are [num_rows, width], with rows of any stride. Small parameters (of norms, rope and convolutions) are
 contiguous and in fp32.
 """
 
@@ -19,23 +19,24 @@ Forward = Callable[[], Tensor]
 Activation = Literal["identity", "silu", "sigmoid", "relu", "gelu", "gelu_tanh"]
 KVCacheDtype = Literal["auto", "int8", "fp8"]
 KV_CACHE_MAX = {"int8": 127.0, "fp8": 448.0}  # a head's largest value is stored as this
+BITMASK_CHUNK_ROWS = 32  # keeps the unpacked bitmasks small, since the profile run reserves no memory for them
 
 
 @dataclass(frozen=True)
 class QuantParams:
-    """What a backend keeps of a `Coded` besides the codes, in its own layout."""
+    """What a backend keeps of a `QuantizedWeight` besides the codes, in the backend's own layout."""
 
     type: QuantType
     group_size: int
-    columns: int
-    input_perm: Tensor | None
+    columns: int  # of codes, padding included
+    input_perm: Tensor | None  # for every column, the input that it multiplies, or -1 for padding
     scales: Tensor | None = None
     zeros: Tensor | None = None
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """One matrix, or a stack of equal ones."""
+    """One weight matrix, or a stack of matrices of one shape."""
 
     weight: Tensor  # in the backend's own layout
     bias: Tensor | None
@@ -55,7 +56,7 @@ class NormParams:
 
 @dataclass(frozen=True)
 class HeadConfig:
-    """Those of this rank. A row of qkv is [queries | keys | values], head by head."""
+    """The attention heads of this rank. A row of qkv is [queries | keys | values], head by head."""
 
     num_heads: int
     num_kv_heads: int
@@ -64,7 +65,7 @@ class HeadConfig:
 
 @dataclass(frozen=True)
 class KVCache:
-    """One layer's KV memory, block first and otherwise in the backend's own layout."""
+    """One layer's KV cache. The first dimension is the block, and the others are in the backend's own layout."""
 
     keys: Tensor
     values: Tensor
@@ -73,13 +74,13 @@ class KVCache:
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [each for each in (self.keys, self.values, self.scales) if each is not None]
+        return [tensor for tensor in (self.keys, self.values, self.scales) if tensor is not None]
 
 
 @dataclass(frozen=True)
 class RopeParams:
-    cos_sin_cache: Tensor | None = None  # [position, cosines | sines]. A head's values past that width are not rotated.
-    q_norm_weight: Tensor | None = None  # the weights of an RMSNorm over each head, ahead of the rotation
+    cos_sin_cache: Tensor | None = None  # [position, cos | sin]. A head's dims past that width are not rotated.
+    q_norm_weight: Tensor | None = None  # the weights of an RMSNorm over each head, applied before rope
     k_norm_weight: Tensor | None = None
     epsilon: float = 0.0
 
@@ -87,23 +88,23 @@ class RopeParams:
 @dataclass(frozen=True)
 class AttentionParams:
     scale: float
-    sliding_window: int | None = None  # a row sees that many positions, its own included
+    sliding_window: int | None = None  # a token attends to this many positions, its own included
     softcap: float | None = None  # a score becomes softcap * tanh(score / softcap)
 
 
 @dataclass(frozen=True)
 class DeltaNetParams:
-    """A gated delta rule's parameters. Neighbouring value heads share a key head."""
+    """A gated delta rule's parameters. Adjacent value heads share a key head."""
 
     num_key_heads: int
-    decay_rates: Tensor  # [value heads]: a state decays by exp(-rate * softplus(a + bias))
-    dt_bias: Tensor
+    decay_rates: Tensor  # [num_value_heads]: a state decays by exp(-rate * softplus(a + dt_bias))
+    dt_bias: Tensor  # [num_value_heads]
 
 
 class Backend(ABC):
     name: str
     dtype: torch.dtype  # of activations
-    # Up to this many rows, a graph serves any batch of its number of rows, and is cheap enough to capture on first use.
+    # Up to this many rows, a graph serves any mix of prefill and decode, and is cheap enough to capture on first use.
     max_mixed_graph_rows = 0
 
     @abstractmethod
@@ -111,18 +112,18 @@ class Backend(ABC):
 
     @abstractmethod
     def pack_stack(self, weights: Sequence[Weight]) -> Matrix:
-        """Of one shape and type and, if coded, with as many columns and groups. Their sources may differ."""
+        """The weights share a shape and a type and, if quantized, their columns and groups. `input_perm` may differ."""
 
     @abstractmethod
-    def allocate_kv_cache(self, blocks: int, heads: HeadConfig, kv_type: KVCacheDtype) -> KVCache: ...
+    def allocate_kv_cache(self, num_blocks: int, heads: HeadConfig, kv_cache_dtype: KVCacheDtype) -> KVCache: ...
 
     @abstractmethod
     def gather_token_ids(self, batch: Batch) -> Tensor:
-        """Each row's, in int32."""
+        """The token id of every row, in int32."""
 
     @abstractmethod
-    def embed(self, indices: Tensor, matrix: Matrix, first: int = 0, scale: float = 1.0) -> Tensor:
-        """The matrix's rows stand for the indices from `first` on. Any other gives zeros."""
+    def embed(self, indices: Tensor, matrix: Matrix, first_index: int = 0, scale: float = 1.0) -> Tensor:
+        """The matrix holds the embeddings from `first_index` on. An index outside of it gives zeros."""
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
@@ -132,26 +133,26 @@ class Backend(ABC):
         return self.linear(x, matrix).float()
 
     @abstractmethod
-    def grouped_linear(self, x: Tensor, stack: Matrix, choices: Tensor) -> Tensor:
-        """A row for each of the int32 choices, through that matrix of the stack, or of zeros for -1.
+    def grouped_linear(self, x: Tensor, stack: Matrix, matrix_ids: Tensor) -> Tensor:
+        """One output row for every int32 id: a row of `x` through that matrix of the stack, or zeros for the id -1.
 
-        Where there are k times as many choices as rows of x, each row serves k neighbouring choices.
+        With k times as many ids as rows of `x`, each row is the input for k adjacent ids.
         """
 
     @abstractmethod
-    def topk_softmax(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
-        """The likeliest `count` of each row's softmax, as int32 choices and fp32 weights, both [rows * count]."""
+    def topk_softmax(self, logits: Tensor, top_k: int, normalize: bool) -> tuple[Tensor, Tensor]:
+        """The `top_k` largest of each row's softmax, as int32 ids and fp32 weights, both [num_rows * top_k]."""
 
     @abstractmethod
-    def moe_combine(self, x: Tensor, weights: Tensor, count: int) -> Tensor:
-        """The weighted sum of each `count` neighbouring rows."""
+    def moe_combine(self, x: Tensor, topk_weights: Tensor, top_k: int) -> Tensor:
+        """The weighted sum of every `top_k` adjacent rows."""
 
     @abstractmethod
     def add(self, x: Tensor, update: Tensor) -> None:
-        """In place."""
+        """Add `update` to `x`, in place."""
 
     @abstractmethod
-    def norm(self, residual: Tensor, update: Tensor | None, scale: NormParams) -> Tensor:
+    def norm(self, residual: Tensor, update: Tensor | None, params: NormParams) -> Tensor:
         """Add the update to the residual, in place, and return the sum's norm, contiguous."""
 
     @abstractmethod
@@ -159,44 +160,49 @@ class Backend(ABC):
         """activation(x) * factor"""
 
     @abstractmethod
-    def rope_and_cache(self, batch: Batch, qkv: Tensor, rotation: RopeParams, cache: KVCache) -> None:
+    def rope_and_cache(self, batch: Batch, qkv: Tensor, params: RopeParams, cache: KVCache) -> None:
         """Apply rope, in place to the queries, and write keys and values to their blocks."""
 
     @abstractmethod
-    def paged_attention(self, batch: Batch, qkv: Tensor, cache: KVCache, focus: AttentionParams) -> Tensor:
-        """Each row's queries over its sequence's cache, up to its own position."""
+    def paged_attention(self, batch: Batch, qkv: Tensor, cache: KVCache, params: AttentionParams) -> Tensor:
+        """Causal attention of every row's queries over its sequence's KV cache."""
 
     @abstractmethod
-    def causal_conv1d(self, batch: Batch, x: Tensor, taps: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
-        """A causal convolution of each channel. `taps` is [tap, channel], the oldest first.
+    def causal_conv1d(self, batch: Batch, x: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
+        """A causal convolution of each channel. `weight` is [kernel_size, channel], for the oldest input first.
 
-        `states` is [state, taps - 1, channel] in fp32: a sequence's last inputs, which this moves on.
+        `states` is [state slot, kernel_size - 1, channel] in fp32. It holds a sequence's last inputs, and is updated.
         """
 
     @abstractmethod
     def gated_delta_rule(
-        self, batch: Batch, qkv: Tensor, gates: Tensor, delta: DeltaNetParams, states: Tensor
+        self, batch: Batch, qkv: Tensor, gates: Tensor, params: DeltaNetParams, states: Tensor
     ) -> Tensor:
-        """The gated delta rule, for rows of `gates` that are [b | a], with one of each for a value head.
+        """The gated delta rule. A row of `gates` is [b | a], with one b and one a for every value head.
 
-        `states` is [state, value head, key size, value size] in fp32. The result is contiguous.
+        `states` is [state slot, value head, key dim, value dim] in fp32, and is updated. The result is contiguous.
         """
 
-    def apply_token_bitmask(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
-        """In place, leave those int64 rows only the allowed tokens: a bit for each, lowest first, in whole 4 bytes."""
+    def apply_token_bitmask(self, logits: Tensor, rows: Tensor, bitmasks: Tensor) -> None:
+        """In the int64 `rows` of `logits`, set to -inf every token whose bit is clear.
+
+        A row of `bitmasks` is uint8, padded to a multiple of 4 bytes, with the lowest bit first.
+        """
+        vocab_size = logits.shape[1]
         shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
-        for some, bits in zip(rows.split(32), allowed.split(32), strict=True):  # start-up measures no room for this
-            kept = (bits[:, :, None] >> shifts & 1).flatten(1)[:, : logits.shape[1]]
-            logits[some] = logits[some].masked_fill_(kept == 0, -torch.inf)
+        chunks = zip(rows.split(BITMASK_CHUNK_ROWS), bitmasks.split(BITMASK_CHUNK_ROWS), strict=True)
+        for chunk_rows, chunk_bitmasks in chunks:
+            bits = (chunk_bitmasks[:, :, None] >> shifts & 1).flatten(1)[:, :vocab_size]
+            logits[chunk_rows] = logits[chunk_rows].masked_fill_(bits == 0, -torch.inf)
 
     @abstractmethod
-    def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
-        """An int32 token for each row. `tokenbus_worker.sampling.tensors` defines the draws and the choice."""
+    def sample(self, logits: Tensor, params: Tensor) -> Tensor:
+        """An int32 token id for every row. `tokenbus_worker.sampling.tensors` defines `params` and the result."""
 
     def graph_sizes(self) -> list[int] | None:
-        """The batch sizes at which to capture decoding unless told otherwise. None if it cannot capture."""
+        """The default batch sizes at which to capture decoding. None if the backend has no graphs."""
         return None
 
     def capture(self, forward: Forward) -> Forward:
-        """A quicker way to repeat `forward` on the same memory. It must touch tensors through the backend alone."""
+        """A function that replays `forward` on the same memory. `forward` must compute through the backend alone."""
         raise NotImplementedError

@@ -1,7 +1,8 @@
-"""The backend in plain torch: it runs on any device, and is the oracle for the others."""
+"""The backend in plain torch: it runs on any device, and the other backends are checked against it."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tokenbus_common.protocol.steps import BLOCK_SIZE
+from tokenbus_worker.arithmetic import cdiv
 from tokenbus_worker.backends.batch import Batch
 from tokenbus_worker.backends.interface import (
     KV_CACHE_MAX,
@@ -26,7 +28,9 @@ from tokenbus_worker.backends.interface import (
 from tokenbus_worker.devices.interface import Device
 from tokenbus_worker.weights.quantization.weight import QuantizedWeight, Weight
 
-KV_TYPES = {"int8": torch.int8, "fp8": torch.uint8}  # few of torch's operations take fp8, so its bits are kept
+KV_CODE_DTYPES = {"int8": torch.int8, "fp8": torch.uint8}  # few of torch's operations take fp8, so its bits are kept
+KEYS = 0  # an index into `KVCache.scales`
+VALUES = 1
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "identity": torch.clone,
     "silu": F.silu,
@@ -46,169 +50,228 @@ class ReferenceBackend(Backend):
         self.dtype = torch.float32 if device.place.type == "cpu" else dtype
 
     def pack_matrix(self, weight: Weight, bias: Tensor | None) -> Matrix:
-        outputs, inputs = weight.shape
-        return Matrix(self._place(weight), None if bias is None else self._place(bias), outputs, inputs)
+        out_features, in_features = weight.shape
+        device_bias = None if bias is None else self._to_device(bias)
+        return Matrix(self._to_device(weight), device_bias, out_features, in_features)
 
     def pack_stack(self, weights: Sequence[Weight]) -> Matrix:
-        outputs, inputs = weights[0].shape
-        return Matrix(torch.stack(list(map(self._place, weights))), None, outputs, inputs)
+        out_features, in_features = weights[0].shape
+        stacked = torch.stack([self._to_device(weight) for weight in weights])
+        return Matrix(stacked, None, out_features, in_features)
 
-    def _place(self, weight: Weight) -> Tensor:
+    def _to_device(self, weight: Weight) -> Tensor:
         dense = weight.dequantize() if isinstance(weight, QuantizedWeight) else weight
         return dense.to(self.device.place, self.dtype, copy=True, memory_format=torch.contiguous_format)
 
-    def allocate_kv_cache(self, blocks: int, heads: HeadConfig, kv_type: KVCacheDtype) -> KVCache:
-        shape, dtype = (blocks, heads.num_kv_heads, BLOCK_SIZE, heads.head_dim), KV_TYPES.get(kv_type, self.dtype)
-        scales = (
-            None if kv_type == "auto" else self.device.zeros((blocks, heads.num_kv_heads, 2, BLOCK_SIZE), torch.float32)
-        )
+    def allocate_kv_cache(self, num_blocks: int, heads: HeadConfig, kv_cache_dtype: KVCacheDtype) -> KVCache:
+        shape = (num_blocks, heads.num_kv_heads, BLOCK_SIZE, heads.head_dim)
+        dtype = KV_CODE_DTYPES.get(kv_cache_dtype, self.dtype)
+        scales = None
+        if kv_cache_dtype != "auto":
+            scales = self.device.zeros((num_blocks, heads.num_kv_heads, 2, BLOCK_SIZE), torch.float32)
         return KVCache(self.device.zeros(shape, dtype), self.device.zeros(shape, dtype), heads, scales)
 
     def gather_token_ids(self, batch: Batch) -> Tensor:
         return batch.token_ids[batch.slots, batch.positions]
 
-    def embed(self, indices: Tensor, matrix: Matrix, first: int = 0, scale: float = 1.0) -> Tensor:
-        within = (indices - first).clamp(0, matrix.out_features - 1)
-        return F.embedding(within, matrix.weight).mul_((indices - first == within)[:, None] * scale)
+    def embed(self, indices: Tensor, matrix: Matrix, first_index: int = 0, scale: float = 1.0) -> Tensor:
+        rows = indices - first_index
+        clamped_rows = rows.clamp(0, matrix.out_features - 1)
+        is_in_shard = rows == clamped_rows
+        return F.embedding(clamped_rows, matrix.weight).mul_(is_in_shard[:, None] * scale)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return F.linear(x, matrix.weight, matrix.bias)
 
-    def grouped_linear(self, x: Tensor, stack: Matrix, choices: Tensor) -> Tensor:
-        x, out = x.repeat_interleave(len(choices) // len(x), 0), x.new_zeros(len(choices), stack.out_features)
-        for choice in set(choices.tolist()) - {-1}:
-            out[choices == choice] = F.linear(x[choices == choice], stack.weight[choice])
+    def grouped_linear(self, x: Tensor, stack: Matrix, matrix_ids: Tensor) -> Tensor:
+        x = x.repeat_interleave(len(matrix_ids) // len(x), 0)
+        out = x.new_zeros(len(matrix_ids), stack.out_features)
+        for matrix_id in set(matrix_ids.tolist()) - {-1}:
+            rows = matrix_ids == matrix_id
+            out[rows] = F.linear(x[rows], stack.weight[matrix_id])
         return out
 
-    def topk_softmax(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
-        weights, choices = logits.float().softmax(1).topk(count)
-        return choices.int().flatten(), (weights / weights.sum(1, keepdim=True) if normalize else weights).flatten()
+    def topk_softmax(self, logits: Tensor, top_k: int, normalize: bool) -> tuple[Tensor, Tensor]:
+        topk_weights, topk_ids = logits.float().softmax(1).topk(top_k)
+        if normalize:
+            topk_weights = topk_weights / topk_weights.sum(1, keepdim=True)
+        return topk_ids.int().flatten(), topk_weights.flatten()
 
-    def moe_combine(self, x: Tensor, weights: Tensor, count: int) -> Tensor:
-        return (x * weights[:, None]).reshape(-1, count, x.shape[1]).sum(1).to(self.dtype)
+    def moe_combine(self, x: Tensor, topk_weights: Tensor, top_k: int) -> Tensor:
+        weighted = x * topk_weights[:, None]
+        return weighted.reshape(-1, top_k, x.shape[1]).sum(1).to(self.dtype)
 
     def add(self, x: Tensor, update: Tensor) -> None:
         x += update
 
-    def norm(self, residual: Tensor, update: Tensor | None, scale: NormParams) -> Tensor:
+    def norm(self, residual: Tensor, update: Tensor | None, params: NormParams) -> Tensor:
         if update is not None:
             residual += update
         x = residual.float()
-        if scale.bias is None:
-            return _normalize(x, scale.weight, scale.epsilon).to(self.dtype)
-        return F.layer_norm(x, x.shape[1:], scale.weight, scale.bias, scale.epsilon).to(self.dtype)
+        if params.bias is None:
+            return _rms_norm(x, params.weight, params.epsilon).to(self.dtype)
+        return F.layer_norm(x, x.shape[1:], params.weight, params.bias, params.epsilon).to(self.dtype)
 
     def activate(self, x: Tensor, factor: Tensor | None, activation: Activation) -> Tensor:
-        return ACTIVATIONS[activation](x) if factor is None else ACTIVATIONS[activation](x) * factor
+        activated = ACTIVATIONS[activation](x)
+        return activated if factor is None else activated * factor
 
-    def rope_and_cache(self, batch: Batch, qkv: Tensor, rotation: RopeParams, cache: KVCache) -> None:
+    def rope_and_cache(self, batch: Batch, qkv: Tensor, params: RopeParams, cache: KVCache) -> None:
         heads = cache.heads
-        queries, keys, values = qkv.unflatten(1, (-1, heads.head_dim)).split(
-            [heads.num_heads, heads.num_kv_heads, heads.num_kv_heads], dim=1
-        )
-        for x, scale in ((queries, rotation.q_norm_weight), (keys, rotation.k_norm_weight)):
-            wide = x.float() if scale is None else _normalize(x.float(), scale, rotation.epsilon)
-            if rotation.cos_sin_cache is not None:
-                cos, sin = rotation.cos_sin_cache[batch.positions, None].chunk(2, dim=2)
-                low, high, rest = wide.tensor_split([cos.shape[2], 2 * cos.shape[2]], dim=2)
-                wide = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2)
-            x.copy_(wide)
-        blocks, within = batch.block_tables[batch.slots, batch.positions // BLOCK_SIZE], batch.positions % BLOCK_SIZE
-        for half, (memory, x) in enumerate(((cache.keys, keys), (cache.values, values))):
-            if cache.scales is not None:
-                x, cache.scales[blocks, :, half, within] = _narrow(x.float(), memory.dtype)
-            memory[blocks, :, within] = x
+        by_head = qkv.unflatten(1, (-1, heads.head_dim))  # [row, head, dim]
+        queries, keys, values = by_head.split([heads.num_heads, heads.num_kv_heads, heads.num_kv_heads], dim=1)
+        queries.copy_(_norm_and_rope(queries, batch.positions, params, params.q_norm_weight))
+        keys.copy_(_norm_and_rope(keys, batch.positions, params, params.k_norm_weight))
 
-    def paged_attention(self, batch: Batch, qkv: Tensor, cache: KVCache, focus: AttentionParams) -> Tensor:
-        heads, slots, parts = cache.heads, batch.slots.tolist(), []
-        queries = qkv.unflatten(1, (-1, heads.head_dim))[:, : heads.num_heads].transpose(0, 1)  # [head, row, size]
-        for rows, position, _ in _sequences(batch):
-            length = position + rows.stop - rows.start
-            table = batch.block_tables[slots[rows.start], : -(-length // BLOCK_SIZE)]
-            keys, values = (_read(cache, half, table)[:, :length].to(qkv.dtype) for half in range(2))
-            behind = batch.positions[rows, None] - torch.arange(length, device=qkv.device)
-            visible = (behind >= 0) & (behind < (focus.sliding_window or length))
-            if focus.softcap:
-                keys, values = (
-                    each.repeat_interleave(heads.num_heads // heads.num_kv_heads, 0) for each in (keys, values)
-                )
-                scores = torch.tanh(queries[:, rows] @ keys.mT * (focus.scale / focus.softcap)) * focus.softcap
-                part = scores.masked_fill(~visible, -torch.inf).softmax(2) @ values
-            else:
-                part = F.scaled_dot_product_attention(
-                    queries[None, :, rows], keys[None], values[None], visible, scale=focus.scale, enable_gqa=True
-                )[0]
-            parts.append(part.transpose(0, 1).flatten(1))
-        return torch.cat(parts)
+        block_ids = batch.block_tables[batch.slots, batch.positions // BLOCK_SIZE]
+        offsets = batch.positions % BLOCK_SIZE
+        if cache.scales is not None:
+            keys, key_scales = _quantize_kv(keys.float(), cache.keys.dtype)
+            values, value_scales = _quantize_kv(values.float(), cache.values.dtype)
+            cache.scales[block_ids, :, KEYS, offsets] = key_scales
+            cache.scales[block_ids, :, VALUES, offsets] = value_scales
+        cache.keys[block_ids, :, offsets] = keys
+        cache.values[block_ids, :, offsets] = values
 
-    def causal_conv1d(self, batch: Batch, x: Tensor, taps: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
-        parts = []
-        for rows, position, place in _sequences(batch):
-            inputs = torch.cat([states[place] if position else torch.zeros_like(states[place]), x[rows].float()])
-            states[place] = inputs[rows.stop - rows.start :]
-            parts.append((inputs.unfold(0, len(taps), 1) * taps.T).sum(2) + (0 if bias is None else bias))
-        return torch.cat(parts).to(self.dtype)
+    def paged_attention(self, batch: Batch, qkv: Tensor, cache: KVCache, params: AttentionParams) -> Tensor:
+        heads = cache.heads
+        slots = batch.slots.tolist()
+        queries = qkv.unflatten(1, (-1, heads.head_dim))[:, : heads.num_heads].transpose(0, 1)  # [head, row, dim]
+        outputs = []
+        for sequence in _sequence_spans(batch):
+            seq_len = sequence.first_position + sequence.query_len
+            block_table = batch.block_tables[slots[sequence.rows.start], : cdiv(seq_len, BLOCK_SIZE)]
+            keys = _gather_kv(cache, KEYS, block_table)[:, :seq_len].to(qkv.dtype)
+            values = _gather_kv(cache, VALUES, block_table)[:, :seq_len].to(qkv.dtype)
+            distances = batch.positions[sequence.rows, None] - torch.arange(seq_len, device=qkv.device)
+            visible = (distances >= 0) & (distances < (params.sliding_window or seq_len))
+            output = _attention(queries[:, sequence.rows], keys, values, visible, params)
+            outputs.append(output.transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+    def causal_conv1d(self, batch: Batch, x: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
+        outputs = []
+        for sequence in _sequence_spans(batch):
+            state = states[sequence.state_slot]
+            earlier_inputs = state if sequence.first_position else torch.zeros_like(state)
+            inputs = torch.cat([earlier_inputs, x[sequence.rows].float()])
+            state.copy_(inputs[sequence.query_len :])
+            windows = inputs.unfold(0, len(weight), 1)  # [row, channel, kernel_size]
+            outputs.append((windows * weight.T).sum(2) + (0 if bias is None else bias))
+        return torch.cat(outputs).to(self.dtype)
 
     def gated_delta_rule(
-        self, batch: Batch, qkv: Tensor, gates: Tensor, delta: DeltaNetParams, states: Tensor
+        self, batch: Batch, qkv: Tensor, gates: Tensor, params: DeltaNetParams, states: Tensor
     ) -> Tensor:
-        _, heads, key_size, value_size = states.shape
-        *both, values = qkv.float().split([delta.num_key_heads * key_size] * 2 + [heads * value_size], dim=1)
-        both = [each.unflatten(1, (-1, key_size)).repeat_interleave(heads // delta.num_key_heads, 1) for each in both]
-        queries, keys = (each * torch.rsqrt(each.square().sum(2, keepdim=True) + 1e-6) for each in both)
-        values, (b, a) = values.unflatten(1, (heads, value_size)), gates.float().chunk(2, dim=1)
-        strengths, decays = b.sigmoid(), torch.exp(-delta.decay_rates * F.softplus(a + delta.dt_bias))
+        _, num_value_heads, key_dim, value_dim = states.shape
+        key_width = params.num_key_heads * key_dim
+        values_per_key = num_value_heads // params.num_key_heads
+        queries, keys, values = qkv.float().split([key_width, key_width, num_value_heads * value_dim], dim=1)
+        # All three become [row, value head, dim].
+        queries = _l2_norm(queries.unflatten(1, (-1, key_dim)).repeat_interleave(values_per_key, 1))
+        keys = _l2_norm(keys.unflatten(1, (-1, key_dim)).repeat_interleave(values_per_key, 1))
+        values = values.unflatten(1, (num_value_heads, value_dim))
+        b, a = gates.float().chunk(2, dim=1)
+        betas = b.sigmoid()
+        decays = torch.exp(-params.decay_rates * F.softplus(a + params.dt_bias))
+
         out = torch.empty_like(values, memory_format=torch.contiguous_format)
-        for rows, position, place in _sequences(batch):
-            state = states[place] if position else states[place].zero_()
-            for row in range(rows.start, rows.stop):
+        for sequence in _sequence_spans(batch):
+            state = states[sequence.state_slot]
+            if sequence.first_position == 0:
+                state.zero_()
+            for row in range(sequence.rows.start, sequence.rows.stop):
                 state *= decays[row, :, None, None]
-                surprise = (values[row, :, None] - keys[row, :, None] @ state) * strengths[row, :, None, None]
-                state += keys[row, :, :, None] * surprise
-                out[row] = (queries[row, :, None] @ state)[:, 0] * key_size**-0.5
+                delta = (values[row, :, None] - keys[row, :, None] @ state) * betas[row, :, None, None]
+                state += keys[row, :, :, None] * delta
+                out[row] = (queries[row, :, None] @ state)[:, 0] * key_dim**-0.5
         return out.flatten(1).to(self.dtype)
 
-    def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
-        return torch.stack([_choose(row, *draw) for row, draw in zip(logits, draws.tolist(), strict=True)]).int()
+    def sample(self, logits: Tensor, params: Tensor) -> Tensor:
+        token_ids = [_sample_row(row, *row_params) for row, row_params in zip(logits, params.tolist(), strict=True)]
+        return torch.stack(token_ids).int()
 
 
-def _sequences(batch: Batch) -> Iterator[tuple[slice, int, int]]:
-    """Each one's rows, first position and state."""
-    positions, states = batch.positions.tolist(), batch.state_slots.tolist()
+@dataclass(slots=True)
+class _SequenceSpan:
+    """One sequence's part of a batch."""
+
+    rows: slice
+    query_len: int
+    first_position: int
+    state_slot: int
+
+
+def _sequence_spans(batch: Batch) -> Iterator[_SequenceSpan]:
+    positions = batch.positions.tolist()
+    state_slots = batch.state_slots.tolist()
     for start, end in itertools.pairwise(batch.query_start_loc.tolist()):
-        yield slice(start, end), positions[start], states[start]
+        yield _SequenceSpan(slice(start, end), end - start, positions[start], state_slots[start])
 
 
-def _normalize(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+def _rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * weight
 
 
-def _narrow(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The 8-bit codes of [row, head, size], and a scale for each row and head."""
-    scales = (x.abs().amax(2) / KV_CACHE_MAX["int8" if dtype == torch.int8 else "fp8"]).clamp(min=1e-20)
+def _l2_norm(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
+
+
+def _norm_and_rope(x: Tensor, positions: Tensor, params: RopeParams, norm_weight: Tensor | None) -> Tensor:
+    """Takes [row, head, dim], and gives the same in fp32."""
+    x = x.float()
+    if norm_weight is not None:
+        x = _rms_norm(x, norm_weight, params.epsilon)
+    if params.cos_sin_cache is None:
+        return x
+    cos, sin = params.cos_sin_cache[positions, None].chunk(2, dim=2)
+    half = cos.shape[2]
+    x1, x2, unrotated = x.tensor_split([half, 2 * half], dim=2)
+    return torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin, unrotated], dim=2)
+
+
+def _quantize_kv(x: Tensor, code_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The 8-bit codes of [row, head, dim], and a scale for every row and head."""
+    is_int8 = code_dtype == torch.int8
+    scales = (x.abs().amax(2) / KV_CACHE_MAX["int8" if is_int8 else "fp8"]).clamp(min=1e-20)
     x = x / scales[..., None]
-    return x.round().to(dtype) if dtype == torch.int8 else x.to(torch.float8_e4m3fn).view(dtype), scales
+    codes = x.round().to(code_dtype) if is_int8 else x.to(torch.float8_e4m3fn).view(code_dtype)
+    return codes, scales
 
 
-def _read(cache: KVCache, half: int, table: Tensor) -> Tensor:
-    """Keys or values as [kv head, position, size]."""
-    x = (cache.keys, cache.values)[half][table]
+def _gather_kv(cache: KVCache, part: int, block_table: Tensor) -> Tensor:
+    """The KEYS or the VALUES of these blocks, as [kv head, position, dim]."""
+    x = (cache.keys if part == KEYS else cache.values)[block_table]
     if cache.scales is not None:
-        x = (x if x.dtype == torch.int8 else x.view(torch.float8_e4m3fn)).float() * cache.scales[
-            table, :, half, :, None
-        ]
+        codes = x if x.dtype == torch.int8 else x.view(torch.float8_e4m3fn)
+        x = codes.float() * cache.scales[block_table, :, part, :, None]
     return x.transpose(0, 1).flatten(1, 2)
 
 
-def _choose(logits: Tensor, temperature: float, top_k: float, top_p: float, min_p: float, uniform: float) -> Tensor:
+def _attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, params: AttentionParams) -> Tensor:
+    """One sequence's attention. The tensors are [head, token, dim], and `visible` is [query, key]."""
+    if not params.softcap:
+        return F.scaled_dot_product_attention(
+            queries[None], keys[None], values[None], visible, scale=params.scale, enable_gqa=True
+        )[0]
+    queries_per_kv = len(queries) // len(keys)
+    keys = keys.repeat_interleave(queries_per_kv, 0)
+    values = values.repeat_interleave(queries_per_kv, 0)
+    scores = torch.tanh(queries @ keys.mT * (params.scale / params.softcap)) * params.softcap
+    return scores.masked_fill(~visible, -torch.inf).softmax(2) @ values
+
+
+def _sample_row(logits: Tensor, temperature: float, top_k: float, top_p: float, min_p: float, uniform: float) -> Tensor:
     if temperature == 0:
         return logits.argmax()
     weights = ((logits - logits.max()) / temperature).exp()
     if top_k:
-        weights = weights * (weights >= weights.topk(int(top_k)).values[-1])
+        threshold = weights.topk(int(top_k)).values[-1]
+        weights = weights * (weights >= threshold)
     if top_p < 1:
-        ordered = weights.sort(descending=True).values
-        sums = ordered.double().cumsum(0)
-        weights = weights * (weights >= ordered[(sums < top_p * sums[-1]).sum()])
-    sums = (weights * (weights >= min_p)).double().cumsum(0)
-    return (sums <= uniform * sums[-1]).sum().clamp(max=len(logits) - 1)
+        sorted_weights = weights.sort(descending=True).values
+        cumulative = sorted_weights.double().cumsum(0)
+        threshold = sorted_weights[(cumulative < top_p * cumulative[-1]).sum()]
+        weights = weights * (weights >= threshold)
+    cumulative = (weights * (weights >= min_p)).double().cumsum(0)
+    return (cumulative <= uniform * cumulative[-1]).sum().clamp(max=len(logits) - 1)

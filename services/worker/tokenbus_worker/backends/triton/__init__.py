@@ -1,8 +1,6 @@
-"""The backend for GPUs: Triton kernels, and torch's products of plain matrices. No operation waits for the device."""
+"""The backend for GPUs: Triton kernels, and torch's matmul for dense matrices. No operation waits for the device."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -10,223 +8,339 @@ import triton
 from torch import Tensor
 
 from tokenbus_common.errors import FatalError
+from tokenbus_worker.arithmetic import cdiv
 from tokenbus_worker.backends.batch import Batch
 from tokenbus_worker.backends.interface import (
     Activation,
     AttentionParams,
     DeltaNetParams,
     Forward,
-    HeadConfig,
     KVCache,
     Matrix,
     NormParams,
     RopeParams,
 )
 from tokenbus_worker.backends.reference import ReferenceBackend
-from tokenbus_worker.backends.triton.attention import attention_kernel, merge_kernel
-from tokenbus_worker.backends.triton.matmul import embed_kernel, order_kernel, product_kernel
-from tokenbus_worker.backends.triton.matrices import DEPTH, lay_out
-from tokenbus_worker.backends.triton.recurrent import convolve_kernel, recur_kernel
-from tokenbus_worker.backends.triton.rope import rotate_and_store_kernel
-from tokenbus_worker.backends.triton.rowwise import activate_kernel, blend_kernel, norm_kernel, route_kernel
+from tokenbus_worker.backends.triton.attention import NUM_PARTIAL_EXTRAS, merge_splits_kernel, paged_attention_kernel
+from tokenbus_worker.backends.triton.matmul import matmul_kernel, quantized_embedding_kernel, sort_rows_kernel
+from tokenbus_worker.backends.triton.packing import QUANTIZED_BLOCK_K, pack_quantized
+from tokenbus_worker.backends.triton.recurrent import causal_conv1d_kernel, gated_delta_rule_kernel
+from tokenbus_worker.backends.triton.rope import rope_and_cache_kernel
+from tokenbus_worker.backends.triton.rowwise import activation_kernel, norm_kernel, sum_rows_kernel, topk_softmax_kernel
 from tokenbus_worker.backends.triton.sample import sample_kernel
+from tokenbus_worker.backends.triton.tiling import MAX_KV_SPLITS, attention_tiling, block_for, count_k_splits
 from tokenbus_worker.devices.interface import Device
 from tokenbus_worker.weights.quantization.weight import QuantizedWeight, Weight
-
-MOST_SPLITS = 32  # of a context
-MOST_PARTS = 16  # of a product's depth
-
-
-@dataclass(frozen=True)
-class Tiling:
-    queries: int
-    stride: int  # positions in one turn of the loop
-    stages: int
-    programs: int  # contexts are split until each multiprocessor has this many
 
 
 class TritonBackend(ReferenceBackend):
     name = "triton"
 
     def __init__(self, device: Device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+        self.device = device
+        self.dtype = dtype
         if device.place.type != "cpu":
-            chip = triton.runtime.driver.active.utils.get_device_properties(device.place.index)
-            self.processors, self.shared_memory = chip["multiprocessor_count"], chip["max_shared_mem"]
+            properties = triton.runtime.driver.active.utils.get_device_properties(device.place.index)
+            self.num_sms = properties["multiprocessor_count"]
+            self.shared_memory_bytes = properties["max_shared_mem"]
         elif not triton.knobs.runtime.interpret:
             raise FatalError("the triton backend needs a GPU or, for tests on a CPU, TRITON_INTERPRET=1")
         elif dtype == torch.bfloat16:
             raise FatalError("Triton's interpreter multiplies bfloat16 wrongly; choose --dtype float16 or float32")
         else:
-            self.processors, self.shared_memory = 2, 1 << 18
+            self.num_sms = 2
+            self.shared_memory_bytes = 256 << 10
 
     def pack_matrix(self, weight: Weight, bias: Tensor | None) -> Matrix:
-        if isinstance(weight, QuantizedWeight):
-            return lay_out([weight], None if bias is None else self._place(bias), self.device.place)
-        return super().pack_matrix(weight, bias)
+        if not isinstance(weight, QuantizedWeight):
+            return super().pack_matrix(weight, bias)
+        return pack_quantized([weight], None if bias is None else self._to_device(bias), self.device.place)
 
     def pack_stack(self, weights: Sequence[Weight]) -> Matrix:
-        coded = [each for each in weights if isinstance(each, QuantizedWeight)]
-        return lay_out(coded, None, self.device.place) if coded else super().pack_stack(weights)
+        quantized = [weight for weight in weights if isinstance(weight, QuantizedWeight)]
+        if not quantized:
+            return super().pack_stack(weights)
+        return pack_quantized(quantized, None, self.device.place)
 
-    def embed(self, indices: Tensor, matrix: Matrix, first: int = 0, scale: float = 1.0) -> Tensor:
-        if (coding := matrix.quant) is None:
-            return super().embed(indices, matrix, first, scale)
-        out = indices.new_empty(len(indices), matrix.in_features, dtype=self.dtype)
-        embed_kernel[len(indices), coding.columns // DEPTH](
-            indices, matrix.weight, coding.scales, coding.zeros, coding.input_perm, out, first, float(scale),
-            matrix.out_features, matrix.in_features, coding.columns, coding.type, coding.group_size, DEPTH, num_warps=1,
-        )  # fmt: skip
+    def embed(self, indices: Tensor, matrix: Matrix, first_index: int = 0, scale: float = 1.0) -> Tensor:
+        quant = matrix.quant
+        if quant is None:
+            return super().embed(indices, matrix, first_index, scale)
+        num_rows = indices.shape[0]
+        out = indices.new_empty(num_rows, matrix.in_features, dtype=self.dtype)
+        quantized_embedding_kernel[num_rows, quant.columns // QUANTIZED_BLOCK_K](
+            indices_ptr=indices,
+            codes_ptr=matrix.weight,
+            scales_ptr=quant.scales,
+            zeros_ptr=quant.zeros,
+            input_perm_ptr=quant.input_perm,
+            out_ptr=out,
+            first_index=first_index,
+            scale=float(scale),
+            out_features=matrix.out_features,
+            in_features=matrix.in_features,
+            num_columns=quant.columns,
+            QUANT_TYPE=quant.type,
+            GROUP_SIZE=quant.group_size,
+            BLOCK_K=QUANTIZED_BLOCK_K,
+            num_warps=1,
+        )
         return out
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return self._multiply(x, matrix, None, self.dtype) if matrix.quant else super().linear(x, matrix)
+        return self._matmul(x, matrix, None, self.dtype) if matrix.quant else super().linear(x, matrix)
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         if matrix.quant:
-            return self._multiply(x, matrix, None, torch.float32)
+            return self._matmul(x, matrix, None, torch.float32)
         if x.is_cuda and self.dtype != torch.float32:  # rounded to 16 bits, the best logits would often tie
             out = torch.mm(x, matrix.weight.t(), out_dtype=torch.float32)
             return out if matrix.bias is None else out.add_(matrix.bias)
         return super().logits(x, matrix)
 
-    def grouped_linear(self, x: Tensor, stack: Matrix, choices: Tensor) -> Tensor:
-        return self._multiply(x, stack, choices, self.dtype)
+    def grouped_linear(self, x: Tensor, stack: Matrix, matrix_ids: Tensor) -> Tensor:
+        return self._matmul(x, stack, matrix_ids, self.dtype)
 
-    def _multiply(self, x: Tensor, matrix: Matrix, choices: Tensor | None, dtype: torch.dtype) -> Tensor:
-        count, matrices = len(x if choices is None else choices), len(matrix.weight)
-        if coding := matrix.quant:
-            columns, depth, sources = coding.columns, DEPTH, coding.input_perm
-        else:
-            columns, depth, sources = (
-                matrix.in_features,
-                min(256 // self.dtype.itemsize, _power_of_two(matrix.in_features)),
-                None,
-            )
-        roomy = self.dtype.itemsize == 2 and (sources is None or choices is None)  # else 64 rows spill registers
-        rows, lines = 64 if roomy and count > 16 * matrices else 16, min(64, _power_of_two(matrix.out_features))
-        tiles, order, ends = -(-count // rows), None, None
-        if choices is not None:
-            order, ends = torch.empty_like(choices), choices.new_empty(matrices + 1)
-            order_kernel[matrices + 1,](choices, order, ends, count, 1024)
-            tiles = min(count, tiles + matrices)  # every choice but one may add a tile that is not full
-        elif sources is not None:  # once, rather than in every program. The source -1 finds the added zero.
-            x, sources = F.pad(x, (0, 1)).index_select(1, sources[0] % (matrix.in_features + 1)), None
-        grid = tiles, -(-matrix.out_features // lines)
-        splits = max(1, min(MOST_PARTS, columns // (2 * depth), 4 * self.processors // math.prod(grid)))
-        out = x.new_empty(count, matrix.out_features, dtype=dtype)
-        parts = x.new_empty(count * splits if splits > 1 else 1, matrix.out_features, dtype=torch.float32)
-        product_kernel[*grid, splits](
-            x, matrix.weight, coding and coding.scales, coding and coding.zeros, sources, matrix.bias, order, ends,
-            out, parts, count, count // len(x), x.stride(0), matrix.out_features, x.shape[1], columns,
-            coding and coding.type, coding and coding.group_size, matrices + 1, rows, lines, depth,
-            num_stages=3 if self.dtype.itemsize == 2 else 2,
-        )  # fmt: skip
-        return _blend(parts, None, splits, out) if splits > 1 else out
+    def _matmul(self, x: Tensor, matrix: Matrix, matrix_ids: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+        quant = matrix.quant
+        num_rows = x.shape[0] if matrix_ids is None else matrix_ids.shape[0]
+        num_matrices = matrix.weight.shape[0]
+        num_columns = quant.columns if quant else matrix.in_features
+        input_perm = quant.input_perm if quant else None
+        if input_perm is not None and matrix_ids is None:
+            # The inputs are permuted once, and not in every program. The index -1 selects the appended zero.
+            x = F.pad(x, (0, 1)).index_select(1, input_perm[0] % (matrix.in_features + 1))
+            input_perm = None
 
-    def topk_softmax(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
-        rows, experts = logits.shape
-        choices, weights = (logits.new_empty(rows * count, dtype=each) for each in (torch.int32, torch.float32))
-        route_kernel[rows,](
-            logits, choices, weights, logits.stride(0), experts, _power_of_two(experts), count, normalize, num_warps=1
+        is_16_bit = self.dtype.itemsize == 2
+        large_tile_fits_registers = is_16_bit and input_perm is None
+        block_m = 64 if large_tile_fits_registers and num_rows > 16 * num_matrices else 16
+        block_n = min(64, block_for(matrix.out_features))
+        block_k = QUANTIZED_BLOCK_K if quant else min(256 // self.dtype.itemsize, block_for(matrix.in_features))
+        num_m_tiles = cdiv(num_rows, block_m)
+        num_n_tiles = cdiv(matrix.out_features, block_n)
+        sorted_rows = bucket_ends = None
+        if matrix_ids is not None:
+            sorted_rows, bucket_ends = _sort_rows(matrix_ids, num_buckets=num_matrices + 1)
+            num_m_tiles = min(num_rows, num_m_tiles + num_matrices)  # every bucket but one may add a partial tile
+        num_splits = count_k_splits(num_columns, block_k, num_m_tiles * num_n_tiles, self.num_sms)
+
+        out = x.new_empty(num_rows, matrix.out_features, dtype=out_dtype)
+        num_partial_rows = num_rows * num_splits if num_splits > 1 else 1
+        partials = x.new_empty(num_partial_rows, matrix.out_features, dtype=torch.float32)
+        matmul_kernel[num_m_tiles, num_n_tiles, num_splits](
+            x_ptr=x,
+            weight_ptr=matrix.weight,
+            scales_ptr=quant and quant.scales,
+            zeros_ptr=quant and quant.zeros,
+            input_perm_ptr=input_perm,
+            bias_ptr=matrix.bias,
+            sorted_rows_ptr=sorted_rows,
+            bucket_ends_ptr=bucket_ends,
+            out_ptr=out,
+            partials_ptr=partials,
+            num_rows=num_rows,
+            rows_per_input=num_rows // x.shape[0],
+            x_stride=x.stride(0),
+            out_features=matrix.out_features,
+            in_features=x.shape[1],
+            num_columns=num_columns,
+            QUANT_TYPE=quant and quant.type,
+            GROUP_SIZE=quant and quant.group_size,
+            NUM_BUCKETS=num_matrices + 1,
+            BLOCK_M=block_m,
+            BLOCK_N=block_n,
+            BLOCK_K=block_k,
+            num_stages=3 if is_16_bit else 2,
         )
-        return choices, weights
+        return _sum_rows(partials, None, num_splits, out) if num_splits > 1 else out
 
-    def moe_combine(self, x: Tensor, weights: Tensor, count: int) -> Tensor:
-        return _blend(x, weights, count, x.new_empty(len(x) // count, x.shape[1]))
+    def topk_softmax(self, logits: Tensor, top_k: int, normalize: bool) -> tuple[Tensor, Tensor]:
+        num_rows, num_experts = logits.shape
+        topk_ids = logits.new_empty(num_rows * top_k, dtype=torch.int32)
+        topk_weights = logits.new_empty(num_rows * top_k, dtype=torch.float32)
+        topk_softmax_kernel[num_rows,](
+            logits_ptr=logits,
+            topk_ids_ptr=topk_ids,
+            topk_weights_ptr=topk_weights,
+            LOGITS_STRIDE=logits.stride(0),
+            NUM_EXPERTS=num_experts,
+            BLOCK_E=block_for(num_experts),
+            TOP_K=top_k,
+            NORMALIZE=normalize,
+            num_warps=1,
+        )
+        return topk_ids, topk_weights
 
-    def norm(self, residual: Tensor, update: Tensor | None, scale: NormParams) -> Tensor:
-        (rows, width), out = residual.shape, residual.new_empty(residual.shape)
-        lanes = _power_of_two(width)
-        norm_kernel[rows,](
-            residual, update, scale.weight, scale.bias, out, scale.epsilon, residual.stride(0), _row_stride(update),
-            width, lanes, num_warps=min(16, max(1, lanes // 256)),
-        )  # fmt: skip
+    def moe_combine(self, x: Tensor, topk_weights: Tensor, top_k: int) -> Tensor:
+        num_rows, width = x.shape
+        return _sum_rows(x, topk_weights, top_k, out=x.new_empty(num_rows // top_k, width))
+
+    def norm(self, residual: Tensor, update: Tensor | None, params: NormParams) -> Tensor:
+        num_rows, width = residual.shape
+        out = residual.new_empty(num_rows, width)
+        block_n = block_for(width)
+        norm_kernel[num_rows,](
+            residual_ptr=residual,
+            update_ptr=update,
+            weight_ptr=params.weight,
+            bias_ptr=params.bias,
+            out_ptr=out,
+            epsilon=params.epsilon,
+            RESIDUAL_STRIDE=residual.stride(0),
+            UPDATE_STRIDE=0 if update is None else update.stride(0),
+            WIDTH=width,
+            BLOCK_N=block_n,
+            num_warps=min(16, max(1, block_n // 256)),
+        )
         return out
 
     def activate(self, x: Tensor, factor: Tensor | None, activation: Activation) -> Tensor:
-        (rows, width), out, lanes = x.shape, x.new_empty(x.shape), 1024
-        activate_kernel[rows, -(-width // lanes)](
-            x, factor, out, activation, x.stride(0), _row_stride(factor), width, lanes
+        num_rows, width = x.shape
+        out = x.new_empty(num_rows, width)
+        block_n = 1024
+        activation_kernel[num_rows, cdiv(width, block_n)](
+            x_ptr=x,
+            factor_ptr=factor,
+            out_ptr=out,
+            ACTIVATION=activation,
+            X_STRIDE=x.stride(0),
+            FACTOR_STRIDE=0 if factor is None else factor.stride(0),
+            WIDTH=width,
+            BLOCK_N=block_n,
         )
         return out
 
-    def rope_and_cache(self, batch: Batch, qkv: Tensor, rotation: RopeParams, cache: KVCache) -> None:
-        heads, together, rotated = (
-            cache.heads,
-            8,
-            0 if rotation.cos_sin_cache is None else rotation.cos_sin_cache.shape[1],
+    def rope_and_cache(self, batch: Batch, qkv: Tensor, params: RopeParams, cache: KVCache) -> None:
+        heads = cache.heads
+        block_h = 8
+        num_head_tiles = cdiv(heads.num_heads, block_h) + cdiv(heads.num_kv_heads, block_h)
+        rope_and_cache_kernel[batch.num_tokens, num_head_tiles](
+            qkv_ptr=qkv,
+            k_cache_ptr=cache.keys,
+            v_cache_ptr=cache.values,
+            kv_scales_ptr=cache.scales,
+            cos_sin_ptr=params.cos_sin_cache,
+            q_norm_ptr=params.q_norm_weight,
+            k_norm_ptr=params.k_norm_weight,
+            epsilon=params.epsilon,
+            slots_ptr=batch.slots,
+            positions_ptr=batch.positions,
+            block_tables_ptr=batch.block_tables,
+            block_table_stride=batch.block_tables.stride(0),
+            QKV_STRIDE=qkv.stride(0),
+            NUM_HEADS=heads.num_heads,
+            NUM_KV_HEADS=heads.num_kv_heads,
+            HEAD_DIM=heads.head_dim,
+            ROTARY_DIM=0 if params.cos_sin_cache is None else params.cos_sin_cache.shape[1],
+            BLOCK_D=block_for(heads.head_dim),
+            BLOCK_H=block_h,
+            num_warps=2,
         )
-        rotate_and_store_kernel[batch.num_tokens, -(-heads.num_heads // together) + -(-heads.num_kv_heads // together)](
-            qkv, cache.keys, cache.values, cache.scales,
-            rotation.cos_sin_cache, rotation.q_norm_weight, rotation.k_norm_weight, rotation.epsilon,
-            batch.slots, batch.positions, batch.block_tables, batch.block_tables.stride(0), qkv.stride(0),
-            heads.num_heads, heads.num_kv_heads, heads.head_dim, rotated, _power_of_two(heads.head_dim),
-            together, num_warps=2,
-        )  # fmt: skip
 
-    def paged_attention(self, batch: Batch, qkv: Tensor, cache: KVCache, focus: AttentionParams) -> Tensor:
-        heads, decoding, lanes = cache.heads, batch.num_tokens == batch.num_seqs, _power_of_two(cache.heads.head_dim)
-        tiling = self.tiling(heads, decoding)
-        tokens = tiling.queries // (heads.num_heads // heads.num_kv_heads)
-        tiles = batch.num_tokens if decoding else batch.num_tokens // tokens + batch.num_seqs
-        splits = min(MOST_SPLITS, -(-tiling.programs * self.processors // (tiles * heads.num_kv_heads)))
+    def paged_attention(self, batch: Batch, qkv: Tensor, cache: KVCache, params: AttentionParams) -> Tensor:
+        heads = cache.heads
+        is_decode = batch.num_tokens == batch.num_seqs
+        tiling = attention_tiling(heads, self.dtype, self.shared_memory_bytes, is_decode)
+        block_d = block_for(heads.head_dim)
+        tokens_per_tile = tiling.block_m // (heads.num_heads // heads.num_kv_heads)
+        num_tiles = batch.num_tokens if is_decode else batch.num_tokens // tokens_per_tile + batch.num_seqs
+        programs_per_split = num_tiles * heads.num_kv_heads
+        num_splits = min(MAX_KV_SPLITS, cdiv(tiling.programs_per_sm * self.num_sms, programs_per_split))
+
+        num_queries = batch.num_tokens * heads.num_heads
         out = qkv.new_empty(batch.num_tokens, heads.num_heads * heads.head_dim)
-        parts = qkv.new_empty(
-            batch.num_tokens * heads.num_heads * splits * (lanes + 4) if splits > 1 else 4, dtype=torch.float32
+        partials_size = num_queries * num_splits * (block_d + NUM_PARTIAL_EXTRAS) if num_splits > 1 else 4
+        partials = qkv.new_empty(partials_size, dtype=torch.float32)
+        paged_attention_kernel[programs_per_split, num_splits](
+            qkv_ptr=qkv,
+            k_cache_ptr=cache.keys,
+            v_cache_ptr=cache.values,
+            kv_scales_ptr=cache.scales,
+            out_ptr=out,
+            partials_ptr=partials,
+            slots_ptr=batch.slots,
+            positions_ptr=batch.positions,
+            query_start_loc_ptr=batch.query_start_loc,
+            block_tables_ptr=batch.block_tables,
+            block_table_stride=batch.block_tables.stride(0),
+            num_seqs=batch.num_seqs,
+            scale=float(params.softcap or params.scale),
+            QKV_ROW_PADDING=qkv.stride(0) - (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim,
+            NUM_HEADS=heads.num_heads,
+            NUM_KV_HEADS=heads.num_kv_heads,
+            HEAD_DIM=heads.head_dim,
+            BLOCK_D=block_d,
+            BLOCK_M=tiling.block_m,
+            BLOCK_KV=tiling.block_kv,
+            SLIDING_WINDOW=params.sliding_window or None,
+            SOFTCAP_SCALE=params.scale / params.softcap if params.softcap else None,
+            IS_DECODE=is_decode,
+            num_warps=4,
+            num_stages=tiling.num_stages,
         )
-        scale, squeeze = (focus.softcap, focus.scale / focus.softcap) if focus.softcap else (focus.scale, None)
-        attention_kernel[tiles * heads.num_kv_heads, splits](
-            qkv, cache.keys, cache.values, cache.scales, out, parts,
-            batch.slots, batch.positions, batch.query_start_loc, batch.block_tables, batch.block_tables.stride(0),
-            batch.num_seqs,
-            float(scale), qkv.stride(0) - (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim,
-            heads.num_heads, heads.num_kv_heads,
-            heads.head_dim, lanes, tiling.queries, tiling.stride, focus.sliding_window or None, squeeze, decoding,
-            num_warps=4, num_stages=tiling.stages,
-        )  # fmt: skip
-        if splits > 1:
-            merge_kernel[batch.num_tokens * heads.num_heads,](parts, out, splits, heads.head_dim, lanes, MOST_SPLITS)
+        if num_splits > 1:
+            merge_splits_kernel[num_queries,](
+                partials, out, num_splits, HEAD_DIM=heads.head_dim, BLOCK_D=block_d, MAX_SPLITS=MAX_KV_SPLITS
+            )
         return out
 
-    def tiling(self, heads: HeadConfig, decoding: bool) -> Tiling:
-        """Tuned on an H100 for 16-bit heads of 128, and scaled down for wider heads and smaller chips."""
-        group = _power_of_two(heads.num_heads // heads.num_kv_heads)
-        head_bytes = _power_of_two(heads.head_dim) * self.dtype.itemsize
-        stride = max(16, min(64, 16384 // head_bytes))
-        stages = 3 if self.shared_memory >= 160 << 10 else 2
-        if decoding:
-            return Tiling(group, stride, stages, programs=2)
-        queries = max(group, min(128, 32768 // head_bytes))
-        return Tiling(queries, stride, stages, programs=1)
-
-    def causal_conv1d(self, batch: Batch, x: Tensor, taps: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
-        (length, channels), out = taps.shape, x.new_empty(x.shape)
-        rows, lanes = (4, 256) if batch.num_tokens == batch.num_seqs else (32, 64)
-        convolve_kernel[batch.num_seqs, -(-channels // lanes)](
-            x, taps, bias, states, out, batch.positions, batch.state_slots, batch.query_start_loc,
-            x.stride(0), channels, length, max(rows, triton.next_power_of_2(length)), lanes,
-        )  # fmt: skip
+    def causal_conv1d(self, batch: Batch, x: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
+        kernel_size, num_channels = weight.shape
+        out = x.new_empty(x.shape)
+        is_decode = batch.num_tokens == batch.num_seqs
+        block_m = max(4 if is_decode else 32, triton.next_power_of_2(kernel_size))
+        block_n = 256 if is_decode else 64
+        causal_conv1d_kernel[batch.num_seqs, cdiv(num_channels, block_n)](
+            x_ptr=x,
+            weight_ptr=weight,
+            bias_ptr=bias,
+            states_ptr=states,
+            out_ptr=out,
+            positions_ptr=batch.positions,
+            state_slots_ptr=batch.state_slots,
+            query_start_loc_ptr=batch.query_start_loc,
+            X_STRIDE=x.stride(0),
+            NUM_CHANNELS=num_channels,
+            KERNEL_SIZE=kernel_size,
+            BLOCK_M=block_m,
+            BLOCK_N=block_n,
+        )
         return out
 
     def gated_delta_rule(
-        self, batch: Batch, qkv: Tensor, gates: Tensor, delta: DeltaNetParams, states: Tensor
+        self, batch: Batch, qkv: Tensor, gates: Tensor, params: DeltaNetParams, states: Tensor
     ) -> Tensor:
-        (_, heads, key_size, value_size), lanes = states.shape, 16
-        out = qkv.new_empty(batch.num_tokens, heads * value_size)
-        recur_kernel[batch.num_seqs, heads, -(-value_size // lanes)](
-            qkv, gates, delta.decay_rates, delta.dt_bias, states, out, batch.positions, batch.state_slots,
-            batch.query_start_loc,
-            qkv.stride(0), gates.stride(0), delta.num_key_heads, heads, key_size, value_size,
-            _power_of_two(key_size), lanes, num_warps=1,  # so that the sums need no barrier
-        )  # fmt: skip
+        _, num_v_heads, k_dim, v_dim = states.shape
+        out = qkv.new_empty(batch.num_tokens, num_v_heads * v_dim)
+        block_v = 16
+        gated_delta_rule_kernel[batch.num_seqs, num_v_heads, cdiv(v_dim, block_v)](
+            qkv_ptr=qkv,
+            gates_ptr=gates,
+            decay_rates_ptr=params.decay_rates,
+            dt_bias_ptr=params.dt_bias,
+            states_ptr=states,
+            out_ptr=out,
+            positions_ptr=batch.positions,
+            state_slots_ptr=batch.state_slots,
+            query_start_loc_ptr=batch.query_start_loc,
+            QKV_STRIDE=qkv.stride(0),
+            GATES_STRIDE=gates.stride(0),
+            NUM_K_HEADS=params.num_key_heads,
+            NUM_V_HEADS=num_v_heads,
+            K_DIM=k_dim,
+            V_DIM=v_dim,
+            BLOCK_K=block_for(k_dim),
+            BLOCK_V=block_v,
+            num_warps=1,  # so that the sums need no barrier
+        )
         return out
 
-    def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
-        rows, vocabulary = logits.shape
-        out = logits.new_empty(rows, dtype=torch.int32)
-        lanes = min(8192, _power_of_two(vocabulary))
-        sample_kernel[rows,](logits.contiguous(), draws, out, vocabulary, lanes, num_warps=16)
+    def sample(self, logits: Tensor, params: Tensor) -> Tensor:
+        num_rows, vocab_size = logits.shape
+        out = logits.new_empty(num_rows, dtype=torch.int32)
+        block_v = min(8192, block_for(vocab_size))
+        sample_kernel[num_rows,](logits.contiguous(), params, out, VOCAB_SIZE=vocab_size, BLOCK_V=block_v, num_warps=16)
         return out
 
     def graph_sizes(self) -> list[int]:
@@ -236,15 +350,18 @@ class TritonBackend(ReferenceBackend):
         return self.device.capture(forward)
 
 
-def _blend(x: Tensor, weights: Tensor | None, count: int, out: Tensor) -> Tensor:
-    (rows, width), lanes = out.shape, 256
-    blend_kernel[rows, -(-width // lanes)](x, weights, out, count, x.stride(0), width, _power_of_two(count), lanes)
+def _sort_rows(matrix_ids: Tensor, num_buckets: int) -> tuple[Tensor, Tensor]:
+    """The rows in the order of their matrix ids, and where the rows of each id end, from the id -1 on."""
+    sorted_rows = torch.empty_like(matrix_ids)
+    bucket_ends = matrix_ids.new_empty(num_buckets)
+    sort_rows_kernel[num_buckets,](matrix_ids, sorted_rows, bucket_ends, num_rows=matrix_ids.shape[0], BLOCK_M=1024)
+    return sorted_rows, bucket_ends
+
+
+def _sum_rows(x: Tensor, weights: Tensor | None, num_terms: int, out: Tensor) -> Tensor:
+    num_rows, width = out.shape
+    block_n = 256
+    sum_rows_kernel[num_rows, cdiv(width, block_n)](
+        x, weights, out, num_terms, x_stride=x.stride(0), width=width, BLOCK_M=block_for(num_terms), BLOCK_N=block_n
+    )
     return out
-
-
-def _row_stride(x: Tensor | None) -> int:
-    return 0 if x is None else x.stride(0)
-
-
-def _power_of_two(least: int) -> int:
-    return max(16, 1 << (least - 1).bit_length())  # tl.dot takes no side below 16

@@ -1,152 +1,196 @@
-"""The Triton kernels of paged attention: one for prompts, decoding and any mix of them, and one that merges splits."""
+"""The Triton kernels of paged attention: one for prefill, decode and any mix of them, and one that merges splits.
+
+A long context is split over several programs. Each writes a partial result for every token and head, laid out as
+[acc: BLOCK_D | row_max | row_sum | padding], and `merge_splits_kernel` combines those.
+"""
 
 import triton
 import triton.language as tl
 
-from tokenbus_worker.backends.triton.dequantize import widen
-from tokenbus_worker.backends.triton.rope import BLOCK
+from tokenbus_worker.backends.triton.quantization import dequantize_kv
+from tokenbus_worker.backends.triton.rope import PAGE_SIZE
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+NUM_PARTIAL_EXTRAS = 4  # row_max, row_sum, and padding to 16 bytes
+PARTIAL_EXTRAS = tl.constexpr(NUM_PARTIAL_EXTRAS)
+SEQ_SEARCH_BLOCK = tl.constexpr(256)
 
 
 @triton.jit
-def _sweep(
-    sums: tl.tensor, peak: tl.tensor, total: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    cache_scales: tl.tensor, table: tl.tensor, start: tl.tensor, end: tl.tensor, position: tl.tensor, scale: tl.tensor,
-    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr, STRIDE: tl.constexpr, WINDOW: tl.constexpr,
-    SQUEEZE: tl.constexpr, MASKED: tl.constexpr,
+def _attend(
+    acc: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor,
+    q: tl.tensor, q_positions: tl.tensor, scale: tl.tensor,
+    k_cache_ptr: tl.tensor, v_cache_ptr: tl.tensor, kv_scales_ptr: tl.tensor, block_table_ptr: tl.tensor,
+    kv_start: tl.tensor, kv_end: tl.tensor,
+    NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_KV: tl.constexpr,
+    SLIDING_WINDOW: tl.constexpr, SOFTCAP_SCALE: tl.constexpr, MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """The running softmax, in base 2, over the positions from `start` up to `end`."""
-    lanes = tl.arange(0, LANES)[None, :]
-    for first in range(start, end, STRIDE):
-        at = first + tl.arange(0, STRIDE)
-        inside = lanes < SIZE
+    """Continue the online softmax, in base 2, over the positions from `kv_start` up to `kv_end`."""
+    dims = tl.arange(0, BLOCK_D)[None, :]
+    for tile_start in range(kv_start, kv_end, BLOCK_KV):
+        kv_positions = tile_start + tl.arange(0, BLOCK_KV)
+        kv_mask = dims < HEAD_DIM
         if MASKED:
-            blocks = tl.load(table + at // BLOCK, at < end, other=0)
-            inside = inside & (at < end)[:, None]
+            block_ids = tl.load(block_table_ptr + kv_positions // PAGE_SIZE, kv_positions < kv_end, other=0)
+            kv_mask = kv_mask & (kv_positions < kv_end)[:, None]
         else:
-            blocks = tl.load(table + at // BLOCK)
-        places = (blocks.to(tl.int64) * (KV_HEADS * BLOCK * SIZE) + at % BLOCK * SIZE)[:, None] + lanes
-        key, value = tl.load(keys + places, inside, other=0), tl.load(values + places, inside, other=0)
-        if cache_scales is not None:
-            scales = cache_scales + blocks.to(tl.int64) * (KV_HEADS * 2 * BLOCK) + at % BLOCK
-            key = widen(key, tl.load(scales, at < end, other=0)[:, None]).to(queries.dtype)
-            value = widen(value, tl.load(scales + BLOCK, at < end, other=0)[:, None]).to(queries.dtype)
-        scores = tl.dot(queries, tl.trans(key), input_precision="ieee")
-        if SQUEEZE is not None:
-            scores = 2 * tl.sigmoid(scores * (2 * SQUEEZE)) - 1  # tanh
+            block_ids = tl.load(block_table_ptr + kv_positions // PAGE_SIZE)
+        block_offsets = block_ids.to(tl.int64) * (NUM_KV_HEADS * PAGE_SIZE * HEAD_DIM)
+        kv_offsets = (block_offsets + kv_positions % PAGE_SIZE * HEAD_DIM)[:, None] + dims
+        k = tl.load(k_cache_ptr + kv_offsets, kv_mask, other=0)
+        v = tl.load(v_cache_ptr + kv_offsets, kv_mask, other=0)
+        if kv_scales_ptr is not None:
+            block_scale_ptrs = kv_scales_ptr + block_ids.to(tl.int64) * (NUM_KV_HEADS * 2 * PAGE_SIZE)
+            k_scale_ptrs = block_scale_ptrs + kv_positions % PAGE_SIZE
+            k_scales = tl.load(k_scale_ptrs, kv_positions < kv_end, other=0)
+            k = dequantize_kv(k, k_scales[:, None]).to(q.dtype)
+            v_scales = tl.load(k_scale_ptrs + PAGE_SIZE, kv_positions < kv_end, other=0)
+            v = dequantize_kv(v, v_scales[:, None]).to(q.dtype)
+
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if SOFTCAP_SCALE is not None:
+            scores = 2 * tl.sigmoid(scores * (2 * SOFTCAP_SCALE)) - 1  # tanh
         if MASKED:
-            visible = at[None, :] <= position[:, None]
-            if WINDOW is not None:
-                visible &= at[None, :] > position[:, None] - WINDOW
+            visible = kv_positions[None, :] <= q_positions[:, None]
+            if SLIDING_WINDOW is not None:
+                visible &= kv_positions[None, :] > q_positions[:, None] - SLIDING_WINDOW
             scores = tl.where(visible, scores, float("-inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1) * scale)
-        weights, decay = tl.exp2(scores * scale - higher[:, None]), tl.exp2(peak - higher)
-        peak, total = higher, total * decay + tl.sum(weights, 1)
-        sums = tl.dot(weights.to(value.dtype), value, sums * decay[:, None], input_precision="ieee")
-    return sums, peak, total
+
+        new_row_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
+        probs = tl.exp2(scores * scale - new_row_max[:, None])
+        rescale = tl.exp2(row_max - new_row_max)
+        row_max = new_row_max
+        row_sum = row_sum * rescale + tl.sum(probs, 1)
+        acc = tl.dot(probs.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
+    return acc, row_max, row_sum
 
 
 @triton.jit
-def _locate(
-    tile: tl.tensor, starts: tl.tensor, sequences: tl.tensor, TOKENS: tl.constexpr,
+def _find_tile_rows(
+    tile: tl.tensor, query_start_loc_ptr: tl.tensor, num_seqs: tl.tensor, BLOCK_Q: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """A tile's first row, and the end of its sequence's rows.
 
-    Sequence s owns the tiles from starts[s] // TOKENS + s on. That leaves a few tiles empty, and needs no list of
-    tiles from the host.
+    Sequence s owns the tiles from query_start_loc[s] // BLOCK_Q + s on. That leaves a few tiles empty, and needs no
+    list of tiles from the host.
     """
-    sequence = -1
-    for first in range(0, sequences, 256):
-        some = first + tl.arange(0, 256)
-        begun = tl.load(starts + some, some < sequences, other=0) // TOKENS + some <= tile
-        sequence += tl.sum((begun & (some < sequences)).to(tl.int32))
-    start = tl.load(starts + sequence)
-    return start + (tile - start // TOKENS - sequence) * TOKENS, tl.load(starts + sequence + 1)
+    seq = -1
+    for first_seq in range(0, num_seqs, SEQ_SEARCH_BLOCK):
+        seqs = first_seq + tl.arange(0, SEQ_SEARCH_BLOCK)
+        first_tiles = tl.load(query_start_loc_ptr + seqs, seqs < num_seqs, other=0) // BLOCK_Q + seqs
+        seq += tl.sum(((first_tiles <= tile) & (seqs < num_seqs)).to(tl.int32))
+    seq_start_row = tl.load(query_start_loc_ptr + seq)
+    first_row = seq_start_row + (tile - seq_start_row // BLOCK_Q - seq) * BLOCK_Q
+    return first_row, tl.load(query_start_loc_ptr + seq + 1)
 
 
-@triton.jit(do_not_specialize=["slot_stride", "sequences"])
-def attention_kernel(
-    qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, cache_scales: tl.tensor, out: tl.tensor, parts: tl.tensor,
-    slots: tl.tensor, positions: tl.tensor, starts: tl.tensor, tables: tl.tensor, slot_stride: tl.tensor,
-    sequences: tl.tensor, scale: tl.tensor, ROW_GAP: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr, LANES: tl.constexpr, QUERIES: tl.constexpr, STRIDE: tl.constexpr, WINDOW: tl.constexpr,
-    SQUEEZE: tl.constexpr, DECODING: tl.constexpr,
+@triton.jit(do_not_specialize=["block_table_stride", "num_seqs"])
+def paged_attention_kernel(
+    qkv_ptr: tl.tensor, k_cache_ptr: tl.tensor, v_cache_ptr: tl.tensor, kv_scales_ptr: tl.tensor,
+    out_ptr: tl.tensor, partials_ptr: tl.tensor,
+    slots_ptr: tl.tensor, positions_ptr: tl.tensor, query_start_loc_ptr: tl.tensor,
+    block_tables_ptr: tl.tensor, block_table_stride: tl.tensor, num_seqs: tl.tensor, scale: tl.tensor,
+    QKV_ROW_PADDING: tl.constexpr, NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_KV: tl.constexpr,
+    SLIDING_WINDOW: tl.constexpr, SOFTCAP_SCALE: tl.constexpr, IS_DECODE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each tile, KV head and split. A tile is the query heads of that KV head, for some tokens.
+    """One program for each tile, KV head and split. A tile's BLOCK_M queries are that KV head's, for BLOCK_Q tokens.
 
-    A score is scale * product or, with a softcap, scale * tanh(SQUEEZE * product).
+    A score is scale * q.k or, with a softcap, scale * tanh(SOFTCAP_SCALE * q.k).
     """
-    GROUP: tl.constexpr = HEADS // KV_HEADS
-    TOKENS: tl.constexpr = 1 if DECODING else QUERIES // GROUP
-    kv_head, split, splits = tl.program_id(0) % KV_HEADS, tl.program_id(1), tl.num_programs(1)
-    if DECODING:
-        first_row = tl.program_id(0) // KV_HEADS
+    QUERIES_PER_KV: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
+    BLOCK_Q: tl.constexpr = 1 if IS_DECODE else BLOCK_M // QUERIES_PER_KV
+    kv_head = tl.program_id(0) % NUM_KV_HEADS
+    split = tl.program_id(1)
+    num_splits = tl.num_programs(1)
+    if IS_DECODE:
+        first_row = tl.program_id(0) // NUM_KV_HEADS
         end_row = first_row + 1
-    else:  # backwards, so that a prompt's late and long tiles start first
-        tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
-        first_row, end_row = _locate(tile, starts, sequences, TOKENS)
+    else:
+        # Tiles are taken in reverse, so that a prompt's last tiles, which have the longest contexts, start first.
+        tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // NUM_KV_HEADS
+        first_row, end_row = _find_tile_rows(tile, query_start_loc_ptr, num_seqs, BLOCK_Q)
         if first_row >= end_row:
             return
-    tokens, first_position = tl.minimum(TOKENS, end_row - first_row), tl.load(positions + first_row)
-    table = tables + tl.load(slots + first_row).to(tl.int64) * slot_stride
+    num_tokens = tl.minimum(BLOCK_Q, end_row - first_row)
+    first_position = tl.load(positions_ptr + first_row)
+    block_table_ptr = block_tables_ptr + tl.load(slots_ptr + first_row).to(tl.int64) * block_table_stride
 
-    index, lanes = tl.arange(0, QUERIES), tl.arange(0, LANES)[None, :]
-    token, head = index // GROUP, kv_head * GROUP + index % GROUP
-    row, real = (first_row + token).to(tl.int64), token < tokens
-    inside = real[:, None] & (lanes < SIZE)
-    heads = (row * (HEADS + 2 * KV_HEADS) + head) * SIZE + row * ROW_GAP
-    queries = tl.load(qkv + heads[:, None] + lanes, inside, other=0)
+    queries = tl.arange(0, BLOCK_M)
+    dims = tl.arange(0, BLOCK_D)[None, :]
+    tokens = queries // QUERIES_PER_KV
+    heads = kv_head * QUERIES_PER_KV + queries % QUERIES_PER_KV
+    rows = (first_row + tokens).to(tl.int64)
+    row_mask = tokens < num_tokens
+    q_mask = row_mask[:, None] & (dims < HEAD_DIM)
+    q_offsets = (rows * (NUM_HEADS + 2 * NUM_KV_HEADS) + heads) * HEAD_DIM + rows * QKV_ROW_PADDING
+    q = tl.load(qkv_ptr + q_offsets[:, None] + dims, q_mask, other=0)
 
-    length = first_position + tokens
-    earliest = 0 if WINDOW is None else tl.maximum(first_position + 1 - WINDOW, 0)
-    share = tl.cdiv(length - earliest, splits * STRIDE) * STRIDE
-    start = earliest + split * share
-    end = tl.minimum(start + share, length)
-    seen_by_all = tl.maximum(start, earliest + (tl.minimum(end, first_position + 1) - earliest) // STRIDE * STRIDE)
-    sums = tl.zeros((QUERIES, LANES), tl.float32)
-    peak, total = tl.full((QUERIES,), -1e30, tl.float32), tl.zeros((QUERIES,), tl.float32)
-    keys, values = keys + kv_head * BLOCK * SIZE, values + kv_head * BLOCK * SIZE
-    if cache_scales is not None:
-        cache_scales += kv_head * 2 * BLOCK
-    position, scale = first_position + token, scale * LOG2_E
-    if DECODING:  # bound by memory, where one unbroken loop matters more than a mask
-        seen_by_all = start
+    seq_len = first_position + num_tokens
+    window_start = 0 if SLIDING_WINDOW is None else tl.maximum(first_position + 1 - SLIDING_WINDOW, 0)
+    split_len = tl.cdiv(seq_len - window_start, num_splits * BLOCK_KV) * BLOCK_KV
+    kv_start = window_start + split * split_len
+    kv_end = tl.minimum(kv_start + split_len, seq_len)
+    # The whole KV tiles up to the first query's position need no causal mask.
+    num_unmasked = (tl.minimum(kv_end, first_position + 1) - window_start) // BLOCK_KV * BLOCK_KV
+    unmasked_end = tl.maximum(kv_start, window_start + num_unmasked)
+
+    acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    row_max = tl.full((BLOCK_M,), -1e30, tl.float32)
+    row_sum = tl.zeros((BLOCK_M,), tl.float32)
+    k_cache_ptr += kv_head * PAGE_SIZE * HEAD_DIM
+    v_cache_ptr += kv_head * PAGE_SIZE * HEAD_DIM
+    if kv_scales_ptr is not None:
+        kv_scales_ptr += kv_head * 2 * PAGE_SIZE
+    q_positions = first_position + tokens
+    scale *= LOG2_E
+    if IS_DECODE:  # decoding is bound by memory, where a single loop gains more than a mask costs
+        unmasked_end = kv_start
     else:
-        if WINDOW is not None:  # the tile's later tokens no longer see its earliest positions
-            edge = tl.minimum(start + tl.cdiv(tl.maximum(length - WINDOW - start, 0), STRIDE) * STRIDE, seen_by_all)
-            sums, peak, total = _sweep(
-                sums, peak, total, queries, keys, values, cache_scales, table, start, edge, position, scale,
-                KV_HEADS, SIZE, LANES, STRIDE, WINDOW, SQUEEZE, True,
+        if SLIDING_WINDOW is not None:  # the earliest positions have left the windows of the tile's later tokens
+            num_window_masked = tl.cdiv(tl.maximum(seq_len - SLIDING_WINDOW - kv_start, 0), BLOCK_KV) * BLOCK_KV
+            unmasked_start = tl.minimum(kv_start + num_window_masked, unmasked_end)
+            acc, row_max, row_sum = _attend(
+                acc, row_max, row_sum, q, q_positions, scale, k_cache_ptr, v_cache_ptr, kv_scales_ptr, block_table_ptr,
+                kv_start, unmasked_start,
+                NUM_KV_HEADS, HEAD_DIM, BLOCK_D, BLOCK_KV, SLIDING_WINDOW, SOFTCAP_SCALE, MASKED=True,
             )  # fmt: skip
-            start = edge
-        sums, peak, total = _sweep(
-            sums, peak, total, queries, keys, values, cache_scales, table, start, seen_by_all, position, scale,
-            KV_HEADS, SIZE, LANES, STRIDE, WINDOW, SQUEEZE, False,
+            kv_start = unmasked_start
+        acc, row_max, row_sum = _attend(
+            acc, row_max, row_sum, q, q_positions, scale, k_cache_ptr, v_cache_ptr, kv_scales_ptr, block_table_ptr,
+            kv_start, unmasked_end,
+            NUM_KV_HEADS, HEAD_DIM, BLOCK_D, BLOCK_KV, SLIDING_WINDOW, SOFTCAP_SCALE, MASKED=False,
         )  # fmt: skip
-    sums, peak, total = _sweep(
-        sums, peak, total, queries, keys, values, cache_scales, table, seen_by_all, end, position, scale,
-        KV_HEADS, SIZE, LANES, STRIDE, WINDOW, SQUEEZE, True,
+    acc, row_max, row_sum = _attend(
+        acc, row_max, row_sum, q, q_positions, scale, k_cache_ptr, v_cache_ptr, kv_scales_ptr, block_table_ptr,
+        unmasked_end, kv_end,
+        NUM_KV_HEADS, HEAD_DIM, BLOCK_D, BLOCK_KV, SLIDING_WINDOW, SOFTCAP_SCALE, MASKED=True,
     )  # fmt: skip
 
-    if splits == 1:
-        tl.store(out + ((row * HEADS + head) * SIZE)[:, None] + lanes, sums / total[:, None], inside)
+    if num_splits == 1:
+        out_ptrs = out_ptr + ((rows * NUM_HEADS + heads) * HEAD_DIM)[:, None] + dims
+        tl.store(out_ptrs, acc / row_sum[:, None], q_mask)
     else:
-        part = parts + ((row * HEADS + head) * splits + split) * (LANES + 4)  # [sums | peak, total, padding]
-        tl.store(part[:, None] + lanes, sums, real[:, None])
-        tl.store(part + LANES, peak, real)
-        tl.store(part + LANES + 1, total, real)
+        partial_ptrs = partials_ptr + ((rows * NUM_HEADS + heads) * num_splits + split) * (BLOCK_D + PARTIAL_EXTRAS)
+        tl.store(partial_ptrs[:, None] + dims, acc, row_mask[:, None])
+        tl.store(partial_ptrs + BLOCK_D, row_max, row_mask)
+        tl.store(partial_ptrs + BLOCK_D + 1, row_sum, row_mask)
 
 
-@triton.jit(do_not_specialize=["splits"])
-def merge_kernel(
-    parts: tl.tensor, out: tl.tensor, splits: tl.tensor, SIZE: tl.constexpr, LANES: tl.constexpr,
-    MOST_SPLITS: tl.constexpr,
+@triton.jit(do_not_specialize=["num_splits"])
+def merge_splits_kernel(
+    partials_ptr: tl.tensor, out_ptr: tl.tensor, num_splits: tl.tensor,
+    HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, MAX_SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each row and head."""
-    head, split, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, MOST_SPLITS), tl.arange(0, LANES)
-    part, real = parts + (head * splits + split) * (LANES + 4), split < splits
-    sums = tl.load(part[:, None] + lanes[None, :], real[:, None], other=0)
-    peak, total = tl.load(part + LANES, real, other=-1e30), tl.load(part + LANES + 1, real, other=0)
-    factor = tl.exp2(peak - tl.max(peak))
-    tl.store(out + head * SIZE + lanes, tl.sum(sums * factor[:, None], 0) / tl.sum(total * factor), lanes < SIZE)
+    """One program for each token and head."""
+    query = tl.program_id(0).to(tl.int64)
+    splits = tl.arange(0, MAX_SPLITS)
+    dims = tl.arange(0, BLOCK_D)
+    partial_ptrs = partials_ptr + (query * num_splits + splits) * (BLOCK_D + PARTIAL_EXTRAS)
+    split_mask = splits < num_splits
+    acc = tl.load(partial_ptrs[:, None] + dims[None, :], split_mask[:, None], other=0)
+    row_max = tl.load(partial_ptrs + BLOCK_D, split_mask, other=-1e30)
+    row_sum = tl.load(partial_ptrs + BLOCK_D + 1, split_mask, other=0)
+    rescale = tl.exp2(row_max - tl.max(row_max))
+    out_ptrs = out_ptr + query * HEAD_DIM + dims
+    tl.store(out_ptrs, tl.sum(acc * rescale[:, None], 0) / tl.sum(row_sum * rescale), dims < HEAD_DIM)

@@ -1,131 +1,159 @@
-"""The Triton kernels that read matrices which torch cannot: coded ones, and stacks of which each row chooses one."""
+"""The Triton kernels for the matrices that torch cannot multiply: quantized ones, and stacks of experts or adapters."""
 
 import triton
 import triton.language as tl
 
-from tokenbus_worker.backends.triton.dequantize import from_e4m3
+from tokenbus_worker.backends.triton.quantization import from_e4m3
 
 
 @triton.jit
-def _decode(
-    codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, lines: tl.tensor, first: tl.tensor, columns: tl.tensor,
-    TYPE: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr,
+def _dequantize_tile(
+    codes_ptr: tl.tensor, scales_ptr: tl.tensor, zeros_ptr: tl.tensor,
+    weight_rows: tl.tensor, k_start: tl.tensor, num_columns: tl.tensor,
+    QUANT_TYPE: tl.constexpr, GROUP_SIZE: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[lines, DEPTH] in fp32, from the column `first` on. The lines are rows of the matrix or stack, [lines, 1]."""
-    LINES: tl.constexpr = lines.shape[0]
-    turns = lines * (columns // DEPTH) + first // DEPTH  # as a factor, so that the compiler sees the alignment
-    if TYPE == "int4":
-        pairs = tl.load(codes + turns * (DEPTH // 2) + tl.arange(0, DEPTH // 2))
-        x = tl.interleave(pairs & 15, pairs >> 4)
+    """[BLOCK_N, BLOCK_K] in fp32, from the column `k_start` on. `weight_rows` is [BLOCK_N, 1], across a whole stack."""
+    BLOCK_N: tl.constexpr = weight_rows.shape[0]
+    NUM_GROUPS: tl.constexpr = BLOCK_K // GROUP_SIZE
+    # Every offset is a multiple of `k_tiles`, so that the compiler sees its alignment.
+    k_tiles = weight_rows * (num_columns // BLOCK_K) + k_start // BLOCK_K
+    if QUANT_TYPE == "int4":
+        pairs = tl.load(codes_ptr + k_tiles * (BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2))
+        codes = tl.interleave(pairs & 15, pairs >> 4)
     else:
-        x = tl.load(codes + turns * DEPTH + tl.arange(0, DEPTH))
-    x = tl.reshape(x, (LINES, DEPTH // GROUP, GROUP))
-    groups = (turns * (DEPTH // GROUP) + tl.arange(0, DEPTH // GROUP))[:, :, None]
-    x = from_e4m3(x) if TYPE == "fp8" else x.to(tl.float32) - tl.load(zeros + groups).to(tl.float32)
-    return tl.reshape(x * tl.load(scales + groups).to(tl.float32), (LINES, DEPTH))
+        codes = tl.load(codes_ptr + k_tiles * BLOCK_K + tl.arange(0, BLOCK_K))
+    codes = tl.reshape(codes, (BLOCK_N, NUM_GROUPS, GROUP_SIZE))
+    groups = (k_tiles * NUM_GROUPS + tl.arange(0, NUM_GROUPS))[:, :, None]
+    if QUANT_TYPE == "fp8":
+        unscaled = from_e4m3(codes)
+    else:
+        unscaled = codes.to(tl.float32) - tl.load(zeros_ptr + groups).to(tl.float32)
+    return tl.reshape(unscaled * tl.load(scales_ptr + groups).to(tl.float32), (BLOCK_N, BLOCK_K))
 
 
-@triton.jit(do_not_specialize=["first", "outputs"])
-def embed_kernel(
-    indices: tl.tensor, codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, sources: tl.tensor, out: tl.tensor,
-    first: tl.tensor, scale: tl.tensor, outputs: tl.tensor, inputs: tl.tensor, columns: tl.tensor, TYPE: tl.constexpr,
-    GROUP: tl.constexpr, DEPTH: tl.constexpr,
+@triton.jit(do_not_specialize=["first_index", "out_features"])
+def quantized_embedding_kernel(
+    indices_ptr: tl.tensor, codes_ptr: tl.tensor, scales_ptr: tl.tensor, zeros_ptr: tl.tensor,
+    input_perm_ptr: tl.tensor, out_ptr: tl.tensor, first_index: tl.tensor, scale: tl.tensor,
+    out_features: tl.tensor, in_features: tl.tensor, num_columns: tl.tensor,
+    QUANT_TYPE: tl.constexpr, GROUP_SIZE: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each index and stretch of columns."""
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * DEPTH
-    line = (tl.load(indices + row) - first).to(tl.int64) + tl.zeros((1, 1), tl.int64)
-    ours = (line >= 0) & (line < outputs)
-    x = _decode(codes, scales, zeros, tl.where(ours, line, 0), column, columns, TYPE, GROUP, DEPTH)
-    at = column + tl.arange(0, DEPTH)[None, :]
-    if sources is not None:
-        at = tl.load(sources + at)
-    tl.store(out + row * inputs + at, tl.where(ours, x * scale, 0), (at >= 0) & (at < inputs))
+    """One program for each index and tile of BLOCK_K columns."""
+    row = tl.program_id(0).to(tl.int64)
+    k_start = tl.program_id(1) * BLOCK_K
+    weight_row = (tl.load(indices_ptr + row) - first_index).to(tl.int64) + tl.zeros((1, 1), tl.int64)
+    is_in_shard = (weight_row >= 0) & (weight_row < out_features)
+    weight_row = tl.where(is_in_shard, weight_row, 0)
+    x = _dequantize_tile(
+        codes_ptr, scales_ptr, zeros_ptr, weight_row, k_start, num_columns, QUANT_TYPE, GROUP_SIZE, BLOCK_K
+    )
+    columns = k_start + tl.arange(0, BLOCK_K)[None, :]
+    if input_perm_ptr is not None:
+        columns = tl.load(input_perm_ptr + columns)
+    out_ptrs = out_ptr + row * in_features + columns
+    tl.store(out_ptrs, tl.where(is_in_shard, x * scale, 0), (columns >= 0) & (columns < in_features))
 
 
-@triton.jit(do_not_specialize=["count"])
-def order_kernel(
-    choices: tl.tensor, order: tl.tensor, ends: tl.tensor, count: tl.tensor, LANES: tl.constexpr,
+@triton.jit(do_not_specialize=["num_rows"])
+def sort_rows_kernel(
+    matrix_ids_ptr: tl.tensor, sorted_rows_ptr: tl.tensor, bucket_ends_ptr: tl.tensor,
+    num_rows: tl.tensor, BLOCK_M: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A counting sort, with one program for each choice from -1 on. `ends` is where each one's rows end in `order`."""
-    choice, lanes = tl.program_id(0) - 1, tl.arange(0, LANES)
-    ahead = tl.zeros((LANES,), tl.int32)
-    for first in range(0, count, LANES):
-        ahead += (tl.load(choices + first + lanes, first + lanes < count, other=choice) < choice).to(tl.int32)
-    end = tl.sum(ahead)
-    for first in range(0, count, LANES):
-        own = tl.load(choices + first + lanes, first + lanes < count, other=-2) == choice
-        tl.store(order + end + tl.cumsum(own.to(tl.int32)) - 1, first + lanes, own)
-        end += tl.sum(own.to(tl.int32))
-    tl.store(ends + tl.program_id(0), end)
+    """A counting sort of the rows by matrix id. One program for each bucket: the id -1, and then each matrix."""
+    matrix_id = tl.program_id(0) - 1
+    lanes = tl.arange(0, BLOCK_M)
+    num_earlier = tl.zeros((BLOCK_M,), tl.int32)
+    for tile_start in range(0, num_rows, BLOCK_M):
+        matrix_ids = tl.load(matrix_ids_ptr + tile_start + lanes, tile_start + lanes < num_rows, other=matrix_id)
+        num_earlier += (matrix_ids < matrix_id).to(tl.int32)
+    bucket_end = tl.sum(num_earlier)
+    for tile_start in range(0, num_rows, BLOCK_M):
+        matrix_ids = tl.load(matrix_ids_ptr + tile_start + lanes, tile_start + lanes < num_rows, other=-2)
+        in_bucket = matrix_ids == matrix_id
+        tl.store(sorted_rows_ptr + bucket_end + tl.cumsum(in_bucket.to(tl.int32)) - 1, tile_start + lanes, in_bucket)
+        bucket_end += tl.sum(in_bucket.to(tl.int32))
+    tl.store(bucket_ends_ptr + tl.program_id(0), bucket_end)
 
 
 @triton.jit
-def _locate(
-    tile: tl.tensor, ends: tl.tensor, CHOICES: tl.constexpr, ROWS: tl.constexpr,
+def _find_tile_bucket(
+    tile: tl.tensor, bucket_ends_ptr: tl.tensor, NUM_BUCKETS: tl.constexpr, BLOCK_M: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """A tile's choice, its first place in the order, and the end of that choice's places. A spare tile has none."""
-    lanes = tl.arange(0, triton.next_power_of_2(CHOICES))
-    end = tl.load(ends + lanes, lanes < CHOICES, other=0)
-    start = tl.load(ends + lanes - 1, (lanes > 0) & (lanes < CHOICES), other=0)
-    tiles = (end - start + ROWS - 1) // ROWS
-    within = tile - (tl.cumsum(tiles) - tiles)
-    own = (within >= 0) & (within < tiles)
-    choice, first = tl.sum(tl.where(own, lanes, 0)) - 1, tl.sum(tl.where(own, start + within * ROWS, 0))
-    return choice, first, tl.sum(tl.where(own, end, 0))
+    """A tile's matrix id, its start in the sorted rows, and its bucket's end there. A surplus tile gets 0 for both."""
+    buckets = tl.arange(0, triton.next_power_of_2(NUM_BUCKETS))
+    ends = tl.load(bucket_ends_ptr + buckets, buckets < NUM_BUCKETS, other=0)
+    starts = tl.load(bucket_ends_ptr + buckets - 1, (buckets > 0) & (buckets < NUM_BUCKETS), other=0)
+    num_tiles = (ends - starts + BLOCK_M - 1) // BLOCK_M
+    tile_in_bucket = tile - (tl.cumsum(num_tiles) - num_tiles)
+    has_tile = (tile_in_bucket >= 0) & (tile_in_bucket < num_tiles)
+    matrix_id = tl.sum(tl.where(has_tile, buckets, 0)) - 1
+    tile_start = tl.sum(tl.where(has_tile, starts + tile_in_bucket * BLOCK_M, 0))
+    bucket_end = tl.sum(tl.where(has_tile, ends, 0))
+    return matrix_id, tile_start, bucket_end
 
 
-@triton.jit(do_not_specialize=["count", "repeats"])
-def product_kernel(
-    x: tl.tensor, weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, sources: tl.tensor, bias: tl.tensor,
-    order: tl.tensor, ends: tl.tensor, out: tl.tensor, parts: tl.tensor, count: tl.tensor, repeats: tl.tensor,
-    row_stride: tl.tensor, outputs: tl.tensor, inputs: tl.tensor, columns: tl.tensor, TYPE: tl.constexpr,
-    GROUP: tl.constexpr, CHOICES: tl.constexpr, ROWS: tl.constexpr, LINES: tl.constexpr, DEPTH: tl.constexpr,
+@triton.jit(do_not_specialize=["num_rows", "rows_per_input"])
+def matmul_kernel(
+    x_ptr: tl.tensor, weight_ptr: tl.tensor, scales_ptr: tl.tensor, zeros_ptr: tl.tensor, input_perm_ptr: tl.tensor,
+    bias_ptr: tl.tensor, sorted_rows_ptr: tl.tensor, bucket_ends_ptr: tl.tensor,
+    out_ptr: tl.tensor, partials_ptr: tl.tensor,
+    num_rows: tl.tensor, rows_per_input: tl.tensor, x_stride: tl.tensor,
+    out_features: tl.tensor, in_features: tl.tensor, num_columns: tl.tensor,
+    QUANT_TYPE: tl.constexpr, GROUP_SIZE: tl.constexpr, NUM_BUCKETS: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each tile of ROWS rows, LINES outputs, and split of the depth. A tile's rows share a matrix.
+    """One program for each tile of BLOCK_M rows and BLOCK_N outputs, and each split of K. A tile has one matrix.
 
-    The weights are the left operand, which the matrix units take from registers, and whose side must be the long one.
+    The weights are the left operand, which the tensor cores take from registers, and whose side must be the long one.
     """
-    split, splits = tl.program_id(2), tl.num_programs(2)
-    share = tl.cdiv(columns, splits * DEPTH) * DEPTH
-    start = split * share
-    stop = tl.minimum(start + share, columns)
-    targets = tl.program_id(1) * LINES + tl.arange(0, LINES)[:, None]
-    lines = tl.minimum(targets, outputs - 1).to(tl.int64)  # the last one again, which spares the loads a mask
-    if order is None:
-        rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
-        real = rows < count
-        x += rows.to(tl.int64) * row_stride
+    split = tl.program_id(2)
+    num_splits = tl.num_programs(2)
+    split_len = tl.cdiv(num_columns, num_splits * BLOCK_K) * BLOCK_K
+    split_start = split * split_len
+    split_end = tl.minimum(split_start + split_len, num_columns)
+    outputs = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+    # Outputs past the end repeat the last row of the weight, so that its loads need no mask.
+    weight_rows = tl.minimum(outputs, out_features - 1).to(tl.int64)
+    if sorted_rows_ptr is None:
+        rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]
+        row_mask = rows < num_rows
+        x_ptrs = x_ptr + rows.to(tl.int64) * x_stride
     else:
-        choice, place, end = _locate(tl.program_id(0), ends, CHOICES, ROWS)
-        if place >= end:
+        matrix_id, tile_start, bucket_end = _find_tile_bucket(tl.program_id(0), bucket_ends_ptr, NUM_BUCKETS, BLOCK_M)
+        if tile_start >= bucket_end:
             return
-        places = place + tl.arange(0, ROWS)[None, :]
-        real = places < end
-        rows = tl.load(order + places, real, other=0)
-        x += (rows // repeats).to(tl.int64) * row_stride
-        lines += choice.to(tl.int64) * outputs
-        stop = tl.where(choice < 0, 0, stop)
-        if sources is not None:
-            sources += choice * columns
+        sorted_indices = tile_start + tl.arange(0, BLOCK_M)[None, :]
+        row_mask = sorted_indices < bucket_end
+        rows = tl.load(sorted_rows_ptr + sorted_indices, row_mask, other=0)
+        x_ptrs = x_ptr + (rows // rows_per_input).to(tl.int64) * x_stride
+        weight_rows += matrix_id.to(tl.int64) * out_features
+        split_end = tl.where(matrix_id < 0, 0, split_end)  # rows with no matrix skip the loop and get zeros
+        if input_perm_ptr is not None:
+            input_perm_ptr += matrix_id * num_columns
 
-    sums = tl.zeros((LINES, ROWS), tl.float32)
-    for first in range(start, stop, DEPTH):
-        at = first + tl.arange(0, DEPTH)
-        if TYPE is None:
-            left = tl.load(weight + lines * columns + at[None, :], (at < columns)[None, :], other=0)
+    acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for k_start in range(split_start, split_end, BLOCK_K):
+        columns = k_start + tl.arange(0, BLOCK_K)
+        if QUANT_TYPE is None:
+            weight_ptrs = weight_ptr + weight_rows * num_columns + columns[None, :]
+            weight = tl.load(weight_ptrs, (columns < num_columns)[None, :], other=0)
         else:
-            left = _decode(weight, scales, zeros, lines, first, columns, TYPE, GROUP, DEPTH)
-        if sources is None:
-            wanted = at < inputs
+            weight = _dequantize_tile(
+                weight_ptr, scales_ptr, zeros_ptr, weight_rows, k_start, num_columns, QUANT_TYPE, GROUP_SIZE, BLOCK_K
+            )
+        if input_perm_ptr is None:
+            column_mask = columns < in_features
         else:
-            at = tl.load(sources + at)
-            wanted = at >= 0
-        right = tl.load(x + at[:, None], real & wanted[:, None], other=0)
-        sums = tl.dot(left.to(right.dtype), right, sums, input_precision="ieee")
+            columns = tl.load(input_perm_ptr + columns)
+            column_mask = columns >= 0
+        x = tl.load(x_ptrs + columns[:, None], row_mask & column_mask[:, None], other=0)
+        acc = tl.dot(weight.to(x.dtype), x, acc, input_precision="ieee")
 
-    if bias is not None:
-        sums += tl.load(bias + targets, (targets < outputs) & (split == 0), other=0).to(tl.float32)
-    if splits == 1:
-        tl.store(out + rows.to(tl.int64) * outputs + targets, sums, real & (targets < outputs))
+    if bias_ptr is not None:
+        acc += tl.load(bias_ptr + outputs, (outputs < out_features) & (split == 0), other=0).to(tl.float32)
+    if num_splits == 1:
+        out_ptrs = out_ptr + rows.to(tl.int64) * out_features + outputs
+        tl.store(out_ptrs, acc, row_mask & (outputs < out_features))
     else:
-        tl.store(parts + (rows * splits + split) * outputs + targets, sums, real & (targets < outputs))
+        partial_ptrs = partials_ptr + (rows * num_splits + split) * out_features + outputs
+        tl.store(partial_ptrs, acc, row_mask & (outputs < out_features))

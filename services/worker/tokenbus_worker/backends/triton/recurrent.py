@@ -5,73 +5,106 @@ import triton.language as tl
 
 
 @triton.jit
-def _inputs(
-    x: tl.tensor, state: tl.tensor, at: tl.tensor, inside: tl.tensor, begun: tl.tensor, ROW_STRIDE: tl.constexpr,
-    CHANNELS: tl.constexpr, TAPS: tl.constexpr,
+def _load_conv_inputs(
+    x_ptrs: tl.tensor, state_ptrs: tl.tensor, tokens: tl.tensor, mask: tl.tensor, has_state: tl.tensor,
+    X_STRIDE: tl.constexpr, NUM_CHANNELS: tl.constexpr, KERNEL_SIZE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A sequence's rows in fp32. Those `at` negative places come from its state."""
-    fresh = tl.load(x + at.to(tl.int64) * ROW_STRIDE, inside & (at >= 0), other=0).to(tl.float32)
-    return fresh + tl.load(state + (at + TAPS - 1) * CHANNELS, inside & (at < 0) & begun, other=0)
+    """A sequence's inputs in fp32. `tokens` counts from its first row in this step, and the state holds those below."""
+    from_x = tl.load(x_ptrs + tokens.to(tl.int64) * X_STRIDE, mask & (tokens >= 0), other=0).to(tl.float32)
+    state_ptrs += (tokens + KERNEL_SIZE - 1) * NUM_CHANNELS
+    return from_x + tl.load(state_ptrs, mask & (tokens < 0) & has_state, other=0)
 
 
 @triton.jit
-def convolve_kernel(
-    x: tl.tensor, taps: tl.tensor, bias: tl.tensor, states: tl.tensor, out: tl.tensor, positions: tl.tensor,
-    places: tl.tensor, starts: tl.tensor, ROW_STRIDE: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr,
-    ROWS: tl.constexpr, LANES: tl.constexpr,
+def causal_conv1d_kernel(
+    x_ptr: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor, states_ptr: tl.tensor, out_ptr: tl.tensor,
+    positions_ptr: tl.tensor, state_slots_ptr: tl.tensor, query_start_loc_ptr: tl.tensor,
+    X_STRIDE: tl.constexpr, NUM_CHANNELS: tl.constexpr, KERNEL_SIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each sequence and stretch of channels. ROWS is no less than a state's TAPS - 1."""
-    start = tl.load(starts + tl.program_id(0)).to(tl.int64)
-    count = (tl.load(starts + tl.program_id(0) + 1) - start).to(tl.int32)
-    index, channels = tl.arange(0, ROWS)[:, None], (tl.program_id(1) * LANES + tl.arange(0, LANES))[None, :]
-    real, begun = channels < CHANNELS, tl.load(positions + start) > 0
-    state = states + tl.load(places + start).to(tl.int64) * (TAPS - 1) * CHANNELS + channels
-    x += start * ROW_STRIDE + channels
-    for first in range(0, count, ROWS):
-        at = first + index
-        inside, sums = real & (at < count), tl.zeros((ROWS, LANES), tl.float32)
-        for tap in tl.static_range(TAPS):
-            inputs = _inputs(x, state, at + tap - (TAPS - 1), inside, begun, ROW_STRIDE, CHANNELS, TAPS)
-            sums += inputs * tl.load(taps + tap * CHANNELS + channels, real)
-        if bias is not None:
-            sums += tl.load(bias + channels, real)
-        tl.store(out + (start + at) * CHANNELS + channels, sums, inside)
-    kept = real & (index < TAPS - 1)
-    last = _inputs(x, state, count - (TAPS - 1) + index, kept, begun, ROW_STRIDE, CHANNELS, TAPS)
+    """One program for each sequence and tile of BLOCK_N channels. BLOCK_M must be at least STATE_LEN."""
+    STATE_LEN: tl.constexpr = KERNEL_SIZE - 1
+    seq = tl.program_id(0)
+    first_row = tl.load(query_start_loc_ptr + seq).to(tl.int64)
+    query_len = (tl.load(query_start_loc_ptr + seq + 1) - first_row).to(tl.int32)
+    tile_rows = tl.arange(0, BLOCK_M)[:, None]
+    channels = (tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
+    channel_mask = channels < NUM_CHANNELS
+    has_state = tl.load(positions_ptr + first_row) > 0
+    state_slot = tl.load(state_slots_ptr + first_row).to(tl.int64)
+    state_ptrs = states_ptr + state_slot * STATE_LEN * NUM_CHANNELS + channels
+    x_ptrs = x_ptr + (first_row * X_STRIDE + channels)
+
+    for tile_start in range(0, query_len, BLOCK_M):
+        tokens = tile_start + tile_rows
+        mask = channel_mask & (tokens < query_len)
+        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for tap in tl.static_range(KERNEL_SIZE):
+            inputs = _load_conv_inputs(
+                x_ptrs, state_ptrs, tokens + tap - STATE_LEN, mask, has_state, X_STRIDE, NUM_CHANNELS, KERNEL_SIZE
+            )
+            acc += inputs * tl.load(weight_ptr + tap * NUM_CHANNELS + channels, channel_mask)
+        if bias_ptr is not None:
+            acc += tl.load(bias_ptr + channels, channel_mask)
+        tl.store(out_ptr + (first_row + tokens) * NUM_CHANNELS + channels, acc, mask)
+
+    state_mask = channel_mask & (tile_rows < STATE_LEN)
+    last_tokens = query_len - STATE_LEN + tile_rows
+    new_state = _load_conv_inputs(
+        x_ptrs, state_ptrs, last_tokens, state_mask, has_state, X_STRIDE, NUM_CHANNELS, KERNEL_SIZE
+    )
     tl.debug_barrier()  # other warps may still be reading the old state
-    tl.store(state + index * CHANNELS, last, kept)
+    tl.store(state_ptrs + tile_rows * NUM_CHANNELS, new_state, state_mask)
 
 
 @triton.jit
-def _unit(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    x = tl.load(pointers, inside, other=0).to(tl.float32)
+def _load_l2_normalized(ptrs: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    x = tl.load(ptrs, mask, other=0).to(tl.float32)
     return x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + 1e-6)
 
 
 @triton.jit
-def recur_kernel(
-    qkv: tl.tensor, gates: tl.tensor, rates: tl.tensor, biases: tl.tensor, states: tl.tensor, out: tl.tensor,
-    positions: tl.tensor, places: tl.tensor, starts: tl.tensor, QKV_STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    KEY_LANES: tl.constexpr, VALUE_LANES: tl.constexpr,
+def gated_delta_rule_kernel(
+    qkv_ptr: tl.tensor, gates_ptr: tl.tensor, decay_rates_ptr: tl.tensor, dt_bias_ptr: tl.tensor,
+    states_ptr: tl.tensor, out_ptr: tl.tensor,
+    positions_ptr: tl.tensor, state_slots_ptr: tl.tensor, query_start_loc_ptr: tl.tensor,
+    QKV_STRIDE: tl.constexpr, GATES_STRIDE: tl.constexpr, NUM_K_HEADS: tl.constexpr, NUM_V_HEADS: tl.constexpr,
+    K_DIM: tl.constexpr, V_DIM: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each sequence, value head and stretch of its values. The state is held as [value, key]."""
-    start, end = tl.load(starts + tl.program_id(0)), tl.load(starts + tl.program_id(0) + 1)
-    head, keys = tl.program_id(1), tl.arange(0, KEY_LANES)[None, :]
-    values = (tl.program_id(2) * VALUE_LANES + tl.arange(0, VALUE_LANES))[:, None]
-    real_keys, real_values = keys < KEY_SIZE, values < VALUE_SIZE
-    states += ((tl.load(places + start).to(tl.int64) * HEADS + head) * KEY_SIZE + keys) * VALUE_SIZE + values
-    state = tl.load(states, real_keys & real_values & (tl.load(positions + start) > 0), other=0)
-    rate, bias = tl.load(rates + head), tl.load(biases + head)
-    own_keys, own_values = head // (HEADS // KEY_HEADS) * KEY_SIZE + keys, head * VALUE_SIZE + values
-    first = start.to(tl.int64)
-    qkv, gates, out = qkv + first * QKV_STRIDE, gates + first * GATE_STRIDE + head, out + first * HEADS * VALUE_SIZE
-    for _ in range(start, end):
-        query, key = _unit(qkv + own_keys, real_keys), _unit(qkv + KEY_HEADS * KEY_SIZE + own_keys, real_keys)
-        value = tl.load(qkv + 2 * KEY_HEADS * KEY_SIZE + own_values, real_values, other=0).to(tl.float32)
-        strength, a = tl.sigmoid(tl.load(gates).to(tl.float32)), tl.load(gates + HEADS).to(tl.float32) + bias
-        state *= tl.exp(-rate * (tl.maximum(a, 0.0) + tl.log(1 + tl.exp(-tl.abs(a)))))
-        state += key * ((value - tl.sum(state * key, 1, keep_dims=True)) * strength)
-        tl.store(out + own_values, tl.sum(state * query, 1, keep_dims=True) * KEY_SIZE**-0.5, real_values)
-        qkv, gates, out = qkv + QKV_STRIDE, gates + GATE_STRIDE, out + HEADS * VALUE_SIZE
-    tl.store(states, state, real_keys & real_values)
+    """One program for each sequence, value head and tile of BLOCK_V value dims. `state` is [BLOCK_V, BLOCK_K]."""
+    seq = tl.program_id(0)
+    first_row = tl.load(query_start_loc_ptr + seq)
+    end_row = tl.load(query_start_loc_ptr + seq + 1)
+    v_head = tl.program_id(1)
+    k_dims = tl.arange(0, BLOCK_K)[None, :]
+    v_dims = (tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V))[:, None]
+    k_mask = k_dims < K_DIM
+    v_mask = v_dims < V_DIM
+    state_slot = tl.load(state_slots_ptr + first_row).to(tl.int64)
+    state_ptrs = states_ptr + (((state_slot * NUM_V_HEADS + v_head) * K_DIM + k_dims) * V_DIM + v_dims)
+    state_mask = k_mask & v_mask
+    has_state = tl.load(positions_ptr + first_row) > 0
+    state = tl.load(state_ptrs, state_mask & has_state, other=0)
+    decay_rate = tl.load(decay_rates_ptr + v_head)
+    dt_bias = tl.load(dt_bias_ptr + v_head)
+
+    k_head = v_head // (NUM_V_HEADS // NUM_K_HEADS)
+    k_offsets = k_head * K_DIM + k_dims
+    v_offsets = v_head * V_DIM + v_dims
+    qkv_ptr += first_row.to(tl.int64) * QKV_STRIDE
+    gates_ptr = gates_ptr + first_row.to(tl.int64) * GATES_STRIDE + v_head
+    out_ptr += first_row.to(tl.int64) * NUM_V_HEADS * V_DIM
+    for _ in range(first_row, end_row):
+        q = _load_l2_normalized(qkv_ptr + k_offsets, k_mask)
+        k = _load_l2_normalized(qkv_ptr + NUM_K_HEADS * K_DIM + k_offsets, k_mask)
+        v = tl.load(qkv_ptr + 2 * NUM_K_HEADS * K_DIM + v_offsets, v_mask, other=0).to(tl.float32)
+        beta = tl.sigmoid(tl.load(gates_ptr).to(tl.float32))
+        a = tl.load(gates_ptr + NUM_V_HEADS).to(tl.float32) + dt_bias
+        state *= tl.exp(-decay_rate * (tl.maximum(a, 0.0) + tl.log(1 + tl.exp(-tl.abs(a)))))  # the sum is softplus(a)
+        delta = (v - tl.sum(state * k, 1, keep_dims=True)) * beta
+        state += k * delta
+        tl.store(out_ptr + v_offsets, tl.sum(state * q, 1, keep_dims=True) * K_DIM**-0.5, v_mask)
+        qkv_ptr += QKV_STRIDE
+        gates_ptr += GATES_STRIDE
+        out_ptr += NUM_V_HEADS * V_DIM
+    tl.store(state_ptrs, state, state_mask)

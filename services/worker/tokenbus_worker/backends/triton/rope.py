@@ -1,96 +1,110 @@
-"""The Triton kernel that applies rope and writes keys and values to the cache."""
+"""The Triton kernel that applies rope and writes keys and values to the KV cache."""
 
 import triton
 import triton.language as tl
 
 from tokenbus_common.protocol.steps import BLOCK_SIZE
-from tokenbus_worker.backends.triton.dequantize import narrow
+from tokenbus_worker.backends.triton.quantization import quantize_kv
 
-BLOCK = tl.constexpr(BLOCK_SIZE)
+PAGE_SIZE = tl.constexpr(BLOCK_SIZE)  # the tokens in a KV block; in a kernel, BLOCK_* names the side of a tile
 
 
 @triton.jit
-def _rotate(
-    source: tl.tensor, target: tl.tensor, inside: tl.tensor, angles: tl.tensor, scale: tl.tensor, epsilon: tl.tensor,
-    SIZE: tl.constexpr, LANES: tl.constexpr,
+def _rope_and_store(
+    src_ptrs: tl.tensor, dst_ptrs: tl.tensor, head_mask: tl.tensor,
+    cos_sin_ptr: tl.tensor, norm_weight_ptr: tl.tensor, epsilon: tl.tensor,
+    HEAD_DIM: tl.constexpr, BLOCK_HALF: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`source` and `target` point to the starts of some heads, [heads, 1]."""
-    lanes = tl.arange(0, LANES)[None, :]
-    half = lanes < SIZE // 2
-    low = tl.load(source + lanes, inside & half, other=0).to(tl.float32)
-    high = tl.load(source + SIZE // 2 + lanes, inside & half, other=0).to(tl.float32)
-    cos, sin = tl.load(angles + lanes, half), tl.load(angles + SIZE // 2 + lanes, half)
-    if scale is not None:
-        factor = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / SIZE + epsilon)
-        low *= factor * tl.load(scale + lanes, half).to(tl.float32)
-        high *= factor * tl.load(scale + SIZE // 2 + lanes, half).to(tl.float32)
-    tl.store(target + lanes, low * cos - high * sin, inside & half)
-    tl.store(target + SIZE // 2 + lanes, high * cos + low * sin, inside & half)
+    """Rope over all of a head's dims. `src_ptrs` and `dst_ptrs` point to the starts of heads, [head, 1]."""
+    HALF: tl.constexpr = HEAD_DIM // 2
+    dims = tl.arange(0, BLOCK_HALF)[None, :]
+    dim_mask = dims < HALF
+    x1 = tl.load(src_ptrs + dims, head_mask & dim_mask, other=0).to(tl.float32)
+    x2 = tl.load(src_ptrs + HALF + dims, head_mask & dim_mask, other=0).to(tl.float32)
+    cos = tl.load(cos_sin_ptr + dims, dim_mask)
+    sin = tl.load(cos_sin_ptr + HALF + dims, dim_mask)
+    if norm_weight_ptr is not None:
+        inv_rms = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, 1, keep_dims=True) / HEAD_DIM + epsilon)
+        x1 *= inv_rms * tl.load(norm_weight_ptr + dims, dim_mask).to(tl.float32)
+        x2 *= inv_rms * tl.load(norm_weight_ptr + HALF + dims, dim_mask).to(tl.float32)
+    tl.store(dst_ptrs + dims, x1 * cos - x2 * sin, head_mask & dim_mask)
+    tl.store(dst_ptrs + HALF + dims, x2 * cos + x1 * sin, head_mask & dim_mask)
 
 
 @triton.jit
-def _rotated(
-    source: tl.tensor, inside: tl.tensor, angles: tl.tensor, scale: tl.tensor, epsilon: tl.tensor, SIZE: tl.constexpr,
-    ROTATED: tl.constexpr, LANES: tl.constexpr,
+def _load_with_rope(
+    src_ptrs: tl.tensor, head_mask: tl.tensor,
+    cos_sin_ptr: tl.tensor, norm_weight_ptr: tl.tensor, epsilon: tl.tensor,
+    HEAD_DIM: tl.constexpr, ROTARY_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Whole heads in fp32, of which the first ROTATED values are turned. It reads those twice, unlike `_rotate`."""
-    HALF: tl.constexpr = ROTATED // 2
-    lanes = tl.arange(0, LANES)[None, :]
-    x = tl.load(source + lanes, inside & (lanes < SIZE), other=0).to(tl.float32)
-    if scale is not None:
-        factor = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + epsilon)
-        x *= factor * tl.load(scale + lanes, lanes < SIZE, other=0)
-    if ROTATED:
-        turned, partners = lanes < ROTATED, (lanes + HALF) % ROTATED
-        partner = tl.load(source + partners, inside & turned, other=0).to(tl.float32)
-        if scale is not None:
-            partner *= factor * tl.load(scale + partners)
-        cos, sin = tl.load(angles + lanes % HALF, turned, other=1), tl.load(angles + HALF + lanes % HALF)
-        x = x * cos + tl.where(lanes < HALF, -sin, sin) * partner
+    """Whole heads in fp32, with rope over the first ROTARY_DIM dims. Unlike `_rope_and_store`, it reads those twice."""
+    HALF: tl.constexpr = ROTARY_DIM // 2
+    dims = tl.arange(0, BLOCK_D)[None, :]
+    x = tl.load(src_ptrs + dims, head_mask & (dims < HEAD_DIM), other=0).to(tl.float32)
+    if norm_weight_ptr is not None:
+        inv_rms = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / HEAD_DIM + epsilon)
+        x *= inv_rms * tl.load(norm_weight_ptr + dims, dims < HEAD_DIM, other=0)
+    if ROTARY_DIM:
+        rotary_mask = dims < ROTARY_DIM
+        paired_dims = (dims + HALF) % ROTARY_DIM
+        paired_x = tl.load(src_ptrs + paired_dims, head_mask & rotary_mask, other=0).to(tl.float32)
+        if norm_weight_ptr is not None:
+            paired_x *= inv_rms * tl.load(norm_weight_ptr + paired_dims)
+        cos = tl.load(cos_sin_ptr + dims % HALF, rotary_mask, other=1)
+        sin = tl.load(cos_sin_ptr + HALF + dims % HALF)
+        x = x * cos + tl.where(dims < HALF, -sin, sin) * paired_x
     return x
 
 
-@triton.jit(do_not_specialize=["slot_stride"])
-def rotate_and_store_kernel(
-    qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, cache_scales: tl.tensor, angles: tl.tensor,
-    query_scale: tl.tensor, key_scale: tl.tensor, epsilon: tl.tensor, slots: tl.tensor, positions: tl.tensor,
-    tables: tl.tensor, slot_stride: tl.tensor, ROW_STRIDE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr, ROTATED: tl.constexpr, LANES: tl.constexpr, TOGETHER: tl.constexpr,
+@triton.jit(do_not_specialize=["block_table_stride"])
+def rope_and_cache_kernel(
+    qkv_ptr: tl.tensor, k_cache_ptr: tl.tensor, v_cache_ptr: tl.tensor, kv_scales_ptr: tl.tensor,
+    cos_sin_ptr: tl.tensor, q_norm_ptr: tl.tensor, k_norm_ptr: tl.tensor, epsilon: tl.tensor,
+    slots_ptr: tl.tensor, positions_ptr: tl.tensor, block_tables_ptr: tl.tensor, block_table_stride: tl.tensor,
+    QKV_STRIDE: tl.constexpr, NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    ROTARY_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_H: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each row and TOGETHER heads: first those of the queries, then those of keys and values."""
-    row, part = tl.program_id(0), tl.program_id(1)
-    position = tl.load(positions + row)
-    start = qkv + row.to(tl.int64) * ROW_STRIDE
-    if ROTATED:
-        angles += position * ROTATED
-    query_parts: tl.constexpr = (HEADS + TOGETHER - 1) // TOGETHER
-    if part < query_parts:
-        heads = (part * TOGETHER + tl.arange(0, TOGETHER))[:, None]
-        queries = start + heads * SIZE
-        if ROTATED == SIZE:
-            _rotate(queries, queries, heads < HEADS, angles, query_scale, epsilon, SIZE, LANES // 2)
-        elif ROTATED > 0 or query_scale is not None:
-            query = _rotated(queries, heads < HEADS, angles, query_scale, epsilon, SIZE, ROTATED, LANES)
-            tl.debug_barrier()  # another warp may not yet have read its partners
-            lanes = tl.arange(0, LANES)[None, :]
-            tl.store(queries + lanes, query, (heads < HEADS) & (lanes < SIZE))
+    """One program for each token and tile of BLOCK_H heads. The tiles of query heads come before those of KV heads."""
+    NUM_Q_TILES: tl.constexpr = (NUM_HEADS + BLOCK_H - 1) // BLOCK_H
+    row = tl.program_id(0)
+    tile = tl.program_id(1)
+    position = tl.load(positions_ptr + row)
+    row_ptr = qkv_ptr + row.to(tl.int64) * QKV_STRIDE
+    if ROTARY_DIM:
+        cos_sin_ptr += position * ROTARY_DIM
+
+    if tile < NUM_Q_TILES:
+        heads = (tile * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
+        q_ptrs = row_ptr + heads * HEAD_DIM
+        head_mask = heads < NUM_HEADS
+        if ROTARY_DIM == HEAD_DIM:
+            _rope_and_store(q_ptrs, q_ptrs, head_mask, cos_sin_ptr, q_norm_ptr, epsilon, HEAD_DIM, BLOCK_D // 2)
+        elif ROTARY_DIM > 0 or q_norm_ptr is not None:
+            q = _load_with_rope(q_ptrs, head_mask, cos_sin_ptr, q_norm_ptr, epsilon, HEAD_DIM, ROTARY_DIM, BLOCK_D)
+            tl.debug_barrier()  # another warp may not yet have read the dims that this one overwrites
+            dims = tl.arange(0, BLOCK_D)[None, :]
+            tl.store(q_ptrs + dims, q, head_mask & (dims < HEAD_DIM))
     else:
-        heads = ((part - query_parts) * TOGETHER + tl.arange(0, TOGETHER))[:, None]
-        block = tl.load(tables + tl.load(slots + row).to(tl.int64) * slot_stride + position // BLOCK)
-        places = ((block.to(tl.int64) * KV_HEADS + heads) * BLOCK + position % BLOCK) * SIZE
-        lanes = tl.arange(0, LANES)[None, :]
-        inside = (heads < KV_HEADS) & (lanes < SIZE)
-        value = tl.load(start + (HEADS + KV_HEADS + heads) * SIZE + lanes, inside)
-        source = start + (HEADS + heads) * SIZE
-        if ROTATED == SIZE and cache_scales is None:
-            _rotate(source, keys + places, heads < KV_HEADS, angles, key_scale, epsilon, SIZE, LANES // 2)
+        heads = ((tile - NUM_Q_TILES) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
+        block_table_ptr = block_tables_ptr + tl.load(slots_ptr + row).to(tl.int64) * block_table_stride
+        block_id = tl.load(block_table_ptr + position // PAGE_SIZE)
+        pages = block_id.to(tl.int64) * NUM_KV_HEADS + heads  # a page is one head's part of a block
+        cache_offsets = (pages * PAGE_SIZE + position % PAGE_SIZE) * HEAD_DIM
+        dims = tl.arange(0, BLOCK_D)[None, :]
+        head_mask = heads < NUM_KV_HEADS
+        mask = head_mask & (dims < HEAD_DIM)
+        v = tl.load(row_ptr + (NUM_HEADS + NUM_KV_HEADS + heads) * HEAD_DIM + dims, mask)
+        k_ptrs = row_ptr + (NUM_HEADS + heads) * HEAD_DIM
+        if ROTARY_DIM == HEAD_DIM and kv_scales_ptr is None:
+            k_cache_ptrs = k_cache_ptr + cache_offsets
+            _rope_and_store(k_ptrs, k_cache_ptrs, head_mask, cos_sin_ptr, k_norm_ptr, epsilon, HEAD_DIM, BLOCK_D // 2)
         else:
-            key = _rotated(source, heads < KV_HEADS, angles, key_scale, epsilon, SIZE, ROTATED, LANES)
-            if cache_scales is not None:
-                key, of_key = narrow(key, keys.dtype.element_ty)
-                value, of_value = narrow(tl.where(inside, value.to(tl.float32), 0), values.dtype.element_ty)
-                scales = cache_scales + (block.to(tl.int64) * KV_HEADS + heads) * 2 * BLOCK + position % BLOCK
-                tl.store(scales, of_key, heads < KV_HEADS)
-                tl.store(scales + BLOCK, of_value, heads < KV_HEADS)
-            tl.store(keys + places + lanes, key, inside)
-        tl.store(values + places + lanes, value, inside)
+            k = _load_with_rope(k_ptrs, head_mask, cos_sin_ptr, k_norm_ptr, epsilon, HEAD_DIM, ROTARY_DIM, BLOCK_D)
+            if kv_scales_ptr is not None:
+                k, k_scales = quantize_kv(k, k_cache_ptr.dtype.element_ty)
+                v, v_scales = quantize_kv(tl.where(mask, v.to(tl.float32), 0), v_cache_ptr.dtype.element_ty)
+                k_scale_ptrs = kv_scales_ptr + pages * 2 * PAGE_SIZE + position % PAGE_SIZE
+                tl.store(k_scale_ptrs, k_scales, head_mask)
+                tl.store(k_scale_ptrs + PAGE_SIZE, v_scales, head_mask)
+            tl.store(k_cache_ptr + cache_offsets + dims, k, mask)
+        tl.store(v_cache_ptr + cache_offsets + dims, v, mask)

@@ -1,4 +1,4 @@
-"""The Triton kernels that treat each row by itself: norms, activations, and a mixture's routing and blending."""
+"""The Triton kernels that treat each row by itself: norms, activations, and a MoE's routing and weighted sum."""
 
 import triton
 import triton.language as tl
@@ -6,39 +6,42 @@ import triton.language as tl
 
 @triton.jit
 def norm_kernel(
-    residual: tl.tensor, update: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, epsilon: tl.tensor,
-    RESIDUAL_STRIDE: tl.constexpr, UPDATE_STRIDE: tl.constexpr, WIDTH: tl.constexpr, LANES: tl.constexpr,
+    residual_ptr: tl.tensor, update_ptr: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor, out_ptr: tl.tensor,
+    epsilon: tl.tensor,
+    RESIDUAL_STRIDE: tl.constexpr, UPDATE_STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each row."""
-    columns = tl.arange(0, LANES)
-    inside, row = columns < WIDTH, tl.program_id(0).to(tl.int64)
-    residual += row * RESIDUAL_STRIDE + columns
-    x = tl.load(residual, inside, other=0)
-    scale = tl.load(weight + columns, inside).to(tl.float32)
-    if update is not None:
-        change = tl.load(update + (row * UPDATE_STRIDE + columns), inside, other=0)
-        x = (x.to(tl.float32) + change.to(tl.float32)).to(x.dtype)
-        tl.store(residual, x, inside)
+    """One program for each row. An RMSNorm or, with a bias, a LayerNorm."""
+    columns = tl.arange(0, BLOCK_N)
+    mask = columns < WIDTH
+    row = tl.program_id(0).to(tl.int64)
+    residual_ptrs = residual_ptr + (row * RESIDUAL_STRIDE + columns)
+    x = tl.load(residual_ptrs, mask, other=0)
+    weight = tl.load(weight_ptr + columns, mask).to(tl.float32)
+    if update_ptr is not None:
+        update = tl.load(update_ptr + (row * UPDATE_STRIDE + columns), mask, other=0)
+        x = (x.to(tl.float32) + update.to(tl.float32)).to(x.dtype)
+        tl.store(residual_ptrs, x, mask)
     x = x.to(tl.float32)
-    if bias is not None:
-        x = tl.where(inside, x - tl.sum(x) / WIDTH, 0)
-    x = x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * scale
-    if bias is not None:
-        x += tl.load(bias + columns, inside)
-    tl.store(out + (row * WIDTH + columns), x, inside)
+    if bias_ptr is not None:
+        x = tl.where(mask, x - tl.sum(x) / WIDTH, 0)
+    x = x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * weight
+    if bias_ptr is not None:
+        x += tl.load(bias_ptr + columns, mask)
+    tl.store(out_ptr + (row * WIDTH + columns), x, mask)
 
 
 @triton.jit
-def activate_kernel(
-    source: tl.tensor, factor: tl.tensor, out: tl.tensor, ACTIVATION: tl.constexpr, SOURCE_STRIDE: tl.constexpr,
-    FACTOR_STRIDE: tl.constexpr, WIDTH: tl.constexpr, LANES: tl.constexpr,
+def activation_kernel(
+    x_ptr: tl.tensor, factor_ptr: tl.tensor, out_ptr: tl.tensor, ACTIVATION: tl.constexpr,
+    X_STRIDE: tl.constexpr, FACTOR_STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each row and stretch of columns."""
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * LANES + tl.arange(0, LANES)
-    inside = columns < WIDTH
-    x = tl.load(source + row * SOURCE_STRIDE + columns, inside, other=0).to(tl.float32)
-    if factor is not None:
-        up = tl.load(factor + row * FACTOR_STRIDE + columns, inside, other=0).to(tl.float32)
+    """One program for each row and tile of BLOCK_N columns."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    mask = columns < WIDTH
+    x = tl.load(x_ptr + row * X_STRIDE + columns, mask, other=0).to(tl.float32)
+    if factor_ptr is not None:
+        factor = tl.load(factor_ptr + row * FACTOR_STRIDE + columns, mask, other=0).to(tl.float32)
     if ACTIVATION == "silu":
         x *= tl.sigmoid(x)
     elif ACTIVATION == "sigmoid":
@@ -51,41 +54,49 @@ def activate_kernel(
         x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     else:
         tl.static_assert(ACTIVATION == "identity")
-    if factor is not None:
-        x *= up
-    tl.store(out + row * WIDTH + columns, x, inside)
+    if factor_ptr is not None:
+        x *= factor
+    tl.store(out_ptr + row * WIDTH + columns, x, mask)
 
 
 @triton.jit
-def route_kernel(
-    logits: tl.tensor, choices: tl.tensor, weights: tl.tensor, ROW_STRIDE: tl.constexpr, EXPERTS: tl.constexpr,
-    LANES: tl.constexpr, COUNT: tl.constexpr, NORMALIZE: tl.constexpr,
+def topk_softmax_kernel(
+    logits_ptr: tl.tensor, topk_ids_ptr: tl.tensor, topk_weights_ptr: tl.tensor,
+    LOGITS_STRIDE: tl.constexpr, NUM_EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr,
+    TOP_K: tl.constexpr, NORMALIZE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each row."""
-    row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
-    x = tl.load(logits + row * ROW_STRIDE + lanes, lanes < EXPERTS, other=float("-inf")).to(tl.float32)
-    left = tl.exp(x - tl.max(x))
-    total = tl.sum(left)
-    experts, kept = tl.zeros((LANES,), tl.int32), tl.zeros((LANES,), tl.float32)
-    for rank in range(COUNT):
-        best = tl.max(left)
-        expert = tl.min(tl.where(left == best, lanes, EXPERTS - 1))  # a real one even if no logit is a number
-        experts, kept = tl.where(lanes == rank, expert, experts), tl.where(lanes == rank, best, kept)
-        left = tl.where(lanes == expert, -1.0, left)
-    tl.store(choices + row * COUNT + lanes, experts, lanes < COUNT)
-    tl.store(weights + row * COUNT + lanes, kept / (tl.sum(kept) if NORMALIZE else total), lanes < COUNT)
+    row = tl.program_id(0).to(tl.int64)
+    lanes = tl.arange(0, BLOCK_E)  # a lane is an expert in `logits` and `weights`, and a rank in `topk_*`
+    logits = tl.load(logits_ptr + row * LOGITS_STRIDE + lanes, lanes < NUM_EXPERTS, other=float("-inf")).to(tl.float32)
+    weights = tl.exp(logits - tl.max(logits))
+    row_sum = tl.sum(weights)
+    topk_ids = tl.zeros((BLOCK_E,), tl.int32)
+    topk_weights = tl.zeros((BLOCK_E,), tl.float32)
+    for rank in range(TOP_K):
+        max_weight = tl.max(weights)
+        # The last expert is the default, so that the id is valid even if every logit is NaN.
+        expert = tl.min(tl.where(weights == max_weight, lanes, NUM_EXPERTS - 1))
+        topk_ids = tl.where(lanes == rank, expert, topk_ids)
+        topk_weights = tl.where(lanes == rank, max_weight, topk_weights)
+        weights = tl.where(lanes == expert, -1.0, weights)
+    tl.store(topk_ids_ptr + row * TOP_K + lanes, topk_ids, lanes < TOP_K)
+    weight_ptrs = topk_weights_ptr + row * TOP_K + lanes
+    tl.store(weight_ptrs, topk_weights / (tl.sum(topk_weights) if NORMALIZE else row_sum), lanes < TOP_K)
 
 
-@triton.jit(do_not_specialize=["count"])
-def blend_kernel(
-    source: tl.tensor, weights: tl.tensor, out: tl.tensor, count: tl.tensor, row_stride: tl.tensor, width: tl.tensor,
-    TERMS: tl.constexpr, LANES: tl.constexpr,
+@triton.jit(do_not_specialize=["num_terms"])
+def sum_rows_kernel(
+    x_ptr: tl.tensor, weights_ptr: tl.tensor, out_ptr: tl.tensor,
+    num_terms: tl.tensor, x_stride: tl.tensor, width: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each row of the result and stretch of columns. With no weights, a plain sum."""
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * LANES + tl.arange(0, LANES)
-    rows, real = (row * count + tl.arange(0, TERMS))[:, None], (tl.arange(0, TERMS) < count)[:, None]
-    x = tl.load(source + rows * row_stride + columns[None, :], real & (columns < width)[None, :], other=0)
+    """Sums every `num_terms` adjacent rows, with weights if given. One program for each sum and tile of columns."""
+    out_row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    rows = (out_row * num_terms + tl.arange(0, BLOCK_M))[:, None]
+    row_mask = (tl.arange(0, BLOCK_M) < num_terms)[:, None]
+    x = tl.load(x_ptr + rows * x_stride + columns[None, :], row_mask & (columns < width)[None, :], other=0)
     x = x.to(tl.float32)
-    if weights is not None:
-        x *= tl.load(weights + rows, real, other=0)
-    tl.store(out + row * width + columns, tl.sum(x, 0), columns < width)
+    if weights_ptr is not None:
+        x *= tl.load(weights_ptr + rows, row_mask, other=0)
+    tl.store(out_ptr + out_row * width + columns, tl.sum(x, 0), columns < width)
