@@ -11,6 +11,7 @@ from tokenbus_common.protocol.control import Welcome
 from tokenbus_worker.backends import open_backend
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models import read_model_config
+from tokenbus_worker.models.config import DecoderConfig
 from tokenbus_worker.models.interface import Model, ModelConfig
 from tokenbus_worker.runner.model_runner import ModelRunner
 from tokenbus_worker.runner.spec_decode.decoder import SpecDecoder
@@ -19,7 +20,7 @@ from tokenbus_worker.runner.spec_decode.drafter import Drafter
 from tokenbus_worker.runner.spec_decode.ngram import propose_ngram
 from tokenbus_worker.startup.conflicts import check_model_supports_settings, check_same_vocabulary
 from tokenbus_worker.startup.context import WorkerContext
-from tokenbus_worker.startup.limits import BatchLimits
+from tokenbus_worker.startup.limits import BatchLimits, resolve_graph_sizes
 from tokenbus_worker.startup.memory import check_weights_fit, estimate_weight_bytes
 from tokenbus_worker.startup.selfcheck import check_kernels
 from tokenbus_worker.weights.checkpoint import Checkpoint, RandomCheckpoint, SafetensorsCheckpoint
@@ -71,6 +72,36 @@ class ModelBuilder:
             device = self._context.device
             runner.spec_decoder = SpecDecoder(device, runner.slot_table, drafter, limits.max_spec_step_tokens)
         return runner
+
+    def group_settings(self) -> dict[str, str]:
+        """By flag, what the ranks of a group must share for their collectives to match and to add up to one model.
+
+        The values are resolved, so a default equals the same value spelled out. Sizes of caches may differ, since the
+        scheduler takes the smallest.
+        """
+        settings = self._context.settings
+        has_remote_code = not isinstance(self._config, DecoderConfig) and "auto_map" in self.files.config()
+        runs_remote_code = has_remote_code and self._context.source.trust_remote_code
+        graph_sizes = sorted(set(resolve_graph_sizes(self._context, self.loader.backend)))
+        return {
+            "--device": self._context.device.place.type,
+            "--backend": self.loader.backend.name.partition("/")[0],  # without the cpu backend's instruction set
+            "--dtype": str(self.loader.checkpoint.dtype).removeprefix("torch."),
+            "--quantize": settings.quantize or "unset",
+            "--kv-cache-dtype": settings.kv_cache_dtype,
+            "--cuda-graphs": ",".join(map(str, graph_sizes)) or "0",  # a graph pads a batch, and so its collectives
+            "--speculate": str(settings.speculate),
+            "--draft-model": self._describe_draft_model(),
+            "--trust-remote-code": "set" if runs_remote_code else "unset",
+        }
+
+    def _describe_draft_model(self) -> str:
+        """By its contents, since every host may keep it under another path."""
+        if self._draft is None:
+            return "unset"
+        files = self._draft.files
+        weights = "random" if self._welcome.model.random_weights else files.weights_digest()
+        return f"the model with fingerprint {files.fingerprint()} and weights {weights}"
 
     def _find_draft_model(self, model: str) -> _DraftSource:
         source = self._context.source

@@ -57,6 +57,7 @@ def _load_generative_model(welcome: Welcome, context: WorkerContext) -> LoadedMo
         context,
         weights_digest="random" if model_info.random_weights else builder.files.weights_digest(),
         numerics_id=_numerics_id(builder.loader),
+        group_settings=builder.group_settings(),
     )
     return LoadedModel(welcome, runner, registration, capacity, graph_sizes)
 
@@ -76,7 +77,8 @@ def _load_embedding_model(welcome: Welcome, context: WorkerContext) -> LoadedMod
         max_batch_size=limits.max_batch_size,
         max_batch_tokens=limits.max_batch_tokens,
     )
-    registration = _registration(context, weights_digest=files.weights_digest(), numerics_id=device.name)
+    # An embedding model runs on one rank, so there is no other rank to agree with.
+    registration = _registration(context, files.weights_digest(), numerics_id=device.name, group_settings={})
     return LoadedModel(welcome, runner, registration, capacity, graph_sizes=[])
 
 
@@ -107,7 +109,9 @@ def _plan_capacity(
     )
 
 
-def _registration(context: WorkerContext, weights_digest: str, numerics_id: str) -> RegisterRank:
+def _registration(
+    context: WorkerContext, weights_digest: str, numerics_id: str, group_settings: dict[str, str]
+) -> RegisterRank:
     parallel_group = context.parallel_group
     return RegisterRank(
         group=parallel_group.name,
@@ -115,6 +119,7 @@ def _registration(context: WorkerContext, weights_digest: str, numerics_id: str)
         world_size=parallel_group.world_size,
         weights_digest=weights_digest,
         numerics_id=numerics_id,
+        group_settings=group_settings,
     )
 
 
