@@ -21,9 +21,11 @@ def new_worker(**settings):
     return Worker(ModelSource(), settings, RankSettings())
 
 
-def welcome_for(folder, **shared_settings):
-    model_info = ModelFiles(str(folder), None).model_info("model", ModelSettings())
-    return Welcome(model=model_info, settings=SharedSettings(**shared_settings))
+def welcome_for(folder, **flags):
+    """The welcome of a scheduler that was started with these flags."""
+    model_flags = {name: flags.pop(name) for name in ModelSettings.model_fields if name in flags}
+    model_info = ModelFiles(str(folder), None).model_info("model", ModelSettings(**model_flags))
+    return Welcome(model=model_info, settings=SharedSettings(**flags))
 
 
 def start(worker, welcome):

@@ -20,7 +20,9 @@ from tokenbus_worker.runner.embedding import FinishedStep
 from tokenbus_worker.runner.in_flight import InFlightStep
 from tokenbus_worker.runner.model_runner import ModelRunner
 from tokenbus_worker.startup.context import WorkerContext
+from tokenbus_worker.startup.limits import clamp_graph_sizes, resolve_batch_limits
 from tokenbus_worker.startup.load import LoadedModel, load_model
+from tokenbus_worker.startup.rejoin import adopt_welcome
 
 # A rank waits for another for this many member timeouts, so the hub notices a lost rank well before a collective fails.
 COLLECTIVE_TIMEOUT_FACTOR = 3
@@ -40,6 +42,7 @@ class Worker(Core):
         self._in_flight: deque[InFlightStep | FinishedStep] = deque()
         self._next_step_number = 0
         self._last_launch_time = 0.0
+        self._max_tokens_after_oom: int | None = None
 
     @torch.inference_mode()
     def receive(self, sender: str, message: Message, now: float) -> Outbox:
@@ -83,11 +86,8 @@ class Worker(Core):
     def _load(self, welcome: Welcome) -> RegisterRank:
         if self._loaded is None:
             self._loaded = load_model(welcome, self._context)
-        elif _load_time_facts(welcome) != _load_time_facts(self._loaded.welcome):
-            raise FatalError(
-                "the scheduler has come back with another model or other settings; start this worker again"
-            )
-        self._loaded.welcome = welcome
+        else:
+            adopt_welcome(self._loaded, welcome, self._context)
         return self._loaded.registration
 
     def _init_process_group(self, message: InitProcessGroup) -> Capacity:
@@ -95,8 +95,9 @@ class Worker(Core):
         timeout = COLLECTIVE_TIMEOUT_FACTOR * self._loaded.welcome.settings.member_timeout
         self._parallel_group.init(message.rendezvous_id, timeout)
         if isinstance(self._loaded.runner, ModelRunner):
-            self._loaded.runner.capture_graphs(self._loaded.graph_sizes)
-        return self._loaded.capacity
+            limits = resolve_batch_limits(self._loaded.welcome, self._context)
+            self._loaded.runner.capture_graphs(clamp_graph_sizes(self._loaded.graph_sizes, limits))
+        return self._loaded.capacity.model_copy(update={"max_batch_tokens": self._token_budget()})
 
     def _launch(self, step: Step, now: float) -> None:
         assert self._loaded
@@ -108,20 +109,21 @@ class Worker(Core):
             self._in_flight.append(self._loaded.runner.launch(step))
         except torch.OutOfMemoryError:
             # The scheduler counts this step's blocks as written, so the whole KV cache must go. Rejoining does that.
-            max_batch_tokens = self._halve_token_budget(step)
+            num_failed_tokens = min(self._token_budget(), sum(step.num_scheduled_tokens))
+            self._max_tokens_after_oom = num_failed_tokens // 2
             raise ConnectionLostError(
-                f"out of memory in a step; from now on steps have {max_batch_tokens} tokens at most"
+                f"out of memory in a step; from now on steps have {self._token_budget()} tokens at most"
             ) from None
 
-    def _halve_token_budget(self, failed_step: Step) -> int:
+    def _token_budget(self) -> int:
+        """The most tokens in a step: the scheduler's limit, or less once a step has run out of memory."""
         assert self._loaded
+        max_batch_tokens = self._loaded.capacity.max_batch_tokens
+        if self._max_tokens_after_oom is None:
+            return max_batch_tokens
         model = self._loaded.welcome.model
-        capacity = self._loaded.capacity
         min_tokens = model.max_input_tokens if model.is_embedding_model else 1  # an embedding's input is never chunked
-        num_failed_tokens = min(capacity.max_batch_tokens, sum(failed_step.num_scheduled_tokens))
-        max_batch_tokens = max(min_tokens, num_failed_tokens // 2)
-        self._loaded.capacity = capacity.model_copy(update={"max_batch_tokens": max_batch_tokens})
-        return max_batch_tokens
+        return max(min_tokens, min(max_batch_tokens, self._max_tokens_after_oom))
 
     def _collect_result(self, now: float) -> Outbox:
         if not self._in_flight:
@@ -132,14 +134,3 @@ class Worker(Core):
             return []
         result = self._in_flight.popleft().wait_result()
         return [(HUB, result)] if self._parallel_group.rank == 0 else []
-
-
-def _load_time_facts(welcome: Welcome) -> tuple[object, ...]:
-    """What the loaded weights and buffers depend on."""
-    model = welcome.model
-    settings = welcome.settings
-    return (
-        (model.fingerprint, model.commit, model.weights_digest, model.random_weights, model.max_total_tokens),
-        (model.rope, [adapter.digest for adapter in model.adapters]),
-        (settings.max_batch_size, settings.max_batch_tokens, settings.watermark_gamma, settings.watermark_delta),
-    )

@@ -30,11 +30,15 @@ class Sampler:
         self._backend = loader.backend
         self._parallel_group = loader.parallel_group
         self._slot_table = slot_table
-        self._processors = build_logits_processors(settings, self._device, self._backend)
+        self.configure(settings)
         # These three are indexed by slot.
         self._sampling_tensors = SamplingTensors(slot_table.num_slots, vocab_size)
         self._uses_processor = np.zeros((slot_table.num_slots, len(self._processors)), bool)
         self._num_top_logprobs = np.full(slot_table.num_slots, NO_LOGPROBS)
+
+    def configure(self, settings: SharedSettings) -> None:
+        """Take the scheduler's settings. No sequence may be running."""
+        self._processors = build_logits_processors(settings, self._device, self._backend)
 
     def add_sequence(self, sequence: Sequence) -> None:
         sampling = sequence.sampling

@@ -15,18 +15,20 @@ from tokenbus_worker.runner.model_runner import ModelRunner
 from tokenbus_worker.startup.builder import ModelBuilder
 from tokenbus_worker.startup.conflicts import check_embedding_settings
 from tokenbus_worker.startup.context import WorkerContext
-from tokenbus_worker.startup.limits import BatchLimits, clamp_graph_sizes, resolve_batch_limits, resolve_graph_sizes
+from tokenbus_worker.startup.limits import BatchLimits, resolve_batch_limits, resolve_graph_sizes
 from tokenbus_worker.startup.memory import GIB, CacheEntrySizes, count_blocks, count_host_blocks, size_state_cache
+from tokenbus_worker.startup.origin import ModelOrigin
 from tokenbus_worker.startup.warmup import run_largest_step, warm_up
 
 
 @dataclass
 class LoadedModel:
-    welcome: Welcome
+    origin: ModelOrigin
     runner: ModelRunner | EmbeddingRunner
     registration: RegisterRank
-    capacity: Capacity
-    graph_sizes: list[int]
+    graph_sizes: list[int]  # before the batch limits clamp them
+    welcome: Welcome  # the latest
+    capacity: Capacity  # under the latest welcome's limits
 
 
 def load_model(welcome: Welcome, context: WorkerContext) -> LoadedModel:
@@ -40,10 +42,9 @@ def _load_generative_model(welcome: Welcome, context: WorkerContext) -> LoadedMo
     model_info = welcome.model
     builder = ModelBuilder(welcome, context)
     limits = resolve_batch_limits(welcome, context)
-    graph_sizes = clamp_graph_sizes(resolve_graph_sizes(context, builder.loader.backend), limits)
+    graph_sizes = resolve_graph_sizes(context, builder.loader.backend)
     runner = builder.build_runner(limits)
-    if model_info.eos_token_ids:  # built at start-up, so that no stream waits for the compiler later
-        runner.grammar_compiler = GrammarCompiler(builder.files, model_info)
+    runner.grammar_compiler = build_grammar_compiler(builder.files, model_info)
 
     # The smallest cache shows what a block and a state take, and is enough for the dummy steps.
     entry_sizes = CacheEntrySizes.of(runner.allocate_cache(num_blocks=1, num_state_slots=1))
@@ -59,7 +60,8 @@ def _load_generative_model(welcome: Welcome, context: WorkerContext) -> LoadedMo
         numerics_id=_numerics_id(builder.loader),
         group_settings=builder.group_settings(),
     )
-    return LoadedModel(welcome, runner, registration, capacity, graph_sizes)
+    origin = ModelOrigin.of(welcome, builder.files, capacity)
+    return LoadedModel(origin, runner, registration, graph_sizes, welcome, capacity)
 
 
 def _load_embedding_model(welcome: Welcome, context: WorkerContext) -> LoadedModel:
@@ -69,17 +71,27 @@ def _load_embedding_model(welcome: Welcome, context: WorkerContext) -> LoadedMod
     runner = EmbeddingRunner(files, device, context.settings.dtype, context.source.trust_remote_code)
     log.info("loaded", device=str(device.place), threads=device.threads)
 
+    capacity = embedding_capacity(welcome, context)
+    # An embedding model runs on one rank, so there is no other rank to agree with.
+    registration = _registration(context, files.weights_digest(), numerics_id=device.name, group_settings={})
+    origin = ModelOrigin.of(welcome, files, capacity)
+    return LoadedModel(origin, runner, registration, graph_sizes=[], welcome=welcome, capacity=capacity)
+
+
+def build_grammar_compiler(files: ModelFiles, model_info: ModelInfo) -> GrammarCompiler | None:
+    """Built before the worker is ready, so that no stream waits for it. A model with no EOS token takes no grammar."""
+    return GrammarCompiler(files, model_info) if model_info.eos_token_ids else None
+
+
+def embedding_capacity(welcome: Welcome, context: WorkerContext) -> Capacity:
     limits = resolve_batch_limits(welcome, context)
     # There is no KV cache, but the scheduler counts blocks. It gets so many that they never run out.
     max_blocks_per_seq = welcome.model.max_total_tokens // BLOCK_SIZE + 2
-    capacity = Capacity(
+    return Capacity(
         num_blocks=limits.max_batch_size * max_blocks_per_seq,
         max_batch_size=limits.max_batch_size,
         max_batch_tokens=limits.max_batch_tokens,
     )
-    # An embedding model runs on one rank, so there is no other rank to agree with.
-    registration = _registration(context, files.weights_digest(), numerics_id=device.name, group_settings={})
-    return LoadedModel(welcome, runner, registration, capacity, graph_sizes=[])
 
 
 def _plan_capacity(

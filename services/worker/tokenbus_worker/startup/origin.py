@@ -1,0 +1,36 @@
+"""What a model was loaded from and for. A worker holds every later welcome against this record."""
+
+import hashlib
+from dataclasses import dataclass
+
+from tokenbus_common.model.files import SENTENCE_TRANSFORMERS_FILES, ModelFiles
+from tokenbus_common.protocol.control import Capacity, Welcome
+
+# A loaded model depends on these small files, and not on chat templates or generation_config.json.
+LOAD_TIME_FILES = ["config.json", "tokenizer.json", *SENTENCE_TRANSFORMERS_FILES]
+LENGTH_DEPENDENT_ROPE_TYPES = ("dynamic", "longrope")
+
+
+@dataclass(frozen=True)
+class ModelOrigin:
+    welcome: Welcome
+    capacity: Capacity  # under that welcome's limits
+    file_hashes: dict[str, str]
+    rope_depends_on_length: bool  # then any other --max-total-tokens gives other results
+
+    @classmethod
+    def of(cls, welcome: Welcome, files: ModelFiles, capacity: Capacity) -> "ModelOrigin":
+        config = files.config()
+        rope_settings = str([config.get("rope_scaling"), config.get("rope_parameters"), welcome.model.rope])
+        rope_depends_on_length = any(rope_type in rope_settings for rope_type in LENGTH_DEPENDENT_ROPE_TYPES)
+        return cls(welcome, capacity, hash_model_files(files), rope_depends_on_length)
+
+
+def hash_model_files(files: ModelFiles) -> dict[str, str]:
+    """The hashes of those LOAD_TIME_FILES that exist, by their paths in the model's folder."""
+    hashes = {}
+    for pattern in LOAD_TIME_FILES:
+        for path in files.folder.glob(pattern):
+            name = path.relative_to(files.folder).as_posix()
+            hashes[name] = hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+    return hashes
