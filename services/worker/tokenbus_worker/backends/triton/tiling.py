@@ -1,6 +1,10 @@
-"""How the triton backend cuts attention and matmuls into tiles and splits, for a given GPU."""
+"""How the triton backend cuts attention and matmuls into tiles and splits, for a given GPU.
+
+An eager step asks at every launch, so the functions of a model's few fixed shapes are cached.
+"""
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 
@@ -23,6 +27,7 @@ class AttentionTiling:
     programs_per_sm: int  # contexts are split until each multiprocessor has this many programs
 
 
+@cache
 def attention_tiling(
     heads: HeadConfig, dtype: torch.dtype, shared_memory_bytes: int, is_decode: bool
 ) -> AttentionTiling:
@@ -44,6 +49,7 @@ def count_k_splits(num_columns: int, block_k: int, num_tiles: int, num_sms: int)
     return max(1, min(MAX_K_SPLITS, max_useful_splits, splits_to_fill_gpu))
 
 
+@cache
 def block_for(size: int) -> int:
     """The smallest side of a tile that holds `size` elements. It is a power of two."""
     return max(MIN_BLOCK, 1 << (size - 1).bit_length())
