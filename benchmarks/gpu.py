@@ -6,111 +6,165 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 
-from benchmarks.server import serving
+from benchmarks.server import Server, serving
+from benchmarks.table import print_header, print_row
 from tokenbus_cli.bench.load import Job, Load
 from tokenbus_cli.bench.run import run_load
 
 LLAMA_8B = {
-    "model_type": "llama", "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336,
-    "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
-    "max_position_embeddings": 131072, "rope_theta": 500000.0,
-    "rope_scaling": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
-                     "original_max_position_embeddings": 8192},
-}  # fmt: skip
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 131072,
+    "rope_theta": 500000.0,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
 QWEN3_06B = {
-    "model_type": "qwen3", "vocab_size": 151936, "hidden_size": 1024, "intermediate_size": 3072,
-    "num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128,
-    "max_position_embeddings": 40960, "rope_theta": 1000000.0, "tie_word_embeddings": True,
-}  # fmt: skip
-ONE_STREAM = Load(1, 1, (32, 32), (256, 256))
-LONG_PROMPT = Load(1, 1, (4096, 4096), (1, 1))
-CROWD = Load(256, 256, (100, 1024), (100, 1024))
-GENERATE_BATCH = 128  # of the crowd, padded into one batch: all of it would not leave room for generate's copies
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+    "rope_theta": 1000000.0,
+    "tie_word_embeddings": True,
+}
+NUM_LONG_PROMPT_TOKENS = 4096
+ONE_STREAM = Load(requests=1, concurrency=1, prompt_tokens=(32, 32), reply_tokens=(256, 256))
+LONG_PROMPT = replace(ONE_STREAM, prompt_tokens=(NUM_LONG_PROMPT_TOKENS, NUM_LONG_PROMPT_TOKENS), reply_tokens=(1, 1))
+CROWD = Load(requests=256, concurrency=256, prompt_tokens=(100, 1024), reply_tokens=(100, 1024))
+GENERATE_BATCH_SIZE = 128  # The whole crowd in one padded batch would not leave room for generate's copies.
+PAD_TOKEN_ID = 0
+
+
+class TimedRun(NamedTuple):
+    jobs: list[Job]
+    seconds: float
 
 
 @contextmanager
-def serving_shape(config: dict[str, Any]) -> Iterator[str]:
+def serving_random_weights(config: dict[str, Any]) -> Iterator[Server]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        with serving(folder, "--load-format random --dtype bfloat16") as (url, _):
-            yield url
+        with serving(folder, "--load-format random --dtype bfloat16") as server:
+            yield server
 
 
-def served_seconds(url: str, load: Load, rounds: int) -> list[tuple[list[Job], float]]:
-    """After a first round that is not counted."""
-    seeds = [f"{load} {each}" for each in range(rounds + 1)]
-    return [(load.jobs(random.Random(seed)), run_load(url, load, random.Random(seed)).seconds) for seed in seeds][1:]
+def time_server(server: Server, load: Load, num_rounds: int) -> list[TimedRun]:
+    runs = []
+    for index in range(1 + num_rounds):
+        seed = f"{load} {index}"
+        seconds = run_load(server.http_url, load, random.Random(seed)).seconds
+        runs.append(TimedRun(load.jobs(random.Random(seed)), seconds))
+    return runs[1:]  # The first round is a warm-up.
 
 
-def generate_seconds(model: Any, jobs: list[Job]) -> float:
-    width, length = max(len(job.prompt) for job in jobs), max(job.length for job in jobs)
-    ids = torch.tensor([[0] * (width - len(job.prompt)) + job.prompt for job in jobs], device="cuda")
-    options = {"attention_mask": ids != 0, "do_sample": False, "pad_token_id": 0, "eos_token_id": None}
-    model.generate(ids, max_new_tokens=min(2, length), **options)
+def time_generate(model: Any, jobs: list[Job]) -> TimedRun:
+    """All jobs go in one batch, padded to the longest prompt and the longest reply."""
+    prompt_length = max(len(job.prompt) for job in jobs)
+    reply_length = max(job.length for job in jobs)
+    padded_prompts = [[PAD_TOKEN_ID] * (prompt_length - len(job.prompt)) + job.prompt for job in jobs]
+    input_ids = torch.tensor(padded_prompts, device="cuda")
+    options = {
+        "attention_mask": input_ids != PAD_TOKEN_ID,
+        "do_sample": False,
+        "pad_token_id": PAD_TOKEN_ID,
+        "eos_token_id": None,
+    }
+    model.generate(input_ids, max_new_tokens=min(2, reply_length), **options)  # A warm-up.
     torch.cuda.synchronize()
-    began = time.perf_counter()
-    model.generate(ids, max_new_tokens=length, **options).cpu()
-    return time.perf_counter() - began
+    start_time = time.perf_counter()
+    model.generate(input_ids, max_new_tokens=reply_length, **options).cpu()
+    return TimedRun(jobs, time.perf_counter() - start_time)
 
 
 def random_model(config: dict[str, Any]) -> Any:
     # With cuDNN's attention, generate would build a new plan for every length.
     torch.backends.cuda.enable_cudnn_sdp(False)
     with torch.device("cuda"):
-        settings = transformers.AutoConfig.for_model(**config)
-        return transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16).eval()
+        model_config = transformers.AutoConfig.for_model(**config)
+        return transformers.AutoModelForCausalLM.from_config(model_config, dtype=torch.bfloat16).eval()
 
 
-def matmul_rate() -> float:
-    size, repeats = 8192, 20
+def matmul_flops_per_second() -> float:
+    size = 8192
+    num_repeats = 20
     left, right = torch.randn(2, size, size, device="cuda", dtype=torch.bfloat16)
-    (left @ right).sum().item()
-    began = time.perf_counter()
-    for _ in range(repeats):
+    (left @ right).sum().item()  # A warm-up.
+    start_time = time.perf_counter()
+    for _ in range(num_repeats):
         left @ right
     torch.cuda.synchronize()
-    return 2 * size**3 * repeats / (time.perf_counter() - began)
+    return 2 * size**3 * num_repeats / (time.perf_counter() - start_time)
 
 
-def prompt_operations(config: dict[str, Any], tokens: int) -> float:
+def prefill_flops(config: dict[str, Any], num_tokens: int) -> float:
     """The layers' matrices for every token, and the causal half of attention."""
-    queries, kv = (config[f"num_{kind}_heads"] * config["head_dim"] for kind in ("attention", "key_value"))
-    matrices = config["hidden_size"] * (2 * queries + 2 * kv + 3 * config["intermediate_size"])
-    return float(config["num_hidden_layers"] * (2 * matrices * tokens + 2 * queries * tokens**2))
+    query_size = config["num_attention_heads"] * config["head_dim"]
+    kv_size = config["num_key_value_heads"] * config["head_dim"]
+    num_layer_weights = config["hidden_size"] * (2 * query_size + 2 * kv_size + 3 * config["intermediate_size"])
+    matrix_flops = 2 * num_layer_weights * num_tokens
+    attention_flops = 2 * query_size * num_tokens**2
+    return float(config["num_hidden_layers"] * (matrix_flops + attention_flops))
 
 
-def _tokens(jobs: list[Job]) -> int:
-    return sum(job.length for job in jobs)
+def format_speed(*runs: TimedRun) -> str:
+    speeds = [sum(job.length for job in run.jobs) / run.seconds for run in runs]
+    return f"{median(speeds):,.0f} tokens/s"
+
+
+def format_prefill(matmul_rate: float, *runs: TimedRun) -> str:
+    seconds = median(run.seconds for run in runs)
+    share = prefill_flops(LLAMA_8B, NUM_LONG_PROMPT_TOKENS) / seconds / matmul_rate
+    return f"{1000 * seconds:.0f} ms, {share:.0%} of the matmul rate"
 
 
 def main() -> None:
-    with serving_shape(LLAMA_8B) as url:
-        streams, prompts = served_seconds(url, ONE_STREAM, 3), served_seconds(url, LONG_PROMPT, 7)
-    with serving_shape(QWEN3_06B) as url:
-        crowds = served_seconds(url, CROWD, 3)
-    rate, model, some = matmul_rate(), random_model(LLAMA_8B), crowds[0][0][:GENERATE_BATCH]
-    their_stream, their_prompt = (generate_seconds(model, runs[0][0]) for runs in (streams, prompts))
+    with serving_random_weights(LLAMA_8B) as server:
+        streams = time_server(server, ONE_STREAM, num_rounds=3)
+        prefills = time_server(server, LONG_PROMPT, num_rounds=7)
+    with serving_random_weights(QWEN3_06B) as server:
+        crowds = time_server(server, CROWD, num_rounds=3)
+
+    matmul_rate = matmul_flops_per_second()
+    model = random_model(LLAMA_8B)
+    baseline_stream = time_generate(model, streams[0].jobs)
+    baseline_prefill = time_generate(model, prefills[0].jobs)
     del model
-    their_crowd = generate_seconds(random_model(QWEN3_06B), some)
+    baseline_crowd = time_generate(random_model(QWEN3_06B), crowds[0].jobs[:GENERATE_BATCH_SIZE])
 
-    def speed(runs: list[tuple[list[Job], float]]) -> str:
-        return f"{median(_tokens(jobs) / seconds for jobs, seconds in runs):,.0f} tokens/s"
-
-    def share(seconds: float) -> str:
-        return f"{1000 * seconds:.0f} ms, {prompt_operations(LLAMA_8B, 4096) / seconds / rate:.0%} of the matmul rate"
-
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, bf16 matmul at {rate / 1e12:.0f} TFLOP/s\n")
-    print("| load | tokenbus | transformers |\n|---|---|---|")
-    print(f"| Llama-3.1-8B's shape, one stream | {speed(streams)} | {speed([(streams[0][0], their_stream)])} |")
-    print(f"| the same, a 4,096-token prompt | {share(median(each for _, each in prompts))} | {share(their_prompt)} |")
-    print(f"| Qwen3-0.6B's shape, 256 requests | {speed(crowds)} | {speed([(some, their_crowd)])} |")
+    device_name = torch.cuda.get_device_name()
+    print(f"{device_name}, torch {torch.__version__}, bf16 matmul at {matmul_rate / 1e12:.0f} TFLOP/s\n")
+    print_header("load", "tokenbus", "transformers")
+    print_row("Llama-3.1-8B's shape, one stream", format_speed(*streams), format_speed(baseline_stream))
+    print_row(
+        f"the same, a {NUM_LONG_PROMPT_TOKENS:,}-token prompt",
+        format_prefill(matmul_rate, *prefills),
+        format_prefill(matmul_rate, baseline_prefill),
+    )
+    print_row("Qwen3-0.6B's shape, 256 requests", format_speed(*crowds), format_speed(baseline_crowd))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The scheduler's core and some workers' cores in one process, with a clock on the scheduler's share."""
+"""The scheduler's core and some workers' cores in one process, with the scheduler's CPU time counted."""
 
 import itertools
 import time
@@ -13,49 +13,59 @@ from tokenbus_common.protocol.scheduling import Submit
 from tokenbus_common.protocol.steps import Step
 from tokenbus_scheduler.core import Scheduler
 
+FIRST_ATTEMPT = 1 << 61  # Attempt ids as large as a gateway's take as long to pack.
+
 
 class LocalBus:
     """What the scheduler sends to the gateway and the detokenizer is packed and then dropped."""
 
     def __init__(self, welcome: Welcome, workers: dict[str, Core]) -> None:
         self.scheduler = Scheduler(welcome, MemberInfo(role="scheduler", id=HUB, host="", pid=0))
-        self.seconds = 0.0  # of CPU in the scheduler: unpacking, its core, and packing
-        self.rows = 0  # of the steps that were answered
-        self._workers, self._attempts = workers, itertools.count(1 << 61)
-        self._for_workers: deque[tuple[str, bytes]] = deque()
-        roles: dict[str, Role] = {"gateway": "gateway", "detokenizer": "detokenizer"}
-        for name, role in (roles | dict.fromkeys(workers, "worker")).items():
-            self._send(name, Hello(protocol=PROTOCOL, role=role, host="", pid=0))
-        for name in roles:
-            self._send(name, Ready())
-        while self._for_workers:
-            self.turn()
+        self.cpu_seconds = 0.0  # The scheduler's: unpacking, its core, and packing.
+        self.num_rows = 0  # Of the steps that the workers have answered.
+        self._workers = workers
+        self._attempts = itertools.count(FIRST_ATTEMPT)
+        self._worker_inbox: deque[tuple[str, bytes]] = deque()
+
+        roles: tuple[Role, ...] = ("gateway", "detokenizer")
+        for role in roles:
+            self._send(role, Hello(protocol=PROTOCOL, role=role, host="", pid=0))
+            self._send(role, Ready())
+        for name in workers:
+            self._send(name, Hello(protocol=PROTOCOL, role="worker", host="", pid=0))
+        while self._worker_inbox:
+            self.deliver_next()
 
     def submit(self, prompt: list[int], sampling: SamplingParams) -> None:
         route = Route(request_id="0" * 24, attempt=next(self._attempts), gateway="gateway", detokenizer="detokenizer")
-        self._send(
-            "",
-            Submit(
-                route=route,
-                prompt_token_ids=prompt,
-                output_token_ids=[],
-                sampling=sampling,
-                stop_token_ids=[],
-                recovery_timeout=60,
-            ),
+        submit = Submit(
+            route=route,
+            prompt_token_ids=prompt,
+            output_token_ids=[],
+            sampling=sampling,
+            stop_token_ids=[],
+            recovery_timeout=60,
         )
+        self._send("tokenizer", submit)
 
-    def turn(self) -> None:
-        """The worker that has waited longest takes one message."""
-        name, packed = self._for_workers.popleft()
-        worker, message, now = self._workers[name], decode(packed), time.monotonic()
-        self.rows += len(message.sequence_ids) if isinstance(message, Step) else 0
-        for _, answer in [*worker.receive(HUB, message, now), *worker.tick(now)]:
+    def deliver_next(self) -> None:
+        """Deliver the oldest message for any worker, and pass the worker's answers to the scheduler."""
+        name, packed = self._worker_inbox.popleft()
+        worker = self._workers[name]
+        message = decode(packed)
+        if isinstance(message, Step):
+            self.num_rows += len(message.sequence_ids)
+        now = time.monotonic()
+        for _, answer in worker.receive(HUB, message, now) + worker.tick(now):
             self._send(name, answer)
 
     def _send(self, sender: str, message: Message) -> None:
-        packed, now, began = encode(message), time.monotonic(), time.thread_time()
-        mail = [*self.scheduler.receive(sender, decode(packed), now), *self.scheduler.tick(now)]
-        sent = [(receiver, encode(each)) for receiver, each in mail]
-        self.seconds += time.thread_time() - began
-        self._for_workers.extend(each for each in sent if each[0] in self._workers)
+        packed = encode(message)
+        now = time.monotonic()
+        start_time = time.thread_time()
+        outbox = self.scheduler.receive(sender, decode(packed), now) + self.scheduler.tick(now)
+        packed_outbox = [(receiver, encode(outgoing)) for receiver, outgoing in outbox]
+        self.cpu_seconds += time.thread_time() - start_time
+        for receiver, outgoing_bytes in packed_outbox:
+            if receiver in self._workers:
+                self._worker_inbox.append((receiver, outgoing_bytes))

@@ -9,13 +9,14 @@ import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import psutil
 
-from benchmarks.light_server import light_server
+from benchmarks.light_server import light_server, service_processes
 from benchmarks.local_bus import LocalBus
+from benchmarks.server import Server
+from benchmarks.table import print_header, print_row
 from tokenbus import Client
 from tokenbus_cli.bench.load import Load
 from tokenbus_cli.bench.run import run_load
@@ -33,9 +34,11 @@ from tokenbus_common.settings import (
     WorkerSettings,
 )
 
-PARTS, REQUESTS = 5, 20_000  # in each part
-LOAD = Load(REQUESTS // 4, 128, (16, 64), (2, 12))
-TINY = {
+NUM_ROUNDS = 5
+NUM_REQUESTS_PER_ROUND = 20_000
+CONCURRENCY = 128
+LOAD = Load(requests=NUM_REQUESTS_PER_ROUND // 4, concurrency=CONCURRENCY, prompt_tokens=(16, 64), reply_tokens=(2, 12))
+TINY_CONFIG = {
     "model_type": "llama",
     "vocab_size": 320,
     "hidden_size": 32,
@@ -46,7 +49,7 @@ TINY = {
     "max_position_embeddings": 256,
     "eos_token_id": 319,
 }
-STYLES: list[dict[str, object]] = [
+SAMPLING_VARIANTS: list[dict[str, object]] = [
     {"temperature": 0},
     {"top_p": 0.9},
     {"repetition_penalty": 1.2, "logit_bias": {5: 2}},
@@ -54,52 +57,65 @@ STYLES: list[dict[str, object]] = [
 ]
 
 
-def watch(processes: dict[str, psutil.Process], serve_part: Callable[[], None]) -> None:
-    print(f"| requests | {', MiB | '.join(processes)}, MiB |\n{'|---' * (1 + len(processes))}|")
-    for part in range(1, PARTS + 1):
-        serve_part()
-        sizes = " | ".join(f"{process.memory_info().rss / 2**20:.1f}" for process in processes.values())
-        print(f"| {part * REQUESTS:,} | {sizes} |", flush=True)
+def print_memory_after_each_round(processes: dict[str, psutil.Process], serve_round: Callable[[], None]) -> None:
+    print_header("requests", *(f"{name}, MiB" for name in processes))
+    for num_rounds in range(1, NUM_ROUNDS + 1):
+        serve_round()
+        sizes = [f"{process.memory_info().rss / 2**20:.1f}" for process in processes.values()]
+        print_row(f"{num_rounds * NUM_REQUESTS_PER_ROUND:,}", *sizes)
+
+
+def abandon_streams(server: Server) -> None:
+    """Open LOAD's number of SDK streams, and leave each after its first token."""
+    batch = replace(LOAD, requests=100)
+    with Client(server.sdk_url) as client:
+        for _ in range(LOAD.requests // batch.requests):
+            streams = [client.stream(job.prompt, max_tokens=1000) for job in batch.jobs(random.Random())]
+            for stream in streams:
+                with stream:
+                    next(stream)
 
 
 def services() -> None:
-    """A quarter each of HTTP completions, HTTP chats, SDK requests, and SDK streams that are left after a token."""
+    """A quarter each of HTTP completions, HTTP chats, SDK requests, and SDK streams that are abandoned."""
 
-    def serve_part() -> None:
-        run_load(server.http, LOAD)
-        run_load(server.http, LOAD, wording=Wording("chat", fields={"stop": ["no such text"]}))
-        run_load(server.sdk, LOAD, wording=Wording("text"))
-        with Client(server.sdk) as client:
-            for _ in range(LOAD.requests // 100):
-                jobs = replace(LOAD, requests=100).jobs(random.Random())
-                for stream in [client.stream(job.prompt, max_tokens=1000) for job in jobs]:
-                    with stream:
-                        next(stream)
+    def serve_round() -> None:
+        run_load(server.http_url, LOAD)
+        run_load(server.http_url, LOAD, wording=Wording("chat", fields={"stop": ["no such text"]}))
+        run_load(server.sdk_url, LOAD, wording=Wording("text"))
+        abandon_streams(server)
 
     with light_server() as server:
-        watch({role: process for role, process in server.processes.items() if role != "worker"}, serve_part)
+        processes = service_processes(server)
+        processes["supervisor"] = psutil.Process(server.pid)
+        print_memory_after_each_round(processes, serve_round)
 
 
 def worker() -> None:
     """The scheduler's core is in the same process, so its memory counts too."""
     from tokenbus_worker.core import Worker  # torch takes seconds to import
 
-    def serve_part(bus: LocalBus) -> None:
-        for job in replace(LOAD, requests=REQUESTS, token_ids=(0, 300)).jobs(rng):
-            fields = {"max_tokens": job.length, "seed": rng.getrandbits(63), **rng.choice(STYLES)}
+    rng = random.Random(0)
+    load = replace(LOAD, requests=NUM_REQUESTS_PER_ROUND, token_ids=(0, 300))
+
+    def serve_round() -> None:
+        for job in load.jobs(rng):
+            fields = {"max_tokens": job.length, "seed": rng.getrandbits(63), **rng.choice(SAMPLING_VARIANTS)}
             bus.submit(job.prompt, SamplingParams.model_validate(fields))
-            while len(bus.scheduler.sequences) > 128:
-                bus.turn()
+            while len(bus.scheduler.sequences) > CONCURRENCY:
+                bus.deliver_next()
 
     configure_logging("worker", ProcessSettings(log_level="error"))
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(TINY))
-        card = ModelFiles(folder, None).model_info("tiny", ModelSettings(load_format="random"))
+        Path(folder, "config.json").write_text(json.dumps(TINY_CONFIG))
+        model_info = ModelFiles(folder, None).model_info("tiny", ModelSettings(load_format="random"))
         core = Worker(ModelSource(), WorkerSettings(device="cpu", threads=1, kv_cache_tokens=16384), RankSettings())
-        bus, rng = LocalBus(Welcome(model=card, settings=SharedSettings()), {"worker": core}), random.Random(0)
-        watch({"worker": psutil.Process()}, partial(serve_part, bus))
+        bus = LocalBus(Welcome(model=model_info, settings=SharedSettings()), {"worker": core})
+        print_memory_after_each_round({"worker": psutil.Process()}, serve_round)
 
+
+PARTS = {"services": services, "worker": worker}
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("services", "worker"):
-        {"services": services, "worker": worker}[name]()
+    for part in sys.argv[1:] or PARTS:
+        PARTS[part]()

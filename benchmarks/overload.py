@@ -4,63 +4,86 @@ python -m benchmarks.overload [SECONDS]
 """
 
 import asyncio
-import itertools
 import random
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterator
 
 import aiohttp
 import psutil
 
-from benchmarks.server import MODEL, serving
+from benchmarks.server import MODEL, Server, serving
 from tokenbus_cli.bench.load import Job, Load
 from tokenbus_cli.bench.run import run_load
 
-LOAD = Load(32, 16, (16, 48), (16, 48))
-FLAGS = "--max-concurrent-requests 64 --kv-cache-tokens 2048"  # the run that measures capacity touches all of it
+LOAD = Load(requests=32, concurrency=16, prompt_tokens=(16, 48), reply_tokens=(16, 48))
+# The KV cache is small enough that the run which measures capacity touches every page.
+FLAGS = "--max-concurrent-requests 64 --kv-cache-tokens 2048"
+OVERLOAD_FACTOR = 10
+STALL_PROBABILITY = 0.1
 STALL_SECONDS = 30
+NUM_MEMORY_REPORTS = 6
 
 
-async def ask(http: aiohttp.ClientSession, job: Job, stalls: bool) -> str:
+async def send_request(http: aiohttp.ClientSession, job: Job, stalls: bool) -> str:
+    """Returns the outcome."""
     body = {
         "prompt": job.prompt,
         "max_tokens": job.length,
         "ignore_eos": True,
         "stream": True,
-        "logprobs": 20 if stalls else None,
+        "logprobs": 20 if stalls else None,  # A large reply, so that the server has to hold some of it.
     }
     try:
         async with http.post("/v1/completions", json=body) as response:
             if response.status != 200:
                 return f"refused with {response.status}"
-            await asyncio.sleep(STALL_SECONDS * stalls)
+            if stalls:
+                await asyncio.sleep(STALL_SECONDS)
             reply = await response.read()
     except (aiohttp.ClientError, TimeoutError) as error:
         return f"lost ({type(error).__name__})"
     return "answered" if b'"finish_reason":"length"' in reply else "cut short"
 
 
-async def offer(url: str, server: psutil.Process, rate: float, seconds: float) -> None:
-    rng, tasks, began, reported = random.Random(0), list[asyncio.Task[str]](), time.monotonic(), 0.0
-    jobs = (job for _ in itertools.count() for job in LOAD.jobs(rng))
-    async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0), read_bufsize=1024) as http:
-        while (elapsed := time.monotonic() - began) < seconds:
-            while len(tasks) < rate * elapsed:
-                tasks.append(asyncio.create_task(ask(http, next(jobs), stalls=rng.random() < 0.1)))
-            if elapsed >= reported:
-                sizes = {each.cmdline()[-1]: each.memory_info().rss >> 20 for each in server.children()}
-                print(f"{elapsed:4.0f} s, MiB:", sizes, flush=True)
-                reported += seconds / 6.01
+def endless_jobs(rng: random.Random) -> Iterator[Job]:
+    while True:
+        yield from LOAD.jobs(rng)
+
+
+def print_memory(server: Server, elapsed: float) -> None:
+    children = psutil.Process(server.pid).children()
+    mebibytes = {child.cmdline()[-1]: child.memory_info().rss >> 20 for child in children}
+    print(f"{elapsed:4.0f} s, MiB:", mebibytes, flush=True)
+
+
+async def overload(server: Server, requests_per_second: float, seconds: float) -> None:
+    rng = random.Random(0)
+    jobs = endless_jobs(rng)
+    tasks: list[asyncio.Task[str]] = []
+    next_report_time = 0.0
+    start_time = time.monotonic()
+    connector = aiohttp.TCPConnector(limit=0)
+    async with aiohttp.ClientSession(server.http_url, connector=connector, read_bufsize=1024) as http:
+        while (elapsed := time.monotonic() - start_time) < seconds:
+            while len(tasks) < requests_per_second * elapsed:
+                request = send_request(http, next(jobs), stalls=rng.random() < STALL_PROBABILITY)
+                tasks.append(asyncio.create_task(request))
+            if elapsed >= next_report_time:
+                print_memory(server, elapsed)
+                next_report_time += seconds / NUM_MEMORY_REPORTS
             await asyncio.sleep(0.02)
-        print(dict(Counter(await asyncio.gather(*tasks))))
+        print_memory(server, elapsed)
+        outcomes = Counter(await asyncio.gather(*tasks))
+    print(dict(outcomes))
 
 
 def main(seconds: str = "120") -> None:
-    with serving(MODEL, FLAGS) as (url, pid):
-        capacity = run_load(url, LOAD, random.Random(1)).requests_per_second
+    with serving(MODEL, FLAGS) as server:
+        capacity = run_load(server.http_url, LOAD, random.Random(1)).requests_per_second
         print(f"it serves {capacity:.1f} requests/s")
-        asyncio.run(offer(url, psutil.Process(pid), 10 * capacity, float(seconds)))
+        asyncio.run(overload(server, OVERLOAD_FACTOR * capacity, float(seconds)))
 
 
 if __name__ == "__main__":

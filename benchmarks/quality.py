@@ -1,6 +1,6 @@
-"""What each quantization costs in perplexity: python -m benchmarks.quality [MODEL]
+"""What each quantization costs in perplexity, on the start of three chapters of Python's language reference.
 
-The text is the start of three chapters of Python's language reference, which comes with Python.
+python -m benchmarks.quality [MODEL]
 """
 
 import math
@@ -8,30 +8,34 @@ import sys
 from pydoc_data.topics import topics
 from statistics import mean
 
-import httpx
-
 from benchmarks.server import MODEL, serving
+from benchmarks.table import print_header, print_row
 
-CHAPTERS, TOKENS = ["execmodel", "objects", "compound"], 1000
-VARIANTS = ["", "--quantize int8", "--quantize int4", "--kv-cache-dtype int8", "--kv-cache-dtype fp8"]
+CHAPTERS = ["execmodel", "objects", "compound"]
+NUM_TOKENS_PER_CHAPTER = 1000
+QUANTIZATION_FLAGS = ["--quantize int8", "--quantize int4", "--kv-cache-dtype int8", "--kv-cache-dtype fp8"]
 
 
-def logprobs(model: str, flags: str) -> list[float]:
-    scores = []
-    with serving(model, flags) as (url, _), httpx.Client(base_url=url, timeout=600, trust_env=False) as http:
+def prompt_logprobs(model: str, flags: str = "") -> list[float]:
+    logprobs = []
+    with serving(model, flags) as server, server.http_client() as http:
         for chapter in CHAPTERS:
-            prompt = http.post("/tokenize", json={"prompt": topics[chapter]}).json()["tokens"][:TOKENS]
-            reply = http.post("/v1/completions", json={"prompt": prompt, "echo": True, "logprobs": 0, "max_tokens": 0})
-            scores += reply.raise_for_status().json()["choices"][0]["logprobs"]["token_logprobs"][1:]
-    return scores
+            token_ids = http.post("/tokenize", json={"prompt": topics[chapter]}).json()["tokens"]
+            body = {"prompt": token_ids[:NUM_TOKENS_PER_CHAPTER], "echo": True, "logprobs": 0, "max_tokens": 0}
+            (choice,) = http.post("/v1/completions", json=body).raise_for_status().json()["choices"]
+            logprobs += choice["logprobs"]["token_logprobs"][1:]  # The first token has none.
+    return logprobs
 
 
 def main(model: str = MODEL) -> None:
-    print("| flags | perplexity, as a ratio | mean change of a log-probability |\n|---|---|---|")
-    plain = logprobs(model, VARIANTS[0])
-    for flags in VARIANTS[1:]:
-        changes = [before - after for before, after in zip(plain, logprobs(model, flags), strict=True)]
-        print(f"| `{flags}` | {math.exp(mean(changes)):.3f} | {mean(map(abs, changes)):.3f} |", flush=True)
+    print_header("flags", "perplexity, as a ratio", "mean change of a log-probability")
+    baseline = prompt_logprobs(model)
+    for flags in QUANTIZATION_FLAGS:
+        quantized = prompt_logprobs(model, flags)
+        losses = [before - after for before, after in zip(baseline, quantized, strict=True)]
+        perplexity_ratio = math.exp(mean(losses))
+        mean_change = mean(map(abs, losses))
+        print_row(f"`{flags}`", f"{perplexity_ratio:.3f}", f"{mean_change:.3f}")
 
 
 if __name__ == "__main__":

@@ -9,16 +9,18 @@ import statistics
 import sys
 from dataclasses import dataclass
 
+from benchmarks.fake_worker import CAPACITY, TOKEN_IDS, FakeWorker
 from benchmarks.local_bus import LocalBus
-from benchmarks.stand_in import CAPACITY, TOKEN_IDS, StandIn
+from benchmarks.table import print_header, print_row
 from tokenbus_common.logs import configure_logging
 from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.protocol.control import Welcome
 from tokenbus_common.protocol.request import SamplingParams
 from tokenbus_common.settings import ProcessSettings, SharedSettings
+from tokenbus_scheduler.block_hash import BLOCK_HASH_BYTES
 from tokenbus_scheduler.kv_cache.block_pool import BlockPool
 
-CARD = ModelInfo(
+MODEL_INFO = ModelInfo(
     name="none",
     source="none",
     commit=None,
@@ -30,77 +32,87 @@ CARD = ModelInfo(
     max_input_tokens=8191,
     max_total_tokens=8192,
 )
-LENGTHS = 100, 1024  # of prompts and of replies
-ROUNDS, STEPS = 15, 128
+MIN_LENGTH = 100  # Of a prompt, and of a reply.
+MAX_LENGTH = 1024
+NUM_CORPUS_TOKENS = 1 << 18
+NUM_ROUNDS = 15
+NUM_STEPS_PER_ROUND = 128
+NUM_WARMUP_STEPS_PER_GROUP = 40
 
 
 @dataclass(frozen=True)
 class Case:
-    groups: int = 1
-    queue: int = 1000  # below zero, that many seats are empty
-    blocks: int = CAPACITY.num_blocks
-    common_prefix: int = 0
+    num_groups: int = 1
+    num_waiting: int = 1000  # A negative number leaves that many slots free.
+    num_blocks: int = CAPACITY.num_blocks
+    num_prefix_tokens: int = 0  # That all prompts share.
 
 
 CASES = {
     "1 group": Case(),
-    "8 groups": Case(groups=8),
-    "64 groups": Case(groups=64),
-    "10x queue": Case(queue=10_000),
-    "10x cache": Case(blocks=10 * CAPACITY.num_blocks),
-    "64 groups, no queue": Case(groups=64, queue=-1024),
-    "64 groups, no queue, common prefix": Case(groups=64, queue=-1024, common_prefix=2048),
-    "64 groups, short of blocks": Case(groups=64, blocks=10_000),
+    "8 groups": Case(num_groups=8),
+    "64 groups": Case(num_groups=64),
+    "10x queue": Case(num_waiting=10_000),
+    "10x cache": Case(num_blocks=10 * CAPACITY.num_blocks),
+    "64 groups, no queue": Case(num_groups=64, num_waiting=-1024),
+    "64 groups, no queue, common prefix": Case(num_groups=64, num_waiting=-1024, num_prefix_tokens=2048),
+    "64 groups, short of blocks": Case(num_groups=64, num_blocks=10_000),
 }
 
 
 class Trial:
-    """Requests arrive as others end, and every cache is full, so that each block that is taken evicts another."""
+    """Requests arrive as others end, and every cache is full, so each block that is allocated evicts another."""
 
     def __init__(self, case: Case) -> None:
-        capacity = CAPACITY.model_copy(update={"num_blocks": case.blocks})
-        workers = [f"worker-{number}" for number in range(case.groups)]
-        welcome = Welcome(model=CARD, settings=SharedSettings())
-        self._bus = LocalBus(welcome, {name: StandIn(name, capacity) for name in workers})
-        self._rng, self._open = random.Random(0), case.groups * capacity.max_batch_size + case.queue
-        self._text = self._rng.choices(TOKEN_IDS, k=1 << 18)
-        self._prefix = self._text[: case.common_prefix]
+        capacity = CAPACITY.model_copy(update={"num_blocks": case.num_blocks})
+        names = [f"worker-{number}" for number in range(case.num_groups)]
+        welcome = Welcome(model=MODEL_INFO, settings=SharedSettings())
+        self._bus = LocalBus(welcome, {name: FakeWorker(name, capacity) for name in names})
+        self._rng = random.Random(0)
+        self._corpus = self._rng.choices(TOKEN_IDS, k=NUM_CORPUS_TOKENS)
+        self._prefix = self._corpus[: case.num_prefix_tokens]
+        num_slots = case.num_groups * capacity.max_batch_size
+        self._num_open = num_slots + case.num_waiting
+
         for group in self._bus.scheduler.membership.groups.values():
-            self._fill(group.pool)
-        for _ in range(
-            case.groups * capacity.max_batch_size
-        ):  # as if met in mid-reply, so that they end at an even rate
-            self._submit(self._rng.randint(1, self._rng.randint(*LENGTHS)))
-        self.run(40 * case.groups)
+            self._fill_cache(group.pool)
+        # The first requests get only a part of a reply, so that they end at an even rate.
+        for _ in range(num_slots):
+            self._submit(max_tokens=self._rng.randint(1, self._random_length()))
+        self.run(NUM_WARMUP_STEPS_PER_GROUP * case.num_groups)
 
-    def run(self, steps: int) -> float:
-        """The scheduler's seconds for each 256 rows."""
+    def run(self, num_steps: int) -> float:
+        """Returns the scheduler's CPU seconds for each 256 rows."""
         bus = self._bus
-        bus.seconds, bus.rows = 0, 0
-        for _ in range(steps):
-            while len(bus.scheduler.sequences) < self._open:
-                self._submit(self._rng.randint(*LENGTHS))
-            bus.turn()
-        return bus.seconds / bus.rows * CAPACITY.max_batch_size
+        bus.cpu_seconds = 0
+        bus.num_rows = 0
+        for _ in range(num_steps):
+            while len(bus.scheduler.sequences) < self._num_open:
+                self._submit(max_tokens=self._random_length())
+            bus.deliver_next()
+        return bus.cpu_seconds / bus.num_rows * CAPACITY.max_batch_size
 
-    def _fill(self, pool: BlockPool) -> None:
+    def _fill_cache(self, pool: BlockPool) -> None:
         for _ in range(pool.num_blocks):
-            pool.store(self._rng.randbytes(20))
+            pool.store(self._rng.randbytes(BLOCK_HASH_BYTES))
 
-    def _submit(self, reply: int) -> None:
-        start = self._rng.randrange(len(self._text) - LENGTHS[1])
-        prompt = self._prefix + self._text[start : start + self._rng.randint(*LENGTHS)]
-        self._bus.submit(prompt, SamplingParams(max_tokens=reply))
+    def _random_length(self) -> int:
+        return self._rng.randint(MIN_LENGTH, MAX_LENGTH)
+
+    def _submit(self, max_tokens: int) -> None:
+        start = self._rng.randrange(NUM_CORPUS_TOKENS - MAX_LENGTH)
+        prompt = self._prefix + self._corpus[start : start + self._random_length()]
+        self._bus.submit(prompt, SamplingParams(max_tokens=max_tokens))
 
 
 def main(*names: str) -> None:
     configure_logging("scheduler", ProcessSettings(log_level="error"))
-    gc.freeze()  # as the shell does
-    print("| case | median, ms | fastest and slowest round |\n|---|---|---|")
+    gc.freeze()  # As the scheduler's process does.
+    print_header("case", "median, ms", "fastest and slowest round")
     for name in names or CASES:
         trial = Trial(CASES[name])
-        rounds = [1000 * trial.run(STEPS) for _ in range(ROUNDS)]
-        print(f"| {name} | {statistics.median(rounds):.2f} | {min(rounds):.2f}, {max(rounds):.2f} |", flush=True)
+        rounds_ms = [1000 * trial.run(NUM_STEPS_PER_ROUND) for _ in range(NUM_ROUNDS)]
+        print_row(name, f"{statistics.median(rounds_ms):.2f}", f"{min(rounds_ms):.2f}, {max(rounds_ms):.2f}")
         del trial
         gc.collect()
 

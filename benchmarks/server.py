@@ -1,4 +1,4 @@
-"""A `tokenbus serve` of a benchmark's own."""
+"""Starts and stops a `tokenbus serve` for a benchmark."""
 
 import socket
 import subprocess
@@ -6,28 +6,50 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
 import httpx
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HOST = "127.0.0.1"
+REQUEST_TIMEOUT_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Server:
+    http_url: str
+    sdk_url: str
+    pid: int  # The supervisor's.
+
+    def http_client(self) -> httpx.Client:
+        return httpx.Client(base_url=self.http_url, timeout=REQUEST_TIMEOUT_SECONDS, trust_env=False)
 
 
 @contextmanager
-def serving(model: str, flags: str = "") -> Iterator[tuple[str, int]]:
-    """Its URL and its pid, once it is healthy."""
-    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
-        port, zmq_port = one.getsockname()[1], other.getsockname()[1]
-    flags, url = f"{flags} --log-level error --port {port} --zmq-port {zmq_port}", f"http://127.0.0.1:{port}"
+def serving(model: str, flags: str = "") -> Iterator[Server]:
+    """Yields once the server is healthy."""
+    http_port, sdk_port = _two_free_ports()
+    flags += f" --log-level error --port {http_port} --zmq-port {sdk_port}"
     command = [sys.executable, "-m", "tokenbus_cli", "serve", model, *flags.split()]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server, httpx.Client(trust_env=False) as http:
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         try:
-            while server.poll() is None:
-                with suppress(httpx.TransportError):
-                    if http.get(f"{url}/health").is_success:
-                        break
-                time.sleep(0.1)
-            else:
-                sys.exit("the server did not start")
-            yield url, server.pid
+            server = Server(f"http://{HOST}:{http_port}", f"tcp://{HOST}:{sdk_port}", process.pid)
+            _wait_until_healthy(server, process)
+            yield server
         finally:
-            server.terminate()
+            process.terminate()
+
+
+def _two_free_ports() -> tuple[int, int]:
+    with socket.create_server((HOST, 0)) as first, socket.create_server((HOST, 0)) as second:
+        return first.getsockname()[1], second.getsockname()[1]
+
+
+def _wait_until_healthy(server: Server, process: subprocess.Popen[bytes]) -> None:
+    with server.http_client() as http:
+        while process.poll() is None:
+            with suppress(httpx.TransportError):
+                if http.get("/health").is_success:
+                    return
+            time.sleep(0.1)
+    sys.exit("the server did not start")

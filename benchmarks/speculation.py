@@ -1,49 +1,58 @@
-"""What speculation gains and costs for one stream: python -m benchmarks.speculation [MODEL [FLAGS]]
+"""What speculative decoding gains and costs for one stream.
 
 Two servers, one of which drafts, take turns on the same requests. Prompts are cached, so this times the replies.
+
+python -m benchmarks.speculation [MODEL [FLAGS]]
 """
 
 import sys
 import time
 from pydoc_data.topics import topics
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
-import httpx
+from benchmarks.server import MODEL, Server, serving
+from benchmarks.table import print_header, print_row
 
-from benchmarks.server import MODEL, serving
-
-ROUNDS = 15
+NUM_ROUNDS = 15
 TEXT = " ".join(topics["objects"].split()[5:150])
 EDITED = TEXT.replace("object", "thing").replace("Object", "Thing")
+EDITED_START = EDITED[:160].rpartition(" ")[0]  # Whole words, from which the model goes on copying.
 TASKS: dict[str, dict[str, Any]] = {
     "copying a text, with a word replaced": {
-        "prompt": f"{TEXT}\n\nThe same, with 'thing' for 'object':\n\n{EDITED[:160].rpartition(' ')[0]}",
+        "prompt": f"{TEXT}\n\nThe same, with 'thing' for 'object':\n\n{EDITED_START}",
         "temperature": 0,
     },
     "a story, at temperature 1": {"prompt": "Once upon a time, in a village by the sea,", "temperature": 1},
 }
 
 
-def timed(url: str, fields: dict[str, Any], seed: int) -> tuple[float, str]:
+class TimedReply(NamedTuple):
+    text: str
+    seconds: float
+
+
+def complete(server: Server, fields: dict[str, Any], seed: int) -> TimedReply:
     body = {**fields, "seed": seed, "max_tokens": 128, "ignore_eos": True}
-    with httpx.Client(timeout=600, trust_env=False) as http:
-        began = time.perf_counter()
-        reply = http.post(f"{url}/v1/completions", json=body).raise_for_status()
-        return time.perf_counter() - began, reply.json()["choices"][0]["text"]
+    with server.http_client() as http:
+        start_time = time.perf_counter()
+        response = http.post("/v1/completions", json=body).raise_for_status()
+        seconds = time.perf_counter() - start_time
+    return TimedReply(response.json()["choices"][0]["text"], seconds)
 
 
 def main(model: str = MODEL, flags: str = "--speculate 4") -> None:
-    print("| task | speed, as a ratio |\n|---|---|")
-    with serving(model) as (plain, _), serving(model, flags) as (drafting, _):
+    print_header("task", "speed, as a ratio")
+    with serving(model) as plain_server, serving(model, flags) as speculating_server:
         for name, fields in TASKS.items():
-            ratios = []
-            for seed in range(1 + ROUNDS):
-                (slow, expected), (fast, text) = (timed(url, fields, seed) for url in (plain, drafting))
-                if text != expected:
-                    sys.exit(f"the texts differ:\n{expected!r}\n{text!r}")
-                ratios.append(slow / fast)
-            print(f"| {name} | {median(ratios[1:]):.2f} |", flush=True)
+            speedups = []
+            for seed in range(1 + NUM_ROUNDS):  # The first round is a warm-up.
+                plain = complete(plain_server, fields, seed)
+                speculated = complete(speculating_server, fields, seed)
+                if speculated.text != plain.text:
+                    sys.exit(f"the texts differ:\n{plain.text!r}\n{speculated.text!r}")
+                speedups.append(plain.seconds / speculated.seconds)
+            print_row(name, f"{median(speedups[1:]):.2f}")
 
 
 if __name__ == "__main__":

@@ -7,48 +7,66 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
 import httpx
 import psutil
 
-from benchmarks.server import MODEL, serving
+from benchmarks.server import MODEL, Server, serving
+from benchmarks.table import print_row
 
 IDLE_SECONDS = 20
+REQUEST = {"prompt": "Once upon a time", "max_tokens": 100, "ignore_eos": True, "stream": True}
+NUM_TOKENS_BEFORE_KILL = 50
 
 
-def longest_pause(http: httpx.Client, role: str, expected_workers: int) -> float:
-    """Of one stream, whose member of that role is killed after 50 tokens."""
+def members(http: httpx.Client, role: str) -> list[dict[str, Any]]:
+    return [member for member in http.get("/status").json()["members"] if member["role"] == role]
 
-    def members(wanted: Callable[[Any], bool]) -> list[int]:
-        return [member["pid"] for member in http.get("/status").json()["members"] if wanted(member)]
 
-    while len(members(lambda member: member["role"] == "worker")) < expected_workers:
-        time.sleep(0.1)
-    body, arrivals = {"prompt": "Once upon a time", "max_tokens": 100, "ignore_eos": True, "stream": True}, []
-    with http.stream("POST", "/v1/completions", json=body) as response:
-        for _ in filter(None, response.iter_lines()):
-            arrivals.append(time.perf_counter())
-            if len(arrivals) == 50:
-                os.kill(members(lambda member: member["role"] == role and member["running"])[0], signal.SIGKILL)
-    return max(later - earlier for earlier, later in pairwise(arrivals))
+def longest_pause(server: Server, role: str, num_workers: int) -> float:
+    """The longest gap, in seconds, in one stream whose member of this role is killed halfway."""
+    arrival_times = []
+    with server.http_client() as http:
+        while len(members(http, "worker")) < num_workers:
+            time.sleep(0.1)
+        with http.stream("POST", "/v1/completions", json=REQUEST) as response:
+            for _ in filter(None, response.iter_lines()):
+                arrival_times.append(time.perf_counter())
+                if len(arrival_times) == NUM_TOKENS_BEFORE_KILL:
+                    victim = next(member for member in members(http, role) if member["running"])
+                    os.kill(victim["pid"], signal.SIGKILL)
+    return max(later - earlier for earlier, later in pairwise(arrival_times))
+
+
+def cpu_seconds(processes: list[psutil.Process]) -> float:
+    cpu_times = [process.cpu_times() for process in processes]
+    return sum(times.user + times.system for times in cpu_times)
+
+
+def print_idle_costs(server: Server) -> None:
+    supervisor = psutil.Process(server.pid)
+    processes = [supervisor, *supervisor.children()]
+    pss_bytes = sum(process.memory_full_info().pss for process in processes)
+    print_row("memory then (PSS)", f"{pss_bytes / 2**30:.2f} GiB")
+    cpu_seconds_before = cpu_seconds(processes)
+    time.sleep(IDLE_SECONDS)
+    cpu_share = (cpu_seconds(processes) - cpu_seconds_before) / IDLE_SECONDS
+    print_row("idle", f"{cpu_share:.1%} of a core")
 
 
 def main(model: str = MODEL) -> None:
-    began = time.perf_counter()
-    with serving(model) as (url, pid), httpx.Client(base_url=url, timeout=120, trust_env=False) as http:
-        print(f"| ready after | {time.perf_counter() - began:.1f} s |")
-        family = [psutil.Process(pid), *psutil.Process(pid).children()]
-        print(f"| memory then (PSS) | {sum(each.memory_full_info().pss for each in family) / 2**30:.2f} GiB |")
-        before = sum(sum(each.cpu_times()[:2]) for each in family)
-        time.sleep(IDLE_SECONDS)
-        print(f"| idle | {(sum(sum(each.cpu_times()[:2]) for each in family) - before) / IDLE_SECONDS:.1%} of a core |")
+    start_time = time.perf_counter()
+    with serving(model) as server:
+        print_row("ready after", f"{time.perf_counter() - start_time:.1f} s")
+        print_idle_costs(server)
         for role in ("worker", "scheduler", "detokenizer"):
-            print(f"| pause after killing the only {role} | {longest_pause(http, role, 1):.2f} s |")
-    with serving(model, "--workers 2") as (url, _), httpx.Client(base_url=url, timeout=120, trust_env=False) as http:
-        print(f"| pause after killing one of two workers | {longest_pause(http, 'worker', 2):.2f} s |")
+            pause = longest_pause(server, role, num_workers=1)
+            print_row(f"pause after killing the only {role}", f"{pause:.2f} s")
+    with serving(model, "--workers 2") as server:
+        pause = longest_pause(server, "worker", num_workers=2)
+        print_row("pause after killing one of two workers", f"{pause:.2f} s")
 
 
 if __name__ == "__main__":
