@@ -1,6 +1,7 @@
 """Prefix caching for one group: which cached blocks a sequence starts from, and which of its own others may reuse."""
 
 from bisect import bisect_left
+from collections.abc import Container
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -23,6 +24,8 @@ class PrefixCache:
     def __init__(self, capacity: Capacity) -> None:
         self.tiers = TieredBlockPool(capacity)
         self.pool = self.tiers.device
+        # Without offload, a lookup is quicker in the device's pool alone.
+        self._cached: Container[BlockHash] = self.tiers if capacity.num_host_blocks else self.pool
         self.state_cache = StateCache(capacity.num_state_slots) if capacity.num_state_slots else None
 
     def estimate_cost(self, sequence: Sequence) -> PrefillCost:
@@ -32,10 +35,12 @@ class PrefixCache:
         prefix is rare, and only understates the cost.
         """
         block_hashes = self._reusable_hashes(sequence)
-        num_cached = bisect_left(block_hashes, True, key=lambda block_hash: block_hash not in self.tiers)
+        seq_len = len(sequence.token_ids)
+        if not block_hashes or block_hashes[0] not in self._cached:
+            return PrefillCost(num_blocks_for(seq_len), seq_len)
+        num_cached = bisect_left(block_hashes, True, key=lambda block_hash: block_hash not in self._cached)
         hits = self._resumable_prefix(block_hashes[:num_cached])
         num_shared = bisect_left(hits, True, key=lambda block_hash: not self.pool.is_in_use(block_hash))
-        seq_len = len(sequence.token_ids)
         return PrefillCost(num_blocks_for(seq_len) - num_shared, seq_len - len(hits) * BLOCK_SIZE)
 
     def admit(self, sequence: Sequence) -> bool:
@@ -43,7 +48,7 @@ class PrefixCache:
 
         Returns False, with nothing allocated, if blocks are short or the next step takes a snapshot worth waiting for.
         """
-        cached = list(takewhile(self.tiers.__contains__, self._reusable_hashes(sequence)))
+        cached = list(takewhile(self._cached.__contains__, self._reusable_hashes(sequence)))
         hits = self._resumable_prefix(cached)
         num_blocks = num_blocks_for(len(sequence.token_ids))
         num_shared = sum(map(self.pool.is_in_use, hits))

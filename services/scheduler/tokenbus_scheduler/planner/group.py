@@ -173,18 +173,23 @@ class GroupScheduler:
         return step.to_message(next(self._step_numbers), removed_ids, self.cache)
 
     def _schedule_running(self, step: ScheduledStep) -> None:
+        # The loop runs for every row, so it reads and counts through locals.
+        token_budget = step.token_budget
         append_sequence_id = step.sequence_ids.append
         append_num_tokens = step.num_scheduled_tokens.append
         for sequence in self._running_in_order():
-            if not step.token_budget:
+            if not token_budget:
                 break
             if sequence.num_computed_tokens < sequence.fast_schedule_until:
                 sequence.num_computed_tokens += 1
-                step.token_budget -= 1
+                token_budget -= 1
                 append_sequence_id(sequence.id)
                 append_num_tokens(1)
             elif sequence.id in self.running:  # An earlier sequence may have preempted this one.
+                step.token_budget = token_budget
                 self._schedule_sequence(sequence, step)
+                token_budget = step.token_budget
+        step.token_budget = token_budget
 
     def _running_in_order(self) -> list[Sequence]:
         """Decodes before prefills, and each by priority, then by admission.
