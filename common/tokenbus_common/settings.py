@@ -7,6 +7,25 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
 Port = Annotated[int, Field(ge=1, le=65535)]
 Seconds = Annotated[float, Field(gt=0, le=86400)]
+ToolFormatName = Literal[
+    "hermes",
+    "qwen3_xml",
+    "glm45",
+    "glm47",
+    "gemma4",
+    "lfm2",
+    "mistral",
+    "mistral_call_id",
+    "mistral_args",
+    "deepseek_v3",
+    "deepseek_v31",
+    "kimi_k2",
+    "granite3",
+    "phi4_mini",
+    "harmony",
+    "llama3",
+    "pythonic",
+]
 
 
 class Settings(BaseModel):
@@ -72,7 +91,7 @@ class ModelSettings(Settings):
     """The most tokens of a prompt and its reply together. Default: the model's context length."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the model's chat template."""
-    tool_call_format: Literal["hermes", "llama3", "mistral"] | None = None
+    tool_call_format: ToolFormatName | None = None
     """How the model writes tool calls. Default: what its chat template shows, or else hermes."""
 
     @model_validator(mode="after")

@@ -5,12 +5,9 @@ import shutil
 import pytest
 import transformers
 
-from tests.tokenizer.driver import ProcessorDriver, allowed_token_ids
+from tests.tokenizer.driver import MESSAGES, ProcessorDriver, allowed_token_ids
 from tokenbus_common.errors import RequestError
-from tokenbus_common.protocol.request import Tool
-from tokenbus_common.text.grammar import GrammarCompiler
-from tokenbus_common.text.tool_formats.hermes import HERMES
-from tokenbus_tokenizer.grammars import tool_call_grammar
+from tokenbus_common.text.grammars.compiler import GrammarCompiler
 
 
 def test_a_finished_grammar_also_allows_the_tokenizers_eos_token(tiny_model, tmp_path):
@@ -70,8 +67,16 @@ def test_short_fixed_text_is_forced_as_the_tokenizer_encodes_it(new_matcher):
     assert len(new_matcher({"choice": ["abc"]}).compute_ff_tokens()) == 3
 
 
-def test_tools_whose_schemas_are_too_large_together_are_refused():
-    parameters = {"description": "a" * 200_000}
-    tools = [{"function": {"name": f"tool{index}", "parameters": parameters}} for index in range(11)]
-    with pytest.raises(RequestError, match=r"a grammar of \d+ characters; the limit is"):
-        tool_call_grammar(list(map(Tool.model_validate, tools)), HERMES, lambda _: None, parallel_calls=True)
+def test_schemas_that_are_too_large_together_are_loosened_or_refused_if_strict(tiny_model):
+    def chat(strict):
+        tools = []
+        for index in range(11):
+            parameters = {"properties": {"a": {"const": str(index) + "a" * 200_000}}}
+            tools.append({"function": {"name": f"tool{index}", "parameters": parameters, "strict": strict}})
+        return {"messages": MESSAGES, "tools": tools}
+
+    driver = ProcessorDriver.for_model(tiny_model)
+    sampling = {"truncate_prompt_tokens": 8}
+    assert len(driver.process(chat=chat(strict=False), sampling=sampling).grammar) < 10_000
+    with pytest.raises(RequestError, match=r"a grammar of over \d+ characters"):
+        driver.process(chat=chat(strict=True), sampling=sampling)

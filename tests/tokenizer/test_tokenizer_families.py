@@ -16,7 +16,7 @@ from tokenbus_common.errors import RequestError
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.vocabulary import read_tokenizer
 from tokenbus_common.protocol.output import StartOutput
-from tokenbus_common.text.grammar import GrammarCompiler
+from tokenbus_common.text.grammars.compiler import GrammarCompiler
 from tokenbus_detokenizer.reply import Reply
 from tokenbus_detokenizer.token_bytes import TokenBytes
 

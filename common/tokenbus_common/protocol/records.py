@@ -1,6 +1,6 @@
 """The base class of every message, and the records that several messages carry."""
 
-from typing import Literal
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
@@ -22,13 +22,32 @@ class Route(Record):
     traceparent: str | None = None
 
 
+class ReasoningMarkers(Record):
+    """The texts between which a model reasons."""
+
+    opener: str
+    closer: str
+    after_closer: str = ""
+    before_answer: str = ""  # stands ahead of the content, with or without reasoning
+
+
+class DeclaredCalls(Record):
+    """A format that only the tokenizer's `response_template` describes."""
+
+    openers: list[str]
+    closers: list[str]
+    special_tokens: list[str]  # that stand inside a call
+    response_template: dict[str, Any]
+
+
 class ParserConfig(Record):
     """What the detokenizer looks for in a reply: reasoning and tool calls."""
 
-    # "possible": the reply may open a reasoning block. "begun": the prompt has opened one.
-    reasoning: Literal["off", "possible", "begun"] = "off"
-    tool_format: str | None = None  # a key of TOOL_FORMATS
-    tool_names: list[str] = []
+    reasoning: ReasoningMarkers | None = None
+    starts_in_reasoning: bool = False  # The prompt has opened a reasoning block.
+    tool_format: str | DeclaredCalls | None = None  # A string is a key of TOOL_FORMATS.
+    # By tool, the JSON types of its parameters. They are left out for a format whose values show their own types.
+    tools: dict[str, dict[str, list[str]]] = {}
     parallel_calls: bool = True
     call_salt: int = 0  # makes the call ids of this reply differ from those of other turns
     # SentencePiece puts a space ahead of a text. A chat's reply drops the space, and a completion keeps it.

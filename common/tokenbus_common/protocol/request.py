@@ -14,7 +14,7 @@ from pydantic import (
     Tag,
     model_validator,
 )
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from tokenbus_common.protocol.validation import (
     MAX_JSON_BYTES,
@@ -43,6 +43,7 @@ MAX_DEADLINE_SECONDS = 86400
 DEFAULT_COMPLETION_TOKENS = 16  # as in the OpenAI API; a chat goes on to the end of the context
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 NonNegativeInt32 = Annotated[int, Field(ge=0, lt=2**31)]
 PositiveInt32 = Annotated[int, Field(ge=1, lt=2**31)]
 TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
@@ -61,6 +62,10 @@ def _parse_if_text(schema: Any) -> Any:
     if len(schema) > MAX_SCHEMA_TEXT_LENGTH:
         raise ValueError(f"it has {len(schema)} characters; the limit is {MAX_SCHEMA_TEXT_LENGTH}")
     return from_json(schema)
+
+
+def _dump_if_object(arguments: Any) -> Any:
+    return to_json(arguments).decode() if isinstance(arguments, dict) else arguments
 
 
 ChoiceStrings = Annotated[
@@ -90,10 +95,13 @@ class StructuredOutputs(Schema):
     json_object: Literal[True] | None = None
     regex: Annotated[str, Field(max_length=MAX_JSON_BYTES)] | None = None
     choice: ChoiceStrings | None = None
+    strict: bool = False  # A keyword of the schema that cannot be enforced is refused, and not dropped.
 
     @model_validator(mode="after")
     def _check_exactly_one(self) -> Self:
-        constraints = [value for value in self.__dict__.values() if value is not None]
+        constraints = [
+            each for each in (self.json_schema, self.json_object, self.regex, self.choice) if each is not None
+        ]
         if len(constraints) != 1:
             raise ValueError("give exactly one of json, json_object, regex and choice")
         return self
@@ -158,9 +166,21 @@ class NamedTool(Schema):
     function: FunctionName
 
 
+class AllowedToolList(Schema):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[list[NamedTool], Field(max_length=MAX_TOOLS, fail_fast=True)]
+
+
+class AllowedTools(Schema):
+    """The prompt shows all tools, so that it stays in the prefix cache, and the reply may call only these."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedToolList
+
+
 class FunctionCall(Schema):
     name: str
-    arguments: str
+    arguments: Annotated[str, BeforeValidator(_dump_if_object)] = ""
     parsed_arguments: Ignored = None
 
 
@@ -180,9 +200,13 @@ class ChatMessage(Schema):
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = []
     tool_call_id: str | None = None
     reasoning_content: str | None = None
-    reasoning: Ignored = None  # the server's replies repeat reasoning_content under this name
+    reasoning: str | None = None  # another name for reasoning_content
     annotations: Ignored = None
     parsed: Ignored = None
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
 
 
 class Chat(Schema):
@@ -194,8 +218,13 @@ class Chat(Schema):
         at_most(MAX_MESSAGES),
     ]
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True), at_most_values(MAX_TOOL_VALUES)] = []
-    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
+    # What the content must look like. Unlike `structured_outputs`, it leaves room for reasoning and for tool calls.
+    response_format: StructuredOutputs | None = None
+    reasoning_effort: ReasoningEffort | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
     chat_template_kwargs: JsonObject = {}
 
 

@@ -27,6 +27,8 @@ class Submit(Record):
     stop_token_ids: list[int]  # the request's own and, unless it sets ignore_eos, the model's
     recovery_timeout: float  # seconds to wait for a group whose KV cache can hold the sequence
     grammar: str | None = None  # in llguidance's syntax
+    # A looser grammar, for when that one does not compile. It does not leave the tokenizer.
+    fallback_grammar: str | None = None
     parser_config: ParserConfig = ParserConfig()
     adapter_index: int | None = None  # into ModelInfo.adapters
 

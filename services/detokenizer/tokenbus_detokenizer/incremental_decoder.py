@@ -1,7 +1,6 @@
 """Decodes one reply token by token, and finds its stop strings."""
 
 import codecs
-from collections.abc import Collection
 
 from tokenbus_common.protocol.request import SamplingParams
 from tokenbus_detokenizer.token_bytes import TokenBytes
@@ -13,8 +12,8 @@ class IncrementalDecoder:
     """Releases text that is final, and holds back half a character or what may be the start of a stop string.
 
     The released text depends on the tokens alone. So a decoder that is given the `delivered_token_ids` of an
-    earlier attempt goes on exactly where that attempt's text ended. `markers` are the special tokens that the
-    output parser needs, which are decoded in spite of `skip_special_tokens`.
+    earlier attempt goes on exactly where that attempt's text ended. `markers` are the texts that the output
+    parser looks for. A special token in one is decoded in spite of `skip_special_tokens`.
     """
 
     def __init__(
@@ -22,7 +21,7 @@ class IncrementalDecoder:
         token_bytes: TokenBytes,
         sampling: SamplingParams,
         delivered_token_ids: list[int],
-        markers: Collection[str] = (),
+        markers: tuple[str, ...] = (),
         strip_prefix_space: bool = False,
     ) -> None:
         self.hit_stop_string = False
@@ -31,11 +30,7 @@ class IncrementalDecoder:
         self._max_stop_len = max(map(len, sampling.stop), default=0)
         self._include_stop_string = sampling.include_stop_str_in_output
         self._min_tokens_left = sampling.min_tokens - len(delivered_token_ids)
-        self._skipped_token_ids = token_bytes.special if sampling.skip_special_tokens else set()
-        if markers:
-            self._skipped_token_ids = {
-                token_id for token_id in self._skipped_token_ids if token_bytes[token_id].decode() not in markers
-            }
+        self._skipped_token_ids = token_bytes.special_outside(markers) if sampling.skip_special_tokens else set()
         self._utf8 = _Utf8Decoder("replace")
         self._held_text = ""
         self._prefix_to_strip = token_bytes.prefix if strip_prefix_space else b""

@@ -1,12 +1,11 @@
 """One attempt's reply: for each token its text, and any reasoning, tool calls, logprobs and echo."""
 
 from tokenbus_common.protocol.output import OutputEnd, OutputExtras, PositionLogprobs, StartOutput
-from tokenbus_common.protocol.records import Logprobs, ParserConfig
+from tokenbus_common.protocol.records import Logprobs
 from tokenbus_common.protocol.request import FinishReason
-from tokenbus_common.text.tool_formats import TOOL_FORMATS
+from tokenbus_common.text.output_parser import OutputParser
 from tokenbus_common.tracing import Span
 from tokenbus_detokenizer.incremental_decoder import IncrementalDecoder
-from tokenbus_detokenizer.output_parser import THINK_MARKERS, OutputParser
 from tokenbus_detokenizer.token_bytes import TokenBytes
 
 
@@ -23,12 +22,12 @@ class Reply:
         self._prompt_logprobs = start.prompt_logprobs
 
         config = start.parser_config
+        self._parser = OutputParser(config) if config.reasoning or config.tool_format else None
+        markers = self._parser.markers if self._parser else ()
         self._decoder = IncrementalDecoder(
-            token_bytes, start.sampling, start.output_token_ids, _parser_markers(config), config.strip_prefix_space
+            token_bytes, start.sampling, start.output_token_ids, markers, config.strip_prefix_space
         )
-        self._parser: OutputParser | None = None
-        if config.reasoning != "off" or config.tool_format:
-            self._parser = OutputParser(config)
+        if self._parser:
             self._parser.add(self._decoder.delivered_text)
 
     def add(
@@ -46,7 +45,7 @@ class Reply:
         if logprobs:
             extras["logprobs"] = [self._position_logprobs(token_id, logprobs)]
         if self._parser:
-            delta = self._parser.add(text, is_final=finish_reason is not None)
+            delta = self._parser.add(text, is_final=finish_reason is not None, was_cut=finish_reason == "length")
             text = delta.content
             if delta.reasoning or delta.calls:
                 extras["reasoning"] = delta.reasoning
@@ -85,12 +84,3 @@ class Reply:
             is_special=[token_id in self._token_bytes.special for token_id in token_ids],
             logprobs=[logprobs.logprob, *logprobs.top_logprobs] if logprobs else [None],
         )
-
-
-def _parser_markers(config: ParserConfig) -> list[str]:
-    markers: list[str] = []
-    if config.reasoning != "off":
-        markers += THINK_MARKERS
-    if config.tool_format:
-        markers += TOOL_FORMATS[config.tool_format].markers
-    return markers

@@ -40,10 +40,18 @@ class TokenBytes(dict[int, bytes]):
         self._replacements = _read_replacements(steps)
         self.prefix = b" " if any(map(_strips_prefix_space, steps)) else b""
         self.special: set[int] = set()
+        self._special_outside: dict[tuple[str, ...], set[int]] = {}
         for token_id, added_token in tokenizer.get_added_tokens_decoder().items():
             if added_token.special:
                 self.special.add(token_id)
                 self[token_id] = added_token.content.encode()
+
+    def special_outside(self, markers: tuple[str, ...]) -> set[int]:
+        """The special tokens that are no part of any of the markers."""
+        if markers not in self._special_outside:
+            in_markers = {each for each in self.special if any(self[each].decode() in marker for marker in markers)}
+            self._special_outside[markers] = self.special - in_markers
+        return self._special_outside[markers]
 
     def __missing__(self, token_id: int) -> bytes:
         self[token_id] = self._decode(self._tokenizer.id_to_token(token_id) or "")

@@ -198,7 +198,9 @@ def _without_structured_outputs(sampling: SamplingParams) -> SamplingParams:
 def _num_parameter_bytes(submit: Submit) -> int:
     """The memory of everything in a sequence but its tokens."""
     sampling = submit.sampling
-    strings = [*sampling.stop, *submit.parser_config.tool_names, submit.grammar or ""]
+    strings = [*sampling.stop, submit.grammar or ""]
+    for tool_name, parameter_types in submit.parser_config.tools.items():
+        strings += [tool_name, *parameter_types]
     num_entries = len(strings) + len(sampling.logit_bias) + len(sampling.stop_token_ids) + len(submit.stop_token_ids)
     num_characters = sum(map(len, strings))
     return BYTES_PER_SEQUENCE + BYTES_PER_ENTRY * num_entries + BYTES_PER_CHARACTER * num_characters

@@ -83,6 +83,7 @@ class Tokenizer(Core):
         files = ModelFiles.matching(model, self._source)
         # The children start last: a tokenizer that cannot load is then reported once, and its remote code is cached.
         self._processor = InputProcessor(files, model, self._source.trust_remote_code)
+        self._processor.template.log_traits()
         self._grammars = GrammarValidator(files, model)
         self._prompts = PromptPool(files, model, self._source.trust_remote_code)
         self._model = model
@@ -106,13 +107,13 @@ class Tokenizer(Core):
         return self._validate_grammar(route.attempt, processed)
 
     def _validate_grammar(self, attempt: int, outcome: Outcome) -> Outbox:
-        if not isinstance(outcome, Submit) or not outcome.grammar or self._grammars.is_known_valid(outcome.grammar):
+        if not isinstance(outcome, Submit):
             return self._finish(attempt, outcome)
         try:
-            self._grammars.submit(outcome)
+            validated = self._grammars.validate(outcome)
         except RequestError as error:
             return self._finish(attempt, error)
-        return []
+        return self._finish(attempt, validated) if validated else []
 
     def _finish(self, attempt: int, outcome: Outcome) -> Outbox:
         open_attempt = self._open_attempts.pop(attempt)

@@ -24,10 +24,6 @@ class Encoder:
         self.eos_token_id: int | None = self.tokenizer.eos_token_id
         self._lowercase = bool(files.json("sentence_bert_config.json").get("do_lower_case"))
 
-    def added_token_id(self, text: str) -> int | None:
-        added_vocab: dict[str, int] = self.tokenizer.get_added_vocab()
-        return added_vocab.get(text)
-
     def decode(self, token_ids: list[int]) -> str:
         return str(self.backend.decode(token_ids, skip_special_tokens=False))
 

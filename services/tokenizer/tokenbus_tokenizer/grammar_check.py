@@ -2,7 +2,7 @@
 
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.info import ModelInfo
-from tokenbus_common.text.grammar import GrammarCompiler
+from tokenbus_common.text.grammars.compiler import GrammarCompiler
 from tokenbus_tokenizer.sandbox.job import Handler
 
 MAX_ERROR_CHARS = 500

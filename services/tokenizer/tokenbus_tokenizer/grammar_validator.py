@@ -12,7 +12,7 @@ from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.protocol.codec import decode, encode
 from tokenbus_common.protocol.scheduling import Submit
 from tokenbus_tokenizer.grammar_check import load_grammar_check
-from tokenbus_tokenizer.grammars import JSON_OBJECT_GRAMMAR
+from tokenbus_tokenizer.reply_grammar import JSON_OBJECT_GRAMMAR
 from tokenbus_tokenizer.sandbox.client import Sandbox
 from tokenbus_tokenizer.sandbox.job import JobResult, Limits
 from tokenbus_tokenizer.sandbox.job_queue import JobQueue
@@ -23,7 +23,7 @@ COMPILE_LIMITS = Limits(cpu_seconds=0.5, memory_bytes=192 << 20, stack_bytes=2 <
 # Most grammars need a few milliseconds. One that needs more than this starts again in a second queue.
 FAST_QUEUE_CPU_SECONDS = 0.03
 MAX_WAITING_BYTES = 64 << 20  # in the requests that wait for their grammars
-MAX_VALID_GRAMMARS = 4096  # that are remembered, by their hashes
+MAX_KNOWN_GRAMMARS = 4096  # that are remembered, by their hashes
 
 
 class GrammarValidator:
@@ -33,7 +33,7 @@ class GrammarValidator:
         self._sandbox = Sandbox(partial(load_grammar_check, files, model))
         self._fast_queue: JobQueue[str] = JobQueue(self._sandbox, max_running=1)
         self._slow_queue: JobQueue[str] = JobQueue(self._sandbox, max_running=1)
-        self._valid_hashes: OrderedDict[bytes, None] = OrderedDict()  # least recently used first
+        self._is_valid: OrderedDict[bytes, bool] = OrderedDict()  # by hash, least recently used first
         # Each Submit waits in its packed form, whose size is known. The keys are the grammar and then the attempt.
         self._waiting: dict[str, dict[int, bytes]] = {}
         self._grammars: dict[int, str] = {}  # by attempt
@@ -45,17 +45,30 @@ class GrammarValidator:
     def is_busy(self) -> bool:
         return self._fast_queue.is_busy or self._slow_queue.is_busy
 
-    def is_known_valid(self, grammar: str) -> bool:
+    def validate(self, submit: Submit) -> Submit | None:
+        """Returns the Submit if its grammar is known to compile, and else queues it for `poll`.
+
+        Raises RequestError if too many bytes are waiting.
+        """
+        is_valid = self._look_up(submit.grammar) if submit.grammar else True
+        if is_valid:
+            return submit.model_copy(update={"fallback_grammar": None})
+        if is_valid is False and submit.fallback_grammar:
+            return self.validate(
+                submit.model_copy(update={"grammar": submit.fallback_grammar, "fallback_grammar": None})
+            )
+        self._enqueue(submit)
+        return None
+
+    def _look_up(self, grammar: str) -> bool | None:
         if grammar == JSON_OBJECT_GRAMMAR:  # No part of this grammar comes from the client.
             return True
         grammar_hash = _hash(grammar)
-        if grammar_hash not in self._valid_hashes:
-            return False
-        self._valid_hashes.move_to_end(grammar_hash)
-        return True
+        if grammar_hash in self._is_valid:
+            self._is_valid.move_to_end(grammar_hash)
+        return self._is_valid.get(grammar_hash)
 
-    def submit(self, submit: Submit) -> None:
-        """Raises RequestError if too many bytes are waiting."""
+    def _enqueue(self, submit: Submit) -> None:
         assert submit.grammar
         packed = encode(submit)
         if self._num_waiting_bytes + len(packed) > MAX_WAITING_BYTES:
@@ -91,11 +104,13 @@ class GrammarValidator:
         outcomes: dict[int, Submit | RequestError] = {}
         for grammar, result in results.items():
             error = _error_in(result)
-            if error is None:
-                self._remember_valid(grammar)
+            self._remember(grammar, is_valid=error is None)
             for attempt in list(self._waiting[grammar]):
-                packed = self._remove(attempt)
-                outcomes[attempt] = error or cast(Submit, decode(packed))
+                submit = cast(Submit, decode(self._remove(attempt)))
+                if error and not submit.fallback_grammar:
+                    outcomes[attempt] = error
+                elif validated := self.validate(submit):  # It cannot overflow the queue that it has just left.
+                    outcomes[attempt] = validated
         return outcomes
 
     def close(self) -> None:
@@ -109,10 +124,10 @@ class GrammarValidator:
             del self._waiting[grammar]
         return packed
 
-    def _remember_valid(self, grammar: str) -> None:
-        self._valid_hashes[_hash(grammar)] = None
-        if len(self._valid_hashes) > MAX_VALID_GRAMMARS:
-            self._valid_hashes.popitem(last=False)
+    def _remember(self, grammar: str, is_valid: bool) -> None:
+        self._is_valid[_hash(grammar)] = is_valid
+        if len(self._is_valid) > MAX_KNOWN_GRAMMARS:
+            self._is_valid.popitem(last=False)
 
 
 def _error_in(result: JobResult) -> RequestError | None:

@@ -7,15 +7,14 @@ from tokenbus_common.errors import RequestError
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.protocol.output import DirectResult
-from tokenbus_common.protocol.records import ParserConfig
 from tokenbus_common.protocol.request import InferenceRequest, SamplingParams
 from tokenbus_common.protocol.scheduling import Encode, Submit
-from tokenbus_common.text.grammar import grammar_eos_token_ids
-from tokenbus_tokenizer.chat_template import ChatTemplate
+from tokenbus_common.text.grammars.compiler import grammar_eos_token_ids
+from tokenbus_common.text.grammars.tokenizer import HiddenTokens
+from tokenbus_tokenizer.chat.template import ChatTemplate
 from tokenbus_tokenizer.checks import check_submit, check_token_ids, describe_prompt_limit
 from tokenbus_tokenizer.encoder import Encoder
-from tokenbus_tokenizer.grammars import structured_output_grammar, tool_call_grammar
-from tokenbus_tokenizer.tools import allows_parallel_calls, required_tools
+from tokenbus_tokenizer.reply_plan import ReplyPlan, ReplyPlanner, answers_at_once
 
 CALL_SALT_BYTES = 7  # The salt must fit a 64-bit integer on the bus.
 
@@ -27,15 +26,17 @@ class InputProcessor:
         self.model = model
         self._model_digest = model.digest
         self._encoder = Encoder(files, trust_remote_code)
-        self._template = ChatTemplate(self._encoder, model)
+        self.template = ChatTemplate(self._encoder, model)
         self._grammar_eos_token_ids = grammar_eos_token_ids(files, model, self._encoder.backend)
+        hidden_tokens = HiddenTokens.of(self._encoder.backend, model.vocab_size, self._grammar_eos_token_ids)
+        self._planner = ReplyPlanner(hidden_tokens, has_eos_token=bool(model.eos_token_ids))
 
     def render(self, request: InferenceRequest) -> str | list[int]:
         """The request's prompt, or its chat as the template writes it."""
         if request.chat is None:
             return request.prompt or []
         now = datetime.fromisoformat(request.prompt_time) if request.prompt_time else datetime.now()
-        return self._template.render(request.chat, now)
+        return self.template.render(request.chat, now, answers_at_once=answers_at_once(request))
 
     def process(self, message: Encode, prompt: str | list[int]) -> Submit | DirectResult:
         """`prompt` is what `render` returned. A Submit's grammar has not been validated yet."""
@@ -49,17 +50,17 @@ class InputProcessor:
             return DirectResult(attempt=message.route.attempt, token_ids=token_ids, text=text)
 
         self._check_task(request)
-        grammar = self._grammar(request)
-        has_grammar = grammar is not None
+        plan = self._plan_reply(request, prompt)
         submit = Submit(
             route=message.route,
             prompt_token_ids=_truncate(token_ids, request),
             output_token_ids=request.output,
             sampling=request.sampling,
-            stop_token_ids=self._stop_token_ids(request.sampling, has_grammar),
+            stop_token_ids=self._stop_token_ids(request.sampling, has_grammar=plan.grammar is not None),
             recovery_timeout=message.recovery_timeout,
-            grammar=grammar,
-            parser_config=self._parser_config(request, prompt, has_grammar),
+            grammar=plan.grammar,
+            fallback_grammar=plan.fallback_grammar,
+            parser_config=plan.parser_config,
             adapter_index=self.model.adapters.index(adapter) if adapter else None,
         )
         check_submit(submit, self.model, num_choices=request.choices)
@@ -91,26 +92,6 @@ class InputProcessor:
         if not self.model.is_embedding_model and request.task == "embed":
             raise RequestError(f"{self.model.name} gives text, not embeddings")
 
-    def _grammar(self, request: InferenceRequest) -> str | None:
-        chat = request.chat
-        tools = required_tools(chat) if chat else []
-        if chat and tools:  # A required call is the whole reply, so it replaces any structured output.
-            grammar = tool_call_grammar(
-                tools,
-                self._template.tool_format,
-                self._encoder.added_token_id,
-                parallel_calls=allows_parallel_calls(chat),
-            )
-        elif request.sampling.structured_outputs:
-            grammar = structured_output_grammar(request.sampling.structured_outputs)
-        else:
-            return None
-        if request.sampling.min_tokens:
-            raise RequestError("min_tokens cannot be used with a grammar, which decides where the reply ends")
-        if not self.model.eos_token_ids:
-            raise RequestError("a grammar needs an end token, and this model's config.json names none")
-        return grammar
-
     def _stop_token_ids(self, sampling: SamplingParams, has_grammar: bool) -> list[int]:
         eos_token_ids: set[int] = set()
         # A finished grammar allows only EOS tokens, so `ignore_eos` cannot apply to it.
@@ -123,14 +104,14 @@ class InputProcessor:
         in_vocab = {token_id for token_id in eos_token_ids if token_id < self.model.vocab_size}
         return sorted(in_vocab.union(sampling.stop_token_ids))
 
-    def _parser_config(self, request: InferenceRequest, prompt: str | list[int], has_grammar: bool) -> ParserConfig:
+    def _plan_reply(self, request: InferenceRequest, prompt: str | list[int]) -> ReplyPlan:
         if request.chat is None:
-            return ParserConfig()
+            return self._planner.plan_completion(request.sampling)
         assert isinstance(prompt, str)
         # Every attempt at a request gets the same call ids, and every turn of a chat gets different ones.
         digest = blake2b(f"{request.sampling.seed} {prompt}".encode(), digest_size=CALL_SALT_BYTES).digest()
         call_salt = int.from_bytes(digest)
-        return self._template.parser_config(request.chat, prompt, has_grammar=has_grammar, call_salt=call_salt)
+        return self._planner.plan_chat(request, prompt, self.template.traits_for(request.chat), call_salt)
 
 
 def _truncate(token_ids: list[int], request: InferenceRequest) -> list[int]:

@@ -7,7 +7,7 @@ from tests.models import cpu
 from tests.worker.steps import TOKEN_IDS, make_step, new_sequence, runner_for
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.settings import ModelSettings
-from tokenbus_common.text.grammar import GrammarCompiler
+from tokenbus_common.text.grammars.compiler import GrammarCompiler
 from tokenbus_worker.backends.cpu import CpuBackend, instruction_sets
 
 CHUNK_SIZE = 37

@@ -1,41 +1,90 @@
-"""What describes a tool-call format: the text that writes a call, and the patterns that find one."""
+"""What a tool-call format provides: it writes calls, reads them from a stream, and gives the grammar for them."""
 
+import json
+import re
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
-# Bounded, so that a parser never holds back more than a little text while it waits for a marker.
-SPACE = r"\s{0,16}"
+from tokenbus_common.text.grammars.builder import GrammarBuilder
+from tokenbus_common.text.grammars.tool_schema import ToolSchema
+from tokenbus_common.text.parsing.calls import CallCollector
+from tokenbus_common.text.parsing.stream import Parse, TextStream
+
+TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]*")
 
 
 @dataclass(frozen=True)
-class ToolFormat:
-    """A call is a header, which holds the tool's name, and then the arguments as one JSON object.
+class Call:
+    name: str
+    arguments: dict[str, Any]
+    id: str = ""
 
-    A run of calls is written as: opening, header, arguments, {separator, header, arguments}, closing.
-    The patterns are regular expressions, and accept more variants than are written.
-    NAME stands for the tool's name, in the header and in the patterns.
-    """
-
-    template_hint: str  # A chat template that contains this text uses this format.
-    markers: tuple[str, ...]  # A vocabulary may have a special token for any of these.
-
-    opening: str
-    header: str
-    separator: str
-    closing: str
-
-    first_call_pattern: str  # Matches up to the first call's arguments.
-    next_call_pattern: str  # Matches from the end of one call's arguments up to the next call's arguments.
-    closing_pattern: str  # Matches what follows the last call's arguments.
-
-    def header_for(self, tool_name: str) -> str:
-        return self.header.replace("NAME", tool_name)
-
-    def write_calls(self, calls: list[tuple[str, str]]) -> str:
-        """The text of a run of calls, given as pairs of a tool's name and its arguments in JSON."""
-        written = [self.header_for(name) + arguments for name, arguments in calls]
-        return self.opening + self.separator.join(written) + self.closing
+    @property
+    def json_arguments(self) -> str:
+        return json.dumps(self.arguments, ensure_ascii=False)
 
 
-def json_header_pattern(arguments_key: str) -> str:
-    """Matches `{"name": "NAME", "arguments": ` where an object follows."""
-    return SPACE.join([r"\{", '"name"', ":", '"NAME"', ",", f'"{arguments_key}"', ":", r"(?=\{)"])
+class CallReader(ABC):
+    """Finds the calls of one format in a reply."""
+
+    # Whether an opener is ordinary text too. Then only the name of a real tool makes a call of what follows.
+    is_bare = False
+    # Whether a value's type has to come from the tool's schema.
+    needs_parameter_types = False
+
+    @property
+    @abstractmethod
+    def openers(self) -> tuple[str, ...]:
+        """The texts at which `read_calls` is tried."""
+
+    @property
+    @abstractmethod
+    def markers(self) -> tuple[str, ...]:
+        """The format's fixed texts. The parser has to see the special tokens in them."""
+
+    @abstractmethod
+    def read_calls(self, stream: TextStream, calls: CallCollector) -> Parse[None]:
+        """Reads from one of the openers to the end of its calls. If no call begins, what was read counts as text."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolFormat(CallReader):
+    """A format that can also be written and enforced. That is its usual form; more forms may be read."""
+
+    opener: str
+    hint: str = ""  # A template that renders no calls, but whose instructions hold this text, asks for this format.
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return (self.opener,)
+
+    @abstractmethod
+    def write_calls(self, calls: list[Call]) -> str: ...
+
+    @abstractmethod
+    def calls_grammar(self, builder: GrammarBuilder, tools: list[ToolSchema], parallel: bool) -> str:
+        """One call to any of the tools, or with `parallel` one or more."""
+
+    @abstractmethod
+    def text_or_calls_grammar(
+        self, builder: GrammarBuilder, tools: list[ToolSchema], parallel: bool, reserved: tuple[str, ...]
+    ) -> str:
+        """Free text, which is held to the calls' grammar once it opens a call. It has no token of a reserved marker."""
+
+
+class MarkedFormat(ToolFormat):
+    """A format whose calls begin with its opener."""
+
+    @abstractmethod
+    def grammar_after_opener(self, builder: GrammarBuilder, tools: list[ToolSchema], parallel: bool) -> str: ...
+
+    def calls_grammar(self, builder: GrammarBuilder, tools: list[ToolSchema], parallel: bool) -> str:
+        return f"{builder.marker(self.opener)} {self.grammar_after_opener(builder, tools, parallel)}"
+
+    def text_or_calls_grammar(
+        self, builder: GrammarBuilder, tools: list[ToolSchema], parallel: bool, reserved: tuple[str, ...]
+    ) -> str:
+        text = builder.free_text((self.opener, *reserved))
+        text_and_opener = builder.free_text_through(self.opener, reserved)
+        return f"({text} | {text_and_opener} {self.grammar_after_opener(builder, tools, parallel)})"

@@ -1,7 +1,6 @@
 """Prefix caching for one group: which cached blocks a sequence starts from, and which of its own others may reuse."""
 
 from bisect import bisect_left
-from collections.abc import Container
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -25,7 +24,7 @@ class PrefixCache:
         self.tiers = TieredBlockPool(capacity)
         self.pool = self.tiers.device
         # Without offload, a lookup is quicker in the device's pool alone.
-        self._cached: Container[BlockHash] = self.tiers if capacity.num_host_blocks else self.pool
+        self._cached = self.tiers if capacity.num_host_blocks else self.pool
         self.state_cache = StateCache(capacity.num_state_slots) if capacity.num_state_slots else None
 
     def estimate_cost(self, sequence: Sequence) -> PrefillCost:

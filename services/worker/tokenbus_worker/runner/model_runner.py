@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tokenbus_common.protocol.steps import Step
 from tokenbus_common.settings import SharedSettings
-from tokenbus_common.text.grammar import GrammarCompiler
+from tokenbus_common.text.grammars.compiler import GrammarCompiler
 from tokenbus_worker.backends.batch import Ints
 from tokenbus_worker.batching.block_copier import BlockCopier
 from tokenbus_worker.batching.grammar_state import GrammarState

@@ -8,7 +8,7 @@ from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.protocol.control import Capacity, RegisterRank, Welcome
 from tokenbus_common.protocol.steps import BLOCK_SIZE
-from tokenbus_common.text.grammar import GrammarCompiler
+from tokenbus_common.text.grammars.compiler import GrammarCompiler
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.runner.embedding import EmbeddingRunner
 from tokenbus_worker.runner.model_runner import ModelRunner

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.model.vocabulary import read_tokenizer
-from tokenbus_common.text.grammar_tokenizer import grammar_tokenizer_json
+from tokenbus_common.text.grammars.tokenizer import grammar_tokenizer_json
 
 MAX_CACHED_GRAMMARS = 32
 

@@ -4,7 +4,10 @@ llguidance encodes the fixed text of a grammar, and forces those tokens. If they
 token or a normalized character may, the grammar rejects its own tokens in mid-reply. No token changes its id here.
 """
 
+import functools
 import json
+import re
+from collections.abc import Collection
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -13,6 +16,44 @@ from tokenbus_common.model.vocabulary import decoder_steps
 
 Json = dict[str, Any]
 _NONCHARACTER = "\U0010ffff"  # Unicode reserves this code point for internal use, so no real text contains it.
+
+
+class HiddenTokens:
+    """The added tokens that llguidance does not take for text. A grammar allows them only by their ids."""
+
+    def __init__(self, added_tokens: list[Json]) -> None:
+        self._ids: dict[str, int] = {token["content"]: token["id"] for token in added_tokens}
+        self._special_ids: set[int] = {token["id"] for token in added_tokens if token["special"]}
+        # The arguments are the formats' own markers, so that the caches stay small.
+        self.split = functools.cache(self._split)
+        self.ranges_outside = functools.cache(self._ranges_outside)
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Collection[int]) -> "HiddenTokens":
+        """EOS tokens are left out, since llguidance allows those wherever the grammar may end."""
+        tokens = [
+            {"id": token_id, **token.__getstate__()} for token_id, token in tokenizer.get_added_tokens_decoder().items()
+        ]
+        usable = [token for token in tokens if token["id"] < vocab_size and token["id"] not in eos_token_ids]
+        return cls([token for token in usable if not _is_plain_text(token)])
+
+    def ids_in(self, marker: str) -> list[int]:
+        return [part for part in self.split(marker) if isinstance(part, int)]
+
+    def _split(self, marker: str) -> list[str | int]:
+        """The marker as the ids of its hidden tokens, and the texts between them."""
+        names = sorted((name for name in self._ids if name in marker), key=len, reverse=True)
+        parts = re.split(f"({'|'.join(map(re.escape, names))})", marker) if names else [marker]
+        return [self._ids.get(part, part) for part in parts if part]
+
+    def _ranges_outside(self, markers: tuple[str, ...], with_special: bool) -> str:
+        """The hidden tokens that are in none of the markers, as llguidance writes ranges of ids: `3-7,9-9`."""
+        token_ids = set(self._ids.values()).difference(*map(self.ids_in, markers))
+        if not with_special:
+            token_ids -= self._special_ids
+        starts = sorted(token_id for token_id in token_ids if token_id - 1 not in token_ids)
+        ends = sorted(token_id for token_id in token_ids if token_id + 1 not in token_ids)
+        return ",".join(f"{start}-{end}" for start, end in zip(starts, ends, strict=True))
 
 
 def grammar_tokenizer_json(tokenizer: Tokenizer) -> str:

@@ -1,0 +1,1 @@
+"""Writes llguidance grammars from JSON schemas, and compiles them."""

@@ -1,0 +1,1 @@
+"""The parts from which the parsers of a streamed reply are written."""

@@ -1,0 +1,194 @@
+"""Rewrites a chat's messages into a form that the template renders with no loss.
+
+A template that can render the chat gets it as it is. Each rewrite depends only on the messages before it and on the
+results of its calls, so that a chat's next turn has the same prompt up to the new messages.
+"""
+
+import itertools
+import json
+from typing import Any
+
+from pydantic_core import from_json
+
+from tokenbus_common.protocol.request import ChatMessage
+from tokenbus_common.text.parsing.calls import CALL_ID_LENGTH, call_id
+from tokenbus_common.text.tool_formats import TOOL_FORMATS
+from tokenbus_common.text.tool_formats.interface import Call
+from tokenbus_tokenizer.chat.renderer import Json
+from tokenbus_tokenizer.chat.thinking import with_thinking_block
+from tokenbus_tokenizer.chat.traits import TemplateTraits
+
+# Mistral's templates want an assistant's turn between a tool's result and the user's next message.
+FILLER_ANSWER = "OK."
+
+
+def adapt_history(chat_messages: list[ChatMessage], traits: TemplateTraits) -> list[Json]:
+    messages = _adapt_system_messages(list(map(_to_template_message, chat_messages)), traits)
+    if traits.calls.is_rendered and not traits.shows_parallel_calls:
+        messages = _one_call_at_a_time(messages)
+    _adapt_results(messages, traits)
+    if not traits.calls.is_rendered:
+        _write_calls_as_text(messages, traits)
+    if traits.needs_user and all(message["role"] != "user" for message in messages):
+        messages.insert(messages[0]["role"] == "system", {"role": "user", "content": ""})
+    if traits.needs_alternation:
+        messages = _alternate(messages)
+    _move_system_to_user(messages, traits)
+    for message in messages:
+        _adapt_fields(message, traits)
+    return messages
+
+
+def _to_template_message(message: ChatMessage) -> Json:
+    """Templates expect the content as one string, a call's arguments as an object, and no `developer` role."""
+    fields: Json = {"role": "system" if message.role == "developer" else message.role, "content": message.text}
+    if message.name is not None:
+        fields["name"] = message.name
+    if message.tool_call_id is not None:
+        fields["tool_call_id"] = message.tool_call_id
+    reasoning = message.reasoning_content or message.reasoning
+    if reasoning:
+        fields["reasoning_content"] = reasoning
+    for call in message.tool_calls:
+        function = {"name": call.function.name, "arguments": _parse_arguments(call.function.arguments)}
+        fields.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
+    return fields
+
+
+def _parse_arguments(text: str) -> Json:
+    """Arguments that were cut off keep what they have. Anything else that is no object counts as none."""
+    try:
+        arguments = from_json(text, allow_partial="trailing-strings")
+    except ValueError:
+        return {}
+    return arguments if isinstance(arguments, dict) else {}
+
+
+def _join(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _adapt_system_messages(messages: list[Json], traits: TemplateTraits) -> list[Json]:
+    """The leading ones become one. A later one stays in its place, as the user's."""
+    if traits.shows_several_systems:
+        return messages
+    leading = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
+    rest = messages[len(leading) :]
+    for message in rest:
+        if message["role"] == "system":
+            message["role"] = "user"
+    if not leading:
+        return rest
+    return [{**leading[0], "content": _join(*(message["content"] for message in leading))}, *rest]
+
+
+def _move_system_to_user(messages: list[Json], traits: TemplateTraits) -> None:
+    users = [message for message in messages if message["role"] == "user"]
+    is_shown = traits.shows_system_after_assistant or (traits.shows_system and messages[-1]["role"] == "user")
+    if messages[0]["role"] != "system" or not users or is_shown:
+        return
+    # A template that shows the system message only at times puts it into the user's last message.
+    user = users[-1] if traits.shows_system else users[0]
+    user["content"] = _join(messages.pop(0)["content"], user["content"])
+
+
+def _one_call_at_a_time(messages: list[Json]) -> list[Json]:
+    """Each call gets a message of its own, which its result follows."""
+    rewritten = []
+    index = 0
+    while index < len(messages):
+        message = messages[index]
+        index += 1
+        calls = message.get("tool_calls", [])
+        if len(calls) < 2:
+            rewritten.append(message)
+            continue
+        results: dict[str | None, list[Json]] = {}  # by call id
+        while index < len(messages) and messages[index]["role"] == "tool":
+            results.setdefault(messages[index].get("tool_call_id"), []).append(messages[index])
+            index += 1
+        for call in calls:
+            rewritten.append({**message, "tool_calls": [call]})
+            message = {"role": "assistant", "content": ""}
+            if results.get(call["id"]):
+                rewritten.append(results[call["id"]].pop(0))
+        rewritten += itertools.chain.from_iterable(results.values())
+    return rewritten
+
+
+def _adapt_results(messages: list[Json], traits: TemplateTraits) -> None:
+    """A result that the template would not show becomes a message of the user's."""
+    called_tools: dict[str, str] = {}  # of the message that the results follow, by call id
+    for message in messages:
+        if message["role"] != "tool":
+            called_tools = {call["id"]: call["function"]["name"] for call in message.get("tool_calls", [])}
+        elif not traits.shows_results or not (called_tools or traits.shows_results_without_call):
+            message["role"] = "user"
+            message["content"] = f"<tool_response>\n{message['content']}\n</tool_response>"
+        elif message.get("tool_call_id") in called_tools:
+            message.setdefault("name", called_tools[message["tool_call_id"]])
+
+
+def _write_calls_as_text(messages: list[Json], traits: TemplateTraits) -> None:
+    assert isinstance(traits.calls.format, str)
+    for message in messages:
+        if calls := message.pop("tool_calls", None):
+            written = [Call(**call["function"], id=_short_id(call["id"])) for call in calls]
+            message["content"] += TOOL_FORMATS[traits.calls.format].write_calls(written)
+
+
+def _alternate(messages: list[Json]) -> list[Json]:
+    """Calls and results do not count as turns."""
+    is_empty = [
+        message["role"] == "assistant" and not message["content"] and "tool_calls" not in message
+        for message in messages
+    ]
+    is_empty[-1] = False  # The reply may continue the last message.
+    kept = [message for message, empty in zip(messages, is_empty, strict=True) if not empty]
+    rewritten: list[Json] = []
+    is_users_turn = True
+    for role, run in itertools.groupby(kept, key=lambda message: message["role"]):
+        if role not in ("user", "assistant"):
+            rewritten += run
+            continue
+        message = _merge(list(run))
+        if role == "user" and not is_users_turn:
+            rewritten.append({"role": "assistant", "content": FILLER_ANSWER})
+        if role == "assistant" and is_users_turn:
+            rewritten.append({"role": "user", "content": ""})
+        rewritten.append(message)
+        is_users_turn = role == "assistant" and "tool_calls" not in message
+    return rewritten
+
+
+def _merge(run: list[Json]) -> Json:
+    merged = {key: value for message in run for key, value in message.items()}
+    merged["content"] = _join(*(message["content"] for message in run))
+    if "tool_calls" in merged:
+        merged["tool_calls"] = [call for message in run for call in message.get("tool_calls", [])]
+    return merged
+
+
+def _adapt_fields(message: dict[str, Any], traits: TemplateTraits) -> None:
+    calls = message.get("tool_calls", [])
+    for call in calls:
+        if traits.calls.arguments_as_text:
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        if traits.needs_short_call_ids:
+            call["id"] = _short_id(call["id"])
+    if traits.needs_short_call_ids and message["role"] == "tool":
+        message["tool_call_id"] = _short_id(message.get("tool_call_id", ""))
+
+    history_form = traits.thinking.history_form
+    if calls and message["content"] and not traits.shows_text_before_calls and history_form == "field":
+        message["reasoning_content"] = _join(message.get("reasoning_content", ""), message["content"])
+        message["content"] = ""
+    if history_form == "block" and "reasoning_content" in message:
+        message["content"] = with_thinking_block(message.pop("reasoning_content"), message["content"])
+    if calls and not message["content"] and traits.needs_null_beside_calls:
+        message["content"] = None
+
+
+def _short_id(text: str) -> str:
+    is_short = len(text) == CALL_ID_LENGTH and text.isascii() and text.isalnum()
+    return text if is_short else call_id(text)

@@ -1,0 +1,30 @@
+"""Runs one Jinja chat template, as transformers does."""
+
+from datetime import datetime
+from typing import Any
+
+import jinja2
+from transformers.utils.chat_template_utils import _compile_jinja_template
+
+from tokenbus_common.errors import RequestError
+
+Json = dict[str, Any]
+
+
+class Renderer:
+    def __init__(self, tokenizer: Any, template: str) -> None:
+        self.tokenizer = tokenizer
+        self._template = template
+
+    def render(self, messages: list[Json], tools: list[Json], now: datetime, kwargs: Json) -> str:
+        """`now` is the time that the template's `strftime_now` formats."""
+        kwargs = {"add_generation_prompt": True, **kwargs}
+        try:
+            # transformers lets no function through the kwargs, so the clock is set on its cached, compiled template.
+            _compile_jinja_template(self._template).globals["strftime_now"] = now.strftime
+            prompt = self.tokenizer.apply_chat_template(
+                messages, tools or None, chat_template=self._template, tokenize=False, **kwargs
+            )
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
+            raise RequestError(f"the chat template refuses these messages: {str(error)[:500]}") from None
+        return str(prompt)
