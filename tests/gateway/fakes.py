@@ -11,8 +11,9 @@ from tokenbus_common.protocol.output import Output, OutputEnd, OutputExtras, Pos
 from tokenbus_common.protocol.scheduling import Accepted, Encode
 from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway.core import RequestTable
-from tokenbus_gateway.request import NEEDED
-from tokenbus_gateway.sdk_server import SdkServer
+from tokenbus_gateway.request import NEEDED, local_time
+from tokenbus_gateway.sdk_server import serve_sdk
+from tokenbus_gateway.sdk_server.limits import PortLimits
 
 LOGPROBS = PositionLogprobs(token_ids=[7], token_bytes=[b"x"], is_special=[False], logprobs=[-1])
 
@@ -27,8 +28,8 @@ def cluster_status(*extra_ids, without=()):
 class AnsweringTable(RequestTable):
     """Answers each attempt with the token 7, whose text is "x". With `finishes=False` the reply then stays open."""
 
-    def __init__(self, finishes=True, settings=None):
-        super().__init__(settings or GatewaySettings(), random.Random(0), 0)
+    def __init__(self, finishes=True, settings=None, wall_clock=local_time):
+        super().__init__(settings or GatewaySettings(), random.Random(0), 0, wall_clock)
         self.finishes = finishes
         self.tokenizer_inputs = []
         self.receive("", with_adapters(first="1", second="2"), 0)
@@ -49,11 +50,8 @@ class AnsweringTable(RequestTable):
 
 
 @asynccontextmanager
-async def sdk_port(table, host="127.0.0.1", **settings):
+async def sdk_port(table, host="127.0.0.1", limits=None, **settings):
     """Serve the table on a free port, and yield the address."""
     (port,) = free_ports(1)
-    server = SdkServer(table, GatewaySettings(host=host, zmq_port=port, **settings))
-    try:
+    async with serve_sdk(table, GatewaySettings(host=host, zmq_port=port, **settings), limits or PortLimits()):
         yield f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
-    finally:
-        server.close()

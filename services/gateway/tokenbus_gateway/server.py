@@ -17,7 +17,8 @@ from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.app import create_app
 from tokenbus_gateway.http.connections.server import HttpServer, listen
-from tokenbus_gateway.sdk_server import SdkServer
+from tokenbus_gateway.sdk_server import serve_sdk
+from tokenbus_gateway.sdk_server.limits import PortLimits, raise_open_file_limit
 
 # A backlog on the bus is read for this long without yielding, so that a client gets its tokens in fewer writes.
 BUS_BURST_SECONDS = 0.005
@@ -32,21 +33,20 @@ def run_gateway(settings: GatewaySettings, address: BusAddress, heartbeater: Hea
 async def _serve(settings: GatewaySettings, address: BusAddress, heartbeater: Heartbeater) -> None:
     listener = listen(settings.host, settings.port)
     table = RequestTable(settings, random.SystemRandom(), time.monotonic())
-    sdk_server = SdkServer(table, settings)
-    service_loop = ServiceLoop("gateway", table, address, heartbeater)
     http_server = HttpServer(create_app(table, settings), listener, settings)
+    sdk_limits = PortLimits().fitted_to(raise_open_file_limit() - http_server.max_connections)
 
-    http_task = asyncio.create_task(http_server.serve_until_stopped())
-    bus_task = asyncio.create_task(_run_bus(service_loop, table))
-    drain_task = asyncio.create_task(_drain_on_signal(table, settings, http_server))
-    pending = {http_task, bus_task, drain_task}
-    while http_task in pending:
-        done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-        for task in done:
-            task.result()  # an exception in any task ends the process
-
-    bus_task.cancel()
-    sdk_server.close()
+    async with serve_sdk(table, settings, sdk_limits):
+        service_loop = ServiceLoop("gateway", table, address, heartbeater)
+        http_task = asyncio.create_task(http_server.serve_until_stopped())
+        bus_task = asyncio.create_task(_run_bus(service_loop, table))
+        drain_task = asyncio.create_task(_drain_on_signal(table, settings, http_server))
+        pending = {http_task, bus_task, drain_task}
+        while http_task in pending:
+            done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()  # an exception in any task ends the process
+        bus_task.cancel()
     service_loop.leave()
 
 

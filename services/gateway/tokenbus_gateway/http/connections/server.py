@@ -46,6 +46,7 @@ class HttpServer(uvicorn.Server):
         max_connections = _fit_to_open_files(settings.max_concurrent_requests + limits.num_spare_connections)
         if max_connections < settings.max_concurrent_requests:
             log.warning("`ulimit -n` is too low for --max-concurrent-requests", max_http_connections=max_connections)
+        self.max_connections = max_connections
         pool = ConnectionPool(max_connections=max_connections, max_body_bytes=limits.max_buffered_body_bytes)
 
         def create_connection(sock: socket.socket) -> HttpConnection:

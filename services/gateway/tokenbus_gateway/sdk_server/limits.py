@@ -1,0 +1,62 @@
+"""The limits of the SDK's port. docs/sdk.md says what a client sees past each."""
+
+import os
+import resource
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Self
+
+from tokenbus_common.protocol.request import MAX_REQUEST_BYTES
+
+
+@dataclass(frozen=True)
+class ConnectionLimits:
+    """The limits on one class of connections: those with a lease, or those without."""
+
+    max_connections: int
+    max_frame_bytes: int
+    max_unread_bytes: int  # of replies to one connection
+    max_total_unread_bytes: int
+    max_total_inbound_bytes: int  # of commands that have arrived in part, or wait to be run
+
+
+@dataclass(frozen=True)
+class PortLimits:
+    handshake_seconds: float = 15.0
+    lease_seconds: float = 15.0
+    no_lease_seconds: float = 300.0  # A client may connect long before it says hello.
+    linger_seconds: float = 1.0  # for the last replies to leave at shutdown
+
+    # Anyone can connect without a key, so those connections share nothing with the ones that have a lease.
+    without_lease: ConnectionLimits = ConnectionLimits(
+        max_connections=2048,
+        max_frame_bytes=16 << 10,
+        max_unread_bytes=64 << 10,
+        max_total_unread_bytes=16 << 20,
+        max_total_inbound_bytes=64 << 20,
+    )
+    with_lease: ConnectionLimits = ConnectionLimits(
+        max_connections=16384,
+        max_frame_bytes=MAX_REQUEST_BYTES,
+        max_unread_bytes=64 << 20,
+        max_total_unread_bytes=256 << 20,
+        max_total_inbound_bytes=256 << 20,
+    )
+
+    def fitted_to(self, num_free_files: int) -> Self:
+        """Lower the numbers of connections to the files that HTTP leaves. An eighth of those stays for the bus."""
+        max_with_lease = min(self.with_lease.max_connections, num_free_files * 3 // 4)
+        max_without_lease = min(self.without_lease.max_connections, num_free_files // 8)
+        return replace(
+            self,
+            with_lease=replace(self.with_lease, max_connections=max_with_lease),
+            without_lease=replace(self.without_lease, max_connections=max_without_lease),
+        )
+
+
+def raise_open_file_limit() -> int:
+    """Raise the process's limit on open files, often only 1,024, as far as allowed. Returns the new limit."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS refuses an unlimited value.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    return os.sysconf("SC_OPEN_MAX")
