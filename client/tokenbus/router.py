@@ -26,6 +26,10 @@ TICK_SECONDS = 0.05  # between two checks of timeouts
 RETRY_SECONDS = 0.2  # before a gateway that has failed or refused is tried again
 CLOSE_LINGER_MS = 200  # for the last cancels to leave
 
+# A reply's first piece has these. They go back beside the request, so that another gateway continues the reply with
+# the same model and the same prompt.
+PINNED_FIELDS = ("model_digest", "prompt_time")
+
 Event = Piece | TokenbusError | None  # None means that the call was cancelled.
 
 
@@ -49,6 +53,7 @@ class Call:
     id: int = -1  # new with each gateway, so that what an earlier gateway still sends is ignored
     gateway: Gateway | None = None
     output_token_ids: list[int] = field(default_factory=list)
+    pins: dict[str, str] = field(default_factory=dict)  # the PINNED_FIELDS that its pieces have had
     failures: dict[str, str] = field(default_factory=dict)  # causes by address, since the request was last opened
 
 
@@ -107,7 +112,8 @@ class Router:
             call.id = next(self._ids)
             self._sent_by_id[call.id] = call
             request = {**call.request, "output": call.output_token_ids}
-            channel.send({"type": "generate", "id": call.id, "request": request, "traceparent": call.traceparent})
+            command = {"type": "generate", "id": call.id, "request": request, "traceparent": call.traceparent}
+            channel.send(command | call.pins)
         self._unsent.clear()
 
     def _send_cancel(self, call: Call) -> None:
@@ -141,6 +147,8 @@ class Router:
 
     def _on_piece(self, call: Call, reply: dict[str, Any]) -> None:
         call.output_token_ids += reply["token_ids"]
+        if "model_digest" in reply:
+            call.pins = {name: reply[name] for name in PINNED_FIELDS if name in reply}
         if "adapter_digest" in reply:
             # The digest keeps another adapter of the same name from continuing the reply.
             call.request["adapter_digest"] = reply["adapter_digest"]
