@@ -1,11 +1,12 @@
 """The clients, blocking and asynchronous."""
 
 import asyncio
-from collections.abc import Sequence
-from contextlib import AsyncExitStack, ExitStack
-from typing import Any, Self
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, Self, cast, overload
 
-from tokenbus.connection import BaseClient, Messages, Prompt, Request, request_for, requests_for
+from tokenbus.batch import DEFAULT_MAX_CONCURRENCY, Batch
+from tokenbus.connection import BaseClient, Messages, Prompt, Request, is_chat, request_for
+from tokenbus.errors import TokenbusError
 from tokenbus.piece import Piece, join_pieces
 from tokenbus.streams import AsyncStream, Stream
 
@@ -19,13 +20,11 @@ class Client(BaseClient):
 
     def generate(self, prompt: Prompt, **fields: Any) -> Piece:
         """Return the whole continuation of a text or of token ids."""
-        (reply,) = self._gather([request_for(prompt, fields, chat=False)])
-        return reply
+        return self._whole_reply(request_for(prompt, fields, chat=False))
 
     def chat(self, messages: Messages, **fields: Any) -> Piece:
         """Return the assistant's whole reply to the messages."""
-        (reply,) = self._gather([request_for(messages, fields, chat=True)])
-        return reply
+        return self._whole_reply(request_for(messages, fields, chat=True))
 
     def stream(self, prompt: Prompt, **fields: Any) -> Stream:
         """Like `generate`, but piece by piece."""
@@ -35,32 +34,67 @@ class Client(BaseClient):
         """Like `chat`, but piece by piece."""
         return Stream(self, request_for(messages, fields, chat=True))
 
-    def batch(self, inputs: Sequence[Prompt | Messages], n: int = 1, **fields: Any) -> list[Piece]:
-        """Return `n` whole replies to each prompt or chat, in order."""
-        return self._gather(requests_for(inputs, fields, n=n))
+    @overload
+    def batch(
+        self,
+        inputs: Iterable[Prompt | Messages],
+        n: int = 1,
+        *,
+        max_concurrency: int = DEFAULT_MAX_CONCURRENCY,
+        return_exceptions: Literal[False] = False,
+        **fields: Any,
+    ) -> list[Piece]: ...
 
-    def embed(self, inputs: Sequence[Prompt], **fields: Any) -> list[list[float]]:
+    @overload
+    def batch(
+        self,
+        inputs: Iterable[Prompt | Messages],
+        n: int = 1,
+        *,
+        max_concurrency: int = DEFAULT_MAX_CONCURRENCY,
+        return_exceptions: bool,
+        **fields: Any,
+    ) -> list[Piece | TokenbusError]: ...
+
+    def batch(
+        self,
+        inputs: Iterable[Prompt | Messages],
+        n: int = 1,
+        *,
+        max_concurrency: int = DEFAULT_MAX_CONCURRENCY,
+        return_exceptions: bool = False,
+        **fields: Any,
+    ) -> Sequence[Piece | TokenbusError]:
+        """Return `n` whole replies to each prompt or chat, in order. It waits while the server is full.
+
+        Args:
+            max_concurrency: The most requests that are open at once.
+            return_exceptions: Put an error in the place of its reply. By default the first error is raised, and
+                cancels the other requests. Either way, its `index` is that of its input.
+        """
+        batch = Batch(self, inputs, fields, n=n, max_concurrency=max_concurrency, return_exceptions=return_exceptions)
+        return batch.run()
+
+    def embed(self, inputs: Iterable[Prompt], **fields: Any) -> list[list[float]]:
         """Return the embedding of each input, in order."""
-        replies = self._gather(requests_for(inputs, fields, task="embed"))
-        return [reply.vector for reply in replies]
+        replies = Batch(self, inputs, fields, task="embed").run()
+        return [reply.vector for reply in cast(list[Piece], replies)]
 
     def tokenize(self, text: str | Messages, **fields: Any) -> list[int]:
-        (reply,) = self._gather(requests_for([text], fields, task="tokenize"))
+        reply = self._whole_reply(request_for(text, fields, chat=is_chat(text), task="tokenize"))
         return reply.token_ids
 
     def detokenize(self, tokens: Sequence[int], **fields: Any) -> str:
-        (reply,) = self._gather(requests_for([tokens], fields, task="detokenize"))
+        reply = self._whole_reply(request_for(tokens, fields, chat=False, task="detokenize"))
         return reply.text
 
     def close(self) -> None:
         """Cancel the open calls, which then raise TokenbusError."""
         self._close()
 
-    def _gather(self, requests: list[Request]) -> list[Piece]:
-        """Run the requests concurrently. An error in one cancels the others."""
-        with ExitStack() as stack:
-            streams = [stack.enter_context(Stream(self, request)) for request in requests]
-            return [join_pieces(list(stream)) for stream in streams]
+    def _whole_reply(self, request: Request) -> Piece:
+        with Stream(self, request) as stream:
+            return join_pieces(list(stream))
 
     def __enter__(self) -> Self:
         return self
@@ -73,12 +107,10 @@ class AsyncClient(BaseClient):
     """The calls of `Client`, for asyncio. Cancelling a task cancels its requests."""
 
     async def generate(self, prompt: Prompt, **fields: Any) -> Piece:
-        (reply,) = await self._gather([request_for(prompt, fields, chat=False)])
-        return reply
+        return await self._whole_reply(request_for(prompt, fields, chat=False))
 
     async def chat(self, messages: Messages, **fields: Any) -> Piece:
-        (reply,) = await self._gather([request_for(messages, fields, chat=True)])
-        return reply
+        return await self._whole_reply(request_for(messages, fields, chat=True))
 
     def stream(self, prompt: Prompt, **fields: Any) -> AsyncStream:
         return AsyncStream(self, request_for(prompt, fields, chat=False))
@@ -86,32 +118,58 @@ class AsyncClient(BaseClient):
     def stream_chat(self, messages: Messages, **fields: Any) -> AsyncStream:
         return AsyncStream(self, request_for(messages, fields, chat=True))
 
-    async def batch(self, inputs: Sequence[Prompt | Messages], n: int = 1, **fields: Any) -> list[Piece]:
-        return await self._gather(requests_for(inputs, fields, n=n))
+    @overload
+    async def batch(
+        self,
+        inputs: Iterable[Prompt | Messages],
+        n: int = 1,
+        *,
+        max_concurrency: int = DEFAULT_MAX_CONCURRENCY,
+        return_exceptions: Literal[False] = False,
+        **fields: Any,
+    ) -> list[Piece]: ...
 
-    async def embed(self, inputs: Sequence[Prompt], **fields: Any) -> list[list[float]]:
-        replies = await self._gather(requests_for(inputs, fields, task="embed"))
-        return [reply.vector for reply in replies]
+    @overload
+    async def batch(
+        self,
+        inputs: Iterable[Prompt | Messages],
+        n: int = 1,
+        *,
+        max_concurrency: int = DEFAULT_MAX_CONCURRENCY,
+        return_exceptions: bool,
+        **fields: Any,
+    ) -> list[Piece | TokenbusError]: ...
+
+    async def batch(
+        self,
+        inputs: Iterable[Prompt | Messages],
+        n: int = 1,
+        *,
+        max_concurrency: int = DEFAULT_MAX_CONCURRENCY,
+        return_exceptions: bool = False,
+        **fields: Any,
+    ) -> Sequence[Piece | TokenbusError]:
+        batch = Batch(self, inputs, fields, n=n, max_concurrency=max_concurrency, return_exceptions=return_exceptions)
+        return await batch.run_async()
+
+    async def embed(self, inputs: Iterable[Prompt], **fields: Any) -> list[list[float]]:
+        replies = await Batch(self, inputs, fields, task="embed").run_async()
+        return [reply.vector for reply in cast(list[Piece], replies)]
 
     async def tokenize(self, text: str | Messages, **fields: Any) -> list[int]:
-        (reply,) = await self._gather(requests_for([text], fields, task="tokenize"))
+        reply = await self._whole_reply(request_for(text, fields, chat=is_chat(text), task="tokenize"))
         return reply.token_ids
 
     async def detokenize(self, tokens: Sequence[int], **fields: Any) -> str:
-        (reply,) = await self._gather(requests_for([tokens], fields, task="detokenize"))
+        reply = await self._whole_reply(request_for(tokens, fields, chat=False, task="detokenize"))
         return reply.text
 
     async def close(self) -> None:
         await asyncio.to_thread(self._close)
 
-    async def _gather(self, requests: list[Request]) -> list[Piece]:
-        async with AsyncExitStack() as stack:
-            streams = [await stack.enter_async_context(AsyncStream(self, request)) for request in requests]
-            replies = []
-            for stream in streams:
-                pieces = [piece async for piece in stream]
-                replies.append(join_pieces(pieces))
-            return replies
+    async def _whole_reply(self, request: Request) -> Piece:
+        async with AsyncStream(self, request) as stream:
+            return join_pieces([piece async for piece in stream])
 
     async def __aenter__(self) -> Self:
         return self

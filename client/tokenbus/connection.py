@@ -42,24 +42,19 @@ def request_for(prompt: Prompt | Messages, fields: dict[str, Any], chat: bool, t
     return {**request, "task": task, "prompt": None if chat else prompt, "sampling": sampling}
 
 
-def requests_for(
-    inputs: Sequence[Prompt | Messages], fields: dict[str, Any], *, n: int = 1, task: str = "generate"
-) -> list[Request]:
-    """Build `n` requests for each input. Their seeds count up from the given seed, as they do over HTTP."""
-    if isinstance(inputs, str):
-        raise InvalidRequestError("give a list of inputs, not one string")
+def requests_for(prompt: Prompt | Messages, fields: dict[str, Any], *, n: int, task: str) -> list[Request]:
+    """Build `n` requests for one input. Their seeds count up from the given seed, as they do over HTTP."""
     requests = []
-    for prompt in inputs:
-        for choice in range(n):
-            seed = fields.get("seed")
-            if seed is not None and choice > 0:
-                seed = (seed + choice) % 2**64
-            requests.append(request_for(prompt, {**fields, "seed": seed}, chat=_is_chat(prompt), task=task))
+    for choice in range(n):
+        seed = fields.get("seed")
+        if seed is not None and choice > 0:
+            seed = (seed + choice) % 2**64
+        requests.append(request_for(prompt, {**fields, "seed": seed}, chat=is_chat(prompt), task=task))
     return requests
 
 
-def _is_chat(prompt: Prompt | Messages) -> bool:
-    return bool(prompt) and isinstance(prompt[0], Mapping)
+def is_chat(prompt: object) -> bool:
+    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
 
 
 class BaseClient:
@@ -90,7 +85,10 @@ class BaseClient:
         self._is_closed = False
         _live_clients.add(self)
 
-    def _submit(self, request: Request, deliver: Callable[[Event], None]) -> tuple[Dispatcher, Call]:
+    def _submit(
+        self, request: Request, deliver: Callable[[Event], None], *, is_under_way: bool = False
+    ) -> tuple[Dispatcher, Call]:
+        """A request of a batch that `is_under_way` looks for a gateway for as long as one that has lost its own."""
         request = _checked_copy(request)
         timeout = request.pop("timeout")
         traceparent = request.pop("traceparent")
@@ -100,7 +98,7 @@ class BaseClient:
             traceparent=traceparent,
             deliver=deliver,
             deadline=math.inf if timeout is None else now + timeout,
-            connect_deadline=now + self._connect_timeout,
+            connect_deadline=now + (self._reconnect_timeout if is_under_way else self._connect_timeout),
         )
         dispatcher = self._start_dispatcher()
         dispatcher.submit(call)

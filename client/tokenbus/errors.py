@@ -4,6 +4,8 @@
 class TokenbusError(Exception):
     """The base of every error of this package."""
 
+    index: int | None = None  # of the input that failed, in `batch` and `embed`
+
 
 class InvalidRequestError(TokenbusError, ValueError):
     """The request is wrong, and would fail again."""
@@ -27,6 +29,10 @@ class RequestTimeoutError(TokenbusError, TimeoutError):
 
 class ServerError(TokenbusError):
     """The server failed on this request."""
+
+
+class LaunchError(TokenbusError):
+    """`launch` could not start a server."""
 
 
 ERROR_BY_CODE: dict[str, type[TokenbusError]] = {
