@@ -4,12 +4,14 @@ from tokenbus.client import AsyncClient, Client
 from tokenbus.errors import (
     AuthenticationError,
     InvalidRequestError,
+    LaunchError,
     OverloadedError,
     RequestTimeoutError,
     ServerError,
     TokenbusError,
     UnavailableError,
 )
+from tokenbus.launcher import LaunchedClient, launch
 from tokenbus.piece import Logprob, Piece, ToolCall, Usage
 from tokenbus.streams import AsyncStream, Stream
 
@@ -19,6 +21,8 @@ __all__ = [
     "AuthenticationError",
     "Client",
     "InvalidRequestError",
+    "LaunchError",
+    "LaunchedClient",
     "Logprob",
     "OverloadedError",
     "Piece",
@@ -29,4 +33,5 @@ __all__ = [
     "ToolCall",
     "UnavailableError",
     "Usage",
+    "launch",
 ]

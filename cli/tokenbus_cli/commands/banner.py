@@ -11,13 +11,17 @@ EXAMPLE_TEXT = "The capital of France is"
 LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-def print_banner(model: ModelInfo, gateway: GatewaySettings, *, json_output: bool) -> None:
+def gateway_addresses(gateway: GatewaySettings) -> tuple[str, str]:
+    """The HTTP URL and the SDK's address, for a client on this host."""
     host = LOOPBACK_FOR_WILDCARD.get(gateway.host, gateway.host)
     if ":" in host:
         host = f"[{host}]"
     scheme = "https" if gateway.ssl_certfile else "http"
-    http_url = f"{scheme}://{host}:{gateway.port}"
-    sdk_address = f"tcp://{host}:{gateway.zmq_port}"
+    return f"{scheme}://{host}:{gateway.port}", f"tcp://{host}:{gateway.zmq_port}"
+
+
+def print_banner(model: ModelInfo, gateway: GatewaySettings, *, json_output: bool) -> None:
+    http_url, sdk_address = gateway_addresses(gateway)
     if json_output:
         log.info("ready", model=model.name, http=http_url, sdk=sdk_address)
         return

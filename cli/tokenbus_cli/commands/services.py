@@ -19,6 +19,7 @@ from tokenbus_cli.flags import (
     WorkerFlags,
     flag_name,
 )
+from tokenbus_cli.process.launched import Launcher
 from tokenbus_cli.process.private_bus import given_or_private_bus
 from tokenbus_cli.process.service import ServiceSpec, run_service
 from tokenbus_cli.process.setup import set_up_process
@@ -54,14 +55,19 @@ def serve(
     shared: SharedFlags = SharedSettings(),
     bus: BusFlags = BusSettings(),
     process: ProcessFlags = ProcessSettings(),
+    launched: Annotated[bool, Parameter(show=False)] = False,
 ) -> None:
     """Run all five services on this host, and restart any that fails.
 
     Args:
         model: A Hugging Face Hub id, or a folder.
         trust_remote_code: Run the Python code that comes with the model.
+        launched: Given by `tokenbus.launch`, whose control socket is then standard input.
     """
     set_up_process("supervisor", process)
+    launcher = Launcher(gateway) if launched else None
+    if launcher:
+        gateway = launcher.gateway
     if not replicas.workers and not bus.bus:
         raise FatalError("--workers 0 needs a --bus that other hosts' workers can join")
     if not replicas.workers:
@@ -79,7 +85,8 @@ def serve(
         specs.append(spec(role="gateway", gateway=gateway))
         specs += [spec(role="tokenizer")] * replicas.tokenizers
         specs += [spec(role="detokenizer")] * replicas.detokenizers
-        Supervisor(specs).run(on_ready=partial(print_banner, welcome.model, gateway, json_output=process.json_output))
+        show_banner = partial(print_banner, welcome.model, gateway, json_output=process.json_output)
+        Supervisor(specs).run(on_ready=launcher.report_ready if launcher else show_banner)
 
 
 def scheduler(
