@@ -52,6 +52,9 @@ class ProcessorDriver:
         message = encode_message(**request)
         return self._processor.process(message, self._processor.render(message.request))
 
+    def render(self, **request):
+        return self._processor.render(InferenceRequest(**request))
+
     def prompt_text(self, submit):
         return self.process(task="detokenize", prompt=submit.prompt_token_ids).text
 

@@ -1,11 +1,12 @@
 """The grammars that the tokenizer writes, as a worker follows them."""
 
 import shutil
+from contextlib import closing
 
 import pytest
 import transformers
 
-from tests.tokenizer.driver import MESSAGES, ProcessorDriver, allowed_token_ids
+from tests.tokenizer.driver import MESSAGES, CoreDriver, ProcessorDriver, allowed_token_ids
 from tokenbus_common.errors import RequestError
 from tokenbus_common.text.grammars.compiler import GrammarCompiler
 
@@ -80,3 +81,22 @@ def test_schemas_that_are_too_large_together_are_loosened_or_refused_if_strict(t
     assert len(driver.process(chat=chat(strict=False), sampling=sampling).grammar) < 10_000
     with pytest.raises(RequestError, match=r"a grammar of over \d+ characters"):
         driver.process(chat=chat(strict=True), sampling=sampling)
+
+
+def test_a_tool_whose_schema_does_not_compile_keeps_its_name_and_takes_any_arguments(tiny_model):
+    def chat(strict):
+        parameters = {"properties": {"a": {"type": "string", "pattern": "("}}}
+        return {
+            "messages": MESSAGES,
+            "tools": [{"function": {"name": "f", "parameters": parameters, "strict": strict}}],
+        }
+
+    sampling = {"truncate_prompt_tokens": 8}
+    planned = ProcessorDriver.for_model(tiny_model).process(chat=chat(strict=False), sampling=sampling)
+    driver = CoreDriver(tiny_model)
+    with closing(driver.core):
+        for attempt in range(2):  # The second request finds the verdicts on both grammars remembered.
+            submit = driver.answer(attempt=attempt, chat=chat(strict=False), sampling=sampling)
+            assert submit.grammar == planned.fallback_grammar != planned.grammar
+            assert submit.fallback_grammar is None
+        assert "cannot be used" in driver.answer(attempt=2, chat=chat(strict=True), sampling=sampling).message

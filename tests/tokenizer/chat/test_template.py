@@ -8,16 +8,6 @@ from tokenbus_common.errors import RequestError
 TOOLS = [{"function": {"name": "add", "parameters": {"properties": {"a": {"type": "integer"}}}}}]
 
 
-@pytest.fixture
-def with_template(tiny_model, tmp_path):
-    def make_driver(template):
-        path = tmp_path / "template.jinja"
-        path.write_text(template)
-        return ProcessorDriver.for_model(tiny_model, chat_template=path)
-
-    return make_driver
-
-
 @pytest.mark.parametrize("is_eager", [True, False])
 def test_kwargs_reach_the_template_and_the_prompt_may_begin_the_reasoning(with_template, is_eager):
     driver = with_template("{{ 'a' if calm else '<think>\n' }}")
