@@ -1,7 +1,9 @@
-"""The cores and memory that this process may really use, within its affinity mask and its cgroups."""
+"""The cores, memory and files that this process may really use, within its affinity mask and its cgroups."""
 
 import math
 import os
+import resource
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -24,6 +26,15 @@ def free_memory() -> int:
     free_on_host = psutil.virtual_memory().available
     free_in_cgroup = cgroup_free_memory(_cgroup_folders("memory"))
     return int(min(free_on_host, free_in_cgroup))
+
+
+def raise_open_file_limit() -> int:
+    """Raise the soft limit on open files to the hard limit, and return the limit that then holds."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS allows less than its hard limit says
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    soft_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return soft_limit
 
 
 def cgroup_cpu_quota(cgroups: list[Path]) -> float:

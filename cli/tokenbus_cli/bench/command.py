@@ -1,6 +1,5 @@
 """`tokenbus bench`: from its flags to its table and its files."""
 
-import resource
 import sys
 from contextlib import AsyncExitStack, suppress
 from dataclasses import asdict, replace
@@ -19,6 +18,7 @@ from tokenbus_cli.bench.rounds import run_rounds
 from tokenbus_cli.bench.run import connect
 from tokenbus_cli.bench.settings import AccessSettings, LoadSettings, RequestSettings, RoundSettings, check_timed_tokens
 from tokenbus_common.errors import FatalError
+from tokenbus_common.machine import raise_open_file_limit
 
 EXIT_INTERRUPTED = 130
 
@@ -48,7 +48,7 @@ def bench(
     loads = {name: replace(chosen, token_ids=request.token_id_span()) for name, chosen in load.chosen().items()}
     check_timed_tokens(loads, num_turns=len(targets) * rounds.rounds)
     files = OutputFiles(json, plot, title)
-    _raise_open_file_limit()
+    raise_open_file_limit()
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = 200
@@ -95,9 +95,3 @@ def _progress_bar() -> Progress:
         refresh_per_second=2,  # drawing takes time from the cores that are being measured
         redirect_stdout=False,
     )
-
-
-def _raise_open_file_limit() -> None:
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # the requests beyond the limit then fail, and say why
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
