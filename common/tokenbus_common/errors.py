@@ -1,8 +1,10 @@
 """The two kinds of error that reach a person: one ends a process, the other a request."""
 
+import re
 from typing import Literal
 
 from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 
 ErrorCode = Literal[
     "invalid_request",
@@ -18,30 +20,48 @@ ErrorCode = Literal[
 MAX_PROBLEMS_SHOWN = 3
 MAX_FIELD_PATH_CHARS = 200
 
+_LEADING_FIELD_PATH = re.compile(rf"[\w.-]{{1,{MAX_FIELD_PATH_CHARS}}}(?=: )", re.ASCII)
+# pydantic's own messages for these error types name Python classes and functions.
+_MESSAGES_BY_TYPE = {
+    "extra_forbidden": "this field is not supported",
+    "model_type": "it must be an object",
+    "model_attributes_type": "it must be an object",
+    "union_tag_invalid": "its type must be one of {expected_tags}",
+    "union_tag_not_found": "it must be an object with a type",
+}
+
 
 class FatalError(Exception):
     """A process cannot go on, and starting it again will not help. Shown as one message, with no traceback."""
 
 
 class RequestError(Exception):
-    """One request cannot be served."""
+    """One request cannot be served. A message about one field begins with the field's path: "top_p: ..."."""
 
     def __init__(self, message: str, code: ErrorCode = "invalid_request") -> None:
         super().__init__(message)
         self.code = code
 
+    @property
+    def param(self) -> str | None:
+        """The path of the field at fault. It is read from the message, and so survives the bus."""
+        if self.code == "unknown_model":
+            return "model"
+        path = _LEADING_FIELD_PATH.match(str(self))
+        return path[0] if path and self.code == "invalid_request" else None
+
 
 def explain(error: ValidationError) -> str:
     """Name the first few invalid fields without quoting their values, which may be prompts."""
     problems = error.errors(include_url=False, include_input=False)[:MAX_PROBLEMS_SHOWN]
-    return "; ".join(describe_problem(problem["loc"], problem["type"], problem["msg"]) for problem in problems)
+    return "; ".join(describe_problem(problem["loc"], problem) for problem in problems)
 
 
-def describe_problem(location: tuple[int | str, ...], error_type: str, message: str) -> str:
-    """One of pydantic's errors, from its `loc`, `type` and `msg`, as "field.path: what is wrong"."""
-    if error_type == "extra_forbidden":
-        message = "this field is not supported"
-    message = message.removeprefix("Value error, ")
+def describe_problem(location: tuple[int | str, ...], problem: ErrorDetails) -> str:
+    """One of pydantic's errors as "field.path: what is wrong"."""
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] in _MESSAGES_BY_TYPE:
+        message = _MESSAGES_BY_TYPE[problem["type"]].format_map(problem.get("ctx", {}))
     if not location:
         return message
     field_path = ".".join(str(part) for part in location)

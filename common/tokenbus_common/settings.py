@@ -141,6 +141,8 @@ class GatewaySettings(Settings):
     """An origin whose web pages may call this server, or * for all. It may repeat."""
     allow_priority: bool = False
     """Let requests set their own `priority`."""
+    strict_fields: bool = False
+    """Refuse an HTTP request that has an unknown field or a hosted tool. Default: name it in X-Tokenbus-Ignored."""
     ssl_certfile: Path | None = None
     """A PEM certificate chain, which turns HTTP into HTTPS."""
     ssl_keyfile: Path | None = None

@@ -70,7 +70,7 @@ class RequestTable(Core):
         try:
             num_bytes = self.admission.admit(inputs, caller.tenant, self.model)
         except RequestError as error:
-            self.metrics.requests.labels(error.code).inc()
+            self.record_refusal(error)
             raise
         inputs = with_defaults(inputs, self.model, self._rng, self._wall_clock)
         request = Request(
@@ -92,6 +92,11 @@ class RequestTable(Core):
             self._next_deadline_check = min(self._next_deadline_check, deadline)
         self.wake()
         return request
+
+    def record_refusal(self, error: RequestError) -> None:
+        """Count and log a request that is never opened. The cause is not logged, since it may quote the request."""
+        self.metrics.requests.labels(error.code).inc()
+        log.info("refused", code=error.code, param=error.param)
 
     def cancel(self, request: Request) -> None:
         """End a request without telling its listener. A request that has already ended is left alone."""

@@ -22,6 +22,7 @@ class Metrics:
         self.prompt_tokens = self._counter("prompt_tokens", "Tokens of the prompts of finished requests.")
         self.cached_tokens = self._counter("cached_prompt_tokens", "Prompt tokens that came from the prefix cache.")
         self.recoveries = self._counter("recoveries", "Times that a request went on after a service was lost.")
+        self.ignored_fields = self._counter("ignored_fields", "Names that X-Tokenbus-Ignored headers have listed.")
         self._preemptions = self._counter("preemptions", "Times that a request gave its KV blocks back.")
         self._draft_tokens = self._counter("draft_tokens", "Tokens that workers have drafted.")
         self._accepted_tokens = self._counter("accepted_draft_tokens", "Draft tokens that the model has accepted.")

@@ -31,7 +31,6 @@ DEEP_SCHEMA = '{"not": ' * 70 + "1" + "}" * 70
         ('{"prompt": [1, 2.5]}', 400, "integer"),
         ('{"prompt": "\\ud800"}', 400, "nicode"),
         ('{"prompt": "a", "stop": ["\\ud800"]}', 400, "nicode"),
-        ('{"prompt": "a", "\\ud800": 1}', 400, "nicode"),
         ('{"prompt": "a", "model": "other"}', 404, REAL_MODEL),
         ("{}", 400, "prompt"),
         ("[]", 400, "JSON object"),
@@ -46,3 +45,4 @@ def test_a_bad_request_is_refused_with_its_cause(real_server, body, status, caus
     response = real_server.http.post("/v1/completions", content=body, headers={"content-type": "application/json"})
     assert response.status_code == status
     assert cause in response.json()["error"]["message"]
+    assert response.headers["x-should-retry"] == "false"

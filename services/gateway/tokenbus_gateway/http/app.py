@@ -10,9 +10,9 @@ from fastapi.staticfiles import StaticFiles
 
 from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway.core import RequestTable
-from tokenbus_gateway.http.body import CountedRoute
 from tokenbus_gateway.http.errors import add_error_handlers
 from tokenbus_gateway.http.middleware import check_key_and_size
+from tokenbus_gateway.http.route import IGNORED_HEADER, route_class
 from tokenbus_gateway.http.routes import status, tgi, tokenize
 from tokenbus_gateway.http.routes.openai import chat, completions, embeddings, models, responses
 
@@ -23,7 +23,7 @@ PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:"}
 def create_app(table: RequestTable, settings: GatewaySettings) -> FastAPI:
     # FastAPI's documentation pages are off, because they load scripts from a CDN.
     app = FastAPI(title="tokenbus", version=version("tokenbus"), docs_url=None, redoc_url=None)
-    app.router.route_class = CountedRoute
+    app.router.route_class = route_class(table, settings)
     add_error_handlers(app)
     for module in (completions, chat, responses, embeddings, models, tokenize, status):
         module.add_routes(app, table)
@@ -38,7 +38,7 @@ def create_app(table: RequestTable, settings: GatewaySettings) -> FastAPI:
             allow_origins=settings.allowed_origin,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["Retry-After"],
+            expose_headers=["Retry-After", "X-Should-Retry", IGNORED_HEADER],
         )
     return app
 

@@ -1,12 +1,10 @@
 """Reads the JSON body of a request. Parsing stalls every stream, so its bytes and its values are counted first."""
 
 import json
-from collections.abc import Callable, Coroutine
 from itertools import accumulate
 from typing import Any
 
-from fastapi import Request, Response
-from fastapi.routing import APIRoute
+from fastapi import Request
 from starlette.exceptions import HTTPException
 
 from tokenbus_common.protocol.validation import MAX_JSON_DEPTH
@@ -51,7 +49,9 @@ def _check_count(count: int, limit: int, what: str) -> None:
         raise HTTPException(400, f"the body has {count} {what}; the limit is {limit}")
 
 
-class _CountedRequest(Request):
+class CountedRequest(Request):
+    """A request that counts its body before parsing it."""
+
     async def body(self) -> bytes:
         if not hasattr(self, "_body"):
             buffer = bytearray()
@@ -67,18 +67,3 @@ class _CountedRequest(Request):
         body = await self.body()
         check_json_counts(body)
         return json.loads(body)
-
-
-class CountedRoute(APIRoute):
-    """A route that counts its body before parsing it.
-
-    The handler gets a request object of its own, so the body is freed when it returns and not when a stream ends.
-    """
-
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handler = super().get_route_handler()
-
-        async def handle(request: Request) -> Response:
-            return await handler(_CountedRequest(request.scope, request.receive))
-
-        return handle

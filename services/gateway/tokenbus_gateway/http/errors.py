@@ -7,9 +7,10 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 from starlette.exceptions import HTTPException
 
-from tokenbus_common.errors import ErrorCode, RequestError, describe_problem, explain
+from tokenbus_common.errors import MAX_PROBLEMS_SHOWN, ErrorCode, RequestError, describe_problem
 
 STATUS_BY_CODE: dict[ErrorCode, int] = {
     "invalid_request": 400,
@@ -22,20 +23,22 @@ STATUS_BY_CODE: dict[ErrorCode, int] = {
     "draining": 503,
     "unavailable": 503,
 }
+# OpenAI's and Anthropic's clients would otherwise retry a passed deadline, and a request that has crashed services.
+NO_RETRY_HEADERS = {"X-Should-Retry": "false"}
 HEADERS_BY_STATUS = {
-    401: {"WWW-Authenticate": "Bearer"},
+    401: {"WWW-Authenticate": "Bearer", **NO_RETRY_HEADERS},
     429: {"Retry-After": "1"},
     503: {"Retry-After": "1"},
 }
 TGI_PATHS = {"/", "/generate", "/generate_stream"}
 TGI_ERROR_TYPES: dict[ErrorCode, str] = {"invalid_request": "validation", "overloaded": "overloaded"}
-MAX_PROBLEMS_NAMED = 3
+OPENAI_ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}  # by status
 
 
-def openai_error_body(message: str, code: ErrorCode) -> dict[str, Any]:
-    is_client_error = STATUS_BY_CODE[code] < HTTPStatus.TOO_MANY_REQUESTS
-    error_type = "invalid_request_error" if is_client_error else "server_error"
-    return {"error": {"message": _escape_surrogates(message), "type": error_type, "param": None, "code": code}}
+def openai_error_body(error: RequestError) -> dict[str, Any]:
+    error_type = OPENAI_ERROR_TYPES.get(STATUS_BY_CODE[error.code], "invalid_request_error")
+    message = _escape_surrogates(str(error))
+    return {"error": {"message": message, "type": error_type, "param": error.param, "code": error.code}}
 
 
 def tgi_error_body(error: RequestError) -> dict[str, Any]:
@@ -50,9 +53,9 @@ def _escape_surrogates(message: str) -> str:
 def error_response(error: RequestError, path: str = "") -> JSONResponse:
     """The response in the form of the API that `path` belongs to."""
     status = STATUS_BY_CODE[error.code]
-    headers = HEADERS_BY_STATUS.get(status)
+    headers = HEADERS_BY_STATUS.get(status, NO_RETRY_HEADERS)
     if path not in TGI_PATHS:
-        return JSONResponse(openai_error_body(str(error), error.code), status, headers)
+        return JSONResponse(openai_error_body(error), status, headers)
     if status == HTTPStatus.BAD_REQUEST:
         status = HTTPStatus.UNPROCESSABLE_ENTITY
     return JSONResponse(tgi_error_body(error), status, headers)
@@ -63,26 +66,54 @@ def add_error_handlers(app: FastAPI) -> None:
     async def on_request_error(request: Request, error: RequestError) -> JSONResponse:
         return error_response(error, request.scope["path"])
 
-    @app.exception_handler(ValidationError)
-    async def on_invalid_inference_request(request: Request, error: ValidationError) -> JSONResponse:
-        """Raised by a route while it converts its body to an InferenceRequest."""
-        return error_response(RequestError(explain(error)), request.scope["path"])
-
-    @app.exception_handler(RequestValidationError)
-    async def on_invalid_body(request: Request, error: RequestValidationError) -> JSONResponse:
-        return error_response(RequestError(_explain_invalid_body(error)), request.scope["path"])
-
     @app.exception_handler(HTTPException)
     async def on_http_exception(_: Request, error: HTTPException) -> JSONResponse:
-        return JSONResponse(openai_error_body(error.detail, "invalid_request"), error.status_code, error.headers)
+        """Raised by the router, for an unknown path or method."""
+        return JSONResponse(openai_error_body(RequestError(error.detail)), error.status_code, error.headers)
+
+
+def to_request_error(error: RequestValidationError | ValidationError | HTTPException) -> RequestError:
+    """Words an error that came up while a route read its body, or converted it to an InferenceRequest."""
+    match error:
+        case RequestValidationError():
+            return RequestError(_explain_invalid_body(error))
+        case ValidationError():
+            return RequestError(_explain_invalid_conversion(error))
+        case HTTPException():
+            is_too_large = error.status_code == HTTPStatus.REQUEST_ENTITY_TOO_LARGE
+            return RequestError(error.detail, "too_large" if is_too_large else "invalid_request")
 
 
 def _explain_invalid_body(error: RequestValidationError) -> str:
-    problems = error.errors()[:MAX_PROBLEMS_NAMED]
+    problems = error.errors()[:MAX_PROBLEMS_SHOWN]
     first = problems[0]
     if first["type"] == "json_invalid":
         return f"the body is not valid JSON: {first['ctx']['error']} at character {first['loc'][1]}"
     if not isinstance(error.body, dict):
         return "the body must be a JSON object, sent with Content-Type: application/json"
-    # Every location begins with "body", which is left out.
-    return "; ".join(describe_problem(problem["loc"][1:], problem["type"], problem["msg"]) for problem in problems)
+    return "; ".join(describe_problem(_path_in_body(problem, error.body), problem) for problem in problems)
+
+
+def _path_in_body(problem: ErrorDetails, body: Any) -> tuple[int | str, ...]:
+    """The problem's location without the parts that the client did not write, such as a union's member names."""
+    location = problem["loc"][1:]  # Every location begins with "body".
+    missing_field = location[-1:] if problem["type"] == "missing" else ()
+    path: list[int | str] = []
+    value = body
+    for part in location[: len(location) - len(missing_field)]:
+        is_key = isinstance(value, dict) and part in value
+        is_index = isinstance(value, list) and isinstance(part, int) and part < len(value)
+        if is_key or is_index:
+            path.append(part)
+            value = value[part]
+    return (*path, *missing_field)
+
+
+def _explain_invalid_conversion(error: ValidationError) -> str:
+    descriptions = []
+    for problem in error.errors(include_url=False, include_input=False)[:MAX_PROBLEMS_SHOWN]:
+        location = problem["loc"]
+        if location[:1] in (("chat",), ("sampling",)):  # No HTTP body has these groups.
+            location = location[1:]
+        descriptions.append(describe_problem(location, problem))
+    return "; ".join(descriptions)

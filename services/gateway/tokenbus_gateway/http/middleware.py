@@ -38,6 +38,7 @@ def check_key_and_size(app: ASGIApp, table: RequestTable) -> ASGIApp:
             try:
                 scope["tenant"] = table.admission.tenant(_bearer_token(headers))
             except RequestError as error:
+                table.record_refusal(error)
                 await error_response(error)(scope, receive, send)
                 return
         await app(scope, receive_within_limit, send)

@@ -56,7 +56,7 @@ class ResponseFormatter:
     def final_events(self, error: RequestError | None) -> Iterable[str]:
         """The server-sent events that end a stream."""
         if error:
-            yield sse_event(openai_error_body(str(error), error.code))
+            yield sse_event(openai_error_body(error))
         yield "data: [DONE]\n\n"
 
 
@@ -72,6 +72,7 @@ class InferenceResponse(Response):
         stream: bool = False,
     ) -> None:
         super().__init__()
+        self.raw_headers = []  # what is added here goes out with the stream or the whole body
         self._table = table
         self._requests = requests
         self._formatter = formatter
@@ -87,7 +88,7 @@ class InferenceResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if len(self._requests) > 1:
-            self._table.admission.check_together(self._requests, self._table.model)
+            self._check_together()
         disconnect_watcher = asyncio.create_task(self._watch_for_disconnect(receive))
         try:
             self._open(Caller(scope["tenant"], Headers(scope=scope).get("traceparent")))
@@ -105,6 +106,13 @@ class InferenceResponse(Response):
         finally:
             disconnect_watcher.cancel()
             self._cancel()
+
+    def _check_together(self) -> None:
+        try:
+            self._table.admission.check_together(self._requests, self._table.model)
+        except RequestError as error:
+            self._table.record_refusal(error)
+            raise
 
     def _open(self, caller: Caller) -> None:
         now = time.monotonic()
@@ -159,10 +167,12 @@ class InferenceResponse(Response):
         for choice, chunk in self._unsent:
             chunks_by_choice[choice].append(chunk)
         outputs = [self._formatter.join_chunks(chunks) for chunks in chunks_by_choice]
-        return Response(_to_json(self._formatter.whole_body(outputs)), media_type="application/json")
+        return Response(
+            _to_json(self._formatter.whole_body(outputs)), headers=self.headers, media_type="application/json"
+        )
 
     async def _send_stream(self, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + self.raw_headers})
         while not self._disconnected:
             self._wakeup.clear()
             events: list[str] = []

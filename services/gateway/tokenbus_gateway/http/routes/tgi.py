@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Iterator
 from importlib.metadata import version
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import FastAPI
 from pydantic import Field
@@ -11,7 +11,7 @@ from pydantic import Field
 from tokenbus_common.errors import RequestError
 from tokenbus_common.protocol.output import TokenLogprob
 from tokenbus_common.protocol.request import MAX_STOP_STRINGS, MAX_TOP_LOGPROBS, InferenceRequest
-from tokenbus_common.protocol.validation import Schema, at_most
+from tokenbus_common.protocol.validation import Schema, UnservedFields, at_most
 from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.errors import tgi_error_body
@@ -33,6 +33,8 @@ class Grammar(Schema):
 
 
 class Parameters(Schema):
+    unserved_fields: ClassVar[UnservedFields] = {"typical_p": (1,)}
+
     max_new_tokens: Annotated[int, Field(ge=1)] = 100
     do_sample: bool = False
     temperature: float | None = None

@@ -8,11 +8,14 @@ from tokenbus_common.protocol.request import Chat, InferenceRequest, TokenIds
 from tokenbus_common.protocol.validation import JsonObject, Schema
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.response import InferenceResponse, Json, ResponseFormatter
+from tokenbus_gateway.http.routes.openai import unserved
 from tokenbus_gateway.http.routes.openai.models import check_model, served_model
 from tokenbus_gateway.output import OutputChunk
 
 
 class TokenizeBody(Schema):
+    unserved_fields = unserved.TOKENIZE
+
     model: str | None = None
     prompt: str | None = None
     add_special_tokens: bool = True

@@ -10,6 +10,7 @@ from tokenbus_common.protocol.output import PositionLogprobs, TokenLogprob, Tool
 from tokenbus_common.protocol.request import MAX_TOP_LOGPROBS, Chat, InferenceRequest, PositiveInt32
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.response import InferenceResponse, Json
+from tokenbus_gateway.http.routes.openai import unserved
 from tokenbus_gateway.http.routes.openai.choices import ChoicesFormatter
 from tokenbus_gateway.http.routes.openai.fields import ChoicesBody
 from tokenbus_gateway.http.routes.openai.models import check_model
@@ -17,6 +18,8 @@ from tokenbus_gateway.output import OutputChunk, merge_calls
 
 
 class ChatBody(ChoicesBody, Chat):
+    unserved_fields = unserved.CHAT
+
     max_completion_tokens: PositiveInt32 | None = None
     logprobs: bool = False  # /v1/completions has a number here
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0

@@ -11,6 +11,7 @@ from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_common.protocol.validation import at_most
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.response import InferenceResponse, Json
+from tokenbus_gateway.http.routes.openai import unserved
 from tokenbus_gateway.http.routes.openai.choices import ChoicesFormatter
 from tokenbus_gateway.http.routes.openai.fields import MAX_CHOICES, ONE_OR_MANY, ChoicesBody, Prompts
 from tokenbus_gateway.http.routes.openai.models import check_model
@@ -20,6 +21,8 @@ UTF8_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
 class CompletionBody(ChoicesBody):
+    unserved_fields = unserved.COMPLETIONS
+
     prompt: Annotated[Prompts, at_most(MAX_CHOICES), ONE_OR_MANY]
     add_special_tokens: bool = True
     best_of: int | None = None

@@ -10,6 +10,7 @@ from tokenbus_common.protocol.request import InferenceRequest, PositiveInt32, Sa
 from tokenbus_common.protocol.validation import at_most
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.response import InferenceResponse, Json, ResponseFormatter
+from tokenbus_gateway.http.routes.openai import unserved
 from tokenbus_gateway.http.routes.openai.fields import ONE_OR_MANY, OpenAIBody, Prompts
 from tokenbus_gateway.http.routes.openai.models import check_model, served_model
 from tokenbus_gateway.output import OutputChunk
@@ -18,6 +19,8 @@ MAX_INPUTS = 2048
 
 
 class EmbeddingBody(OpenAIBody):
+    unserved_fields = unserved.EMBEDDINGS
+
     input: Annotated[Prompts, at_most(MAX_INPUTS), ONE_OR_MANY]
     encoding_format: Literal["float", "base64"] = "float"
     truncate_prompt_tokens: PositiveInt32 | None = None

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from tokenbus_common.errors import RequestError
 from tokenbus_common.protocol.request import Prompt, SamplingParams, StructuredOutputs
-from tokenbus_common.protocol.validation import Ignored, JsonObject, Schema
+from tokenbus_common.protocol.validation import Hint, Ignored, JsonObject, Schema
 
 MAX_CHOICES = 128  # of one HTTP request: its prompts times n
 
@@ -25,12 +25,12 @@ class OpenAIBody(Schema):
     """The model, and the fields that clients send by habit and that change no reply."""
 
     model: str | None = None
-    user: Ignored = None
-    metadata: Ignored = None
-    safety_identifier: Ignored = None
-    prompt_cache_key: Ignored = None
-    service_tier: Ignored = None
-    store: Ignored = None
+    user: Hint = None
+    metadata: Hint = None
+    safety_identifier: Hint = None
+    prompt_cache_key: Hint = None
+    service_tier: Hint = None
+    store: Hint = None
 
 
 class JsonSchema(Schema):
@@ -62,7 +62,7 @@ class ResponseFormat(Schema):
 
 class StreamOptions(Schema):
     include_usage: bool = False
-    include_obfuscation: Ignored = None
+    include_obfuscation: Hint = None
 
 
 class ChoicesBody(SamplingParams, OpenAIBody):

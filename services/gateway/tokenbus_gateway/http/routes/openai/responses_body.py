@@ -15,6 +15,7 @@ from tokenbus_common.protocol.request import (
 )
 from tokenbus_common.protocol.validation import Ignored, JsonObject, Schema, at_most, at_most_nested, at_most_values
 from tokenbus_gateway.http.response import Json
+from tokenbus_gateway.http.routes.openai import unserved
 from tokenbus_gateway.http.routes.openai.fields import OpenAIBody
 
 
@@ -122,6 +123,8 @@ class TextOptions(Schema):
 
 
 class ResponsesBody(OpenAIBody):
+    unserved_fields = unserved.RESPONSES
+
     input: Annotated[
         InputItems,
         at_most_nested(MAX_MESSAGE_PARTS, fields=("content", "output"), what="parts"),
