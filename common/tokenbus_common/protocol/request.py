@@ -1,7 +1,7 @@
 """What a client may request, and the limits on a request that need no knowledge of the model."""
 
 from datetime import datetime
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -21,6 +21,7 @@ from tokenbus_common.protocol.validation import (
     Ignored,
     JsonObject,
     Schema,
+    UnservedFields,
     at_most,
     at_most_nested,
     at_most_values,
@@ -35,7 +36,7 @@ MAX_CHOICE_LENGTH = 1024
 MAX_MESSAGES = 16384
 MAX_MESSAGE_PARTS = 16384  # the content parts and tool calls of all messages together
 MAX_SCHEMA_TEXT_LENGTH = 4 * MAX_JSON_BYTES  # of a schema that is sent as a string, which may be indented
-MAX_TOOLS = 128
+MAX_TOOLS = 1024  # an agent with a few MCP servers has hundreds
 MAX_TOOL_VALUES = 1 << 18  # the JSON values of all tools together
 MAX_TOP_LOGPROBS = 20
 MAX_LOGPROBS = 1 << 17  # in one bus message or response body; other streams wait while logprobs are serialized
@@ -48,7 +49,7 @@ NonNegativeInt32 = Annotated[int, Field(ge=0, lt=2**31)]
 PositiveInt32 = Annotated[int, Field(ge=1, lt=2**31)]
 TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
-ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,256}$")]
 
 
 def _text_or_list(value: Any) -> str:
@@ -68,6 +69,8 @@ def _dump_if_object(arguments: Any) -> Any:
     return to_json(arguments).decode() if isinstance(arguments, dict) else arguments
 
 
+SchemaOrText = Annotated[JsonObject, BeforeValidator(_parse_if_text)]
+Regex = Annotated[str, Field(max_length=MAX_JSON_BYTES)]
 ChoiceStrings = Annotated[
     list[Annotated[str, Field(max_length=MAX_CHOICE_LENGTH)]],
     Field(min_length=1, max_length=MAX_CHOICE_STRINGS, fail_fast=True),
@@ -87,13 +90,15 @@ StopStrings = Annotated[
 class StructuredOutputs(Schema):
     """What the reply must look like, in vLLM's terms."""
 
-    json_schema: Annotated[
-        JsonObject | None,
-        BeforeValidator(_parse_if_text),
-        Field(validation_alias=AliasChoices("json", "json_schema")),
-    ] = None
+    unserved_fields: ClassVar[UnservedFields] = {
+        "structural_tag": (),
+        "whitespace_pattern": (),
+        "disable_additional_properties": (False,),
+    }
+
+    json_schema: Annotated[SchemaOrText | None, Field(validation_alias=AliasChoices("json", "json_schema"))] = None
     json_object: Literal[True] | None = None
-    regex: Annotated[str, Field(max_length=MAX_JSON_BYTES)] | None = None
+    regex: Regex | None = None
     choice: ChoiceStrings | None = None
     strict: bool = False  # A keyword of the schema that cannot be enforced is refused, and not dropped.
 
@@ -178,6 +183,20 @@ class AllowedTools(Schema):
     allowed_tools: AllowedToolList
 
 
+def _tool_choice_kind(choice: Any) -> str:
+    if isinstance(choice, str):
+        return "mode"
+    is_list = isinstance(choice, AllowedTools) or (isinstance(choice, dict) and choice.get("type") == "allowed_tools")
+    return "allowed" if is_list else "named"
+
+
+ToolMode = Literal["auto", "none", "required"]
+ToolChoice = Annotated[
+    Annotated[ToolMode, Tag("mode")] | Annotated[NamedTool, Tag("named")] | Annotated[AllowedTools, Tag("allowed")],
+    Discriminator(_tool_choice_kind),
+]
+
+
 class FunctionCall(Schema):
     name: str
     arguments: Annotated[str, BeforeValidator(_dump_if_object)] = ""
@@ -194,6 +213,8 @@ class ToolCall(Schema):
 class ChatMessage(Schema):
     """One message. The ignored fields are those that client libraries add to a reply that they send back."""
 
+    unserved_fields: ClassVar[UnservedFields] = {"function_call": (), "audio": (), "images": ([],)}
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: MessageContent = ""
     name: str | None = None
@@ -209,7 +230,9 @@ class ChatMessage(Schema):
         return self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
 
 
-class Chat(Schema):
+class Conversation(Schema):
+    """The fields of a chat that have the same form on the bus and in OpenAI's API."""
+
     messages: Annotated[
         list[ChatMessage],
         Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True),
@@ -218,14 +241,17 @@ class Chat(Schema):
         at_most(MAX_MESSAGES),
     ]
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True), at_most_values(MAX_TOOL_VALUES)] = []
-    tool_choice: Literal["auto", "none", "required"] | NamedTool | AllowedTools = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    # What the content must look like. Unlike `structured_outputs`, it leaves room for reasoning and for tool calls.
-    response_format: StructuredOutputs | None = None
     reasoning_effort: ReasoningEffort | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool = True
     chat_template_kwargs: JsonObject = {}
+
+
+class Chat(Conversation):
+    # What the content must look like. Unlike `structured_outputs`, it leaves room for reasoning and for tool calls.
+    response_format: StructuredOutputs | None = None
 
 
 Prompt = Annotated[Annotated[StrictStr, Tag("text")] | Annotated[TokenIds, Tag("list")], Discriminator(_text_or_list)]

@@ -193,7 +193,7 @@ class RequestTable(Core):
         is_first_acceptance = request.num_prompt_tokens is None
         request.num_prompt_tokens = accepted.num_prompt_tokens
         if is_first_acceptance:
-            request.listener(OutputChunk())
+            request.listener(OutputChunk(num_prompt_tokens=accepted.num_prompt_tokens))
 
     def _on_direct_result(self, result: DirectResult, now: float) -> None:
         request = self._by_attempt[result.attempt]

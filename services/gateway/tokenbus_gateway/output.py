@@ -30,6 +30,7 @@ class OutputChunk:
     usage: Usage | None = None
     at_stop_string: bool = False
     vector: list[float] | None = None  # the embedding
+    num_prompt_tokens: int = 0  # in the opening chunk
 
     @property
     def opening(self) -> bool:

@@ -269,6 +269,8 @@ def _disconnect(cycle: RequestResponseCycle) -> None:
 def _serialize_refusal(error: RequestError) -> bytes:
     response = error_response(error)
     status = HTTPStatus(response.status_code)
+    if status == HTTPStatus.REQUEST_TIMEOUT:  # Unlike a passed deadline, a slow upload may succeed the next time.
+        del response.headers["X-Should-Retry"]
     if isinstance(error, _HeadersTooLargeError):
         status = HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE
     lines = [f"HTTP/1.1 {status.value} {status.phrase}".encode(), b"connection: close"]

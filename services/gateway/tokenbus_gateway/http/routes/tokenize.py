@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from tokenbus_common.protocol.request import Chat, InferenceRequest, TokenIds
+from tokenbus_common.protocol.request import Chat, InferenceRequest, ReasoningEffort, TokenIds, ToolChoice
 from tokenbus_common.protocol.validation import JsonObject, Schema
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.response import InferenceResponse, Json, ResponseFormatter
@@ -22,14 +22,16 @@ class TokenizeBody(Schema):
     # `to_chat` validates the entries of messages and tools.
     messages: list[Any] | None = None
     tools: list[Any] | None = None
-    chat_template_kwargs: JsonObject = {}
+    tool_choice: ToolChoice = "auto"
+    reasoning_effort: ReasoningEffort | None = None
+    continue_final_message: bool = False
     add_generation_prompt: bool = True
+    chat_template_kwargs: JsonObject = {}
 
     def to_chat(self) -> Chat | None:
         if self.messages is None:
             return None
-        kwargs = {"add_generation_prompt": self.add_generation_prompt, **self.chat_template_kwargs}
-        return Chat.model_validate({"messages": self.messages, "tools": self.tools, "chat_template_kwargs": kwargs})
+        return Chat.model_validate({name: value for name, value in self if name in Chat.model_fields})
 
 
 class DetokenizeBody(Schema):

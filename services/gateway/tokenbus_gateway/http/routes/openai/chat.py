@@ -7,29 +7,32 @@ from pydantic import Field
 
 from tokenbus_common.errors import RequestError
 from tokenbus_common.protocol.output import PositionLogprobs, TokenLogprob, ToolCallDelta
-from tokenbus_common.protocol.request import MAX_TOP_LOGPROBS, Chat, InferenceRequest, PositiveInt32
+from tokenbus_common.protocol.request import MAX_TOP_LOGPROBS, Chat, Conversation, InferenceRequest, PositiveInt32
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.response import InferenceResponse, Json
 from tokenbus_gateway.http.routes.openai import unserved
 from tokenbus_gateway.http.routes.openai.choices import ChoicesFormatter
-from tokenbus_gateway.http.routes.openai.fields import ChoicesBody
+from tokenbus_gateway.http.routes.openai.fields import ChoicesBody, Reasoning
 from tokenbus_gateway.http.routes.openai.models import check_model
 from tokenbus_gateway.output import OutputChunk, merge_calls
 
 
-class ChatBody(ChoicesBody, Chat):
+class ChatBody(ChoicesBody, Conversation):
     unserved_fields = unserved.CHAT
 
     max_completion_tokens: PositiveInt32 | None = None
     logprobs: bool = False  # /v1/completions has a number here
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     echo: Literal[False] = False
+    reasoning: Reasoning = Reasoning()
 
     def to_requests(self) -> list[InferenceRequest]:
         """One request for each choice. The fields are validated already, so the requests are built unchecked."""
         if self.top_logprobs and not self.logprobs:
-            raise RequestError("top_logprobs needs logprobs to be true")
-        chat = Chat.model_construct(**{name: getattr(self, name) for name in Chat.model_fields})
+            raise RequestError("top_logprobs: it needs logprobs to be true")
+        chat_fields = {name: getattr(self, name) for name in Conversation.model_fields}
+        chat_fields["reasoning_effort"] = self.reasoning_effort or self.reasoning.to_effort()
+        chat = Chat.model_construct(**chat_fields, response_format=self.response_format.to_structured_outputs())
         samplings = self.sampling_per_choice(
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,

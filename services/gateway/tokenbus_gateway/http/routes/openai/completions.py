@@ -33,8 +33,10 @@ class CompletionBody(ChoicesBody):
             raise RequestError("best_of: only a value equal to n is supported")
         num_choices = len(self.prompt) * self.n
         if num_choices > MAX_CHOICES:
-            raise RequestError(f"{len(self.prompt)} prompts times n is more than the limit of {MAX_CHOICES} choices")
-        samplings = self.sampling_per_choice()
+            raise RequestError(f"n: {len(self.prompt)} prompts times n is more than the limit of {MAX_CHOICES} choices")
+        samplings = self.sampling_per_choice(
+            structured_outputs=self.response_format.to_structured_outputs() or self.structured_outputs
+        )
         requests = []
         for prompt in self.prompt:
             for sampling in samplings:

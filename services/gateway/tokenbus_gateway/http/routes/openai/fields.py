@@ -1,14 +1,23 @@
 """The request fields that several OpenAI routes share."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from tokenbus_common.errors import RequestError
-from tokenbus_common.protocol.request import Prompt, SamplingParams, StructuredOutputs
-from tokenbus_common.protocol.validation import Hint, Ignored, JsonObject, Schema
+from tokenbus_common.protocol.request import (
+    ChoiceStrings,
+    Prompt,
+    ReasoningEffort,
+    Regex,
+    SamplingParams,
+    SchemaOrText,
+    StructuredOutputs,
+)
+from tokenbus_common.protocol.validation import Hint, Ignored, JsonObject, Schema, UnservedFields
 
 MAX_CHOICES = 128  # of one HTTP request: its prompts times n
+# Each with the field of StructuredOutputs that it sets.
+GUIDED_FIELDS = {"guided_json": "json_schema", "guided_regex": "regex", "guided_choice": "choice"}
 
 
 def _wrap_single_prompt(value: Any) -> Any:
@@ -33,14 +42,28 @@ class OpenAIBody(Schema):
     store: Hint = None
 
 
+class Reasoning(Schema):
+    unserved_fields: ClassVar[UnservedFields] = {"max_tokens": (), "exclude": (False,)}  # OpenRouter's
+
+    effort: ReasoningEffort | None = None
+    enabled: bool | None = None  # OpenRouter's switch
+
+    def to_effort(self) -> ReasoningEffort | None:
+        if self.enabled is None:
+            return self.effort
+        return (self.effort or "medium") if self.enabled else "none"
+
+
 class JsonSchema(Schema):
     name: Ignored = None
     description: Ignored = None
-    strict: Ignored = None  # a schema is always enforced
+    strict: bool = False
     json_schema: Annotated[JsonObject, Field(alias="schema")]
 
 
 class ResponseFormat(Schema):
+    unserved_fields: ClassVar[UnservedFields] = {"schema": ()}  # llama.cpp's, beside the type json_object
+
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = None
 
@@ -54,7 +77,9 @@ class ResponseFormat(Schema):
 
     def to_structured_outputs(self) -> StructuredOutputs | None:
         if self.json_schema:
-            return StructuredOutputs.model_construct(json_schema=self.json_schema.json_schema)
+            return StructuredOutputs.model_construct(
+                json_schema=self.json_schema.json_schema, strict=self.json_schema.strict
+            )
         if self.type == "json_object":
             return StructuredOutputs(json_object=True)
         return None
@@ -62,6 +87,7 @@ class ResponseFormat(Schema):
 
 class StreamOptions(Schema):
     include_usage: bool = False
+    continuous_usage_stats: bool = False  # every chunk has the usage so far
     include_obfuscation: Hint = None
 
 
@@ -73,14 +99,26 @@ class ChoicesBody(SamplingParams, OpenAIBody):
     return_token_ids: bool = False
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     response_format: ResponseFormat = ResponseFormat()
+    # vLLM's older names for the fields of structured_outputs.
+    guided_json: SchemaOrText | None = None
+    guided_regex: Regex | None = None
+    guided_choice: ChoiceStrings | None = None
+
+    @model_validator(mode="after")
+    def _check_one_constraint(self) -> Self:
+        names = [name for name in ("structured_outputs", *GUIDED_FIELDS) if getattr(self, name) is not None]
+        if self.response_format.type != "text":
+            names.insert(0, "response_format")
+        if len(names) > 1:
+            raise ValueError(f"{names[1]}: give {names[0]} or {names[1]}, not both")
+        return self
 
     def sampling_per_choice(self, **overrides: Any) -> list[SamplingParams]:
         """The sampling parameters of each of a prompt's n choices. Their seeds count up from the request's seed."""
         fields = {name: getattr(self, name) for name in SamplingParams.model_fields} | overrides
-        if structured_outputs := self.response_format.to_structured_outputs():
-            if self.structured_outputs:
-                raise RequestError("give response_format or structured_outputs, not both")
-            fields["structured_outputs"] = structured_outputs
+        for guided_name, name in GUIDED_FIELDS.items():
+            if (constraint := getattr(self, guided_name)) is not None:
+                fields["structured_outputs"] = StructuredOutputs.model_construct(**{name: constraint})
         first = SamplingParams.model_construct(**fields)
         if self.seed is None:
             return [first] * self.n

@@ -20,6 +20,9 @@ SAMPLING: UnservedFields = {
     "return_tokens_as_token_ids": (False,),
     "prompt_embeds": (),
     "watermarking": (False,),
+    "structural_tag": (),
+    "guided_grammar": (),
+    "guided_whitespace_pattern": (),
     # SGLang
     "regex": (),
     "ebnf": (),
@@ -63,6 +66,7 @@ CHAT: UnservedFields = {
     "add_special_tokens": (False,),
     "chat_template": (),
     "documents": ([],),
+    "include_reasoning": (True,),
 }
 
 RESPONSES: UnservedFields = {
