@@ -11,14 +11,15 @@ from tokenbus_common.protocol.output import PositionLogprobs, ToolCallDelta
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.response import InferenceResponse, Json, ResponseFormatter, sse_event
 from tokenbus_gateway.http.routes.openai.chat import logprob_entry
+from tokenbus_gateway.http.routes.openai.custom_input import CustomInputDecoder
 from tokenbus_gateway.http.routes.openai.models import check_model, served_name
 from tokenbus_gateway.http.routes.openai.responses_body import ResponsesBody
+from tokenbus_gateway.http.routes.openai.responses_tools import Hosted, ToolIdentity
 from tokenbus_gateway.output import OutputChunk, Usage, join
 
 # The fields of the request that the response repeats.
 ECHOED_FIELDS = {
     "instructions",
-    "tools",
     "tool_choice",
     "parallel_tool_calls",
     "max_output_tokens",
@@ -61,7 +62,7 @@ def _last_positions(positions: list[PositionLogprobs], num_bytes: int) -> list[P
 
 
 class ResponsesFormatter(ResponseFormatter):
-    """Builds a list of items: reasoning, messages and function calls.
+    """Builds a list of items: reasoning, messages, and calls of functions and custom tools.
 
     The last item is open until output of another type comes. A whole response is built like a stream of one chunk.
     """
@@ -69,6 +70,9 @@ class ResponsesFormatter(ResponseFormatter):
     def __init__(self, body: ResponsesBody, table: RequestTable) -> None:
         self._requested_model = body.model
         self._echoed_fields = body.model_dump(include=ECHOED_FIELDS)
+        self._echoed_fields["tools"] = [tool.model_dump() for tool in body.tools if not isinstance(tool, Hosted)]
+        self._tool_identities = body.tool_set.identities
+        self._custom_input = CustomInputDecoder()  # of the open item
         self._table = table
         self._created = int(time.time())
         self._items: list[Json] = []
@@ -134,11 +138,29 @@ class ResponsesFormatter(ResponseFormatter):
 
     def _add_call(self, delta: ToolCallDelta) -> Iterator[str]:
         if delta.name:
-            item = {"type": "function_call", "call_id": delta.id, "name": delta.name, "arguments": ""}
-            yield from self._open_item(item)
-        if delta.arguments:
+            yield from self._open_call_item(delta.name, delta.id)
+        if self._items[-1]["type"] == "custom_tool_call":
+            yield from self._add_custom_input(self._custom_input.feed(delta.arguments))
+        elif delta.arguments:
             self._items[-1]["arguments"] += delta.arguments
             yield self._item_event("function_call_arguments.delta", delta=delta.arguments)
+
+    def _add_custom_input(self, text: str) -> Iterator[str]:
+        if text:
+            self._items[-1]["input"] += text
+            yield self._item_event("custom_tool_call_input.delta", delta=text)
+
+    def _open_call_item(self, function_name: str, call_id: str | None) -> Iterator[str]:
+        # Where no grammar rules the reply, the model may call a tool that does not exist.
+        tool = self._tool_identities.get(function_name) or ToolIdentity(None, function_name, is_custom=False)
+        fields = {"call_id": call_id, "name": tool.name}
+        if tool.namespace:
+            fields["namespace"] = tool.namespace
+        if tool.is_custom:
+            yield from self._open_item({"type": "custom_tool_call", **fields, "input": ""})
+            self._custom_input = CustomInputDecoder()
+        else:
+            yield from self._open_item({"type": "function_call", **fields, "arguments": ""})
 
     def _open_text_item(self, item_type: str) -> Iterator[str]:
         part: Json
@@ -165,6 +187,9 @@ class ResponsesFormatter(ResponseFormatter):
         item["status"] = status
         if item["type"] == "function_call":
             yield self._item_event("function_call_arguments.done", name=item["name"], arguments=item["arguments"])
+        elif item["type"] == "custom_tool_call":
+            yield from self._add_custom_input(self._custom_input.finish())
+            yield self._item_event("custom_tool_call_input.done", input=item["input"])
         else:
             (part,) = item["content"]
             logprobs = part.get("logprobs", [])
