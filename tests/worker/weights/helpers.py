@@ -43,16 +43,16 @@ def load_quantized(folder, variant, weight):
 
 def assert_valid_layout(weight):
     assert weight.group_size in GROUP_SIZES
-    assert weight.codes.dtype == torch.uint8
-    assert weight.codes.shape[1] == weight.scales.shape[1] * weight.group_size
-    if weight.type == "fp8":
+    assert weight.qweight.dtype == torch.uint8
+    assert weight.qweight.shape[1] == weight.scales.shape[1] * weight.group_size
+    if weight.quant_type == "fp8":
         assert weight.scales.dtype == torch.float32
         assert weight.zeros is None
     else:
         assert weight.scales.dtype == torch.float16
         assert weight.zeros.dtype == torch.float16
-    if weight.type == "int4":
-        assert weight.codes.max() < 16
+    if weight.quant_type == "int4":
+        assert weight.qweight.max() < 16
     if weight.input_perm is not None:
         assert weight.input_perm.dtype == torch.int32
         features = weight.input_perm[weight.input_perm >= 0]

@@ -38,7 +38,7 @@ def test_a_checkpoint_holds_quantized_and_unquantized_layers_together(tmp_path, 
     assert not checkpoint.has("up_proj.bias")
     assert checkpoint.are_untied("up_proj.weight", "lm_head.weight")
     assert torch.equal(checkpoint.linear("lm_head", *LM_HEAD.shape), LM_HEAD)
-    assert checkpoint.linear("up_proj", 40, 168).type == checkpoint.quant_type
+    assert checkpoint.linear("up_proj", 40, 168).quant_type == checkpoint.quant_type
 
 
 def test_quantized_tensors_are_never_read_as_plain_weights(tmp_path):

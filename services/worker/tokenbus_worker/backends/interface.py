@@ -24,11 +24,11 @@ BITMASK_CHUNK_ROWS = 32  # keeps the unpacked bitmasks small, since the profile 
 
 @dataclass(frozen=True)
 class QuantParams:
-    """What a backend keeps of a `QuantizedWeight` besides the codes, in the backend's own layout."""
+    """What a backend keeps of a `QuantizedWeight` besides its `qweight`, in the backend's own layout."""
 
-    type: QuantType
+    quant_type: QuantType
     group_size: int
-    columns: int  # of codes, padding included
+    columns: int  # of `qweight`, padding included
     input_perm: Tensor | None  # for every column, the input that it multiplies, or -1 for padding
     scales: Tensor | None = None
     zeros: Tensor | None = None

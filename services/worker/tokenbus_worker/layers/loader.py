@@ -135,5 +135,5 @@ class WeightLoader:
 def _quantized_shapes(weight: Weight) -> tuple[torch.Size, torch.Size] | None:
     """The shapes on which all matrices of a stack must agree, or None for an unquantized weight."""
     if isinstance(weight, QuantizedWeight):
-        return weight.codes.shape, weight.scales.shape
+        return weight.qweight.shape, weight.scales.shape
     return None

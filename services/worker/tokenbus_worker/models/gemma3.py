@@ -10,10 +10,10 @@ from tokenbus_worker.layers.decoder import EmbeddingConfig, ResidualBlock
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.layers.rope import RopeConfig
 from tokenbus_worker.models.config import HiddenAct, Json, merge_rope_parameters, periodic_layer_types
-from tokenbus_worker.models.llama import Layered
+from tokenbus_worker.models.llama import LayerTypesConfig
 
 
-class Gemma3Config(Layered):
+class Gemma3Config(LayerTypesConfig):
     ignored_settings = {"mlp_bias"}
     rope_defaults = {"rope_theta": 1e6}
     qk_norm_names = ("self_attn.q_norm", "self_attn.k_norm")

@@ -9,11 +9,11 @@ from tokenbus_worker.layers.interface import Layer
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.layers.recurrent import CausalConv1d, ShortConv
 from tokenbus_worker.models.config import Json
-from tokenbus_worker.models.llama import Layered
+from tokenbus_worker.models.llama import LayerTypesConfig
 from tokenbus_worker.weights.sharding import Shard, WeightSlice
 
 
-class Lfm2Config(Layered):
+class Lfm2Config(LayerTypesConfig):
     ignored_settings = {"attention_bias", "mlp_bias", "hidden_act"}
     rope_defaults = {"rope_theta": 1e6}
     final_norm_name = "model.embedding_norm"

@@ -126,7 +126,7 @@ class LlamaConfig(DecoderConfig):
         ]
 
 
-class Layered(LlamaConfig):
+class LayerTypesConfig(LlamaConfig):
     """The base of the families whose `layer_types` give every layer full attention, a sliding window or a state."""
 
     layer_types: tuple[str, ...]

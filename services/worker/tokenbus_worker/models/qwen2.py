@@ -5,10 +5,10 @@ from typing import Literal
 from pydantic import PositiveInt
 
 from tokenbus_worker.models.config import Json
-from tokenbus_worker.models.llama import Layered
+from tokenbus_worker.models.llama import LayerTypesConfig
 
 
-class Qwen2Config(Layered):
+class Qwen2Config(LayerTypesConfig):
     ignored_settings = {"attention_bias", "mlp_bias"}
 
     num_key_value_heads: PositiveInt = 32

@@ -9,11 +9,11 @@ from tokenbus_worker.layers.interface import Layer
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.layers.recurrent import CausalConv1d, GatedDeltaNet
 from tokenbus_worker.models.config import AttentionShards, Json, periodic_layer_types
-from tokenbus_worker.models.llama import Layered
+from tokenbus_worker.models.llama import LayerTypesConfig
 from tokenbus_worker.weights.sharding import WeightSlice
 
 
-class Qwen35Config(Layered):
+class Qwen35Config(LayerTypesConfig):
     ignored_settings = {"mlp_bias"}
     # For text, the three axes of the model's M-RoPE have the same position, so it is an ordinary partial rope.
     rope_defaults = {"partial_rotary_factor": 0.25}

@@ -7,7 +7,7 @@ from tokenbus_common.protocol.control import Welcome
 from tokenbus_common.settings import WorkerSettings
 from tokenbus_worker.models.config import DecoderConfig
 from tokenbus_worker.models.interface import ModelConfig
-from tokenbus_worker.models.llama import Layered
+from tokenbus_worker.models.llama import LayerTypesConfig
 from tokenbus_worker.startup.context import WorkerContext
 from tokenbus_worker.startup.limits import requested_graph_sizes, resolve_batch_limits
 from tokenbus_worker.weights.quantization.formats import choose_format
@@ -18,7 +18,7 @@ def check_model_supports_settings(name: str, config: ModelConfig, settings: Work
     if settings.quantize and config.quantization_config:
         quant_type = choose_format(config.quantization_config).quant_type
         raise FatalError(f"--quantize is for ordinary weights, and those of {name} are {quant_type}")
-    is_recurrent = isinstance(config, Layered) and config.recurrent
+    is_recurrent = isinstance(config, LayerTypesConfig) and config.recurrent
     if settings.speculate and is_recurrent:
         raise FatalError(
             f"--speculate cannot be used with {name}, a recurrent model, whose state cannot take a draft back"

@@ -59,7 +59,7 @@ def select_rows(weight: Weight, rows: list[range]) -> Weight:
     if isinstance(weight, Tensor):
         return select(weight)
     zeros = None if weight.zeros is None else select(weight.zeros)
-    return replace(weight, codes=select(weight.codes), scales=select(weight.scales), zeros=zeros)
+    return replace(weight, qweight=select(weight.qweight), scales=select(weight.scales), zeros=zeros)
 
 
 def select_columns(weight: Weight, columns: range) -> Weight:
@@ -69,7 +69,7 @@ def select_columns(weight: Weight, columns: range) -> Weight:
     if isinstance(weight, Tensor):
         return weight[:, columns.start : columns.stop : columns.step]
     qweight, g_idx = ungroup(weight, columns)
-    return regroup(weight.type, qweight, weight.scales, weight.zeros, g_idx)
+    return regroup(weight.quant_type, qweight, weight.scales, weight.zeros, g_idx)
 
 
 def concat_rows(weights: list[Weight]) -> Weight:
@@ -92,17 +92,17 @@ def _concat_quantized(weights: list[QuantizedWeight]) -> QuantizedWeight:
     for other in others:
         if mismatch := _describe_mismatch(first, other):
             raise FatalError(f"quantized layers that share an input cannot be joined: they differ in {mismatch}")
-    qweight = torch.cat([weight.codes for weight in weights])
+    qweight = torch.cat([weight.qweight for weight in weights])
     scales = torch.cat([weight.scales for weight in weights])
     zeros = None
     if first.zeros is not None:
         zeros = torch.cat([weight.zeros for weight in weights if weight.zeros is not None])
-    return replace(first, codes=qweight, scales=scales, zeros=zeros)
+    return replace(first, qweight=qweight, scales=scales, zeros=zeros)
 
 
 def _describe_mismatch(weight: QuantizedWeight, other: QuantizedWeight) -> str | None:
-    if weight.type != other.type:
-        return f"type ({weight.type} and {other.type})"
+    if weight.quant_type != other.quant_type:
+        return f"type ({weight.quant_type} and {other.quant_type})"
     if weight.in_features != other.in_features:
         return f"inputs ({weight.in_features} and {other.in_features})"
     if weight.group_size != other.group_size:

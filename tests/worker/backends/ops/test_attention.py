@@ -52,7 +52,7 @@ def test_attention_over_mixed_batches_and_block_edges(
     for tensor in caches[tested].tensors:
         tensor.fill_(99)  # what earlier sequences have left in a block must not reach the result
 
-    def attend(on):
+    def run_attention(on):
         batch = on.batch(num_computed_tokens, num_scheduled_tokens, slot_table)
         rope = RopeParams(
             cos_sin_cache=on.to_device(cos_sin_cache),
@@ -69,7 +69,7 @@ def test_attention_over_mixed_batches_and_block_edges(
     num_computed_tokens = np.zeros(NUM_SLOTS, int)
     for num_scheduled_tokens in steps_for(tested, heads):
         qkv = randn(sum(num_scheduled_tokens), (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim)
-        assert_matches_reference(attend, extra_tolerance=KV_CACHE_TOLERANCE[kv_cache_dtype])
+        assert_matches_reference(run_attention, extra_tolerance=KV_CACHE_TOLERANCE[kv_cache_dtype])
         num_computed_tokens[: len(num_scheduled_tokens)] += num_scheduled_tokens
 
 

@@ -21,5 +21,5 @@ def test_the_layout_with_the_least_memory_is_chosen(
 ):
     weight = load_quantized(tmp_path, variant, seeded_randn(8, in_features))
     assert weight.group_size == group_size
-    assert weight.codes.shape[1] == num_columns
+    assert weight.qweight.shape[1] == num_columns
     assert (weight.input_perm is not None) == has_input_perm

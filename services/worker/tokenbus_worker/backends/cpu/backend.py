@@ -58,15 +58,15 @@ class CpuBackend(Backend):
     def pack_stack(self, weights: Sequence[Weight]) -> Matrix:
         return self._packer.pack(weights, bias=None)
 
-    def allocate_kv_cache(self, blocks: int, heads: HeadConfig, kv_type: KVCacheDtype) -> KVCache:
-        return allocate_kv_cache(self._kernels, self._device, blocks, heads, kv_type)
+    def allocate_kv_cache(self, num_blocks: int, heads: HeadConfig, kv_cache_dtype: KVCacheDtype) -> KVCache:
+        return allocate_kv_cache(self._kernels, self._device, num_blocks, heads, kv_cache_dtype)
 
     def gather_token_ids(self, batch: Batch) -> Tensor:
         token_ids = self._activations.allocate(1, batch.num_tokens)[0].view(torch.int32)
         self._engine.gather_token_ids(batch=self._args.batch(batch), token_ids=token_ids.data_ptr())
         return token_ids
 
-    def embed(self, indices: Tensor, matrix: Matrix, first: int = 0, scale: float = 1.0) -> Tensor:
+    def embed(self, indices: Tensor, matrix: Matrix, first_index: int = 0, scale: float = 1.0) -> Tensor:
         assert isinstance(matrix, CpuMatrix)
         num_rows = len(indices)
         out = self._activations.allocate(num_rows, matrix.in_features)
@@ -74,8 +74,8 @@ class CpuBackend(Backend):
             indices=indices.data_ptr(),
             num_rows=num_rows,
             matrix=matrix.args,
-            first_index=first,
-            end_index=first + matrix.out_features,
+            first_index=first_index,
+            end_index=first_index + matrix.out_features,
             scale=scale,
             out=self._args.rows(out),
         )
@@ -90,43 +90,43 @@ class CpuBackend(Backend):
             return out
         return out[:, : matrix.out_features]
 
-    def grouped_linear(self, x: Tensor, stack: Matrix, choices: Tensor) -> Tensor:
+    def grouped_linear(self, x: Tensor, stack: Matrix, matrix_ids: Tensor) -> Tensor:
         assert isinstance(stack, CpuMatrix)
-        num_rows = len(choices)
+        num_rows = len(matrix_ids)
         out = self._activations.allocate(num_rows, stack.padded_out_features)
         self._engine.grouped_linear(
             x=self._args.rows(x),
             top_k=num_rows // len(x),
-            matrix_indices=choices.data_ptr(),
+            matrix_indices=matrix_ids.data_ptr(),
             num_rows=num_rows,
             stack=stack.args,
             out=self._args.rows(out),
         )
         return out[:, : stack.out_features]
 
-    def topk_softmax(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
+    def topk_softmax(self, logits: Tensor, top_k: int, normalize: bool) -> tuple[Tensor, Tensor]:
         num_rows, num_experts = logits.shape
-        topk_ids, topk_weights = self._activations.allocate(2, num_rows * count)
+        topk_ids, topk_weights = self._activations.allocate(2, num_rows * top_k)
         self._engine.topk_softmax(
             logits=self._args.rows(logits),
             num_rows=num_rows,
             num_experts=num_experts,
-            top_k=count,
+            top_k=top_k,
             renormalize=normalize,
             topk_ids=topk_ids.data_ptr(),
             topk_weights=topk_weights.data_ptr(),
         )
         return topk_ids.view(torch.int32), topk_weights
 
-    def moe_combine(self, x: Tensor, weights: Tensor, count: int) -> Tensor:
-        num_rows = len(x) // count
+    def moe_combine(self, x: Tensor, topk_weights: Tensor, top_k: int) -> Tensor:
+        num_rows = len(x) // top_k
         width = x.shape[1]
         out = self._activations.allocate(num_rows, width)
         self._engine.moe_combine(
             x=self._args.rows(x),
-            topk_weights=weights.data_ptr(),
+            topk_weights=topk_weights.data_ptr(),
             num_rows=num_rows,
-            top_k=count,
+            top_k=top_k,
             width=width,
             out=self._args.rows(out),
         )
@@ -136,7 +136,7 @@ class CpuBackend(Backend):
         num_rows, width = x.shape
         self._engine.add(x=self._args.rows(x), update=self._args.rows(update), num_rows=num_rows, width=width)
 
-    def norm(self, residual: Tensor, update: Tensor | None, scale: NormParams) -> Tensor:
+    def norm(self, residual: Tensor, update: Tensor | None, params: NormParams) -> Tensor:
         num_rows, width = residual.shape
         out = self._activations.allocate(num_rows, width)
         self._engine.norm(
@@ -144,7 +144,7 @@ class CpuBackend(Backend):
             update=self._args.rows(update),
             num_rows=num_rows,
             width=width,
-            params=self._args.norm(scale),
+            params=self._args.norm(params),
             out=self._args.rows(out),
         )
         return out
@@ -162,39 +162,39 @@ class CpuBackend(Backend):
         )
         return out
 
-    def rope_and_cache(self, batch: Batch, qkv: Tensor, rotation: RopeParams, cache: KVCache) -> None:
+    def rope_and_cache(self, batch: Batch, qkv: Tensor, params: RopeParams, cache: KVCache) -> None:
         assert isinstance(cache, CpuKVCache)
         self._engine.rope_and_cache(
             batch=self._args.batch(batch),
             qkv=self._args.rows(qkv),
-            rope=self._args.rope(rotation),
+            rope=self._args.rope(params),
             cache=cache.args,
         )
 
-    def paged_attention(self, batch: Batch, qkv: Tensor, cache: KVCache, focus: AttentionParams) -> Tensor:
+    def paged_attention(self, batch: Batch, qkv: Tensor, cache: KVCache, params: AttentionParams) -> Tensor:
         assert isinstance(cache, CpuKVCache)
         out = self._activations.allocate(batch.num_tokens, cache.heads.num_heads * cache.heads.head_dim)
         self._engine.paged_attention(
             batch=self._args.batch(batch),
             qkv=self._args.rows(qkv),
             cache=cache.args,
-            params=self._args.attention(focus),
+            params=self._args.attention(params),
             out=self._args.rows(out),
         )
         return out
 
-    def causal_conv1d(self, batch: Batch, x: Tensor, taps: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
+    def causal_conv1d(self, batch: Batch, x: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
         out = self._activations.allocate(*x.shape)
         self._engine.causal_conv1d(
             batch=self._args.batch(batch),
             x=self._args.rows(x),
-            params=self._args.conv1d(weight=taps, bias=bias, states=states),
+            params=self._args.conv1d(weight=weight, bias=bias, states=states),
             out=self._args.rows(out),
         )
         return out
 
     def gated_delta_rule(
-        self, batch: Batch, qkv: Tensor, gates: Tensor, delta: DeltaNetParams, states: Tensor
+        self, batch: Batch, qkv: Tensor, gates: Tensor, params: DeltaNetParams, states: Tensor
     ) -> Tensor:
         _, num_value_heads, _, value_dim = states.shape
         out = self._activations.allocate(batch.num_tokens, num_value_heads * value_dim)
@@ -202,13 +202,13 @@ class CpuBackend(Backend):
             batch=self._args.batch(batch),
             qkv=self._args.rows(qkv),
             gates=self._args.rows(gates),
-            params=self._args.delta_net(delta, states),
+            params=self._args.delta_net(params, states),
             out=self._args.rows(out),
         )
         return out
 
-    def apply_token_bitmask(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
-        bitmask = allowed.view(torch.int32)
+    def apply_token_bitmask(self, logits: Tensor, rows: Tensor, bitmasks: Tensor) -> None:
+        bitmask = bitmasks.view(torch.int32)
         self._engine.apply_token_bitmask(
             logits=self._args.rows(logits),
             row_indices=rows.data_ptr(),
@@ -218,14 +218,14 @@ class CpuBackend(Backend):
             bitmask_stride=bitmask.stride()[0],
         )
 
-    def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
+    def sample(self, logits: Tensor, params: Tensor) -> Tensor:
         num_rows, vocab_size = logits.shape
         token_ids = torch.empty(num_rows, dtype=torch.int32)
         self._engine.sample(
             logits=self._args.rows(logits),
             num_rows=num_rows,
             vocab_size=vocab_size,
-            params=draws.data_ptr(),
+            params=params.data_ptr(),
             token_ids=token_ids.data_ptr(),
         )
         return token_ids

@@ -88,11 +88,11 @@ class WeightPacker:
 
     def _allocate_quantized(self, weights: Sequence[QuantizedWeight], shape: StackShape) -> Storage:
         first = weights[0]
-        num_columns = first.codes.shape[1]
+        num_columns = first.qweight.shape[1]
         num_groups = first.scales.shape[1]
-        row_bytes = num_columns * CODE_BITS[first.type] // 8 + num_groups * GROUP_HEADER_BYTES
-        quant = QuantParams(first.type, first.group_size, num_columns, _stack_input_perms(weights))
-        return Storage(QUANTIZED_TYPES[first.type], self._allocate_rows(shape, row_bytes, torch.uint8), quant)
+        row_bytes = num_columns * CODE_BITS[first.quant_type] // 8 + num_groups * GROUP_HEADER_BYTES
+        quant = QuantParams(first.quant_type, first.group_size, num_columns, _stack_input_perms(weights))
+        return Storage(QUANTIZED_TYPES[first.quant_type], self._allocate_rows(shape, row_bytes, torch.uint8), quant)
 
     def _allocate_in_12_bits(self, weights: Sequence[Weight], shape: StackShape) -> Storage | None:
         """Memory with its slab headers filled, or None if 12 bits would save nothing or leave too many outliers."""
@@ -145,7 +145,7 @@ class WeightPacker:
             scales = None
             zeros = None
             if isinstance(weight, QuantizedWeight):
-                data = weight.codes.contiguous()
+                data = weight.qweight.contiguous()
                 scales = weight.scales.contiguous()
                 if weight.zeros is not None:
                     zeros = weight.zeros.contiguous()
@@ -164,6 +164,6 @@ def _stack_input_perms(weights: Sequence[QuantizedWeight]) -> Tensor | None:
     """[matrix, column], or None if every matrix has its columns in the order of the inputs."""
     if all(weight.input_perm is None for weight in weights):
         return None
-    identity = torch.arange(weights[0].codes.shape[1], dtype=torch.int32)
+    identity = torch.arange(weights[0].qweight.shape[1], dtype=torch.int32)
     identity[weights[0].in_features :] = -1  # padding
     return torch.stack([identity if weight.input_perm is None else weight.input_perm for weight in weights])

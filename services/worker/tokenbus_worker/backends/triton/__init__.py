@@ -80,7 +80,7 @@ class TritonBackend(ReferenceBackend):
             out_features=matrix.out_features,
             in_features=matrix.in_features,
             num_columns=quant.columns,
-            QUANT_TYPE=quant.type,
+            QUANT_TYPE=quant.quant_type,
             GROUP_SIZE=quant.group_size,
             BLOCK_K=QUANTIZED_BLOCK_K,
             num_warps=1,
@@ -119,7 +119,8 @@ class TritonBackend(ReferenceBackend):
         block_k = QUANTIZED_BLOCK_K if quant else min(256 // self.dtype.itemsize, block_for(matrix.in_features))
         num_m_tiles = cdiv(num_rows, block_m)
         num_n_tiles = cdiv(matrix.out_features, block_n)
-        sorted_rows = bucket_ends = None
+        sorted_rows = None
+        bucket_ends = None
         if matrix_ids is not None:
             sorted_rows, bucket_ends = _sort_rows(matrix_ids, num_buckets=num_matrices + 1)
             num_m_tiles = min(num_rows, num_m_tiles + num_matrices)  # every bucket but one may add a partial tile
@@ -145,7 +146,7 @@ class TritonBackend(ReferenceBackend):
             out_features=matrix.out_features,
             in_features=x.shape[1],
             num_columns=num_columns,
-            QUANT_TYPE=quant and quant.type,
+            QUANT_TYPE=quant and quant.quant_type,
             GROUP_SIZE=quant and quant.group_size,
             NUM_BUCKETS=num_matrices + 1,
             BLOCK_M=block_m,

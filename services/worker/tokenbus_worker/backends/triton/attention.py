@@ -17,7 +17,7 @@ SEQ_SEARCH_BLOCK = tl.constexpr(256)
 
 
 @triton.jit
-def _attend(
+def _attention_inner(
     acc: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor,
     q: tl.tensor, q_positions: tl.tensor, scale: tl.tensor,
     k_cache_ptr: tl.tensor, v_cache_ptr: tl.tensor, kv_scales_ptr: tl.tensor, block_table_ptr: tl.tensor,
@@ -150,18 +150,18 @@ def paged_attention_kernel(
         if SLIDING_WINDOW is not None:  # the earliest positions have left the windows of the tile's later tokens
             num_window_masked = tl.cdiv(tl.maximum(seq_len - SLIDING_WINDOW - kv_start, 0), BLOCK_KV) * BLOCK_KV
             unmasked_start = tl.minimum(kv_start + num_window_masked, unmasked_end)
-            acc, row_max, row_sum = _attend(
+            acc, row_max, row_sum = _attention_inner(
                 acc, row_max, row_sum, q, q_positions, scale, k_cache_ptr, v_cache_ptr, kv_scales_ptr, block_table_ptr,
                 kv_start, unmasked_start,
                 NUM_KV_HEADS, HEAD_DIM, BLOCK_D, BLOCK_KV, SLIDING_WINDOW, SOFTCAP_SCALE, MASKED=True,
             )  # fmt: skip
             kv_start = unmasked_start
-        acc, row_max, row_sum = _attend(
+        acc, row_max, row_sum = _attention_inner(
             acc, row_max, row_sum, q, q_positions, scale, k_cache_ptr, v_cache_ptr, kv_scales_ptr, block_table_ptr,
             kv_start, unmasked_end,
             NUM_KV_HEADS, HEAD_DIM, BLOCK_D, BLOCK_KV, SLIDING_WINDOW, SOFTCAP_SCALE, MASKED=False,
         )  # fmt: skip
-    acc, row_max, row_sum = _attend(
+    acc, row_max, row_sum = _attention_inner(
         acc, row_max, row_sum, q, q_positions, scale, k_cache_ptr, v_cache_ptr, kv_scales_ptr, block_table_ptr,
         unmasked_end, kv_end,
         NUM_KV_HEADS, HEAD_DIM, BLOCK_D, BLOCK_KV, SLIDING_WINDOW, SOFTCAP_SCALE, MASKED=True,

@@ -15,8 +15,8 @@ QUANTIZED_BLOCK_K = max(GROUP_SIZES)  # so that a tile holds whole groups of any
 def pack_quantized(weights: Sequence[QuantizedWeight], bias: Tensor | None, device: torch.device) -> Matrix:
     """The codes become [matrix, output, column], with the columns padded to a multiple of QUANTIZED_BLOCK_K."""
     first = weights[0]
-    num_padding_columns = -first.codes.shape[1] % QUANTIZED_BLOCK_K
-    num_columns = first.codes.shape[1] + num_padding_columns
+    num_padding_columns = -first.qweight.shape[1] % QUANTIZED_BLOCK_K
+    num_columns = first.qweight.shape[1] + num_padding_columns
     group_padding = (0, num_padding_columns // first.group_size)
 
     def stack(tensors: Iterable[Tensor]) -> Tensor:
@@ -27,7 +27,7 @@ def pack_quantized(weights: Sequence[QuantizedWeight], bias: Tensor | None, devi
         input_perm = stack(_padded_input_perm(weight, num_columns) for weight in weights)
     zeros = [F.pad(weight.zeros, group_padding) for weight in weights if weight.zeros is not None]
     quant = QuantParams(
-        type=first.type,
+        quant_type=first.quant_type,
         group_size=first.group_size,
         columns=num_columns,
         input_perm=input_perm,
@@ -41,8 +41,8 @@ def pack_quantized(weights: Sequence[QuantizedWeight], bias: Tensor | None, devi
 
 def _packed_codes(weight: QuantizedWeight, num_padding_columns: int) -> Tensor:
     """A byte of int4 has the even column in its low half."""
-    codes = F.pad(weight.codes, (0, num_padding_columns))
-    if weight.type == "int4":
+    codes = F.pad(weight.qweight, (0, num_padding_columns))
+    if weight.quant_type == "int4":
         return codes[:, ::2] | codes[:, 1::2] << 4
     return codes
 

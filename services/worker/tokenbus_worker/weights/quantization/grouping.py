@@ -46,7 +46,7 @@ def regroup(
 def ungroup(weight: QuantizedWeight, features: range) -> tuple[Tensor, Tensor]:
     """The `qweight` and the `g_idx` of a range of input features, as `regroup` takes them."""
     columns = weight.input_columns()[features.start : features.stop : features.step]
-    qweight = weight.codes.index_select(1, columns)
+    qweight = weight.qweight.index_select(1, columns)
     g_idx = columns // weight.group_size
     return qweight, g_idx
 

@@ -18,9 +18,9 @@ class QuantizedWeight:
     reordered, as GPTQ's act-order needs.
     """
 
-    type: QuantType
-    # The unpacked qweight: [out_features, num_columns] in uint8. A code is an unsigned integer, or e4m3 bits for fp8.
-    codes: Tensor
+    quant_type: QuantType
+    # Unpacked: [out_features, num_columns] in uint8. An entry is a code: an unsigned integer, or e4m3 bits for fp8.
+    qweight: Tensor
     scales: Tensor  # [out_features, num_groups], in fp16 for integers and in fp32 for fp8
     zeros: Tensor | None  # [out_features, num_groups] in fp16, or None for fp8
     in_features: int
@@ -30,15 +30,15 @@ class QuantizedWeight:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.codes), self.in_features
+        return len(self.qweight), self.in_features
 
     @property
     def group_size(self) -> int:
-        return self.codes.shape[1] // self.scales.shape[1]
+        return self.qweight.shape[1] // self.scales.shape[1]
 
     def dequantize(self) -> Tensor:
         """The weights as [out_features, in_features] in fp32."""
-        qweight = self.codes.view(torch.float8_e4m3fn) if self.type == "fp8" else self.codes
+        qweight = self.qweight.view(torch.float8_e4m3fn) if self.quant_type == "fp8" else self.qweight
         groups = qweight.float().unflatten(1, (-1, self.group_size))
         if self.zeros is not None:
             groups = groups - self.zeros[..., None]
@@ -50,7 +50,7 @@ class QuantizedWeight:
     def input_columns(self) -> Tensor:
         """The inverse of `input_perm`, as [in_features]: the column that multiplies an input feature."""
         if self.input_perm is None:
-            return torch.arange(self.in_features, device=self.codes.device)
+            return torch.arange(self.in_features, device=self.qweight.device)
         return self.input_perm.argsort()[-self.in_features :]  # The padding columns sort first.
 
 
