@@ -240,7 +240,7 @@ class Conversation(Schema):
         at_most_nested(MAX_MESSAGE_PARTS, fields=("content", "tool_calls"), what="parts and tool calls"),
         at_most(MAX_MESSAGES),
     ]
-    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True), at_most_values(MAX_TOOL_VALUES)] = []
+    tools: Annotated[list[Tool], Field(fail_fast=True), at_most_values(MAX_TOOL_VALUES), at_most(MAX_TOOLS)] = []
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: ReasoningEffort | None = None

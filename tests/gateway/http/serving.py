@@ -7,9 +7,12 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 import httpx
+import msgpack
 import uvloop
 
 from tests.gateway.fakes import AnsweringTable
+from tokenbus_common.protocol.codec import encode
+from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway.http.app import create_app
 from tokenbus_gateway.http.connections.limits import ConnectionLimits
@@ -42,6 +45,13 @@ def post_headers(content_length=None):
 
 def post(body):
     return post_headers(len(body)) + body
+
+
+def events_of(response):
+    """The JSON of each server-sent event."""
+    return [
+        json.loads(line.removeprefix("data: ")) for line in response.text.splitlines() if line.startswith("data: {")
+    ]
 
 
 @dataclass
@@ -83,6 +93,24 @@ class Frontend:
         self.port = port
         self.http = httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", trust_env=False, verify=False, timeout=None)
         self.raw_clients = []
+
+    async def converted(self, path, body):
+        """Posts a body that must be served. Returns its request as a tokenizer reads it, and the ignored names."""
+        response = await self.http.post(path, json=body)
+        assert response.status_code == 200, response.text
+        packed = encode(self.table.tokenizer_inputs[-1])
+        request = InferenceRequest.model_validate(msgpack.unpackb(packed, strict_map_key=False))
+        return request, set(filter(None, response.headers.get("x-tokenbus-ignored", "").split(", ")))
+
+    async def answered_with(self, path, body, chunks):
+        """Posts a body, and returns the response that those chunks make. The table must not finish replies itself."""
+        self.table.wake = lambda: None
+        response_task = asyncio.create_task(self.http.post(path, json=body))
+        await until(lambda: self.table.requests)
+        (request,) = self.table.requests
+        for chunk in chunks:
+            request.listener(chunk)
+        return await response_task
 
     async def connect(self, data=b"", ssl=None):
         client = RawClient(*await asyncio.open_connection("127.0.0.1", self.port, ssl=ssl))

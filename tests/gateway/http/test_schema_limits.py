@@ -7,6 +7,8 @@ from tests.gateway.http.serving import in_event_loop, serve
 INVALID = 0.5  # no field takes this entry, so an error about a length shows that the count came first
 MESSAGE_OF_MANY_PARTS = {"role": "user", "content": [INVALID] * 20_000}
 MESSAGE_OF_MANY_CALLS = {"role": "assistant", "tool_calls": [INVALID] * 20_000}
+NAMESPACE = {"type": "namespace", "name": "n", "tools": [INVALID] * 600}
+ADDED_TOOLS = {"type": "additional_tools", "tools": [NAMESPACE]}
 LARGE_TOOLS = [{"function": {"name": INVALID, "parameters": {"enum": [1] * 3000}}}] * 100
 
 
@@ -23,6 +25,10 @@ LARGE_TOOLS = [{"function": {"name": INVALID, "parameters": {"enum": [1] * 3000}
         ("/v1/responses", {"input": [{"type": [1] * 1000}]}, "input.0: its type must be"),
         ("/v1/chat/completions", {"messages": [{"role": "user"}], "tools": LARGE_TOOLS}, "262144 values"),
         ("/v1/responses", {"input": "a", "tools": LARGE_TOOLS}, "262144 values"),
+        ("/v1/chat/completions", {"messages": [{"role": "user"}], "tools": [INVALID] * 1025}, "the limit is 1024"),
+        ("/v1/responses", {"input": "a", "tools": [NAMESPACE] * 2}, "1202 tools and namespaces; the limit is 1024"),
+        ("/v1/responses", {"input": [ADDED_TOOLS] * 2}, "1202 tools and namespaces; the limit is 1024"),
+        ("/v1/responses", {"input": [{"type": "reasoning", "summary": [INVALID] * 40_000}]}, "40000 parts"),
         ("/generate", {"inputs": "a", "parameters": {"stop": [INVALID] * 65}}, "the limit is 64"),
         ("/v1/completions", {"prompt": "a", "structured_outputs": {"json": "[" * (2 << 20)}}, "2097152 characters"),
         ("/v1/completions", {"prompt": "a", "structured_outputs": {"json": {"enum": [1] * 200_000}}}, "131072 values"),

@@ -1,13 +1,12 @@
 """/v1/responses"""
 
-import asyncio
 import json
 from types import SimpleNamespace
 
 import pytest
 
 from tests.cards import CARD
-from tests.gateway.http.serving import in_event_loop, serve, until
+from tests.gateway.http.serving import in_event_loop, serve
 from tests.servers import REAL_MODEL
 from tokenbus_common.protocol.output import OutputExtras, PositionLogprobs, ToolCallDelta
 from tokenbus_gateway.http.routes.openai.responses import ResponsesFormatter
@@ -60,14 +59,9 @@ CALL = [token_chunk("<tool_call>"), token_chunk("add", calls=[ToolCallDelta(inde
 @in_event_loop
 async def test_a_message_has_the_logprobs_of_its_own_tokens(chunks, stream):
     async with serve(finishes=False) as frontend:
-        frontend.table.wake = lambda: None  # the test gives all the output
         body = {"input": "a", "top_logprobs": 1, "stream": stream}
-        response_task = asyncio.create_task(frontend.http.post("/v1/responses", json=body))
-        await until(lambda: frontend.table.requests)
-        (request,) = frontend.table.requests
-        for chunk in (OutputChunk(), *chunks, OutputChunk("", [0], finish_reason="stop", usage=Usage(1, 1, 0))):
-            request.listener(chunk)
-        response = await response_task
+        last_chunk = OutputChunk("", [0], finish_reason="stop", usage=Usage(1, 1, 0))
+        response = await frontend.answered_with("/v1/responses", body, [OutputChunk(), *chunks, last_chunk])
 
     reply = json.loads(response.text.rpartition("data: ")[2])["response"] if stream else response.json()
     ((part,),) = [item["content"] for item in reply["output"] if item["type"] == "message"]

@@ -74,7 +74,7 @@ class ResponsesBody(SamplingParams, OpenAIBody):
             raise ValueError("truncation: only disabled is supported")
         for index, option in enumerate(self.include):
             if option not in SERVED_INCLUDES and not ignore(option):
-                raise ValueError(f"include.{index}: it must be {' or '.join(SERVED_INCLUDES)}")
+                raise ValueError(f"include.{index}: {option[:64]} is not supported")
         return self
 
     @cached_property

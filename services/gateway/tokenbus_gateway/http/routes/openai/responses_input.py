@@ -197,7 +197,7 @@ def to_chat_messages(items: list[InputItem]) -> list[Json]:
     for message in messages:
         for field in ("content", "reasoning_content"):
             if isinstance(message.get(field), list):
-                message[field] = "\n".join(message[field])
+                message[field] = "".join(message[field])
     return messages
 
 
