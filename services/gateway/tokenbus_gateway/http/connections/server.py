@@ -26,8 +26,9 @@ DEFAULT_LIMITS = ConnectionLimits()
 
 def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    takes_ipv4_too = host == "::" and socket.has_dualstack_ipv6()  # as the SDK's port does
     try:
-        return socket.create_server((host, port), family=family, backlog=LISTEN_BACKLOG)
+        return socket.create_server((host, port), family=family, backlog=LISTEN_BACKLOG, dualstack_ipv6=takes_ipv4_too)
     except OSError as error:
         cause = str(error.strerror).partition(" (")[0]
         raise FatalError(f"cannot listen on {host}:{port} (--port): {cause}") from None
