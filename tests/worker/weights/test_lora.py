@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from tests.models import (
     FAMILY_SETTINGS,
@@ -17,16 +17,18 @@ from tokenbus_common.errors import FatalError
 from tokenbus_worker.backends.batch import NO_ADAPTER
 from tokenbus_worker.backends.cpu import CpuBackend
 from tokenbus_worker.backends.reference import ReferenceBackend
+from tokenbus_worker.weights.checkpoint import RandomCheckpoint
 from tokenbus_worker.weights.lora import LoraAdapters
 
 TOKEN_IDS = list(range(5, 45))
+NO_CHECKPOINT = RandomCheckpoint(torch.float32, torch.device("cpu"))
 
 
 def build_with_adapter(model_folder, adapter_folder):
     adapters = LoraAdapters({"mine": adapter_folder})
     config, loader = loader_for(model_folder, ReferenceBackend(cpu(), torch.float32), adapters=adapters)
     config.build(loader)
-    adapters.check_all_used()
+    adapters.check_all_used(loader.checkpoint)
 
 
 @pytest.mark.parametrize(
@@ -54,14 +56,14 @@ def test_logits_match_peft(tmp_path, family, lora_settings):
     for adapter_index, expected in expected_logits.items():
         actual = our_logits(model_folder, CpuBackend(cpu()), TOKEN_IDS, adapter_index, adapters=adapters)
         assert (actual - expected).abs().max() < 3e-2
-    adapters.check_all_used()
+    adapters.check_all_used(NO_CHECKPOINT)
 
 
 @pytest.mark.parametrize(
     ("lora_settings", "model_settings", "message"),
     [
         ({"use_dora": True}, {}, "use_dora"),
-        ({"modules_to_save": ["lm_head"]}, {}, "has lm_head.weight, which cannot be applied"),
+        ({"modules_to_save": ["lm_head"]}, {"seed": 1}, "has lm_head.weight, which cannot be applied"),
         ({"target_modules": ["embed_tokens"]}, {}, "lora_embedding_A"),
         ({}, {"hidden_size": 48}, "is for another model"),
     ],
@@ -73,9 +75,27 @@ def test_an_unsupported_adapter_is_refused_with_the_cause(tiny_model, tmp_path, 
         build_with_adapter(tiny_model, tmp_path / "adapter")
 
 
+@pytest.mark.parametrize(("is_tied", "trained_as"), [(False, torch.float32), (True, torch.bfloat16)])
+def test_copies_of_the_embeddings_pass_only_while_they_are_unchanged(tmp_path, is_tied, trained_as):
+    model_folder = save_tiny_model(tmp_path / "model", dtype=torch.float32, tie_word_embeddings=is_tied)
+    adapter_folder = tmp_path / "adapter"
+    peft_model = save_adapter(adapter_folder, model_folder, target_modules=["q_proj"])
+    peft_model.to(trained_as).float().save_pretrained(adapter_folder, save_embedding_layers=True)
+    build_with_adapter(model_folder, adapter_folder)
+
+    weights_file = adapter_folder / "adapter_model.safetensors"
+    saved = {key: tensor.clone() for key, tensor in load_file(weights_file).items()}
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        trained = saved[f"base_model.model.{name}"].clone()
+        trained[-1, -1] += 1e-4
+        save_file(saved | {f"base_model.model.{name}": trained}, weights_file)
+        with pytest.raises(FatalError, match=r"(embed_tokens|lm_head)\.weight, which cannot be applied"):
+            build_with_adapter(model_folder, adapter_folder)
+
+
 def test_lora_weights_for_a_vision_tower_are_ignored(tmp_path):
-    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}', encoding="utf-8-sig")
     towers = ["vision_tower.vision_model", "model.vision_tower", "model.visual"]
     tensors = {f"base_model.model.{tower}.q_proj.lora_A.weight": torch.ones(2, 4) for tower in towers}
     save_file(tensors, tmp_path / "adapter_model.safetensors")
-    LoraAdapters({"mine": tmp_path}).check_all_used()
+    LoraAdapters({"mine": tmp_path}).check_all_used(NO_CHECKPOINT)

@@ -124,7 +124,7 @@ class ModelBuilder:
         if loader.backend.name != "reference":
             check_kernels(config, loader)
         model = config.build(loader)
-        loader.adapters.check_all_used()
+        loader.adapters.check_all_used(loader.checkpoint)
         return model
 
     def _open_checkpoint(self, files: ModelFiles, config: ModelConfig) -> Checkpoint:

@@ -15,8 +15,12 @@ from torch import Tensor
 
 from tokenbus_common.errors import FatalError, explain
 from tokenbus_common.model.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from tokenbus_worker.weights.checkpoint import Checkpoint
 from tokenbus_worker.weights.names import canonical_name, is_skipped_tensor
 from tokenbus_worker.weights.sharding import Shard, WeightSlice
+
+LM_HEAD = "lm_head.weight"
+ROWS_PER_COMPARISON = 4096  # which bounds the memory that comparing an embedding takes
 
 
 @dataclass(frozen=True)
@@ -66,11 +70,11 @@ class _LoraAdapter:
     def __init__(self, name: str, folder: Path) -> None:
         self.name = name
         try:
-            self._config = _LoraConfig.model_validate_json((folder / ADAPTER_CONFIG).read_bytes())
+            self._config = _LoraConfig.model_validate_json((folder / ADAPTER_CONFIG).read_text("utf-8-sig"))
             state_dict = load_file(folder / ADAPTER_WEIGHTS)
         except ValidationError as error:
             raise FatalError(f"the {ADAPTER_CONFIG} of the adapter {name} cannot be served: {explain(error)}") from None
-        except (OSError, SafetensorError) as error:
+        except (OSError, UnicodeError, SafetensorError) as error:
             raise FatalError(f"cannot read the adapter {name}: {error}") from None
         self._tensors = {key.removeprefix("base_model.model."): tensor for key, tensor in state_dict.items()}
         self._key_by_canonical_name = {canonical_name(key): key for key in self._tensors}
@@ -83,6 +87,20 @@ class _LoraAdapter:
             lora_a=torch.cat([layer.lora_a for layer in layers]),
             lora_b=torch.block_diag(*(layer.lora_b for layer in layers)),
         )
+
+    def drop_unchanged_copies(self, checkpoint: Checkpoint) -> None:
+        """peft may save the embedding and the LM head with an adapter, although training has left them alone."""
+        copies = []
+        for key in sorted(self.unused_keys):
+            if _is_in_checkpoint(self._tensors[key], key.replace(".base_layer.", "."), checkpoint):
+                copies.append(key)
+        head_key = self._key_by_canonical_name.get(LM_HEAD)
+        is_head_tied = not checkpoint.has(LM_HEAD)
+        if head_key and is_head_tied and any(_is_copy(self._tensors[head_key], self._tensors[key]) for key in copies):
+            copies.append(head_key)
+        for key in copies:
+            self.unused_keys.remove(key)
+            del self._tensors[key]
 
     def _layer_weights(self, weight_slice: WeightSlice, in_shard: Shard) -> LoraWeights:
         """This rank's shard. Its LoRA rank is 0 if the adapter does not target the layer."""
@@ -107,6 +125,26 @@ class _LoraAdapter:
         )
 
 
+def _is_in_checkpoint(tensor: Tensor, name: str, checkpoint: Checkpoint) -> bool:
+    if tensor.dim() != 2 or not checkpoint.has(name):
+        return False
+    try:
+        return _is_copy(tensor, checkpoint.tensor(name, tuple(tensor.shape)))
+    except FatalError:  # The model's tensor is quantized, or has another shape.
+        return False
+
+
+def _is_copy(matrix: Tensor, original: Tensor) -> bool:
+    """A trainer may have loaded the original in any float type, and saved it in another."""
+    if matrix.shape != original.shape:
+        return False
+    chunks = list(zip(matrix.split(ROWS_PER_COMPARISON), original.split(ROWS_PER_COMPARISON), strict=True))
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        if all(torch.equal(rows, original_rows.to(dtype).to(rows.dtype)) for rows, original_rows in chunks):
+            return True
+    return False
+
+
 def _fits_layer(weights: LoraWeights, out_features: int, in_features: int) -> bool:
     return (
         weights.lora_a.numel() > 0
@@ -129,9 +167,10 @@ class LoraAdapters:
             return []
         return [weights.padded_to(max_lora_rank) for weights in all_weights]
 
-    def check_all_used(self) -> None:
+    def check_all_used(self, checkpoint: Checkpoint) -> None:
         """Call once the model is built, to refuse an adapter that has a tensor which no layer took."""
         for adapter in self._adapters:
+            adapter.drop_unchanged_copies(checkpoint)
             if adapter.unused_keys:
                 raise FatalError(
                     f"the adapter {adapter.name} has {min(adapter.unused_keys)}, which cannot be applied: only LoRA on "
