@@ -40,6 +40,7 @@ for service in (services.scheduler, services.gateway, services.tokenizer, servic
 
 
 def main() -> None:
+    _clean_variables()
     _drop_accidental_variables()
     try:
         app(sys.argv[1:], exit_on_error=False, print_error=False)
@@ -48,6 +49,15 @@ def main() -> None:
         sys.exit(EXIT_BAD_FLAGS)
     except (FatalError, TokenbusError) as error:
         sys.exit(f"tokenbus: {error}")
+
+
+def _clean_variables() -> None:
+    """An env file from Windows leaves a carriage return after each value, and a byte-order mark before a name."""
+    for name, value in list(os.environ.items()):
+        clean_name = name.removeprefix("\ufeff")
+        if clean_name.startswith(ENV_PREFIX):
+            del os.environ[name]
+            os.environ[clean_name] = value.strip()
 
 
 def _drop_accidental_variables() -> None:

@@ -36,7 +36,7 @@ def chat(
         max_tokens: The longest reply. Default: up to the end of the context.
     """
     try:
-        public_key = server_key.read_text() if server_key else None
+        public_key = server_key.read_text("utf-8-sig") if server_key else None
         client = Client(address, api_key=api_key, server_key=public_key)
     except (OSError, ValueError) as error:
         raise FatalError(str(error)) from None

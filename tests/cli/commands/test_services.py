@@ -49,6 +49,15 @@ def test_the_variables_of_a_kubernetes_service_are_not_read_as_ports(processes):
     assert "--bus is needed" in processes.failure("gateway", env=variables)
 
 
+def test_variables_from_an_env_file_that_windows_saved(processes):
+    bus_port, _ = free_ports(2)
+    variables = {"\ufeffTOKENBUS_API_KEY": "key\r", "TOKENBUS_BUS": f"tcp://127.0.0.1:{bus_port}\r"}
+    gateway = processes.gateway("gateway", env={**variables, "TOKENBUS_SDK_KEY": "\r", "TOKENBUS_LOG_LEVEL": "info \r"})
+    until(lambda: "waiting for the scheduler" in gateway.process.output())
+    assert gateway.http.get("/status").status_code == 401
+    assert gateway.http.get("/status", headers={"Authorization": "Bearer key"}).status_code == 200
+
+
 def test_a_gateway_with_no_scheduler_answers_that_it_is_waiting(processes):
     bus_port, _ = free_ports(2)
     variables = {"TOKENBUS_BUS": f"tcp://127.0.0.1:{bus_port}"}

@@ -54,3 +54,12 @@ def test_a_chat_with_tools_gets_the_named_tool_use_template(tiny_model, tmp_path
     assert driver.prompt_text(submit).startswith('[TOOL_CALLS][{"type": "function", "function": {"name": "add"')
     assert submit.parser_config.tool_format == "mistral"
     assert submit.parser_config.starts_in_reasoning
+
+
+@pytest.mark.parametrize("is_flag", [True, False], ids=["--chat-template", "the model's own"])
+def test_a_template_that_windows_saved_renders_as_a_clean_one(tiny_model, tmp_path, is_flag):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    path = folder / ("mine.jinja" if is_flag else "chat_template.jinja")
+    path.write_text("user:\r\n{{ messages[0].content }}\r\n", encoding="utf-8-sig")
+    driver = ProcessorDriver.for_model(folder, chat_template=path if is_flag else None)
+    assert driver.prompt_text(driver.process(chat={"messages": MESSAGES})) == "user:\nHello"

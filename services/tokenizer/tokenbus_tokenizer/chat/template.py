@@ -26,6 +26,7 @@ RESERVED_KWARGS = {
     "self",
     "strftime_now",
 }
+BYTE_ORDER_MARK = "\ufeff"  # transformers keeps it when it reads a template's file, and it would begin every prompt
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class ChatTemplate:
         self._templates: dict[str, _Template] = {}
         for name in ("default", "tool_use"):
             if sources.get(name):
-                renderer = Renderer(encoder.tokenizer, sources[name])
+                renderer = Renderer(encoder.tokenizer, sources[name].removeprefix(BYTE_ORDER_MARK))
                 self._templates[name] = _Template(
                     renderer, TemplateTraits.find(Probe(renderer), model.tool_call_format)
                 )
