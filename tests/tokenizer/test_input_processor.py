@@ -89,3 +89,12 @@ def test_a_reply_that_another_model_began_is_refused(driver):
 def test_ignore_eos_is_accepted_with_a_grammar_and_has_no_effect(driver):
     sampling = {"structured_outputs": {"json_object": True}, "ignore_eos": True}
     assert driver.process(prompt="a", sampling=sampling).stop_token_ids == [2]
+
+
+def test_an_embedding_models_default_prompt_goes_ahead_of_a_text(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "modules.json").write_text("[]")
+    (folder / "config_sentence_transformers.json").write_text('{"prompts": {"q": "Q: "}, "default_prompt_name": "q"}')
+    driver = ProcessorDriver.for_model(folder)
+    assert driver.prompt_text(driver.process(task="embed", prompt="cats")) == "Q: cats"
+    assert driver.process(task="embed", prompt=[5, 6]).prompt_token_ids == [5, 6]

@@ -11,6 +11,7 @@ from tokenbus_common.errors import FatalError, explain
 from tokenbus_common.model.adapter_files import read_adapters
 from tokenbus_common.model.config import ContextLength, read_context_length, text_config
 from tokenbus_common.model.download import fetch_file, fetch_snapshot, list_files, local_folder
+from tokenbus_common.model.embedding_config import MODEL_CONFIG, TRANSFORMER_CONFIG, max_input_length
 from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.settings import ModelCopy, ModelSettings
 
@@ -18,7 +19,8 @@ SINGLE_WEIGHT_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 FINGERPRINTED_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
 NAMED_CHAT_TEMPLATES = "additional_chat_templates/*.jinja"
-SENTENCE_TRANSFORMERS_FILES = ["modules.json", "sentence_bert_config.json", "*_Pooling/config.json"]
+SENTENCE_TRANSFORMERS_FILES = ["modules.json", TRANSFORMER_CONFIG, "*_Pooling/config.json", "*_Dense/config.json"]
+DENSE_WEIGHT_FILES = f"*_Dense/{SINGLE_WEIGHT_FILE}"
 SMALL_FILES = [
     *FINGERPRINTED_FILES,
     *SENTENCE_TRANSFORMERS_FILES,
@@ -26,6 +28,7 @@ SMALL_FILES = [
     "special_tokens_map.json",
     SHARD_INDEX,
 ]
+OPTIONAL_FILES = (NAMED_CHAT_TEMPLATES, MODEL_CONFIG)  # a cache that an earlier release filled lacks them
 NUM_WEIGHT_SAMPLES = 256  # of each file, for its digest
 WEIGHT_SAMPLE_BYTES = 4096
 
@@ -96,7 +99,7 @@ class ModelFiles:
                 max_input_tokens=settings.max_input_tokens or max_total_tokens - 1,
                 max_total_tokens=max_total_tokens,
                 is_embedding_model=self._is_embedding_model(),
-                chat_template=settings.chat_template.read_text() if settings.chat_template else None,
+                chat_template=settings.chat_template.read_text("utf-8-sig") if settings.chat_template else None,
                 tool_call_format=settings.tool_call_format,
                 rope=context.rope_overrides,
                 adapters=adapters,
@@ -131,7 +134,16 @@ class ModelFiles:
 
     def weight_files(self) -> list[Path]:
         """The safetensors files, downloaded if need be."""
-        return [self._weight_file(name) for name in self._weight_file_names()]
+        return [self.weight_file(name) for name in self._weight_file_names()]
+
+    def weight_file(self, name: str) -> Path:
+        """One safetensors file, by its path in the model's folder, downloaded if need be."""
+        path = self.folder / name
+        if path.is_file():
+            return path
+        if not self.commit:
+            raise FatalError(f"{self.source} has no {name}; weights must be in the safetensors format")
+        return fetch_file(self.source, self.commit, name, self._cache_dir)
 
     def fingerprint(self) -> str:
         """A hash of the config, the tokenizer and the chat templates."""
@@ -143,7 +155,7 @@ class ModelFiles:
     def weights_digest(self) -> str:
         """A hash of samples of the weights. It tells fine-tunes apart in milliseconds, but does not stop tampering."""
         digest = hashlib.sha256()
-        for path in self.weight_files():
+        for path in [*self.weight_files(), *sorted(self.folder.glob(DENSE_WEIGHT_FILES))]:
             size = path.stat().st_size
             with path.open("rb") as file:
                 for sample in range(NUM_WEIGHT_SAMPLES):
@@ -167,7 +179,7 @@ class ModelFiles:
             is_in_our_cache = self._cache_dir in (None, _cache_dir_of(folder))
             if is_in_our_cache and folder.is_dir():
                 return folder
-        return fetch_snapshot(repo_id, revision, SMALL_FILES, self._cache_dir, optional=(NAMED_CHAT_TEMPLATES,))
+        return fetch_snapshot(repo_id, revision, SMALL_FILES, self._cache_dir, optional=OPTIONAL_FILES)
 
     def _is_embedding_model(self) -> bool:
         return (self.folder / "modules.json").exists()
@@ -179,8 +191,10 @@ class ModelFiles:
             flag = "--lora-adapters" if settings.lora_adapters else "--rope-factor"
             raise FatalError(f"{flag} cannot be used with an embedding model")
         max_positions = read_context_length(name, self.config(), settings).default
-        max_seq_length = self.json("sentence_bert_config.json").get("max_seq_length") or max_positions
-        length = min(max_positions, max_seq_length) + 1  # the vector counts as a reply of one token
+        max_input_tokens = max_input_length(
+            max_positions, self.config(), self.json(TRANSFORMER_CONFIG), self.json("tokenizer_config.json")
+        )
+        length = max_input_tokens + 1  # the vector counts as a reply of one token
         return ContextLength(default=length, maximum=length)
 
     def _eos_token_ids(self) -> list[Any]:
@@ -205,14 +219,6 @@ class ModelFiles:
             raise FatalError(f"the weight_map in {self.folder / SHARD_INDEX} must be a JSON object")
         shards = {str(name) for name in weight_map.values()}
         return sorted(shards) or [SINGLE_WEIGHT_FILE]
-
-    def _weight_file(self, name: str) -> Path:
-        path = self.folder / name
-        if path.is_file():
-            return path
-        if not self.commit:
-            raise FatalError(f"{self.source} has no {name}; weights must be in the safetensors format")
-        return fetch_file(self.source, self.commit, name, self._cache_dir)
 
 
 def _max_total_tokens(context: ContextLength, settings: ModelSettings) -> int:

@@ -6,6 +6,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tokenbus_common.errors import FatalError
+from tokenbus_common.model.embedding_config import TRANSFORMER_CONFIG
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.vocabulary import STAND_IN_TEMPLATE, has_tokenizer, read_tokenizer
 
@@ -22,7 +23,7 @@ class Encoder:
         self.backend.no_padding()
         self.max_chars_per_token: int = max(map(len, self.backend.get_vocab()))
         self.eos_token_id: int | None = self.tokenizer.eos_token_id
-        self._lowercase = bool(files.json("sentence_bert_config.json").get("do_lower_case"))
+        self._lowercase = bool(files.json(TRANSFORMER_CONFIG).get("do_lower_case"))
 
     def decode(self, token_ids: list[int]) -> str:
         return str(self.backend.decode(token_ids, skip_special_tokens=False))

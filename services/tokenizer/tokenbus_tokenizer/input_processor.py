@@ -4,6 +4,7 @@ from datetime import datetime
 from hashlib import blake2b
 
 from tokenbus_common.errors import RequestError
+from tokenbus_common.model.embedding_config import MODEL_CONFIG, default_prompt
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.protocol.output import DirectResult
@@ -26,6 +27,7 @@ class InputProcessor:
         self.model = model
         self._model_digest = model.digest
         self._encoder = Encoder(files, trust_remote_code)
+        self._embedding_prompt = default_prompt(files.json(MODEL_CONFIG)) if model.is_embedding_model else ""
         self.template = ChatTemplate(self._encoder, model)
         self._grammar_eos_token_ids = grammar_eos_token_ids(files, model, self._encoder.backend)
         hidden_tokens = HiddenTokens.of(self._encoder.backend, model.vocab_size, self._grammar_eos_token_ids)
@@ -82,6 +84,8 @@ class InputProcessor:
 
     def _encode(self, text: str, request: InferenceRequest) -> list[int]:
         self.check_num_chars(text, request)
+        if request.task == "embed":
+            text = self._embedding_prompt + text
         # A chat template writes the special tokens itself.
         add_special_tokens = request.add_special_tokens and request.chat is None
         return self._encoder.encode(text, add_special_tokens)

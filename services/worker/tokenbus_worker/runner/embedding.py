@@ -1,11 +1,9 @@
 """Running a sentence-transformers model: transformers' own encoder, then the pooling that the model's files name."""
 
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -13,18 +11,7 @@ from tokenbus_common.errors import FatalError
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.protocol.steps import NewSequence, Step, StepResult
 from tokenbus_worker.devices.interface import Device
-
-Pooler = Callable[[Tensor], Tensor]  # from [num_tokens, hidden_size] to [hidden_size]
-
-# A model with several pooling modes concatenates their results in this order.
-POOLERS: dict[str, Pooler] = {
-    "cls_token": lambda hidden_states: hidden_states[0],
-    "max_tokens": lambda hidden_states: hidden_states.amax(0),
-    "mean_tokens": lambda hidden_states: hidden_states.mean(0),
-    "mean_sqrt_len_tokens": lambda hidden_states: hidden_states.sum(0) / len(hidden_states) ** 0.5,
-    "lasttoken": lambda hidden_states: hidden_states[-1],
-}
-SUPPORTED_MODULES = {"Transformer", "Pooling", "Normalize"}
+from tokenbus_worker.runner.pooling import PoolingHead
 
 # A sequence shares a forward pass with a shorter one if it is at most this factor and this many tokens longer.
 BUCKET_LENGTH_FACTOR = 1.25
@@ -44,12 +31,6 @@ class FinishedStep:
         return self.result
 
 
-@dataclass(frozen=True)
-class PoolingConfig:
-    poolers: list[Pooler]
-    normalize: bool
-
-
 class EmbeddingRunner:
     """Computes every sequence whole, in the step that adds it, and keeps no cache."""
 
@@ -59,7 +40,6 @@ class EmbeddingRunner:
 
         disable_progress_bar()
         self._torch_device = device.place
-        self._pooling = _read_pooling_config(files)
         if trust_remote_code:
             files.fetch_code("AutoModel")
         files.weight_files()  # downloads the weights into the folder
@@ -71,12 +51,14 @@ class EmbeddingRunner:
             cause = " ".join(str(error).split())
             raise FatalError(f"cannot load {files.source}: {cause}") from None
         self._model = model.to(device.place).eval()
+        self._pooling_head = PoolingHead(files, model.config.get_text_config().hidden_size, device.place)
 
     def launch(self, step: Step) -> FinishedStep:
         embeddings = {}
         for bucket in _bucket_by_length(step.new_sequences):
             for sequence, hidden_states in zip(bucket, self._encode(bucket), strict=True):
-                embeddings[sequence.sequence_id] = self._pool(hidden_states[: len(sequence.token_ids)])
+                embedding = self._pooling_head(hidden_states[: len(sequence.token_ids)])
+                embeddings[sequence.sequence_id] = embedding.tolist()
         result = StepResult(number=step.number, sequence_ids=[], token_ids=[], stopped_ids=[], embeddings=embeddings)
         return FinishedStep(result)
 
@@ -91,12 +73,6 @@ class EmbeddingRunner:
         hidden_states: Tensor = output.last_hidden_state
         return hidden_states.float()
 
-    def _pool(self, hidden_states: Tensor) -> list[float]:
-        embedding = torch.cat([pooler(hidden_states) for pooler in self._pooling.poolers])
-        if self._pooling.normalize:
-            embedding = F.normalize(embedding, dim=0)
-        return embedding.tolist()
-
 
 def _bucket_by_length(sequences: list[NewSequence]) -> Iterator[list[NewSequence]]:
     """Buckets of similar length, so that little of a forward pass is padding."""
@@ -106,20 +82,3 @@ def _bucket_by_length(sequences: list[NewSequence]) -> Iterator[list[NewSequence
         bucket = [sequence for sequence in remaining if len(sequence.token_ids) <= max_len]
         remaining = remaining[len(bucket) :]
         yield bucket
-
-
-def _read_pooling_config(files: ModelFiles) -> PoolingConfig:
-    try:
-        modules = json.loads((files.folder / "modules.json").read_bytes())
-        paths_by_class = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
-        config = files.json(f"{paths_by_class['Pooling']}/config.json")
-    except (ValueError, LookupError, TypeError, AttributeError):
-        raise FatalError(f"the modules.json of {files.source} is broken, or names no Pooling") from None
-
-    enabled = [key for key, value in config.items() if key.startswith("pooling_mode") and value]
-    modes = {key.removeprefix("pooling_mode_") for key in enabled} or {"none"}
-    unsupported = (paths_by_class.keys() - SUPPORTED_MODULES) | (modes - POOLERS.keys())
-    if unsupported:
-        raise FatalError(f"{files.source} has the module or pooling {min(unsupported)}, which is not supported")
-    poolers = [pooler for mode, pooler in POOLERS.items() if mode in modes]
-    return PoolingConfig(poolers, normalize="Normalize" in paths_by_class)

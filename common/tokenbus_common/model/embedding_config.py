@@ -1,0 +1,51 @@
+"""What a sentence-transformers model's files say of its input: the longest text, and the prompt ahead of each."""
+
+from typing import Any
+
+from tokenbus_common.errors import FatalError
+
+Json = dict[str, Any]
+
+MODEL_CONFIG = "config_sentence_transformers.json"
+TRANSFORMER_CONFIG = "sentence_bert_config.json"
+
+# As RoBERTa does, these model types number their positions from pad_token_id + 1.
+OFFSET_POSITION_MODEL_TYPES = (
+    "camembert",
+    "data2vec-text",
+    "esm",
+    "ibert",
+    "longformer",
+    "luke",
+    "mpnet",
+    "roberta",
+    "roberta-prelayernorm",
+    "xlm-roberta",
+    "xlm-roberta-xl",
+    "xmod",
+)
+
+
+def max_input_length(max_positions: int, config: Json, transformer_config: Json, tokenizer_config: Json) -> int:
+    """The tokens that sentence-transformers would keep of a text, and that the encoder has positions for."""
+    if config.get("model_type") in OFFSET_POSITION_MODEL_TYPES:
+        pad_token_id = config.get("pad_token_id")
+        max_positions -= 1 + (pad_token_id if isinstance(pad_token_id, int) else 1)
+    # From version 6, sentence-transformers saves the length in the tokenizer's config alone.
+    stated_length = transformer_config.get("max_seq_length") or tokenizer_config.get("model_max_length")
+    if stated_length is None:
+        return max_positions
+    if not isinstance(stated_length, int | float) or stated_length < 1:
+        raise FatalError(f"max_seq_length or model_max_length is {stated_length!r}, and must be a positive number")
+    return int(min(max_positions, stated_length))
+
+
+def default_prompt(model_config: Json) -> str:
+    """The text that goes ahead of every input."""
+    name = model_config.get("default_prompt_name")
+    if name is None:
+        return ""
+    prompts = model_config.get("prompts")
+    if not isinstance(prompts, dict) or str(name) not in prompts:
+        raise FatalError(f"the default_prompt_name in {MODEL_CONFIG} is {name!r}, which is none of its prompts")
+    return str(prompts[str(name)] or "")
