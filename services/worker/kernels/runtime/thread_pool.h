@@ -11,7 +11,7 @@
 #include <thread>
 #include <vector>
 
-#include "runtime/memory.h"
+#include "simd/memory.h"
 
 class ThreadPool {
 public:
