@@ -1,4 +1,4 @@
-"""The GPU figures: random bf16 weights, streamed over HTTP, beside transformers' `generate` on the same card."""
+"""The GPU figures: random bf16 weights, streamed over HTTP, beside transformers' `generate` on the same GPU."""
 
 import json
 import random

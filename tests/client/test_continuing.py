@@ -7,8 +7,8 @@ import msgpack
 import zmq
 import zmq.asyncio
 
-from tests.cards import CARD
 from tests.gateway.fakes import AnsweringTable, sdk_port
+from tests.model_info import MODEL_INFO
 from tokenbus import AsyncClient
 
 CHAT = [{"role": "user", "content": "What day is it?"}]
@@ -37,7 +37,7 @@ def test_the_next_gateway_is_held_to_the_model_and_to_the_time_in_the_prompt():
     asyncio.run(scenario())
     (continued,) = table.tokenizer_inputs
     assert continued.output == [7]
-    assert continued.model_digest == CARD.digest
+    assert continued.model_digest == MODEL_INFO.digest
     assert continued.prompt_time == FIRST_TIME
 
 
@@ -56,5 +56,5 @@ def test_the_request_gains_no_field_that_an_older_gateway_would_refuse():
                         return command
 
     command = asyncio.run(scenario())
-    assert command["model_digest"] == CARD.digest
+    assert command["model_digest"] == MODEL_INFO.digest
     assert not {"model_digest", "prompt_time"} & set(command["request"])

@@ -4,7 +4,7 @@ import asyncio
 import random
 from contextlib import asynccontextmanager
 
-from tests.cards import with_adapters
+from tests.model_info import with_adapters
 from tests.servers import free_ports
 from tokenbus_common.protocol.control import ClusterStatus, MemberInfo
 from tokenbus_common.protocol.output import Output, OutputEnd, OutputExtras, PositionLogprobs

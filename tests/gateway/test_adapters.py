@@ -5,8 +5,8 @@ import asyncio
 import httpx
 import pytest
 
-from tests.cards import with_adapters
 from tests.gateway.fakes import AnsweringTable, sdk_port
+from tests.model_info import with_adapters
 from tokenbus import AsyncClient, InvalidRequestError
 from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_common.protocol.scheduling import MetricEvent

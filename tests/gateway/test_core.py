@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from tests.cards import WELCOME
 from tests.gateway.fakes import cluster_status
+from tests.model_info import WELCOME
 from tokenbus_common.protocol.control import HUB
 from tokenbus_common.protocol.output import DirectResult, Output
 from tokenbus_common.protocol.request import InferenceRequest

@@ -6,7 +6,7 @@ the KV of every position, so a single wrong value changes the reply.
 
 from dataclasses import dataclass
 
-from tests.cards import with_adapters
+from tests.model_info import with_adapters
 
 WELCOME = with_adapters(a="a", b="b")
 EOS_TOKEN_ID = 0

@@ -4,7 +4,7 @@ import pytest
 import transformers
 from tokenizers import processors
 
-from tests.cards import save_adapter
+from tests.model_info import save_adapter
 from tests.servers import REAL_MODEL
 from tests.tokenizer.driver import MESSAGES, ProcessorDriver
 from tokenbus_common.errors import RequestError

@@ -10,7 +10,7 @@ import pytest
 import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from tests.cards import CARD
+from tests.model_info import MODEL_INFO
 from tests.tokenizer.driver import ProcessorDriver, follow_grammar
 from tokenbus_common.errors import RequestError
 from tokenbus_common.model.files import ModelFiles
@@ -38,7 +38,7 @@ METASPACE_DECODER = decoders.Sequence([decoders.Metaspace(prepend_scheme="first"
 
 
 @dataclass(frozen=True)
-class Family:
+class TokenizerFamily:
     model_type: str
     tokenizer_class: str
     normalizer: Any
@@ -51,13 +51,13 @@ class Family:
 
 
 FAMILIES = {
-    "mistral": Family("mistral", "LlamaTokenizer", None, METASPACE, STRIP_DECODER),
-    "older mistral": Family("mistral", "LlamaTokenizer", PREPEND_SPACE, None, STRIP_DECODER),
-    "metaspace": Family("llama", "PreTrainedTokenizerFast", None, METASPACE, METASPACE_DECODER),
-    "phi3": Family("phi3", "LlamaTokenizer", PREPEND_SPACE, None, STRIP_DECODER),
-    "gemma3": Family("gemma3_text", "GemmaTokenizer", REPLACE_SPACES, None, PLAIN_DECODER),
-    "qwen": Family("qwen2", "Qwen2Tokenizer", normalizers.NFC(), QWEN_SPLIT, decoders.ByteLevel()),
-    "gpt2": Family("gpt2", "GPT2Tokenizer", None, BYTE_LEVEL, decoders.ByteLevel()),
+    "mistral": TokenizerFamily("mistral", "LlamaTokenizer", None, METASPACE, STRIP_DECODER),
+    "older mistral": TokenizerFamily("mistral", "LlamaTokenizer", PREPEND_SPACE, None, STRIP_DECODER),
+    "metaspace": TokenizerFamily("llama", "PreTrainedTokenizerFast", None, METASPACE, METASPACE_DECODER),
+    "phi3": TokenizerFamily("phi3", "LlamaTokenizer", PREPEND_SPACE, None, STRIP_DECODER),
+    "gemma3": TokenizerFamily("gemma3_text", "GemmaTokenizer", REPLACE_SPACES, None, PLAIN_DECODER),
+    "qwen": TokenizerFamily("qwen2", "Qwen2Tokenizer", normalizers.NFC(), QWEN_SPLIT, decoders.ByteLevel()),
+    "gpt2": TokenizerFamily("gpt2", "GPT2Tokenizer", None, BYTE_LEVEL, decoders.ByteLevel()),
 }
 
 
@@ -105,7 +105,7 @@ class Pipeline(ProcessorDriver):
 
     def __init__(self, files):
         fields = {"vocab_size": 512, "eos_token_ids": [2], "max_input_tokens": 999, "max_total_tokens": 1000}
-        super().__init__(files, CARD.model_copy(update=fields))
+        super().__init__(files, MODEL_INFO.model_copy(update=fields))
         self.reference = transformers.AutoTokenizer.from_pretrained(files.folder)
         self.compiler = GrammarCompiler(files, self.model_info)
         self._token_bytes = TokenBytes(read_tokenizer(files))
@@ -191,7 +191,7 @@ def test_a_required_call_has_its_markers_as_single_tokens(pipeline):
 
 def test_a_byte_level_tokenizer_that_names_the_llama_class_keeps_its_spaces(tmp_path):
     """DeepSeek-R1-Distill-Llama is such a model. The reference is its tokenizer.json, and not transformers."""
-    family = Family("llama", "LlamaTokenizerFast", None, QWEN_SPLIT, decoders.ByteLevel())
+    family = TokenizerFamily("llama", "LlamaTokenizerFast", None, QWEN_SPLIT, decoders.ByteLevel())
     pipeline = Pipeline(save_tokenizer(tmp_path, family))
     reference = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     for text in TEXTS:

@@ -9,7 +9,7 @@ import select
 import sys
 import time
 
-from tests.cards import CARD
+from tests.model_info import MODEL_INFO
 from tokenbus_common.bus.address import BusAddress
 from tokenbus_common.bus.heartbeat import Heartbeater
 from tokenbus_common.bus.service_loop import Core, ServiceLoop, run_hub
@@ -39,7 +39,7 @@ class ScriptedCore(Core):
     def receive(self, sender, message, now):
         match message:
             case Hello():
-                return [(sender, Welcome(model=CARD, settings=self._shared))]
+                return [(sender, Welcome(model=MODEL_INFO, settings=self._shared))]
             case Welcome():
                 exec(self._loading)
                 return [(HUB, Ready())]

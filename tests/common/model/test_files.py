@@ -6,7 +6,7 @@ import pytest
 import transformers
 from pydantic import ValidationError
 
-from tests.cards import save_adapter
+from tests.model_info import save_adapter
 from tests.models import save_tiny_model
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model.adapter_files import MAX_ADAPTERS, adapter_folder

@@ -28,7 +28,7 @@ class QuantParams:
 
     quant_type: QuantType
     group_size: int
-    columns: int  # of `qweight`, padding included
+    num_columns: int  # of `qweight`, padding included
     input_perm: Tensor | None  # for every column, the input that it multiplies, or -1 for padding
     scales: Tensor | None = None
     zeros: Tensor | None = None

@@ -131,7 +131,7 @@ class WeightPacker:
             bias=address(bias),
             out_features=shape.padded_out_features,
             in_features=shape.in_features,
-            num_columns=quant.columns if quant else 0,
+            num_columns=quant.num_columns if quant else 0,
             group_size=quant.group_size if quant else 0,
             input_perm=address(quant.input_perm) if quant else NULL,
             slab_headers=address(storage.slab_headers),

@@ -68,7 +68,7 @@ class TritonBackend(ReferenceBackend):
             return super().embed(indices, matrix, first_index, scale)
         num_rows = indices.shape[0]
         out = indices.new_empty(num_rows, matrix.in_features, dtype=self.dtype)
-        quantized_embedding_kernel[num_rows, quant.columns // QUANTIZED_BLOCK_K](
+        quantized_embedding_kernel[num_rows, quant.num_columns // QUANTIZED_BLOCK_K](
             indices_ptr=indices,
             codes_ptr=matrix.weight,
             scales_ptr=quant.scales,
@@ -79,7 +79,7 @@ class TritonBackend(ReferenceBackend):
             scale=float(scale),
             out_features=matrix.out_features,
             in_features=matrix.in_features,
-            num_columns=quant.columns,
+            num_columns=quant.num_columns,
             QUANT_TYPE=quant.quant_type,
             GROUP_SIZE=quant.group_size,
             BLOCK_K=QUANTIZED_BLOCK_K,
@@ -105,7 +105,7 @@ class TritonBackend(ReferenceBackend):
         quant = matrix.quant
         num_rows = x.shape[0] if matrix_ids is None else matrix_ids.shape[0]
         num_matrices = matrix.weight.shape[0]
-        num_columns = quant.columns if quant else matrix.in_features
+        num_columns = quant.num_columns if quant else matrix.in_features
         input_perm = quant.input_perm if quant else None
         if input_perm is not None and matrix_ids is None:
             # The inputs are permuted once, and not in every program. The index -1 selects the appended zero.

@@ -29,7 +29,7 @@ def pack_quantized(weights: Sequence[QuantizedWeight], bias: Tensor | None, devi
     quant = QuantParams(
         quant_type=first.quant_type,
         group_size=first.group_size,
-        columns=num_columns,
+        num_columns=num_columns,
         input_perm=input_perm,
         scales=stack(F.pad(weight.scales, group_padding) for weight in weights),
         zeros=stack(zeros) if zeros else None,
