@@ -6,6 +6,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from tokenbus_cli.commands.banner import print_banner
+from tokenbus_cli.commands.launched import Launcher
 from tokenbus_cli.flags import (
     BusFlags,
     GatewayFlags,
@@ -19,7 +20,6 @@ from tokenbus_cli.flags import (
     WorkerFlags,
     flag_name,
 )
-from tokenbus_cli.process.launched import Launcher
 from tokenbus_cli.process.private_bus import given_or_private_bus
 from tokenbus_cli.process.service import ServiceSpec, run_service
 from tokenbus_cli.process.setup import set_up_process
