@@ -28,6 +28,12 @@ from tokenbus_worker.core import Worker
 NUM_SEEDS = int(os.environ.get("COMBINATIONS", 14))
 RECURRENT_FAMILIES = ["lfm2", "qwen3_5_text"]
 VOCAB_SIZE = 333
+EOS_TOKEN_ID = 332
+GRAMMARS = [
+    "start: /(?s:.*)/",
+    'start: (/[a-c]+/ ", " | "(" /[0-9]/ ")")+',
+    'start: %json {"type": "array", "items": {"enum": ["red", "green", 12]}, "minItems": 4}',
+]
 NOW = 0  # no timeout plays a part here
 features_seen = Counter()
 
@@ -41,6 +47,7 @@ class Bus:
         self.scheduler = Scheduler(Welcome(model=model_info, settings=shared), scheduler_info)
         self.ids = itertools.count()
         self.replies = {}  # by attempt: (token id, logprob) for each token
+        self.attempts_with_grammar = set()
         self.worker_inbox = deque()
         for role in ("gateway", "detokenizer"):
             self.tell_scheduler(role, Hello(protocol=PROTOCOL, role=role, host="", pid=0))
@@ -68,6 +75,11 @@ class Bus:
                     self.replies[attempt].append((sent.token_ids[row], sent.logprobs[row].logprob))
             elif isinstance(sent, MetricEvent):
                 features_seen.update({sent.event: 1, "accepted": sent.num_accepted_tokens})
+                if sent.attempt in self.attempts_with_grammar:
+                    features_seen.update(
+                        accepted_under_grammar=sent.num_accepted_tokens,
+                        rejected_under_grammar=sent.num_draft_tokens - sent.num_accepted_tokens,
+                    )
 
     def run_worker_once(self):
         if self.worker_inbox:
@@ -85,6 +97,8 @@ class Bus:
         attempts = [next(self.ids) for _ in requests]
         for attempt, request in zip(attempts, requests, strict=True):
             self.replies[attempt] = []
+            if request["grammar"]:
+                self.attempts_with_grammar.add(attempt)
             route = Route(request_id="", attempt=attempt, gateway="gateway", detokenizer="detokenizer")
             self.tell_scheduler("gateway", Submit(route=route, output_token_ids=[], recovery_timeout=9, **request))
         turns = itertools.count()
@@ -112,10 +126,12 @@ def model_of(tmp_path_factory):
 def draw_request(rng, prefix, adapters):
     fields = rng.choice([{"temperature": 0}, {"temperature": 0.2, "top_k": 3}, {"top_p": 0.8, "presence_penalty": -2}])
     sampling = SamplingParams(max_tokens=rng.randint(1, 50), seed=rng.randrange(2), logprobs=0, **fields)
+    grammar = rng.choice(GRAMMARS) if rng.random() < 0.4 else None
     return {
+        "grammar": grammar,
         "prompt_token_ids": prefix[: rng.choice([1, 33, 60])] + rng.choices(range(3), k=rng.randint(1, 20)),
         "sampling": sampling.model_copy(update={"watermark": rng.random() < 0.3}),
-        "stop_token_ids": rng.sample(range(VOCAB_SIZE), 3),
+        "stop_token_ids": [EOS_TOKEN_ID, *rng.sample(range(VOCAB_SIZE), 3)],
         "adapter_index": rng.choice([None, 0, 1]) if adapters else None,
     }
 
@@ -161,5 +177,6 @@ def first_token_error(reference, request, reply):
 
 
 def test_the_seeds_above_have_reached_every_feature():
-    for feature in ("accepted", "swaps_in", "state_copies", "preempted", "recovered"):
+    drafts = ("accepted", "accepted_under_grammar", "rejected_under_grammar")
+    for feature in (*drafts, "swaps_in", "state_copies", "preempted", "recovered"):
         assert features_seen[feature], feature

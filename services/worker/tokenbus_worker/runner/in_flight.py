@@ -1,5 +1,6 @@
 """A step that the device is working on, and the `StepResult` that the step becomes."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -26,10 +27,14 @@ class InFlightStep:
     slots: Ints  # by row
     positions: Ints  # by row
     draft_token_ids: dict[int, list[int]]  # by sequence id
+    pending_grammar_rows: list[int] = field(init=False)  # whose tokens their grammars have yet to consume
     token_ids: Download = field(init=False)  # by row
     logprob_rows: list[int] = field(default_factory=list)
     logprobs: PendingLogprobs | None = None  # of `logprob_rows`
     prompt_logprobs: list[PromptLogprobsChunk] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.pending_grammar_rows = [row for row, sequence in enumerate(self.sequences) if sequence.grammar]
 
     def done(self) -> bool:
         return self.token_ids.done()
@@ -52,6 +57,18 @@ class InFlightStep:
                 del accepted[row]
             first_row = end_row
         return accepted
+
+    def advance_grammars(self) -> None:
+        """Give each grammar its accepted tokens, once. Waits for the device if a row has a grammar."""
+        token_ids_by_grammar = defaultdict(list)
+        for row in self.pending_grammar_rows:
+            grammar = self.sequences[row].grammar
+            assert grammar
+            if row in self.accepted_token_ids:
+                token_ids_by_grammar[grammar].append(self.accepted_token_ids[row])
+        for grammar, token_ids in token_ids_by_grammar.items():
+            grammar.advance(token_ids)
+        self.pending_grammar_rows = []
 
     def wait_result(self) -> StepResult:
         result = StepResult(

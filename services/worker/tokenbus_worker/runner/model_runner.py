@@ -36,6 +36,7 @@ class ModelRunner:
         self.spec_decoder: SpecDecoder | None = None
         self._target_runner = GraphRunner(loader.backend, self.slot_table, model)
         self._draft_runner: GraphRunner | None = None
+        self._previous_step: InFlightStep | None = None
 
     def add_draft_model(self, model: Model) -> GraphRunner:
         """The draft model computes every token that the target model does, which keeps its KV cache complete."""
@@ -64,12 +65,17 @@ class ModelRunner:
 
     def clear_sequences(self) -> None:
         self.slot_table.clear()
+        self._previous_step = None
         if self.spec_decoder:
             self.spec_decoder.clear()
 
     def launch(self, step: Step) -> InFlightStep:
-        """Queue all of the step's work on the device. Only drafts, grammars and watermarks make this wait."""
+        """Queue all of the step's work on the device. Only drafts and watermarks may leave the device idle."""
         in_flight, logits = self.compute(step)
+        # A bitmask depends on the previous step's token. With this forward pass queued, that wait leaves no gap.
+        if self._previous_step:
+            self._previous_step.advance_grammars()
+        self._previous_step = in_flight
         if logits is None:
             token_ids = self.slot_table.token_ids[0, :0]  # empty, but its download tells when the step is done
         else:
@@ -109,6 +115,7 @@ class ModelRunner:
             if new.grammar and self.grammar_compiler:
                 matcher = self.grammar_compiler.new_matcher(new.grammar)
                 sequence.grammar = GrammarState(matcher, position=new.num_prompt_tokens)
+                sequence.grammar.advance(new.token_ids[new.num_prompt_tokens :])
             self.sampler.add_sequence(sequence)
         self._block_copier.copy(step)
 

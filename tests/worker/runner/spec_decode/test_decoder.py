@@ -29,6 +29,9 @@ class UnfinishedStep:
     def done(self):
         return False
 
+    def advance_grammars(self):
+        pass
+
     @property
     def accepted_token_ids(self):
         self.was_waited_for = True
@@ -36,19 +39,18 @@ class UnfinishedStep:
 
 
 @pytest.mark.parametrize(
-    ("grammar", "num_misses", "num_tokens", "should_wait"),
+    ("num_misses", "num_tokens", "should_wait"),
     [
-        pytest.param(None, 0, 1, True, id="drafting"),
-        pytest.param(None, 1, 1, True, id="drafting after one miss"),
-        pytest.param(None, 2, 1, False, id="backing off"),
-        pytest.param("start: /a+/", 0, 1, False, id="with a grammar"),
-        pytest.param(None, 0, MAX_STEP_TOKENS, False, id="in a full step"),
+        pytest.param(0, 1, True, id="drafting"),
+        pytest.param(1, 1, True, id="drafting after one miss"),
+        pytest.param(2, 1, False, id="backing off"),
+        pytest.param(0, MAX_STEP_TOKENS, False, id="in a full step"),
     ],
 )
-def test_a_step_waits_only_if_a_sequence_may_draft(grammar, num_misses, num_tokens, should_wait):
+def test_a_step_waits_only_if_a_sequence_may_draft(num_misses, num_tokens, should_wait):
     slot_table = SimpleNamespace(sequences={0: SimpleNamespace(slot=0)}, num_computed_tokens=[0])
     decoder = SpecDecoder(device=None, slot_table=slot_table, drafter=None, max_step_tokens=MAX_STEP_TOKENS)
-    decoder.update(fake_step(new_sequences=[SimpleNamespace(sequence_id=0, token_ids=[1], grammar=grammar)]))
+    decoder.update(fake_step(new_sequences=[SimpleNamespace(sequence_id=0, token_ids=[1])]))
     for _ in range(num_misses):
         decoder.track(UnfinishedStep(draft_token_ids={0: [9]}))
         decoder.update(fake_step())

@@ -63,8 +63,7 @@ class SpecDecoder:
         for sequence_id in step.removed_ids:
             self._states.pop(sequence_id, None)
         for new in step.new_sequences:
-            if not new.grammar:  # a grammar's bitmask can follow from accepted tokens only
-                self._states[new.sequence_id] = _DraftState(context="".join(map(chr, new.token_ids)))
+            self._states[new.sequence_id] = _DraftState(context="".join(map(chr, new.token_ids)))
 
     def propose(self, step: Step) -> dict[int, list[int]]:
         """The draft token ids by sequence id. They are written into the sequences' slots as well."""
@@ -76,6 +75,7 @@ class SpecDecoder:
             return {}
         request_list = list(requests.values())
         drafts = self._drafter(request_list, token_budget)
+        drafts = [self._fit_to_grammar(sequence_id, draft) for sequence_id, draft in zip(requests, drafts, strict=True)]
         self._write_drafts(request_list, drafts)
         return {sequence_id: draft for sequence_id, draft in zip(requests, drafts, strict=True) if draft}
 
@@ -83,15 +83,23 @@ class SpecDecoder:
         """By sequence id. A sequence that is backing off counts this step off instead."""
         requests = {}
         for sequence_id, max_draft_tokens in step.max_draft_tokens.items():
-            state = self._states.get(sequence_id)
-            if state is None:
-                continue
+            state = self._states[sequence_id]
             if state.backoff_steps:
                 state.backoff_steps -= 1
                 continue
             slot = self._slot_table.sequences[sequence_id].slot
             requests[sequence_id] = DraftRequest(slot, state.context, max_tokens=min(max_draft_tokens, state.draft_len))
         return requests
+
+    def _fit_to_grammar(self, sequence_id: int, draft: list[int]) -> list[int]:
+        """Cut the draft at the first token that the sequence's grammar forbids, since that cannot be accepted."""
+        grammar = self._slot_table.sequences[sequence_id].grammar
+        if grammar is None or not draft:
+            return draft
+        allowed = grammar.set_draft(draft)
+        if not allowed:
+            self._states[sequence_id].adapt(num_drafted=len(draft), num_accepted=0)
+        return allowed
 
     def _write_drafts(self, requests: list[DraftRequest], drafts: list[list[int]]) -> None:
         writes = []
@@ -111,13 +119,14 @@ class SpecDecoder:
         return self._unread_steps[0].done()
 
     def _may_draft(self, step: Step) -> bool:
-        """The same on all ranks: only a step with drafts sets a backoff, and the next step always reads such a step."""
+        """The same on all ranks: a backoff is set in `propose` or by a step with drafts, which the next step reads."""
         if sum(step.num_scheduled_tokens) >= self.max_step_tokens:
             return False
         states = map(self._states.get, step.max_draft_tokens)
         return any(state is not None and state.backoff_steps == 0 for state in states)
 
     def _read_result(self, in_flight: InFlightStep) -> None:
+        in_flight.advance_grammars()
         num_new_tokens = dict.fromkeys(in_flight.draft_token_ids, 0)  # by the id of a sequence that had a draft
         for row, token_id in in_flight.accepted_token_ids.items():
             sequence_id = in_flight.sequences[row].id
