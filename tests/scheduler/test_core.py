@@ -1,5 +1,8 @@
 """How the scheduler accepts, queues, ends and recovers requests."""
 
+import pytest
+
+from tests.cards import CARD
 from tests.scheduler.driver import RECOVERY_TIMEOUT, Driver, new_sequences
 from tokenbus_common.protocol.control import MemberLeft
 from tokenbus_common.protocol.output import Tokens
@@ -9,7 +12,7 @@ from tokenbus_common.protocol.steps import Step
 
 def test_a_request_that_can_never_fit_is_refused_at_once():
     driver = Driver().add_worker(num_blocks=2)
-    driver.submit([1] * 30, max_tokens=3)
+    driver.submit([1] * 30, min_tokens=3)
     (failed,) = driver.take(Failed)
     assert failed.code == "invalid_request"
     assert "33 tokens" in failed.message
@@ -30,12 +33,20 @@ def test_a_lower_priority_number_starts_sooner():
     assert [new.token_ids for new in new_sequences(driver.take(Step))] == [[2]]
 
 
-def test_a_request_without_max_tokens_ends_where_the_kv_cache_does():
+@pytest.mark.parametrize("max_tokens", [None, 2, 32000])
+@pytest.mark.parametrize("output", [[], [1] * 11], ids=["new", "resumed"])
+def test_a_reply_ends_where_the_kv_cache_does(max_tokens, output):
     driver = Driver().add_worker(num_blocks=2)
-    driver.submit([1] * 31, max_tokens=None)
+    driver.submit([1] * (31 - len(output)), max_tokens and max_tokens + len(output), output=output)
     assert len(driver.take(Step)) == 1
     driver.complete_step([0])
     assert driver.take(Tokens)[0].finish_reasons == {0: "length"}
+
+
+def test_max_tokens_past_the_context_is_cut_to_fit():
+    driver = Driver().add_worker(num_blocks=CARD.max_total_tokens)
+    driver.serve([1] * (CARD.max_total_tokens - 3), max_tokens=32000)
+    assert [tokens.finish_reasons for tokens in driver.take(Tokens)] == [{}, {}, {0: "length"}]
 
 
 def test_a_request_without_max_tokens_moves_on_when_it_outgrows_a_small_group():

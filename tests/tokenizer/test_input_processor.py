@@ -54,7 +54,7 @@ def test_the_eos_tokens_stop_a_reply_unless_they_are_ignored(driver):
         ({"prompt": ""}, "empty"),
         ({"prompt": [1] * 61}, "the limit is 60"),
         ({"prompt": "a" * 30000}, "30000 characters"),
-        ({"prompt": [1] * 50, "sampling": {"max_tokens": 51}}, "leaves 50"),
+        ({"prompt": [1] * 50, "sampling": {"max_tokens": 99, "min_tokens": 51}}, "only 50 tokens"),
         ({"prompt": [1], "sampling": {"max_tokens": 5, "min_tokens": 6}}, "min_tokens"),
         ({"prompt": [1], "output": [1, 1], "sampling": {"max_tokens": 2}}, "already complete"),
         ({"prompt": [49152]}, "prompt: there is no token 49152"),

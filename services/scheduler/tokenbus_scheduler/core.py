@@ -94,7 +94,7 @@ class Scheduler(Core):
         if submit.adapter_index is not None and not 0 <= submit.adapter_index < len(model.adapters):
             return _refuse(submit, "invalid_request", f"the model has no adapter number {submit.adapter_index}")
 
-        sequence = Sequence(submit, next(self._arrival_indices), model, now)
+        sequence = Sequence(submit, next(self._arrival_indices), model, self._max_seq_len, now)
         # A stream that is under way is not refused: it waits for the large group that it ran on.
         is_new = not submit.output_token_ids
         if is_new and 0 < self._max_seq_len < sequence.required_len:

@@ -48,6 +48,7 @@ class Sequence:
         "grammar",
         "id",
         "is_embedding",
+        "is_open_ended",
         "max_len",
         "num_accepted_tokens",
         "num_cached_tokens",
@@ -72,7 +73,8 @@ class Sequence:
         "token_ids",
     )
 
-    def __init__(self, submit: Submit, arrival_index: int, model: ModelInfo, now: float) -> None:
+    def __init__(self, submit: Submit, arrival_index: int, model: ModelInfo, max_seq_len: int, now: float) -> None:
+        """`max_seq_len` is what the largest KV cache holds."""
         # The request.
         self.route = submit.route
         self.attempt = submit.route.attempt
@@ -85,6 +87,8 @@ class Sequence:
         self.recovery_timeout = submit.recovery_timeout
         self.num_prompt_tokens = len(submit.prompt_token_ids)
         self.max_len = _max_len(submit, model)
+        # Such a reply ends where the largest KV cache does, if that comes before max_len.
+        self.is_open_ended = submit.sampling.max_tokens is None or self.max_len > max_seq_len
         self.priority = submit.sampling.priority  # The lower, the more urgent.
         self.queue_key: QueueKey = (self.priority, arrival_index)
         self.arrival_time = now
@@ -135,9 +139,9 @@ class Sequence:
 
     @property
     def required_len(self) -> int:
-        """The length that a group must be able to hold. With no max_tokens, a sequence moves on when it outgrows it."""
-        if self.sampling.max_tokens is None:
-            return len(self.token_ids) + 1
+        """The length that a group must be able to hold. An open-ended sequence moves on when it outgrows it."""
+        if self.is_open_ended:
+            return max(len(self.token_ids) + 1, self.num_prompt_tokens + self.sampling.min_tokens)
         return self.max_len
 
     @property
@@ -211,7 +215,7 @@ def _max_len(submit: Submit, model: ModelInfo) -> int:
     if max_tokens is None:
         return model.max_total_tokens
     # With max_tokens=0 one token is still sampled, and the gateway drops it.
-    return len(submit.prompt_token_ids) + max(1, max_tokens)
+    return min(len(submit.prompt_token_ids) + max(1, max_tokens), model.max_total_tokens)
 
 
 def _adapter_digest(submit: Submit, model: ModelInfo) -> str | None:

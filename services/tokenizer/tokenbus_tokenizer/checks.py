@@ -40,12 +40,7 @@ def _check_output_length(submit: Submit, model: ModelInfo) -> None:
     sampling = submit.sampling
     num_prompt_tokens = len(submit.prompt_token_ids)
     num_tokens_left = model.max_total_tokens - num_prompt_tokens
-    max_tokens = num_tokens_left if sampling.max_tokens is None else sampling.max_tokens
-    if max_tokens > num_tokens_left:
-        raise RequestError(
-            f"max_tokens is {max_tokens}, but a prompt of {num_prompt_tokens} tokens leaves {num_tokens_left} "
-            f"of a context of {model.max_total_tokens}"
-        )
+    max_tokens = num_tokens_left if sampling.max_tokens is None else min(sampling.max_tokens, num_tokens_left)
     if sampling.min_tokens > max_tokens:
         raise RequestError(f"min_tokens is {sampling.min_tokens}, but the reply can have only {max_tokens} tokens")
     if submit.output_token_ids and len(submit.output_token_ids) >= max_tokens:
