@@ -73,6 +73,20 @@ def test_a_bad_request_is_refused_with_its_cause(driver, fields, cause):
     assert cause in str(error)
 
 
+@pytest.mark.parametrize(("max_tokens", "num_kept"), [(None, 60), (1, 60), (45, 55), (32000, 50)])
+def test_truncating_to_fit_leaves_room_for_the_reply(driver, max_tokens, num_kept):
+    prompt = list(range(200))
+    sampling = {"truncate_prompt_tokens": -1, "max_tokens": max_tokens}
+    assert driver.process(prompt=prompt, sampling=sampling).prompt_token_ids == prompt[-num_kept:]
+    assert driver.process(prompt=prompt[:9], sampling=sampling).prompt_token_ids == prompt[:9]
+
+
+@pytest.mark.parametrize("num_tokens", [0, -2])
+def test_no_other_truncation_below_one_is_valid(driver, num_tokens):
+    with pytest.raises(ValueError, match="at least 1, or -1"):
+        driver.process(prompt="a", sampling={"truncate_prompt_tokens": num_tokens})
+
+
 def test_an_adapter_is_passed_on_by_its_index_unless_it_has_changed(tiny_model, tmp_path):
     driver = ProcessorDriver.for_model(tiny_model, lora_adapters=f"a={save_adapter(tmp_path)},b={tmp_path}")
     indices = [driver.process(prompt="x", model=name).adapter_index for name in (None, "model", "a", "b")]

@@ -41,6 +41,7 @@ MAX_TOOL_VALUES = 1 << 18  # the JSON values of all tools together
 MAX_TOP_LOGPROBS = 20
 MAX_LOGPROBS = 1 << 17  # in one bus message or response body; other streams wait while logprobs are serialized
 MAX_DEADLINE_SECONDS = 86400
+TRUNCATE_TO_FIT = -1  # as truncate_prompt_tokens
 DEFAULT_COMPLETION_TOKENS = 16  # as in the OpenAI API; a chat goes on to the end of the context
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -69,6 +70,13 @@ def _dump_if_object(arguments: Any) -> Any:
     return to_json(arguments).decode() if isinstance(arguments, dict) else arguments
 
 
+def _check_truncation(num_tokens: int) -> int:
+    if num_tokens < 1 and num_tokens != TRUNCATE_TO_FIT:
+        raise ValueError(f"it must be at least 1, or {TRUNCATE_TO_FIT} for as many tokens as fit")
+    return num_tokens
+
+
+Truncation = Annotated[int, Field(lt=2**31), AfterValidator(_check_truncation)]
 SchemaOrText = Annotated[JsonObject, BeforeValidator(_parse_if_text)]
 Regex = Annotated[str, Field(max_length=MAX_JSON_BYTES)]
 ChoiceStrings = Annotated[
@@ -129,7 +137,7 @@ class SamplingParams(Schema):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
-    truncate_prompt_tokens: PositiveInt32 | None = None
+    truncate_prompt_tokens: Truncation | None = None
     # The number of top logprobs at each position. With 0, only the sampled token has its logprob.
     logprobs: Annotated[StrictInt, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
     echo: bool = False  # the prompt comes back, with its logprobs if `logprobs` is set

@@ -8,7 +8,7 @@ from tokenbus_common.model.embedding_config import MODEL_CONFIG, default_prompt
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.protocol.output import DirectResult
-from tokenbus_common.protocol.request import InferenceRequest, SamplingParams
+from tokenbus_common.protocol.request import TRUNCATE_TO_FIT, InferenceRequest, SamplingParams
 from tokenbus_common.protocol.scheduling import Encode, Submit
 from tokenbus_common.text.grammars.compiler import grammar_eos_token_ids
 from tokenbus_common.text.grammars.tokenizer import HiddenTokens
@@ -55,7 +55,7 @@ class InputProcessor:
         plan = self._plan_reply(request, prompt)
         submit = Submit(
             route=message.route,
-            prompt_token_ids=_truncate(token_ids, request),
+            prompt_token_ids=_truncate(token_ids, request, self.model),
             output_token_ids=request.output,
             sampling=request.sampling,
             stop_token_ids=self._stop_token_ids(request.sampling, has_grammar=plan.grammar is not None),
@@ -118,11 +118,19 @@ class InputProcessor:
         return self._planner.plan_chat(request, prompt, self.template.traits_for(request.chat), call_salt)
 
 
-def _truncate(token_ids: list[int], request: InferenceRequest) -> list[int]:
+def _truncate(token_ids: list[int], request: InferenceRequest, model: ModelInfo) -> list[int]:
     """Generation keeps the end of the prompt. An embedding keeps the start, and the closing special token."""
     max_len = request.sampling.truncate_prompt_tokens
+    if max_len == TRUNCATE_TO_FIT:
+        max_len = _longest_prompt(request.sampling, model)
     if max_len is None or len(token_ids) <= max_len:
         return token_ids
     if request.task == "embed":
         return token_ids[: max_len - 1] + token_ids[-1:]
     return token_ids[-max_len:]
+
+
+def _longest_prompt(sampling: SamplingParams, model: ModelInfo) -> int:
+    """Leaves room for `max_tokens`, up to half the context, since some clients ask for more than all of it."""
+    num_reply_tokens = min(sampling.max_tokens or 0, model.max_total_tokens // 2)
+    return min(model.max_input_tokens, model.max_total_tokens - num_reply_tokens)
