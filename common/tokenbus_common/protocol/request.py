@@ -33,6 +33,7 @@ MAX_STOP_LENGTH = 1024
 MAX_LISTED_TOKENS = 4096  # in logit_bias, and in stop_token_ids
 MAX_CHOICE_STRINGS = 1024  # in structured_outputs.choice
 MAX_CHOICE_LENGTH = 1024
+MAX_CACHE_SALT_LENGTH = 1024
 MAX_MESSAGES = 16384
 MAX_MESSAGE_PARTS = 16384  # the content parts and tool calls of all messages together
 MAX_SCHEMA_TEXT_LENGTH = 4 * MAX_JSON_BYTES  # of a schema that is sent as a string, which may be indented
@@ -76,6 +77,7 @@ def _check_truncation(num_tokens: int) -> int:
     return num_tokens
 
 
+CacheSalt = Annotated[str, Field(min_length=1, max_length=MAX_CACHE_SALT_LENGTH)]
 Truncation = Annotated[int, Field(lt=2**31), AfterValidator(_check_truncation)]
 SchemaOrText = Annotated[JsonObject, BeforeValidator(_parse_if_text)]
 Regex = Annotated[str, Field(max_length=MAX_JSON_BYTES)]
@@ -143,6 +145,7 @@ class SamplingParams(Schema):
     echo: bool = False  # the prompt comes back, with its logprobs if `logprobs` is set
     structured_outputs: StructuredOutputs | None = None
     watermark: bool = False
+    cache_salt: CacheSalt | None = None  # Only requests with the same salt share cached blocks.
     priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0  # a lower value starts sooner
     deadline: Annotated[float, Field(gt=0, le=MAX_DEADLINE_SECONDS)] | None = None  # seconds
 

@@ -1,6 +1,7 @@
 """Block hashes, by which the prefix cache finds KV blocks.
 
-The hashes form a chain, so a block's hash covers its own tokens, all earlier tokens, the tenant and the LoRA adapter.
+The hashes form a chain, so a block's hash covers its own tokens, all earlier tokens, and the root: the tenant, the LoRA
+adapter and the request's cache salt.
 """
 
 import functools
@@ -18,9 +19,9 @@ _EMPTY_HASHER = blake2b(digest_size=BLOCK_HASH_BYTES)  # Copying a hasher is fas
 
 
 @functools.lru_cache(maxsize=1024)
-def root_hash(tenant: str, adapter_digest: str | None) -> BlockHash:
+def root_hash(tenant: str, adapter_digest: str | None, cache_salt: str | None) -> BlockHash:
     """The parent of a sequence's first block. Sequences with different roots share no blocks."""
-    return blake2b(json.dumps([tenant, adapter_digest]).encode()).digest()
+    return blake2b(json.dumps([tenant, adapter_digest, cache_salt]).encode()).digest()
 
 
 def extend_block_hashes(block_hashes: list[BlockHash], root: BlockHash, token_ids: list[int], num_blocks: int) -> None:

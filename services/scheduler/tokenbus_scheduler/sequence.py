@@ -106,7 +106,7 @@ class Sequence:
         self.num_draft_tokens = 0
         self.num_accepted_tokens = 0
         self.output_snapshot_hash: BlockHash | None = None  # Of the one state snapshot that is kept past the prompt.
-        self._root_hash = root_hash(submit.route.tenant, _adapter_digest(submit, model))
+        self._root_hash = root_hash(submit.route.tenant, _adapter_digest(submit, model), submit.sampling.cache_salt)
         self._block_hashes: list[BlockHash] = []
 
         # The state within a group, which every admission sets anew.
@@ -202,7 +202,7 @@ def _without_structured_outputs(sampling: SamplingParams) -> SamplingParams:
 def _num_parameter_bytes(submit: Submit) -> int:
     """The memory of everything in a sequence but its tokens."""
     sampling = submit.sampling
-    strings = [*sampling.stop, submit.grammar or ""]
+    strings = [*sampling.stop, sampling.cache_salt or "", submit.grammar or ""]
     for tool_name, parameter_types in submit.parser_config.tools.items():
         strings += [tool_name, *parameter_types]
     num_entries = len(strings) + len(sampling.logit_bias) + len(sampling.stop_token_ids) + len(submit.stop_token_ids)

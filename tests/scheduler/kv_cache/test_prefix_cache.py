@@ -41,6 +41,14 @@ def test_adapters_share_no_blocks():
     assert num_cached_tokens(steps) == [0, 0, 0, 16]
 
 
+def test_only_requests_with_the_same_cache_salt_and_tenant_share_blocks():
+    driver = Driver().add_worker()
+    steps = []
+    for tenant, cache_salt in [("", None), ("", "a"), ("", "b"), ("a", None), ("a", "a"), ("", "a")]:
+        steps += driver.serve([1] * 20, tenant=tenant, cache_salt=cache_salt)
+    assert num_cached_tokens(steps) == [0, 0, 0, 0, 0, 16]
+
+
 def test_a_tenant_cannot_pass_for_an_adapter():
     driver = Driver().add_worker()
     steps = driver.serve([1] * 20, tenant="xa")

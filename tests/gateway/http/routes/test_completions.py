@@ -68,3 +68,13 @@ def test_logs_are_json_and_name_the_request_but_not_its_prompt(real_server):
     records = [json.loads(line) for line in real_server.process.output().splitlines() if line.startswith("{")]
     assert [record["role"] for record in records if record.get("request") == request_id] == ["gateway"]
     assert "secret" not in real_server.process.output()
+
+
+def test_a_cache_salt_keeps_a_prompt_from_other_requests(real_server, sdk):
+    def num_cached_tokens(cache_salt):
+        usage = real_server.post(LONG_PROMPT[:200], max_tokens=1, cache_salt=cache_salt).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    sdk.generate(LONG_PROMPT[:200], max_tokens=1, cache_salt="first")
+    assert num_cached_tokens("second") == 0
+    assert num_cached_tokens("first") == 32
