@@ -34,6 +34,7 @@ GRAMMARS = [
     'start: (/[a-c]+/ ", " | "(" /[0-9]/ ")")+',
     'start: %json {"type": "array", "items": {"enum": ["red", "green", 12]}, "minItems": 4}',
 ]
+BAD_WORDS = [[token_id] * (1 + token_id % 3) for token_id in range(VOCAB_SIZE)]
 NOW = 0  # no timeout plays a part here
 features_seen = Counter()
 
@@ -129,6 +130,7 @@ def draw_request(rng, prefix, adapters):
     grammar = rng.choice(GRAMMARS) if rng.random() < 0.4 else None
     return {
         "grammar": grammar,
+        "bad_word_token_ids": rng.choice([[], BAD_WORDS]),
         "prompt_token_ids": prefix[: rng.choice([1, 33, 60])] + rng.choices(range(3), k=rng.randint(1, 20)),
         "sampling": sampling.model_copy(update={"watermark": rng.random() < 0.3}),
         "stop_token_ids": [EOS_TOKEN_ID, *rng.sample(range(VOCAB_SIZE), 3)],

@@ -64,6 +64,7 @@ def test_the_eos_tokens_stop_a_reply_unless_they_are_ignored(driver):
         ({"chat": {"messages": MESSAGES, "chat_template_kwargs": {"chat_template": "x"}}}, "cannot set chat_template"),
         ({"chat": {"messages": MESSAGES, "tool_choice": "required"}}, "not among the tools"),
         ({"prompt": "a", "sampling": {"structured_outputs": {"regex": "a"}, "min_tokens": 3}}, "min_tokens"),
+        ({"prompt": "a", "sampling": {"bad_words": ["a", "1" * 33]}}, "bad_words.1: it has 33 tokens"),
         ({"prompt": "a", "task": "embed"}, "not embeddings"),
     ],
 )

@@ -206,3 +206,11 @@ def test_a_chat_needs_a_template(tmp_path):
     with pytest.raises(RequestError, match="template") as caught:
         pipeline.process(chat=CHAT)
     assert caught.value.code == "invalid_request"
+
+
+@pytest.mark.parametrize("text", ["world", "Hello world", "Hello\nworld"])
+def test_a_bad_word_is_banned_as_it_is_encoded_within_a_text(pipeline, text):
+    token_ids = pipeline.reference.encode(text, add_special_tokens=False)
+    runs = pipeline.process(prompt="a", sampling={"bad_words": ["world"]}).bad_word_token_ids
+    assert any(token_ids[-len(run) :] == run for run in runs)
+    assert {pipeline.reference.decode(run).strip() for run in runs} == {"world"}

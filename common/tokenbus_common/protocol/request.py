@@ -31,6 +31,9 @@ MAX_REQUEST_BYTES = 16 << 20  # for any model; the gateway lowers the limit to s
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_LISTED_TOKENS = 4096  # in logit_bias, and in stop_token_ids
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_LENGTH = 128
+MAX_BAD_WORD_TOKENS = 32
 MAX_CHOICE_STRINGS = 1024  # in structured_outputs.choice
 MAX_CHOICE_LENGTH = 1024
 MAX_CACHE_SALT_LENGTH = 1024
@@ -77,6 +80,10 @@ def _check_truncation(num_tokens: int) -> int:
     return num_tokens
 
 
+BadWords = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=MAX_BAD_WORD_LENGTH)]],
+    Field(max_length=MAX_BAD_WORDS, fail_fast=True),
+]
 CacheSalt = Annotated[str, Field(min_length=1, max_length=MAX_CACHE_SALT_LENGTH)]
 Truncation = Annotated[int, Field(lt=2**31), AfterValidator(_check_truncation)]
 SchemaOrText = Annotated[JsonObject, BeforeValidator(_parse_if_text)]
@@ -134,6 +141,7 @@ class SamplingParams(Schema):
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
     logit_bias: LogitBias = {}
+    bad_words: BadWords = []
     stop: StopStrings = []
     stop_token_ids: Annotated[TokenIds, Field(max_length=MAX_LISTED_TOKENS)] = []
     ignore_eos: bool = False

@@ -26,6 +26,7 @@ class Submit(Record):
     sampling: SamplingParams
     stop_token_ids: list[int]  # the request's own and, unless it sets ignore_eos, the model's
     recovery_timeout: float  # seconds to wait for a group whose KV cache can hold the sequence
+    bad_word_token_ids: list[list[int]] = []  # the runs of tokens that the output must not contain
     grammar: str | None = None  # in llguidance's syntax
     # A looser grammar, for when that one does not compile. It does not leave the tokenizer.
     fallback_grammar: str | None = None

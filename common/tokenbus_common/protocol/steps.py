@@ -21,6 +21,7 @@ class NewSequence(Record):
     block_table: list[int]
     sampling: SamplingParams
     stop_token_ids: list[int]
+    bad_word_token_ids: list[list[int]] = []
     grammar: str | None = None
     wants_prompt_logprobs: bool = False
     adapter_index: int | None = None

@@ -18,7 +18,7 @@ FAIL_AFTER_CRASHES = 4
 # Upper estimates of a waiting sequence's memory.
 BYTES_PER_SEQUENCE = 8 << 10
 BYTES_PER_TOKEN = 48  # A list entry, an integer object and a share of a block hash.
-BYTES_PER_ENTRY = 128  # In the logit bias, the stop tokens, the stop strings and the tool names.
+BYTES_PER_ENTRY = 128  # In the logit bias, the stop tokens, the stop strings, the bad words and the tool names.
 BYTES_PER_CHARACTER = 8  # The widest code point, and the UTF-8 that Python caches beside it.
 
 QueueKey = tuple[int, int]  # (priority, arrival index). The lowest leaves the queue first.
@@ -39,6 +39,7 @@ class Sequence:
         "adapter_index",
         "arrival_time",
         "attempt",
+        "bad_word_token_ids",
         "block_table",
         "cacheable",
         "crash_count",
@@ -81,6 +82,7 @@ class Sequence:
         self.detokenizer = sys.intern(submit.route.detokenizer)  # Interned, as it is compared for every row.
         self.sampling = _without_structured_outputs(submit.sampling)
         self.stop_token_ids = submit.stop_token_ids
+        self.bad_word_token_ids = submit.bad_word_token_ids
         self.grammar = submit.grammar
         self.parser_config = submit.parser_config
         self.adapter_index = submit.adapter_index
@@ -170,6 +172,7 @@ class Sequence:
             block_table=self.block_table,
             sampling=self.sampling,
             stop_token_ids=self.stop_token_ids,
+            bad_word_token_ids=self.bad_word_token_ids,
             grammar=self.grammar,
             wants_prompt_logprobs=self.wants_prompt_logprobs,
             adapter_index=self.adapter_index,
@@ -202,10 +205,11 @@ def _without_structured_outputs(sampling: SamplingParams) -> SamplingParams:
 def _num_parameter_bytes(submit: Submit) -> int:
     """The memory of everything in a sequence but its tokens."""
     sampling = submit.sampling
-    strings = [*sampling.stop, sampling.cache_salt or "", submit.grammar or ""]
+    strings = [*sampling.stop, *sampling.bad_words, sampling.cache_salt or "", submit.grammar or ""]
     for tool_name, parameter_types in submit.parser_config.tools.items():
         strings += [tool_name, *parameter_types]
     num_entries = len(strings) + len(sampling.logit_bias) + len(sampling.stop_token_ids) + len(submit.stop_token_ids)
+    num_entries += sum(map(len, submit.bad_word_token_ids))
     num_characters = sum(map(len, strings))
     return BYTES_PER_SEQUENCE + BYTES_PER_ENTRY * num_entries + BYTES_PER_CHARACTER * num_characters
 

@@ -11,6 +11,7 @@ from tokenbus_tokenizer.input_processor import InputProcessor
 
 T = TypeVar("T")
 MAX_PROMPT_LENGTH = 32768  # in characters, or in tokens to detokenize: about 20 ms of work
+MAX_CHEAP_BAD_WORDS = 32  # Each is encoded several times.
 MAX_RENDER_CPU_SECONDS = 0.05
 
 
@@ -32,6 +33,8 @@ def process_if_cheap(processor: InputProcessor, message: Encode) -> Submit | Dir
 
 
 def _looks_cheap(request: InferenceRequest) -> bool:
+    if len(request.sampling.bad_words) > MAX_CHEAP_BAD_WORDS:
+        return False
     if request.chat:
         # A number can make one native operation in a template, such as `" " * n`, costly, and no signal stops that.
         has_plain_kwargs = all(

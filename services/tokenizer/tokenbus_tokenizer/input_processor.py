@@ -12,6 +12,7 @@ from tokenbus_common.protocol.request import TRUNCATE_TO_FIT, InferenceRequest, 
 from tokenbus_common.protocol.scheduling import Encode, Submit
 from tokenbus_common.text.grammars.compiler import grammar_eos_token_ids
 from tokenbus_common.text.grammars.tokenizer import HiddenTokens
+from tokenbus_tokenizer.bad_words import encode_bad_words
 from tokenbus_tokenizer.chat.template import ChatTemplate
 from tokenbus_tokenizer.checks import check_submit, check_token_ids, describe_prompt_limit
 from tokenbus_tokenizer.encoder import Encoder
@@ -60,6 +61,7 @@ class InputProcessor:
             sampling=request.sampling,
             stop_token_ids=self._stop_token_ids(request.sampling, has_grammar=plan.grammar is not None),
             recovery_timeout=message.recovery_timeout,
+            bad_word_token_ids=encode_bad_words(request.sampling.bad_words, self._encoder, self.model.vocab_size),
             grammar=plan.grammar,
             fallback_grammar=plan.fallback_grammar,
             parser_config=plan.parser_config,

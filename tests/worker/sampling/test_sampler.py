@@ -8,6 +8,7 @@ import torch
 from transformers import (
     AutoConfig,
     MinPLogitsWarper,
+    NoBadWordsLogitsProcessor,
     RepetitionPenaltyLogitsProcessor,
     TopKLogitsWarper,
     TopPLogitsWarper,
@@ -51,6 +52,22 @@ def test_penalties_and_logit_bias_follow_their_definitions(tiny_model):
         logits = RepetitionPenaltyLogitsProcessor(1.4)(torch.tensor([prompt + output[:index]]), logits[None])[0]
         for token_id, count in Counter(output[:index]).items():
             logits[token_id] -= 0.4 * count - 1.5
+        assert output[index] == logits.argmax()
+
+
+@pytest.mark.parametrize("words", [[[5]], [[5], [6, 6], [7, 7], [6, 7, 6], [7, 6, 7], [8, 8, 8, 8]]])
+def test_bad_words_are_banned_as_in_transformers_but_only_within_the_output(tiny_model, words):
+    runner = runner_for(tiny_model, ReferenceBackend(cpu(), torch.float32))
+    prompt = [*TOKEN_IDS[:9], 6]
+    biases = {5: 90, 6: 70, 7: 50, 8: 30}
+    sequence = new_sequence(0, prompt, temperature=0, logit_bias=biases)
+    output = generate(runner, sequence.model_copy(update={"bad_word_token_ids": words}), num_steps=20)
+    assert output[0] == 6
+
+    output_logits = transformers_logits(tiny_model, prompt + output)[len(prompt) - 1 : -1]
+    for index, logits in enumerate(output_logits):
+        logits[list(biases)] += torch.tensor(list(biases.values()))
+        logits = NoBadWordsLogitsProcessor(words)(torch.tensor([[0] * 4 + output[:index]]), logits[None])[0]
         assert output[index] == logits.argmax()
 
 

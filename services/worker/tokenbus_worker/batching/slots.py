@@ -29,6 +29,7 @@ class Sequence:
     sampling: SamplingParams
     wants_prompt_logprobs: bool
     stop_token_ids: frozenset[int]
+    bad_word_token_ids: list[list[int]]
     stopped: bool = False
     grammar: GrammarState | None = None
 
@@ -105,6 +106,7 @@ class SlotTable:
             sampling=new.sampling,
             wants_prompt_logprobs=new.wants_prompt_logprobs,
             stop_token_ids=frozenset(new.stop_token_ids),
+            bad_word_token_ids=new.bad_word_token_ids,
         )
         self.sequences[sequence.id] = sequence
         return sequence

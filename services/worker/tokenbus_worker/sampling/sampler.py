@@ -43,7 +43,11 @@ class Sampler:
     def add_sequence(self, sequence: Sequence) -> None:
         sampling = sequence.sampling
         self._sampling_tensors.add_sequence(sequence.slot, sampling)
-        self._uses_processor[sequence.slot] = [processor.applies_to(sequence) for processor in self._processors]
+        for index, processor in enumerate(self._processors):
+            applies = processor.applies_to(sequence)
+            self._uses_processor[sequence.slot, index] = applies
+            if applies:
+                processor.add_sequence(sequence)
         self._num_top_logprobs[sequence.slot] = NO_LOGPROBS if sampling.logprobs is None else sampling.logprobs
 
     def sample(self, logits: Tensor, sequences: list[Sequence], slots: Ints, positions: Ints) -> SamplerOutput:

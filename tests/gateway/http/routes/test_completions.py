@@ -78,3 +78,14 @@ def test_a_cache_salt_keeps_a_prompt_from_other_requests(real_server, sdk):
     sdk.generate(LONG_PROMPT[:200], max_tokens=1, cache_salt="first")
     assert num_cached_tokens("second") == 0
     assert num_cached_tokens("first") == 32
+
+
+def test_bad_words_are_avoided_unless_a_grammar_allows_nothing_else(real_server, sdk):
+    prompt = "The capital of France is"
+    greedy = {"temperature": 0, "max_tokens": 6}
+    assert " Paris" in real_server.choice(prompt, **greedy)["text"]
+    text = real_server.choice(prompt, bad_words=["Paris"], **greedy)["text"]
+    assert "Paris" not in text
+    many_words = [f"word{number}" for number in range(100)]  # These are encoded in the sandbox.
+    assert sdk.generate(prompt, bad_words=[*many_words, " Paris"], **greedy).text == text
+    assert sdk.generate(prompt, bad_words=["Paris"], structured_outputs={"choice": [" Paris"]}).text == " Paris"

@@ -24,6 +24,9 @@ class LogitsProcessor(ABC):
     def applies_to(self, sequence: Sequence) -> bool:
         """Asked once, when the sequence is added."""
 
+    def add_sequence(self, sequence: Sequence) -> None:  # noqa: B027
+        """Prepare for a sequence to which the processor applies. It replaces any earlier one in its slot."""
+
     @abstractmethod
     def apply(self, logits: Tensor, rows: list[LogitsRow], token_ids: Tensor) -> None:
         """Change these rows of `logits` in place. `token_ids` is the slot table's, [slot, position]."""
