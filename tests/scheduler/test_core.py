@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.cards import CARD
+from tests.model_info import MODEL_INFO
 from tests.scheduler.driver import RECOVERY_TIMEOUT, Driver, new_sequences
 from tokenbus_common.protocol.control import MemberLeft
 from tokenbus_common.protocol.output import Tokens
@@ -44,8 +44,8 @@ def test_a_reply_ends_where_the_kv_cache_does(max_tokens, output):
 
 
 def test_max_tokens_past_the_context_is_cut_to_fit():
-    driver = Driver().add_worker(num_blocks=CARD.max_total_tokens)
-    driver.serve([1] * (CARD.max_total_tokens - 3), max_tokens=32000)
+    driver = Driver().add_worker(num_blocks=MODEL_INFO.max_total_tokens)
+    driver.serve([1] * (MODEL_INFO.max_total_tokens - 3), max_tokens=32000)
     assert [tokens.finish_reasons for tokens in driver.take(Tokens)] == [{}, {}, {0: "length"}]
 
 
