@@ -22,7 +22,7 @@ def decode_chunks(tokenizer, token_ids, delivered_token_ids=(), **sampling):
     chunks = []
     for token_id in token_ids:
         chunks.append(decoder.add(token_id))
-        if decoder.hit_stop_string:
+        if decoder.stop_string:
             break
     return [*chunks, decoder.flush()]
 
@@ -56,6 +56,12 @@ def test_a_character_is_released_only_when_it_is_complete(tokenizer):
 )
 def test_text_is_held_back_while_it_may_begin_a_stop_string(tokenizer, sampling, expected):
     assert decode_chunks(tokenizer, tokenizer.encode("one two three").ids, **sampling) == expected
+
+
+def test_the_stop_string_that_starts_earliest_is_reported(tokenizer):
+    decoder = IncrementalDecoder(TokenBytes(tokenizer), SamplingParams(stop=["wo", "e t", "three"]), [])
+    assert [decoder.add(token_id) for token_id in tokenizer.encode("one two").ids] == ["on", ""]
+    assert decoder.stop_string == "e t"
 
 
 def test_a_replay_goes_on_exactly_where_the_text_ended(tokenizer):

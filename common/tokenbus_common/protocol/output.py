@@ -54,7 +54,7 @@ class OutputEnd(Record):
 
     finish_reason: FinishReason
     num_cached_tokens: int
-    at_stop_string: bool = False
+    stop_string: str | None = None  # the one that ended the reply
 
 
 class TokenLogprob(NamedTuple):

@@ -24,7 +24,7 @@ class IncrementalDecoder:
         markers: tuple[str, ...] = (),
         strip_prefix_space: bool = False,
     ) -> None:
-        self.hit_stop_string = False
+        self.stop_string: str | None = None  # the one that has ended the reply
         self._token_bytes = token_bytes
         self._stop_strings = sampling.stop
         self._max_stop_len = max(map(len, sampling.stop), default=0)
@@ -46,15 +46,16 @@ class IncrementalDecoder:
         text = self._held_text + new_text
         self._min_tokens_left -= 1
         if self._min_tokens_left < 0:
-            end = self._find_stop(text)
-            if end is not None:
-                self.hit_stop_string = True
-                return text[:end]
+            match = self._find_stop(text)
+            if match:
+                start, end = match
+                self.stop_string = text[start:end]
+                return text[: end if self._include_stop_string else start]
         return self._release(text)
 
     def flush(self) -> str:
         """Returns the text that is still held back when the reply ends."""
-        if self.hit_stop_string:
+        if self.stop_string:
             return ""
         return self._held_text + self._utf8.decode(b"", final=True)
 
@@ -65,8 +66,8 @@ class IncrementalDecoder:
             self._prefix_to_strip = b""
         return data
 
-    def _find_stop(self, text: str) -> int | None:
-        """Where the reply ends, if the new text completes a stop string. The match that starts earliest wins."""
+    def _find_stop(self, text: str) -> tuple[int, int] | None:
+        """The start and end of a stop string that the new text completes. The match that starts earliest wins."""
         matches = []
         for stop in self._stop_strings:
             # A match that lies wholly in the held text came before `min_tokens` was reached, and does not count.
@@ -74,10 +75,7 @@ class IncrementalDecoder:
             start = text.find(stop, search_from)
             if start >= 0:
                 matches.append((start, start + len(stop)))
-        if not matches:
-            return None
-        start, end = min(matches)
-        return end if self._include_stop_string else start
+        return min(matches, default=None)
 
     def _release(self, text: str) -> str:
         """Holds back the longest suffix of the text that begins a stop string, and returns the rest."""

@@ -36,7 +36,7 @@ class Reply:
         """Returns the content and the extras that this token releases. Sets `end` if the token is the last."""
         # A stop token is counted, but has no text.
         text = "" if finish_reason == "stop" else self._decoder.add(token_id)
-        if self._decoder.hit_stop_string:
+        if self._decoder.stop_string:
             finish_reason = "stop"
         if finish_reason:
             text += self._decoder.flush()
@@ -60,7 +60,7 @@ class Reply:
             self.end = OutputEnd(
                 finish_reason=finish_reason,
                 num_cached_tokens=self._num_cached_tokens,
-                at_stop_string=self._decoder.hit_stop_string,
+                stop_string=self._decoder.stop_string,
             )
         return text, OutputExtras.model_validate(extras) if extras else None
 

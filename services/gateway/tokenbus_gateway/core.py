@@ -178,7 +178,7 @@ class RequestTable(Core):
             end = output.ends.get(attempt)
             if end and row == last_rows[attempt]:
                 chunk.finish_reason = end.finish_reason if chunk.token_ids else "length"
-                chunk.at_stop_string = end.at_stop_string
+                chunk.stop_string = end.stop_string
                 chunk.usage = self._finish(request, end.num_cached_tokens, now)
             request.listener(chunk)
         self.metrics.generation_tokens.inc(num_tokens)

@@ -28,7 +28,7 @@ class OutputChunk:
     extra: OutputExtras = NO_EXTRA
     finish_reason: FinishReason | None = None
     usage: Usage | None = None
-    at_stop_string: bool = False
+    stop_string: str | None = None  # the one that ended the reply
     vector: list[float] | None = None  # the embedding
     num_prompt_tokens: int = 0  # in the opening chunk
 
@@ -63,7 +63,7 @@ def join(chunks: list[OutputChunk]) -> OutputChunk:
         extra=_join_extras([chunk.extra for chunk in chunks if chunk.extra is not NO_EXTRA]),
         finish_reason=last.finish_reason,
         usage=last.usage,
-        at_stop_string=last.at_stop_string,
+        stop_string=last.stop_string,
         vector=last.vector,
     )
 

@@ -155,7 +155,7 @@ class TgiFormatter(ResponseFormatter):
 def _finish_reason(last_chunk: OutputChunk) -> str:
     if last_chunk.finish_reason == "length":
         return "length"
-    return "stop_sequence" if last_chunk.at_stop_string else "eos_token"
+    return "stop_sequence" if last_chunk.stop_string else "eos_token"
 
 
 def _token_entry(token: TokenLogprob) -> Json:
