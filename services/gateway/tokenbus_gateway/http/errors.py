@@ -1,4 +1,4 @@
-"""How errors look over HTTP: a status, and a body in the OpenAI API's form, or in TGI's on TGI's routes."""
+"""How errors look over HTTP: a status, and a body in OpenAI's form, or in Anthropic's or TGI's on their routes."""
 
 from http import HTTPStatus
 from typing import Any
@@ -33,12 +33,27 @@ HEADERS_BY_STATUS = {
 TGI_PATHS = {"/", "/generate", "/generate_stream"}
 TGI_ERROR_TYPES: dict[ErrorCode, str] = {"invalid_request": "validation", "overloaded": "overloaded"}
 OPENAI_ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}  # by status
+ANTHROPIC_PATH_PREFIX = "/v1/messages"
+ANTHROPIC_ERROR_TYPES = {  # by status
+    401: "authentication_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 def openai_error_body(error: RequestError) -> dict[str, Any]:
     error_type = OPENAI_ERROR_TYPES.get(STATUS_BY_CODE[error.code], "invalid_request_error")
     message = _escape_surrogates(str(error))
     return {"error": {"message": message, "type": error_type, "param": error.param, "code": error.code}}
+
+
+def anthropic_error_body(error: RequestError, status: int | None = None) -> dict[str, Any]:
+    error_type = ANTHROPIC_ERROR_TYPES.get(status or STATUS_BY_CODE[error.code], "invalid_request_error")
+    return {"type": "error", "error": {"type": error_type, "message": _escape_surrogates(str(error))}}
 
 
 def tgi_error_body(error: RequestError) -> dict[str, Any]:
@@ -54,7 +69,9 @@ def error_response(error: RequestError, path: str = "") -> JSONResponse:
     """The response in the form of the API that `path` belongs to."""
     status = STATUS_BY_CODE[error.code]
     headers = HEADERS_BY_STATUS.get(status, NO_RETRY_HEADERS)
-    if path not in TGI_PATHS:
+    if path.startswith(ANTHROPIC_PATH_PREFIX):
+        return JSONResponse(anthropic_error_body(error), status, headers)
+    if path not in TGI_PATHS or error.code == "unauthorized":
         return JSONResponse(openai_error_body(error), status, headers)
     if status == HTTPStatus.BAD_REQUEST:
         status = HTTPStatus.UNPROCESSABLE_ENTITY
@@ -67,9 +84,12 @@ def add_error_handlers(app: FastAPI) -> None:
         return error_response(error, request.scope["path"])
 
     @app.exception_handler(HTTPException)
-    async def on_http_exception(_: Request, error: HTTPException) -> JSONResponse:
+    async def on_http_exception(request: Request, exception: HTTPException) -> JSONResponse:
         """Raised by the router, for an unknown path or method."""
-        return JSONResponse(openai_error_body(RequestError(error.detail)), error.status_code, error.headers)
+        error = RequestError(exception.detail)
+        is_anthropic_path = request.scope["path"].startswith(ANTHROPIC_PATH_PREFIX)
+        body = anthropic_error_body(error, exception.status_code) if is_anthropic_path else openai_error_body(error)
+        return JSONResponse(body, exception.status_code, exception.headers)
 
 
 def to_request_error(error: RequestValidationError | ValidationError | HTTPException) -> RequestError:

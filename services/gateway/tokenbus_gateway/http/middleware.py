@@ -36,10 +36,10 @@ def check_key_and_size(app: ASGIApp, table: RequestTable) -> ASGIApp:
         is_public = scope["method"] in ("GET", "HEAD") and scope["path"] in PUBLIC_PATHS
         if not is_public:
             try:
-                scope["tenant"] = table.admission.tenant(_bearer_token(headers))
+                scope["tenant"] = table.admission.tenant(_api_key(headers))
             except RequestError as error:
                 table.record_refusal(error)
-                await error_response(error)(scope, receive, send)
+                await error_response(error, scope["path"])(scope, receive, send)
                 return
         await app(scope, receive_within_limit, send)
 
@@ -51,6 +51,7 @@ def _content_length(headers: Headers) -> int:
     return int(headers.get("content-length", "").strip().lstrip("0") or 0)
 
 
-def _bearer_token(headers: Headers) -> str | None:
+def _api_key(headers: Headers) -> str | None:
+    """The bearer token, or else the header that many clients of Anthropic's API send."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    return token.strip() if scheme.lower() == "bearer" else None
+    return token.strip() if scheme.lower() == "bearer" else headers.get("x-api-key")
