@@ -19,6 +19,7 @@ ErrorCode = Literal[
 ]
 MAX_PROBLEMS_SHOWN = 3
 MAX_FIELD_PATH_CHARS = 200
+PROMPT_TOO_LONG = "prompt is too long"  # begins the message of every overflow
 
 _LEADING_FIELD_PATH = re.compile(rf"[\w.-]{{1,{MAX_FIELD_PATH_CHARS}}}(?=: )", re.ASCII)
 # pydantic's own messages for these error types name Python classes and functions.
@@ -49,6 +50,11 @@ class RequestError(Exception):
             return "model"
         path = _LEADING_FIELD_PATH.match(str(self))
         return path[0] if path and self.code == "invalid_request" else None
+
+
+def prompt_too_long(num_tokens: int, max_tokens: int, limit_name: str = "") -> RequestError:
+    """Agents know an overflow by these words, which are those of Anthropic's API, and then shorten their history."""
+    return RequestError(f"{PROMPT_TOO_LONG}: {num_tokens} tokens > {max_tokens} maximum {limit_name}".rstrip())
 
 
 def explain(error: ValidationError) -> str:

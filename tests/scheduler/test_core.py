@@ -15,8 +15,8 @@ def test_a_request_that_can_never_fit_is_refused_at_once():
     driver.submit([1] * 30, min_tokens=3)
     (failed,) = driver.take(Failed)
     assert failed.code == "invalid_request"
-    assert "33 tokens" in failed.message
-    assert "holds 32" in failed.message
+    assert failed.message.startswith("prompt is too long: 30 tokens > 29 maximum")
+    assert "KV cache of 32" in failed.message
 
 
 def test_an_unknown_adapter_is_refused():

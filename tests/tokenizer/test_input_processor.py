@@ -52,8 +52,8 @@ def test_the_eos_tokens_stop_a_reply_unless_they_are_ignored(driver):
     ("fields", "cause"),
     [
         ({"prompt": ""}, "empty"),
-        ({"prompt": [1] * 61}, "the limit is 60"),
-        ({"prompt": "a" * 30000}, "30000 characters"),
+        ({"prompt": [1] * 61}, "prompt is too long: 61 tokens > 60 maximum in a context of 100"),
+        ({"prompt": "a" * 30000}, "prompt is too long: 30000 characters"),
         ({"prompt": [1] * 50, "sampling": {"max_tokens": 99, "min_tokens": 51}}, "only 50 tokens"),
         ({"prompt": [1], "sampling": {"max_tokens": 5, "min_tokens": 6}}, "min_tokens"),
         ({"prompt": [1], "output": [1, 1], "sampling": {"max_tokens": 2}}, "already complete"),

@@ -5,7 +5,7 @@ import json
 
 from pydantic import BaseModel, ConfigDict
 
-from tokenbus_common.errors import RequestError
+from tokenbus_common.errors import RequestError, prompt_too_long
 
 # Programs for TGI, and huggingface_hub's client, send these names to mean the served model.
 PLACEHOLDERS = ("tgi", "dummy")
@@ -63,6 +63,10 @@ class ModelInfo(BaseModel):
             self.tool_call_format,
         ]
         return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
+
+    def prompt_too_long(self, num_tokens: int) -> RequestError:
+        context = "" if self.is_embedding_model else f"in a context of {self.max_total_tokens}"
+        return prompt_too_long(num_tokens, self.max_input_tokens, context)
 
     def adapter_named(self, name: str | None) -> AdapterInfo | None:
         """The adapter that a request's `model` picks, or None for the base model. An unknown name is an error."""

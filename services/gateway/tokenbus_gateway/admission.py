@@ -113,7 +113,7 @@ def _check_prompt_length(inputs: InferenceRequest, model: ModelInfo) -> None:
     if not isinstance(inputs.prompt, list) or inputs.sampling.truncate_prompt_tokens:
         return
     if len(inputs.prompt) > model.max_total_tokens:
-        raise RequestError(f"the prompt has {len(inputs.prompt)} tokens; the context has {model.max_total_tokens}")
+        raise model.prompt_too_long(len(inputs.prompt))
 
 
 def _packed_size(inputs: InferenceRequest) -> int:

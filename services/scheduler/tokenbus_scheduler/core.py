@@ -8,7 +8,7 @@ import itertools
 import math
 
 from tokenbus_common.bus.service_loop import Core
-from tokenbus_common.errors import ErrorCode
+from tokenbus_common.errors import ErrorCode, prompt_too_long
 from tokenbus_common.logs import log
 from tokenbus_common.protocol.codec import Message, Outbox
 from tokenbus_common.protocol.control import ClusterStatus, Hello, MemberInfo, MemberLeft, Ready, RegisterRank, Welcome
@@ -98,11 +98,10 @@ class Scheduler(Core):
         # A stream that is under way is not refused: it waits for the large group that it ran on.
         is_new = not submit.output_token_ids
         if is_new and 0 < self._max_seq_len < sequence.required_len:
-            cause = (
-                f"the prompt and its reply need {sequence.required_len} tokens, "
-                f"and the KV cache holds {self._max_seq_len}"
-            )
-            return _refuse(submit, "invalid_request", cause)
+            max_prompt_tokens = max(0, self._max_seq_len - max(1, submit.sampling.min_tokens))
+            limit_name = f"beside the shortest reply, in a KV cache of {self._max_seq_len}"
+            error = prompt_too_long(sequence.num_prompt_tokens, max_prompt_tokens, limit_name)
+            return _refuse(submit, error.code, str(error))
         max_bytes = self._max_waiting_bytes if is_new else RESUMED_STREAM_HEADROOM * self._max_waiting_bytes
         if self.sequences.queue.num_bytes + sequence.num_bytes() > max_bytes:
             return _refuse(submit, "overloaded", f"the waiting queue would pass its limit of {max_bytes} bytes")

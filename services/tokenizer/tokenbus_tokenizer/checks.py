@@ -23,17 +23,12 @@ def check_token_ids(field: str, token_ids: Iterable[int], model: ModelInfo) -> N
         raise RequestError(f"{field}: there is no token {highest_id} in a vocabulary of {model.vocab_size}")
 
 
-def describe_prompt_limit(model: ModelInfo) -> str:
-    context = "" if model.is_embedding_model else f", of a context of {model.max_total_tokens}"
-    return f"the limit is {model.max_input_tokens} tokens{context}"
-
-
 def _check_prompt_length(submit: Submit, model: ModelInfo) -> None:
     num_prompt_tokens = len(submit.prompt_token_ids)
     if not num_prompt_tokens:
         raise RequestError("the prompt is empty")
     if num_prompt_tokens > model.max_input_tokens:
-        raise RequestError(f"the prompt has {num_prompt_tokens} tokens; {describe_prompt_limit(model)}")
+        raise model.prompt_too_long(num_prompt_tokens)
 
 
 def _check_output_length(submit: Submit, model: ModelInfo) -> None:

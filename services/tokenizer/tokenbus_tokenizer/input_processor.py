@@ -3,7 +3,7 @@
 from datetime import datetime
 from hashlib import blake2b
 
-from tokenbus_common.errors import RequestError
+from tokenbus_common.errors import PROMPT_TOO_LONG, RequestError
 from tokenbus_common.model.embedding_config import MODEL_CONFIG, default_prompt
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.info import ModelInfo
@@ -14,7 +14,7 @@ from tokenbus_common.text.grammars.compiler import grammar_eos_token_ids
 from tokenbus_common.text.grammars.tokenizer import HiddenTokens
 from tokenbus_tokenizer.bad_words import encode_bad_words
 from tokenbus_tokenizer.chat.template import ChatTemplate
-from tokenbus_tokenizer.checks import check_submit, check_token_ids, describe_prompt_limit
+from tokenbus_tokenizer.checks import check_submit, check_token_ids
 from tokenbus_tokenizer.encoder import Encoder
 from tokenbus_tokenizer.reply_plan import ReplyPlan, ReplyPlanner, answers_at_once
 
@@ -75,7 +75,8 @@ class InputProcessor:
         must_fit = request.task != "tokenize" and not request.sampling.truncate_prompt_tokens
         max_chars = self.model.max_input_tokens * self._encoder.max_chars_per_token
         if must_fit and len(text) > max_chars:
-            raise RequestError(f"the prompt has {len(text)} characters; {describe_prompt_limit(self.model)}")
+            max_tokens = self.model.max_input_tokens
+            raise RequestError(f"{PROMPT_TOO_LONG}: {len(text)} characters cannot fit in {max_tokens} tokens")
 
     def _check_same_model(self, request: InferenceRequest) -> None:
         """A reply may be continued only by the model and the adapter that began it."""

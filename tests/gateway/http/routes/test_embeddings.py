@@ -24,5 +24,5 @@ def test_an_embedding_is_the_normalized_mean_of_the_hidden_states(processes):
         assert entry["embedding"] == pytest.approx((mean / mean.norm()).tolist(), abs=1e-4)
         assert sdk_embedding == pytest.approx(entry["embedding"], abs=1e-4)
 
-    assert "the limit is 256" in server.http.post("/v1/embeddings", json={"input": "word " * 300}).text
+    assert "> 256 maximum" in server.http.post("/v1/embeddings", json={"input": "word " * 300}).text
     assert "embeddings, not text" in server.post("Hello").text
