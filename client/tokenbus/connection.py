@@ -21,7 +21,7 @@ MAX_REQUEST_BYTES = 15 << 20  # the gateway's limit, less a margin for the token
 SERVER_KEY_LENGTH = 40
 
 # Every keyword argument of a call that is not listed here is a sampling field.
-REQUEST_FIELDS = ("timeout", "traceparent", "add_special_tokens", "model")
+REQUEST_FIELDS = ("timeout", "traceparent", "add_special_tokens", "model", "dimensions")
 CHAT_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs")
 
 Prompt = str | Sequence[int]

@@ -294,6 +294,7 @@ class InferenceRequest(Schema):
     chat: Chat | None = None
     add_special_tokens: bool = True  # to a prompt that is text
     sampling: SamplingParams = SamplingParams()
+    dimensions: PositiveInt32 | None = None  # of an embedding, which is cut to its leading ones
     output: TokenIds = []
     # The number of choices in the HTTP request that this request belongs to. The choices share some limits.
     choices: PositiveInt32 = 1
@@ -302,4 +303,10 @@ class InferenceRequest(Schema):
     def _check_prompt_or_chat(self) -> Self:
         if (self.prompt is None) == (self.chat is None):
             raise ValueError("give either a prompt or a chat")
+        return self
+
+    @model_validator(mode="after")
+    def _check_dimensions(self) -> Self:
+        if self.dimensions and self.task != "embed":
+            raise ValueError("dimensions: only an embedding has them")
         return self

@@ -32,6 +32,7 @@ class Submit(Record):
     fallback_grammar: str | None = None
     parser_config: ParserConfig = ParserConfig()
     adapter_index: int | None = None  # into ModelInfo.adapters
+    dimensions: int | None = None  # of an embedding
 
 
 class Cancel(Record):

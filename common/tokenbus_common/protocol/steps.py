@@ -25,6 +25,7 @@ class NewSequence(Record):
     grammar: str | None = None
     wants_prompt_logprobs: bool = False
     adapter_index: int | None = None
+    dimensions: int | None = None  # of an embedding
     state_slot: int = 0  # in a hybrid model's state cache. A sequence that starts at position 0 ignores the contents.
 
 

@@ -44,6 +44,7 @@ class Sequence:
         "cacheable",
         "crash_count",
         "detokenizer",
+        "dimensions",
         "fast_append_until",
         "fast_schedule_until",
         "grammar",
@@ -86,6 +87,7 @@ class Sequence:
         self.grammar = submit.grammar
         self.parser_config = submit.parser_config
         self.adapter_index = submit.adapter_index
+        self.dimensions = submit.dimensions
         self.recovery_timeout = submit.recovery_timeout
         self.num_prompt_tokens = len(submit.prompt_token_ids)
         self.max_len = _max_len(submit, model)
@@ -176,6 +178,7 @@ class Sequence:
             grammar=self.grammar,
             wants_prompt_logprobs=self.wants_prompt_logprobs,
             adapter_index=self.adapter_index,
+            dimensions=self.dimensions,
             state_slot=self.state_slot,
         )
 

@@ -66,6 +66,7 @@ class InputProcessor:
             fallback_grammar=plan.fallback_grammar,
             parser_config=plan.parser_config,
             adapter_index=self.model.adapters.index(adapter) if adapter else None,
+            dimensions=request.dimensions,
         )
         check_submit(submit, self.model, num_choices=request.choices)
         return submit

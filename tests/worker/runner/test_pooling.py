@@ -29,8 +29,8 @@ def save_modules(folder, class_names, configs):
         (folder / name).write_text(json.dumps(contents))
 
 
-def embed(folder):
-    return PoolingHead(ModelFiles(str(folder), None), 4, torch.device("cpu"))(HIDDEN_STATES)
+def embed(folder, dimensions=None):
+    return PoolingHead(ModelFiles(str(folder), None), 4, torch.device("cpu"))(HIDDEN_STATES, dimensions)
 
 
 @pytest.mark.parametrize(
@@ -45,6 +45,12 @@ def embed(folder):
 def test_each_spelling_of_a_pooling(tmp_path, configs, expected):
     save_modules(tmp_path, [], configs)
     torch.testing.assert_close(embed(tmp_path), expected)
+
+
+@pytest.mark.parametrize(("class_names", "expected"), [([], MEAN[:2]), (["Normalize"], MEAN[:2] / MEAN[:2].norm())])
+def test_only_a_unit_vector_is_normalized_after_it_is_cut(tmp_path, class_names, expected):
+    save_modules(tmp_path, class_names, {})
+    torch.testing.assert_close(embed(tmp_path, dimensions=2), expected)
 
 
 def test_dense_layers_and_a_normalization_run_in_their_order(tmp_path):

@@ -54,12 +54,18 @@ class EmbeddingRunner:
         self._pooling_head = PoolingHead(files, model.config.get_text_config().hidden_size, device.place)
 
     def launch(self, step: Step) -> FinishedStep:
-        embeddings = {}
-        for bucket in _bucket_by_length(step.new_sequences):
+        result = StepResult(number=step.number, sequence_ids=[], token_ids=[], stopped_ids=[])
+        max_dimensions = self._pooling_head.dimensions
+        sequences = []
+        for sequence in step.new_sequences:
+            if sequence.dimensions and sequence.dimensions > max_dimensions:
+                result.failures[sequence.sequence_id] = f"dimensions: this model's embeddings have {max_dimensions}"
+            else:
+                sequences.append(sequence)
+        for bucket in _bucket_by_length(sequences):
             for sequence, hidden_states in zip(bucket, self._encode(bucket), strict=True):
-                embedding = self._pooling_head(hidden_states[: len(sequence.token_ids)])
-                embeddings[sequence.sequence_id] = embedding.tolist()
-        result = StepResult(number=step.number, sequence_ids=[], token_ids=[], stopped_ids=[], embeddings=embeddings)
+                embedding = self._pooling_head(hidden_states[: len(sequence.token_ids)], sequence.dimensions)
+                result.embeddings[sequence.sequence_id] = embedding.tolist()
         return FinishedStep(result)
 
     def _encode(self, sequences: list[NewSequence]) -> Tensor:

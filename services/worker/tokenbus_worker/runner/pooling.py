@@ -82,7 +82,7 @@ class PoolingHead:
 
     def __init__(self, files: ModelFiles, hidden_size: int, device: torch.device) -> None:
         _read_config(files, TRANSFORMER_CONFIG, _TransformerConfig)
-        self._truncate_dim = _read_config(files, MODEL_CONFIG, _ModelConfig).truncate_dim
+        truncate_dim = _read_config(files, MODEL_CONFIG, _ModelConfig).truncate_dim
         pooling_path, later_modules = _read_modules(files)
         self._poolers = _read_poolers(files, pooling_path)
         self._layers: list[Layer] = []
@@ -94,13 +94,17 @@ class PoolingHead:
                 dense = _Dense(files, path, in_features=width, device=device)
                 self._layers.append(dense)
                 width = dense.out_features
+        self.dimensions = min(width, truncate_dim or width)
+        self._ends_normalized = bool(later_modules) and later_modules[-1][0] == "Normalize"
 
-    def __call__(self, hidden_states: Tensor) -> Tensor:
-        """Takes one text's [num_tokens, hidden_size], in fp32."""
+    def __call__(self, hidden_states: Tensor, dimensions: int | None = None) -> Tensor:
+        """Takes one text's [num_tokens, hidden_size], in fp32. A unit vector stays one when cut to `dimensions`."""
         embedding = torch.cat([pooler(hidden_states) for pooler in self._poolers])
         for layer in self._layers:
             embedding = layer(embedding)
-        return embedding[: self._truncate_dim]
+        embedding = embedding[: dimensions or self.dimensions]
+        is_cut_by_request = len(embedding) < self.dimensions
+        return F.normalize(embedding, dim=0) if is_cut_by_request and self._ends_normalized else embedding
 
 
 class _Dense:

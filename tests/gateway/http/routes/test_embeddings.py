@@ -15,6 +15,7 @@ def test_an_embedding_is_the_normalized_mean_of_the_hidden_states(processes):
     entries = server.http.post("/v1/embeddings", json={"input": TEXTS}).json()["data"]
     with Client(server.sdk) as client:
         sdk_embeddings = client.embed(TEXTS)
+        (sdk_short,) = client.embed(TEXTS[:1], dimensions=8)
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModel.from_pretrained(MODEL)
@@ -23,6 +24,15 @@ def test_an_embedding_is_the_normalized_mean_of_the_hidden_states(processes):
             mean = model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0].mean(0)
         assert entry["embedding"] == pytest.approx((mean / mean.norm()).tolist(), abs=1e-4)
         assert sdk_embedding == pytest.approx(entry["embedding"], abs=1e-4)
+
+    def embed(dimensions):
+        return server.http.post("/v1/embeddings", json={"input": TEXTS[0], "dimensions": dimensions}).json()
+
+    assert embed(385)["error"]["message"] == "dimensions: this model's embeddings have 384"
+    whole = torch.tensor(sdk_embeddings[0])
+    assert embed(384)["data"][0]["embedding"] == pytest.approx(whole.tolist(), abs=1e-4)
+    assert embed(8)["data"][0]["embedding"] == pytest.approx((whole[:8] / whole[:8].norm()).tolist(), abs=1e-4)
+    assert embed(8)["data"][0]["embedding"] == pytest.approx(sdk_short, abs=1e-4)
 
     assert "> 256 maximum" in server.http.post("/v1/embeddings", json={"input": "word " * 300}).text
     assert "embeddings, not text" in server.post("Hello").text

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from fastapi import FastAPI
 
-from tokenbus_common.protocol.request import InferenceRequest, SamplingParams, Truncation
+from tokenbus_common.protocol.request import InferenceRequest, PositiveInt32, SamplingParams, Truncation
 from tokenbus_common.protocol.validation import at_most
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.response import InferenceResponse, Json, ResponseFormatter
@@ -23,12 +23,14 @@ class EmbeddingBody(OpenAIBody):
 
     input: Annotated[Prompts, at_most(MAX_INPUTS), ONE_OR_MANY]
     encoding_format: Literal["float", "base64"] = "float"
+    dimensions: PositiveInt32 | None = None
     truncate_prompt_tokens: Truncation | None = None
 
     def to_requests(self) -> list[InferenceRequest]:
         sampling = SamplingParams(truncate_prompt_tokens=self.truncate_prompt_tokens)
         return [
-            InferenceRequest.model_construct(task="embed", prompt=prompt, sampling=sampling) for prompt in self.input
+            InferenceRequest.model_construct(task="embed", prompt=prompt, sampling=sampling, dimensions=self.dimensions)
+            for prompt in self.input
         ]
 
 
