@@ -53,8 +53,9 @@ def doubling_definitions(depth):
         {"regex": r"\[[12], " + "a" * 40_000},
         after_a_choice({"const": "a" * 100}, minItems=100),
         after_a_choice({"$ref": "#/$defs/0"}, **doubling_definitions(4)),
+        {"grammar": '%llguidance {"no_forcing": false}\nstart: /\\[[12], / b b\nb: a a\na: "aaaa"'},
     ],
-    ids=["counted repetition", "long literal", "minItems", "references"],
+    ids=["counted repetition", "long literal", "minItems", "references", "a client's grammar"],
 )
 def test_a_worker_never_expands_fixed_text_of_unbounded_length(new_matcher, structured_outputs):
     matcher = new_matcher(structured_outputs)
@@ -62,6 +63,14 @@ def test_a_worker_never_expands_fixed_text_of_unbounded_length(new_matcher, stru
         assert matcher.consume_token(ord(char) - ord("!"))  # The tiny vocabulary begins with ASCII from "!" on.
     assert allowed_token_ids(matcher)
     assert matcher.compute_ff_tokens() == []
+
+
+@pytest.mark.parametrize("grammar", ['root ::= pair\npair ::= "(" pair? ")"', 'start: pair\npair: "(" pair? ")"'])
+@pytest.mark.parametrize(("text", "is_valid"), [("((()))", True), ("(()", False), ("()()", False)])
+def test_a_grammar_is_read_as_gbnf_or_as_lark(new_matcher, grammar, text, is_valid):
+    matcher = new_matcher({"grammar": grammar})
+    matcher.consume_tokens([ord(char) - ord("!") for char in text])
+    assert (matcher.is_accepting() and not matcher.is_error()) == is_valid
 
 
 def test_short_fixed_text_is_forced_as_the_tokenizer_encodes_it(new_matcher):

@@ -65,6 +65,13 @@ def test_the_eos_tokens_stop_a_reply_unless_they_are_ignored(driver):
         ({"chat": {"messages": MESSAGES, "tool_choice": "required"}}, "not among the tools"),
         ({"prompt": "a", "sampling": {"structured_outputs": {"regex": "a"}, "min_tokens": 3}}, "min_tokens"),
         ({"prompt": "a", "sampling": {"bad_words": ["a", "1" * 33]}}, "bad_words.1: it has 33 tokens"),
+        ({"prompt": "a", "sampling": {"structured_outputs": {"grammar": "root ::= word"}}}, "'word' not found"),
+        ({"prompt": "a", "sampling": {"structured_outputs": {"grammar": "root ::= " + "(" * 5000}}}, "not valid GBNF"),
+        ({"prompt": "a", "sampling": {"structured_outputs": {"grammar": ""}}}, "not valid GBNF"),
+        (
+            {"chat": {"messages": MESSAGES, "response_format": {"grammar": 'root ::= "a"'}}},
+            "goes in structured_outputs",
+        ),
         ({"prompt": "a", "task": "embed"}, "not embeddings"),
     ],
 )

@@ -88,6 +88,7 @@ CacheSalt = Annotated[str, Field(min_length=1, max_length=MAX_CACHE_SALT_LENGTH)
 Truncation = Annotated[int, Field(lt=2**31), AfterValidator(_check_truncation)]
 SchemaOrText = Annotated[JsonObject, BeforeValidator(_parse_if_text)]
 Regex = Annotated[str, Field(max_length=MAX_JSON_BYTES)]
+GrammarText = Annotated[str, Field(max_length=MAX_JSON_BYTES)]
 ChoiceStrings = Annotated[
     list[Annotated[str, Field(max_length=MAX_CHOICE_LENGTH)]],
     Field(min_length=1, max_length=MAX_CHOICE_STRINGS, fail_fast=True),
@@ -117,15 +118,14 @@ class StructuredOutputs(Schema):
     json_object: Literal[True] | None = None
     regex: Regex | None = None
     choice: ChoiceStrings | None = None
+    grammar: GrammarText | None = None  # in GBNF, or in llguidance's Lark syntax
     strict: bool = False  # A keyword of the schema that cannot be enforced is refused, and not dropped.
 
     @model_validator(mode="after")
     def _check_exactly_one(self) -> Self:
-        constraints = [
-            each for each in (self.json_schema, self.json_object, self.regex, self.choice) if each is not None
-        ]
-        if len(constraints) != 1:
-            raise ValueError("give exactly one of json, json_object, regex and choice")
+        constraints = (self.json_schema, self.json_object, self.regex, self.choice, self.grammar)
+        if sum(constraint is not None for constraint in constraints) != 1:
+            raise ValueError("give exactly one of json, json_object, regex, choice and grammar")
         return self
 
 

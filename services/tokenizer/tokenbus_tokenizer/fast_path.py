@@ -33,6 +33,9 @@ def process_if_cheap(processor: InputProcessor, message: Encode) -> Submit | Dir
 
 
 def _looks_cheap(request: InferenceRequest) -> bool:
+    structured = request.sampling.structured_outputs
+    if structured and structured.grammar is not None:  # Converting GBNF may take time quadratic in its length.
+        return False
     if len(request.sampling.bad_words) > MAX_CHEAP_BAD_WORDS:
         return False
     if request.chat:

@@ -4,7 +4,15 @@ from dataclasses import dataclass, field
 
 from tokenbus_common.protocol.records import ReasoningMarkers
 from tokenbus_common.protocol.request import StructuredOutputs
-from tokenbus_common.text.grammars.builder import FIXED_SPACING, SPACE, GrammarBuilder, literal, one_of, regex
+from tokenbus_common.text.grammars.builder import (
+    FIXED_SPACING,
+    SPACE,
+    GrammarBuilder,
+    client_grammar,
+    literal,
+    one_of,
+    regex,
+)
 from tokenbus_common.text.grammars.schema_cleanup import clean_schema
 from tokenbus_common.text.grammars.tokenizer import HiddenTokens
 from tokenbus_common.text.grammars.tool_schema import ToolSchema
@@ -30,6 +38,9 @@ class ReplyShape:
 
 
 def reply_grammar(shape: ReplyShape, hidden_tokens: HiddenTokens) -> str:
+    if shape.structured and shape.structured.grammar is not None and not shape.requires_call:
+        # Only `structured_outputs` can have one, so there is no reasoning or call to go around it.
+        return client_grammar(shape.structured.grammar)
     builder = GrammarBuilder(hidden_tokens)
     answer = builder.rule(_answer(builder, shape))
     markers = shape.reasoning

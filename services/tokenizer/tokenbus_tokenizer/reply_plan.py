@@ -43,6 +43,8 @@ class ReplyPlanner:
         sampling = request.sampling
         if chat.response_format and sampling.structured_outputs:
             raise RequestError("give response_format or structured_outputs, not both")
+        if chat.response_format and chat.response_format.grammar is not None:
+            raise RequestError("response_format: a grammar goes in structured_outputs")
         tools = [
             ToolSchema.of(tool.function.name, tool.function.parameters, strict=bool(tool.function.strict))
             for tool in callable_tools(chat)

@@ -89,3 +89,11 @@ def test_bad_words_are_avoided_unless_a_grammar_allows_nothing_else(real_server,
     many_words = [f"word{number}" for number in range(100)]  # These are encoded in the sandbox.
     assert sdk.generate(prompt, bad_words=[*many_words, " Paris"], **greedy).text == text
     assert sdk.generate(prompt, bad_words=["Paris"], structured_outputs={"choice": [" Paris"]}).text == " Paris"
+
+
+def test_a_reply_follows_a_grammar(real_server, sdk):
+    grammar = 'root ::= " " city ("!" | "?")\ncity ::= "Oslo" | "Bergen"'
+    reply = sdk.generate("The capital of France is", seed=0, structured_outputs={"grammar": grammar})
+    assert reply.text in (" Oslo!", " Oslo?", " Bergen!", " Bergen?")
+    assert real_server.choice("The capital of France is", seed=0, guided_grammar=grammar)["text"] == reply.text
+    assert "unknown name" in real_server.post("Hello", structured_outputs={"grammar": "start: city"}).text

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from tokenbus_common.protocol.request import (
     ChoiceStrings,
+    GrammarText,
     Prompt,
     ReasoningEffort,
     Regex,
@@ -17,7 +18,12 @@ from tokenbus_common.protocol.validation import Hint, Ignored, JsonObject, Schem
 
 MAX_CHOICES = 128  # of one HTTP request: its prompts times n
 # Each with the field of StructuredOutputs that it sets.
-GUIDED_FIELDS = {"guided_json": "json_schema", "guided_regex": "regex", "guided_choice": "choice"}
+GUIDED_FIELDS = {
+    "guided_json": "json_schema",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+}
 
 
 def _wrap_single_prompt(value: Any) -> Any:
@@ -103,6 +109,7 @@ class ChoicesBody(SamplingParams, OpenAIBody):
     guided_json: SchemaOrText | None = None
     guided_regex: Regex | None = None
     guided_choice: ChoiceStrings | None = None
+    guided_grammar: GrammarText | None = None
 
     @model_validator(mode="after")
     def _check_one_constraint(self) -> Self:

@@ -21,7 +21,6 @@ SAMPLING: UnservedFields = {
     "prompt_embeds": (),
     "watermarking": (False,),
     "structural_tag": (),
-    "guided_grammar": (),
     "guided_whitespace_pattern": (),
     # SGLang
     "regex": (),
