@@ -93,6 +93,8 @@ class ModelSettings(Settings):
     """A Jinja file to use in place of the model's chat template."""
     tool_call_format: ToolFormatName | None = None
     """How the model writes tool calls. Default: what its chat template shows, or else hermes."""
+    generation_config: Literal["auto", "none"] = "auto"
+    """`auto` takes the sampling defaults from the model's generation_config.json. `none` keeps OpenAI's."""
 
     @model_validator(mode="after")
     def _check_rope_flags(self) -> Self:

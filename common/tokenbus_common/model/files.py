@@ -12,6 +12,7 @@ from tokenbus_common.model.adapter_files import read_adapters
 from tokenbus_common.model.config import ContextLength, read_context_length, text_config
 from tokenbus_common.model.download import fetch_file, fetch_snapshot, list_files, local_folder
 from tokenbus_common.model.embedding_config import MODEL_CONFIG, TRANSFORMER_CONFIG, max_input_length
+from tokenbus_common.model.generation_config import read_sampling_defaults
 from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.settings import ModelCopy, ModelSettings
 
@@ -84,6 +85,7 @@ class ModelFiles:
             raise FatalError(f"{name} has no tokenizer.json")
         adapters = read_adapters(settings.lora_adapters, name, settings.download_dir) if settings.lora_adapters else []
         has_local_weights = not random_weights and not self.commit
+        generation_config = self.json("generation_config.json") if settings.generation_config == "auto" else {}
         try:
             return ModelInfo(
                 name=name,
@@ -101,6 +103,7 @@ class ModelFiles:
                 is_embedding_model=self._is_embedding_model(),
                 chat_template=settings.chat_template.read_text("utf-8-sig") if settings.chat_template else None,
                 tool_call_format=settings.tool_call_format,
+                sampling_defaults=read_sampling_defaults(generation_config),
                 rope=context.rope_overrides,
                 adapters=adapters,
             )

@@ -42,6 +42,7 @@ class ModelInfo(BaseModel):
     is_embedding_model: bool = False  # a sentence-transformers model, which gives a vector and no text
     chat_template: str | None = None  # from --chat-template
     tool_call_format: str | None = None  # from --tool-call-format
+    sampling_defaults: dict[str, int | float] = {}  # by field of SamplingParams, from generation_config.json
     rope: dict[str, str | int | float] = {}  # the rope parameters of config.json that flags override
     adapters: list[AdapterInfo] = []
 
@@ -61,6 +62,7 @@ class ModelInfo(BaseModel):
             self.rope,
             self.chat_template,
             self.tool_call_format,
+            self.sampling_defaults,
         ]
         return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
 

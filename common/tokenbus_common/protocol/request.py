@@ -157,6 +157,15 @@ class SamplingParams(Schema):
     priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0  # a lower value starts sooner
     deadline: Annotated[float, Field(gt=0, le=MAX_DEADLINE_SECONDS)] | None = None  # seconds
 
+    def given_fields(self) -> dict[str, Any]:
+        """The sampling fields that the client has set. Only the gateway knows which: the bus carries them all."""
+        return {name: getattr(self, name) for name in self.model_fields_set if name in SamplingParams.model_fields}
+
+    def with_defaults(self, defaults: dict[str, int | float]) -> Self:
+        """Fill in the fields that the client has left out."""
+        missing = {name: value for name, value in defaults.items() if name not in self.model_fields_set}
+        return self.model_copy(update=missing) if missing else self
+
 
 class TextPart(Schema):
     type: Literal["text"]

@@ -62,6 +62,10 @@ class RequestTable(Core):
         self._deadlines: dict[Request, float] = {}
         self._next_deadline_check = math.inf  # never later than the earliest deadline
 
+    @property
+    def sampling_defaults(self) -> dict[str, int | float]:
+        return self.model.sampling_defaults if self.model else {}
+
     def open(self, inputs: InferenceRequest, listener: Listener, now: float, caller: Caller = ANONYMOUS) -> Request:
         """Start a request, or raise RequestError.
 
@@ -264,7 +268,9 @@ class RequestTable(Core):
             traceparent=request.span.traceparent,
         )
         self._by_attempt[request.route.attempt] = request
-        inputs = request.inputs.model_copy(update={"output": list(request.output_token_ids)})
+        # The defaults are part of the model's digest, so a reply that has begun never goes on under others.
+        sampling = request.inputs.sampling.with_defaults(self.sampling_defaults)
+        inputs = request.inputs.model_copy(update={"sampling": sampling, "output": list(request.output_token_ids)})
         encode = Encode(route=request.route, request=inputs, recovery_timeout=self._recovery_timeout)
         self._outbox.append((request.tokenizer_id, encode))
 

@@ -9,8 +9,9 @@ from fastapi import FastAPI
 from pydantic import Field
 
 from tokenbus_common.errors import RequestError
+from tokenbus_common.model.generation_config import SAMPLING_FIELDS
 from tokenbus_common.protocol.output import TokenLogprob
-from tokenbus_common.protocol.request import MAX_STOP_STRINGS, MAX_TOP_LOGPROBS, InferenceRequest
+from tokenbus_common.protocol.request import MAX_STOP_STRINGS, MAX_TOP_LOGPROBS, InferenceRequest, SamplingParams
 from tokenbus_common.protocol.validation import Schema, UnservedFields, at_most
 from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway.core import RequestTable
@@ -18,6 +19,9 @@ from tokenbus_gateway.http.errors import tgi_error_body
 from tokenbus_gateway.http.response import InferenceResponse, Json, ResponseFormatter, sse_event
 from tokenbus_gateway.http.routes.openai.models import served_model
 from tokenbus_gateway.output import OutputChunk, join
+
+# These routes have defaults of their own, so every field that generation_config.json could fill in is set.
+SAMPLING_DEFAULTS = SamplingParams().model_dump(include=set(SAMPLING_FIELDS))
 
 
 class Grammar(Schema):
@@ -94,7 +98,8 @@ class GenerateBody(Schema):
             "logprobs": parameters.top_n_tokens if needs_logprobs else None,
             "echo": parameters.decoder_input_details,
         }
-        fields = {"model": parameters.adapter_id, "prompt": self.inputs, "sampling": sampling}
+        given = {name: value for name, value in sampling.items() if value is not None}
+        fields = {"model": parameters.adapter_id, "prompt": self.inputs, "sampling": SAMPLING_DEFAULTS | given}
         return InferenceRequest.model_validate(fields)
 
 

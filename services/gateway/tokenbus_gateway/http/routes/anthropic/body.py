@@ -172,6 +172,5 @@ class MessagesBody(SamplingParams, CountTokensBody):
     echo: Literal[False] = False
 
     def to_request(self) -> InferenceRequest:
-        given_names = self.model_fields_set & SamplingParams.model_fields.keys()
-        sampling = SamplingParams.model_construct(**{name: getattr(self, name) for name in given_names})
+        sampling = SamplingParams.model_construct(**self.given_fields())
         return InferenceRequest(model=self.model, chat=self.to_chat(), sampling=sampling)

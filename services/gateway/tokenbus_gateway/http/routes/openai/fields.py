@@ -122,7 +122,7 @@ class ChoicesBody(SamplingParams, OpenAIBody):
 
     def sampling_per_choice(self, **overrides: Any) -> list[SamplingParams]:
         """The sampling parameters of each of a prompt's n choices. Their seeds count up from the request's seed."""
-        fields = {name: getattr(self, name) for name in SamplingParams.model_fields} | overrides
+        fields = self.given_fields() | overrides
         for guided_name, name in GUIDED_FIELDS.items():
             if (constraint := getattr(self, guided_name)) is not None:
                 fields["structured_outputs"] = StructuredOutputs.model_construct(**{name: constraint})

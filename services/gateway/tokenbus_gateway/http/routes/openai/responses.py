@@ -69,7 +69,7 @@ class ResponsesFormatter(ResponseFormatter):
 
     def __init__(self, body: ResponsesBody, table: RequestTable) -> None:
         self._requested_model = body.model
-        self._echoed_fields = body.model_dump(include=ECHOED_FIELDS)
+        self._echoed_fields = body.with_defaults(table.sampling_defaults).model_dump(include=ECHOED_FIELDS)
         self._echoed_fields["tools"] = [tool.model_dump() for tool in body.tools if not isinstance(tool, Hosted)]
         self._tool_identities = body.tool_set.identities
         self._custom_input = CustomInputDecoder()  # of the open item

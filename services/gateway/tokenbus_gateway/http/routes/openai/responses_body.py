@@ -94,7 +94,7 @@ class ResponsesBody(SamplingParams, OpenAIBody):
             "reasoning_effort": self.reasoning.to_effort(),
             "chat_template_kwargs": self.chat_template_kwargs,
         }
-        sampling_fields = {name: getattr(self, name) for name in SamplingParams.model_fields}
+        sampling_fields = self.given_fields()
         sampling_fields["max_tokens"] = self.max_output_tokens or self.max_tokens
         sampling_fields["logprobs"] = self._num_top_logprobs()
         sampling = SamplingParams.model_construct(**sampling_fields)
