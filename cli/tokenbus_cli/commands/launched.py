@@ -47,7 +47,7 @@ class Launcher:
         open_choices = [name for name in ("port", "zmq_port") if name not in gateway.model_fields_set]
         update: dict[str, object] = {name: self._reserve_port() for name in open_choices}
         if len(open_choices) == 2 and not gateway.api_key:
-            update["api_key"] = (secrets.token_urlsafe(),)
+            update["api_key"] = (secrets.token_hex(),)
         return gateway.model_copy(update=update)
 
     def _reserve_port(self) -> int:
