@@ -14,7 +14,7 @@ DEEP_SCHEMA = '{"not": ' * 70 + "1" + "}" * 70
     [
         ('{"prompt": "a", "temperature": NaN}', 400, "temperature"),
         ('{"prompt": "a", "top_p": 2, "stream": true}', 400, "top_p"),
-        ('{"prompt": "a", "max_tokens": 9000, "stream": true}', 400, "8192"),
+        ('{"prompt": "a", "max_tokens": 9000, "min_tokens": 9000, "stream": true}', 400, "only 8191"),
         ('{"prompt": "a", "suffix": "b"}', 400, "suffix: this field is not supported"),
         ('{"prompt": ["a", "b"], "n": 100}', 400, "128 choices"),
         ('{"prompt": ["a", ""], "stream": true}', 400, "empty"),
