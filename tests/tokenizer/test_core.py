@@ -191,3 +191,16 @@ def test_costly_prompts_hold_up_no_grammar_and_huge_ones_no_large_one(driver, mo
     for attempt in (3, 4):
         driver.send(attempt, **chat(spin=True))
     assert driver.answer(**constrained(regex="not held up")).type == "submit"
+
+
+@pytest.mark.parametrize("content", ["a", LARGE_PROMPT], ids=["grammar queue", "prompt sandbox"])
+def test_a_submit_that_the_bus_would_refuse_fails_alone(model, content):
+    """msgpack allows a number as a key, and a format with untyped values passes the parameters' names on."""
+    tools = [{"function": {"name": "add", "parameters": {"properties": {1: {"type": "integer"}}}}}]
+    driver = CoreDriver(model, tool_call_format="qwen3_xml")
+    with closing(driver.core):
+        messages = [{"role": "user", "content": content}]
+        failed = driver.answer(chat={"messages": messages, "tools": tools}, sampling=TRUNCATED)
+        assert failed.code == "invalid_request"
+        assert "add" in failed.message
+        assert driver.answer(**constrained(regex="next")).type == "submit"

@@ -14,7 +14,7 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from tokenbus_common.bus.address import BusAddress, Socket
-from tokenbus_common.protocol.codec import Message, decode, encode
+from tokenbus_common.protocol.codec import InvalidAttemptError, Message, decode, encode
 from tokenbus_common.protocol.control import HUB, MEMBER_ID_LENGTH, PROTOCOL, Hello, MemberLeft, Role
 
 # A hub with another key hangs up just as a proxy with no hub behind it does, so a failed handshake is never final.
@@ -63,7 +63,10 @@ class BusConnection:
                 self._push.send(payload, zmq.DONTWAIT)
 
     def receive(self, timeout: float) -> tuple[str, Message] | None:
-        """The sender's id and the next message, or None after `timeout` seconds. Raises ConnectionLostError."""
+        """The sender's id and the next message, or None after `timeout` seconds.
+
+        Raises ConnectionLostError, or InvalidAttemptError, after which the connection is still usable.
+        """
         events = self._poller.poll(int(1000 * timeout))
         if not events:
             return None
@@ -77,6 +80,8 @@ class BusConnection:
         sender = header[MEMBER_ID_LENGTH:].decode()
         try:
             return sender, decode(payload)
+        except InvalidAttemptError:
+            raise
         except ValueError:
             raise ConnectionLostError(f"{sender} sent an invalid message") from None
 

@@ -18,7 +18,8 @@ from tokenbus_common.bus.heartbeat import BUSY_GRACE_SECONDS, HEARTBEATS_PER_TIM
 from tokenbus_common.bus.keys import KeyPair
 from tokenbus_common.bus.pings import Pinger, connection_of
 from tokenbus_common.errors import FatalError
-from tokenbus_common.protocol.codec import Message, decode, encode
+from tokenbus_common.logs import log
+from tokenbus_common.protocol.codec import InvalidAttemptError, Message, decode, encode
 from tokenbus_common.protocol.control import (
     HUB,
     MEMBER_ID_LENGTH,
@@ -169,6 +170,11 @@ class Hub:
 
         try:
             message = decode(payload)
+        except InvalidAttemptError as error:
+            if peer and peer.admitted:
+                log.warning("a request is invalid on the bus", request=error.route.request_id)
+                self.send(error.route.gateway, error.to_failed())
+            return
         except ValueError:
             yield from self._evict(sender, "it sent an invalid message")
             return

@@ -15,7 +15,7 @@ from tokenbus_common.bus.heartbeat import BUSY_GRACE_SECONDS, Heartbeater
 from tokenbus_common.bus.hub import Hub
 from tokenbus_common.errors import FatalError
 from tokenbus_common.logs import log
-from tokenbus_common.protocol.codec import Message, Outbox
+from tokenbus_common.protocol.codec import InvalidAttemptError, Message, Outbox
 from tokenbus_common.protocol.control import HUB, Evict, ExtendTimeout, Heartbeat, Ready, Role, Welcome
 from tokenbus_common.tracing import configure_tracing
 
@@ -103,6 +103,10 @@ class ServiceLoop:
             elif self._connection and now - self._last_heard > self._max_silence():
                 raise ConnectionLostError("the scheduler is silent")
             self._send(self._core.tick(now))
+        except InvalidAttemptError as error:
+            log.warning("a request is invalid on the bus", request=error.route.request_id)
+            self._send([(error.route.gateway, error.to_failed())])
+            return True
         except ConnectionLostError as error:
             self._disconnect(cause=str(error))
             return False

@@ -3,8 +3,9 @@
 from typing import Annotated, Any
 
 import msgpack
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
+from tokenbus_common.errors import RequestError, describe_problem
 from tokenbus_common.protocol.control import (
     ClusterStatus,
     Evict,
@@ -19,6 +20,7 @@ from tokenbus_common.protocol.control import (
 )
 from tokenbus_common.protocol.operator import CacheReset, CancelProfile, Profile, ResetCache, TracePart
 from tokenbus_common.protocol.output import AbortOutput, DirectResult, Output, StartOutput, Tokens
+from tokenbus_common.protocol.records import Route
 from tokenbus_common.protocol.scheduling import Accepted, Cancel, Encode, Failed, MetricEvent, Submit
 from tokenbus_common.protocol.steps import Step, StepResult
 
@@ -47,18 +49,41 @@ Outbox = list[tuple[str, Message]]  # (receiver id, message), in the order of se
 _validator: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
 
 
+class InvalidAttemptError(ValueError):
+    """An Encode or a Submit with a valid route and an invalid request. Only that request must fail for it."""
+
+    def __init__(self, route: Route, error: ValidationError) -> None:
+        problem = error.errors(include_url=False, include_input=False)[0]
+        path = problem["loc"][1:]  # The first entry is the message's type.
+        if path[0] == "request":
+            path = path[1:]
+        super().__init__(describe_problem(path, problem))
+        self.route = route
+
+    def to_request_error(self) -> RequestError:
+        return RequestError(str(self))
+
+    def to_failed(self) -> Failed:
+        """The message for `route.gateway`."""
+        return Failed(attempt=self.route.attempt, code="invalid_request", message=str(self))
+
+
 def encode(record: BaseModel) -> bytes:
     packed: bytes = msgpack.packb(record, default=_fields)
     return packed
 
 
 def decode(packed: bytes) -> Message:
-    """Raises ValueError for anything but a valid message."""
+    """Raises ValueError for anything but a valid message: an InvalidAttemptError if one request is at fault."""
     try:
         fields = msgpack.unpackb(packed, strict_map_key=False)
         return _validator.validate_python(fields)
     except TypeError as error:  # msgpack raises this for a key that cannot be hashed, such as a map
         raise ValueError(str(error)) from None
+    except ValidationError as error:
+        if isinstance(fields, dict) and fields.get("type") in ("encode", "submit"):
+            raise InvalidAttemptError(Route.model_validate(fields.get("route")), error) from None
+        raise
 
 
 def _fields(record: BaseModel) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import cast
 from tokenbus_common.errors import RequestError
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.info import ModelInfo
-from tokenbus_common.protocol.codec import decode, encode
+from tokenbus_common.protocol.codec import InvalidAttemptError, decode, encode
 from tokenbus_common.protocol.scheduling import Submit
 from tokenbus_tokenizer.grammar_check import load_grammar_check
 from tokenbus_tokenizer.reply_grammar import JSON_OBJECT_GRAMMAR
@@ -106,7 +106,11 @@ class GrammarValidator:
             error = _error_in(result)
             self._remember(grammar, is_valid=error is None)
             for attempt in list(self._waiting[grammar]):
-                submit = cast(Submit, decode(self._remove(attempt)))
+                try:
+                    submit = cast(Submit, decode(self._remove(attempt)))
+                except InvalidAttemptError as invalid:
+                    outcomes[attempt] = invalid.to_request_error()
+                    continue
                 if error and not submit.fallback_grammar:
                     outcomes[attempt] = error
                 elif validated := self.validate(submit):  # It cannot overflow the queue that it has just left.

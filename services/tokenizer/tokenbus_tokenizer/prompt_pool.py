@@ -5,7 +5,7 @@ from functools import partial
 from tokenbus_common.errors import RequestError
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.info import ModelInfo
-from tokenbus_common.protocol.codec import decode, encode
+from tokenbus_common.protocol.codec import InvalidAttemptError, decode, encode
 from tokenbus_common.protocol.output import DirectResult
 from tokenbus_common.protocol.scheduling import Encode, Failed, Submit
 from tokenbus_tokenizer.prompt_job import load_prompt_job
@@ -84,7 +84,10 @@ def _limits_for(num_bytes: int) -> Limits:
 def _outcome_of(result: JobResult) -> Outcome:
     if not result.succeeded:
         return result.error("rendering and tokenizing the prompt")
-    message = decode(result.output)
+    try:
+        message = decode(result.output)
+    except InvalidAttemptError as error:
+        return error.to_request_error()
     if isinstance(message, Failed):
         return RequestError(message.message, message.code)
     assert isinstance(message, Submit | DirectResult)
