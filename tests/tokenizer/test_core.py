@@ -204,3 +204,16 @@ def test_a_submit_that_the_bus_would_refuse_fails_alone(model, content):
         assert failed.code == "invalid_request"
         assert "add" in failed.message
         assert driver.answer(**constrained(regex="next")).type == "submit"
+
+
+def test_a_small_tool_schema_that_is_costly_to_expand_leaves_the_main_loop(model, monkeypatch):
+    monkeypatch.setattr(prompt_pool, "BASE_CPU_SECONDS", 0.2)
+    definitions = {f"{level}": {"allOf": [{"$ref": f"#/$defs/{level + 1}"}] * 2} for level in range(7)}
+    definitions["7"] = {}
+    properties = {f"{index}": {"$ref": "#/$defs/0"} for index in range(900)}
+    tools = [{"function": {"name": "add", "parameters": {"$defs": definitions, "properties": properties}}}]
+    driver = CoreDriver(model, tool_call_format="qwen3_xml")
+    with closing(driver.core):
+        assert driver.send(chat={"messages": MESSAGES, "tools": tools}, sampling=TRUNCATED) == []
+        (failed,) = driver.wait()
+        assert "rendering and tokenizing the prompt takes more than the limit" in failed.message

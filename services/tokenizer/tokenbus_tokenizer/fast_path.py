@@ -13,6 +13,7 @@ T = TypeVar("T")
 MAX_PROMPT_LENGTH = 32768  # in characters, or in tokens to detokenize: about 20 ms of work
 MAX_CHEAP_BAD_WORDS = 32  # Each is encoded several times.
 MAX_RENDER_CPU_SECONDS = 0.05
+MAX_TOOLS_CPU_SECONDS = 0.1  # to encode a chat with tools, and to write its grammar
 
 
 def process_if_cheap(processor: InputProcessor, message: Encode) -> Submit | DirectResult | None:
@@ -22,13 +23,14 @@ def process_if_cheap(processor: InputProcessor, message: Encode) -> Submit | Dir
         processor.check_num_chars(request.prompt, request)
     if not _looks_cheap(request):
         return None
-    if request.chat:
-        # A template is a program, and a short chat may still make it run for long or write a long prompt.
-        prompt = _call_with_cpu_limit(lambda: processor.render(request), MAX_RENDER_CPU_SECONDS)
-        if prompt is None or len(prompt) >= MAX_PROMPT_LENGTH:
-            return None
-    else:
-        prompt = processor.render(request)
+    if request.chat is None:
+        return processor.process(message, processor.render(request))
+    # A template is a program, and a short chat may still make it run for long or write a long prompt.
+    prompt = _call_with_cpu_limit(lambda: processor.render(request), MAX_RENDER_CPU_SECONDS)
+    if prompt is None or len(prompt) >= MAX_PROMPT_LENGTH:
+        return None
+    if request.chat.tools:  # The references of a short schema may take seconds to expand.
+        return _call_with_cpu_limit(lambda: processor.process(message, prompt), MAX_TOOLS_CPU_SECONDS)
     return processor.process(message, prompt)
 
 
