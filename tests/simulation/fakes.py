@@ -21,6 +21,9 @@ GARBAGE_KV = 0
 class FakeTokenBytes(dict):
     special = frozenset()
 
+    def special_outside(self, markers):
+        return self.special
+
     def __missing__(self, token_id):
         return toy_model.token_bytes(token_id)
 
