@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 
+from tests.tokenizer.chat import templates
 from tests.tokenizer.driver import MESSAGES, ProcessorDriver
 from tokenbus_common.errors import RequestError
 
@@ -63,3 +64,18 @@ def test_a_template_that_windows_saved_renders_as_a_clean_one(tiny_model, tmp_pa
     path.write_text("user:\r\n{{ messages[0].content }}\r\n", encoding="utf-8-sig")
     driver = ProcessorDriver.for_model(folder, chat_template=path if is_flag else None)
     assert driver.prompt_text(driver.process(chat={"messages": MESSAGES})) == "user:\nHello"
+
+
+@pytest.mark.parametrize("system", [[], [{"role": "developer", "content": "Be brief."}]], ids=["no system", "system"])
+@pytest.mark.parametrize(
+    ("response_format", "words"),
+    [({"json": {"title": "Sum"}}, '{"title": "Sum"}'), ({"json_object": True}, "a JSON object.")],
+)
+def test_a_response_format_is_stated_only_beside_tools(with_template, system, response_format, words):
+    driver = with_template(templates.BY_FORMAT["qwen3_xml"])
+    chat = {"messages": [*system, {"role": "user", "content": "Add."}], "response_format": response_format}
+    prompt = driver.render(chat={**chat, "tools": TOOLS})
+    assert f"{words}[user]Add." in prompt
+    assert prompt.count("[system]") == 1
+    assert ("Be brief." in prompt) == bool(system)
+    assert words not in driver.render(chat=chat)

@@ -10,7 +10,7 @@ from tokenbus_common.protocol.request import Chat, ChatMessage
 from tokenbus_tokenizer.chat.history import adapt_history
 from tokenbus_tokenizer.chat.probe import Probe
 from tokenbus_tokenizer.chat.renderer import Json, Renderer
-from tokenbus_tokenizer.chat.tools import show_tools, shown_tools
+from tokenbus_tokenizer.chat.tools import show_tools, shown_tools, with_answer_format
 from tokenbus_tokenizer.chat.traits import TemplateTraits
 from tokenbus_tokenizer.encoder import Encoder
 
@@ -86,7 +86,7 @@ class ChatTemplate:
         thinking = template.traits.thinking
         if reserved := RESERVED_KWARGS & set(chat.chat_template_kwargs):
             raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}")
-        messages = adapt_history(chat.messages, template.traits)
+        messages = adapt_history(with_answer_format(chat), template.traits)
         tools = show_tools(messages, shown_tools(chat), template.traits)
 
         kwargs: Json = thinking.template_kwargs(chat.reasoning_effort) if chat.reasoning_effort else {}

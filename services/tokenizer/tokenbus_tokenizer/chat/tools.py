@@ -3,7 +3,7 @@
 import json
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.protocol.request import AllowedTools, Chat, NamedTool, Tool
+from tokenbus_common.protocol.request import AllowedTools, Chat, ChatMessage, NamedTool, Tool
 from tokenbus_common.text.tool_formats import TOOL_FORMATS
 from tokenbus_common.text.tool_formats.interface import Call
 from tokenbus_tokenizer.chat.renderer import Json
@@ -41,6 +41,28 @@ def requires_call(chat: Chat) -> bool:
 
 def allows_parallel_calls(chat: Chat) -> bool:
     return chat.parallel_tool_calls and not isinstance(chat.tool_choice, NamedTool)
+
+
+def with_answer_format(chat: Chat) -> list[ChatMessage]:
+    """The chat's messages. If it has tools and a JSON response_format, its system message also states that format.
+
+    A model that is not told means to answer in prose. The grammar forbids that, so it would call a tool again forever.
+    """
+    answer_format = chat.response_format
+    if not shown_tools(chat) or answer_format is None:
+        return chat.messages
+    if answer_format.json_schema is not None:
+        schema = json.dumps(answer_format.json_schema, ensure_ascii=False)
+        instruction = f"Give your final answer as JSON that follows this schema:\n{schema}"
+    elif answer_format.json_object:
+        instruction = "Give your final answer as a JSON object."
+    else:
+        return chat.messages
+
+    first, *rest = chat.messages
+    if first.role not in ("system", "developer"):
+        return [ChatMessage(role="system", content=instruction), *chat.messages]
+    return [first.model_copy(update={"content": f"{first.text}\n\n{instruction}"}), *rest]
 
 
 def show_tools(messages: list[Json], tools: list[Tool], traits: TemplateTraits) -> list[Json]:
