@@ -102,7 +102,10 @@ async def test_a_request_as_claude_code_sends_it():
     body = {
         "model": "first",
         "system": [text("x-anthropic-billing-header: cc_version=1.abc; cc_entrypoint=cli;"), text("Code.", **cached)],
-        "messages": [user(text("<system-reminder>A fact.</system-reminder>"), text("Hello", **cached))],
+        "messages": [
+            user(text("<system-reminder>A fact.</system-reminder>"), text("Hello", **cached)),
+            {"role": "system", "content": "The folder is empty."},
+        ],
         "tools": [
             {"name": "Read", "description": "Reads a file.", "input_schema": read_schema},
             {"name": f"mcp__{'long_' * 15}__find", "input_schema": SCHEMA, "defer_loading": True},
@@ -110,7 +113,7 @@ async def test_a_request_as_claude_code_sends_it():
         ],
         "metadata": {"user_id": "someone"},
         "max_tokens": 32000,
-        "thinking": {"type": "adaptive"},
+        "thinking": {"type": "adaptive", "display": "omitted"},
         "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
         "output_config": {"effort": "high"},
         "stream": True,
@@ -122,12 +125,14 @@ async def test_a_request_as_claude_code_sends_it():
         "cache_control",
         "context_management",
         "defer_loading",
+        "display",
         "metadata",
         "web_search_20250305",
         "x-anthropic-billing-header",
     }
     (request,) = frontend.table.tokenizer_inputs
     assert request.model == "first"
+    assert [message.role for message in request.chat.messages] == ["system", "user", "system"]
     assert request.chat.messages[0].content == "Code."
     assert [tool.function.name for tool in request.chat.tools] == [tool["name"] for tool in body["tools"][:2]]
 
