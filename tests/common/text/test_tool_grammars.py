@@ -13,7 +13,7 @@ from tokenbus_common.text.grammars.tool_schema import ToolSchema
 from tokenbus_common.text.reasoning import HARMONY_REASONING
 from tokenbus_common.text.tool_formats import TOOL_FORMATS
 from tokenbus_common.text.tool_formats.interface import Call
-from tokenbus_tokenizer.reply_grammar import ReplyShape
+from tokenbus_tokenizer.reply_grammar import ReplyShape, reply_grammar
 
 BOOK = {
     "properties": {
@@ -191,3 +191,15 @@ def test_unusual_parameters_are_enforced(name, schema, right, wrong):
     matcher = model.matcher([ToolSchema.of("book", schema, strict=True)])
     assert model.vocabulary.allows(matcher, model.call(**right))
     assert not model.vocabulary.allows(matcher, model.call(**wrong))
+
+
+@pytest.mark.parametrize("name", ["hermes", "gemma4", "lfm2"])
+def test_tools_with_one_schema_share_its_rules(name):
+    model = Model(name, has_tokens=True)
+    tools = [ToolSchema.of(f"book{index}", BOOK, strict=True) for index in range(50)]
+    one, many = (
+        reply_grammar(ReplyShape(tool_format=model.format, tools=some), model.vocabulary.hidden_tokens)
+        for some in (tools[:1], tools)
+    )
+    assert len(many) - len(one) < 100 * len(tools)
+    assert model.vocabulary.allows(model.matcher(tools), model.call("book49", city="Voss", seats=1))

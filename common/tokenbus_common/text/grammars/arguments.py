@@ -82,7 +82,7 @@ def json_arguments_grammar(builder: GrammarBuilder, tool: ToolSchema) -> str:
     def members(schema: Json) -> str:
         return members_grammar(builder, schema, member, extra_member, COMMA)
 
-    return builder.tool_rule(tool.name, lambda: f'"{{" {parameters_grammar(tool, members)} "}}"')
+    return builder.tool_rule(tool, lambda: f'"{{" {parameters_grammar(tool, members)} "}}"')
 
 
 def other_key(builder: GrammarBuilder, key_regex: str, declared_literals: Iterable[str]) -> str:

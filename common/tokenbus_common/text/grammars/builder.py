@@ -10,6 +10,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from tokenbus_common.errors import RequestError
 from tokenbus_common.text.grammars.tokenizer import HiddenTokens
+from tokenbus_common.text.grammars.tool_schema import ToolSchema
 
 # A grammar travels to a worker with its sequence, and stays in that worker's cache. The largest `choice` fits.
 MAX_GRAMMAR_CHARS = 2 << 20
@@ -93,9 +94,9 @@ class GrammarBuilder:
             self.define(name + option, expression)
         return self._names[option + expression]
 
-    def tool_rule(self, tool_name: str, expression: Callable[[], str]) -> str:
-        """The rule for one tool's arguments, which is written only once."""
-        key = f"tool {tool_name}"
+    def tool_rule(self, tool: ToolSchema, expression: Callable[[], str]) -> str:
+        """The rule for a tool's arguments. Tools with one schema share it, as all do once they are loosened."""
+        key = f"tool {tool.strict} {json.dumps(tool.parameters)}"
         if key not in self._names:
             self._names[key] = self.rule(expression())
         return self._names[key]

@@ -71,9 +71,11 @@ class Gemma4(MarkedFormat):
         yield from stream.accept_after_space(CLOSER)
 
     def grammar_after_opener(self, builder: GrammarBuilder, tools: list[ToolSchema], parallel: bool) -> str:
-        bodies = []
-        for tool in tools:
-            members = parameters_grammar(tool, _Values(builder, tool).members)
-            bodies.append(f'{literal(tool.name)} "{{" {members} "}}"')
+        bodies = [f"{literal(tool.name)} {_arguments_grammar(builder, tool)}" for tool in tools]
         call = builder.rule(f"{literal(BEFORE_NAME)} {one_of(*bodies)} {builder.marker(CLOSER)}")
         return f"{call} ({builder.marker(self.opener)} {call})*" if parallel else call
+
+
+def _arguments_grammar(builder: GrammarBuilder, tool: ToolSchema) -> str:
+    values = _Values(builder, tool)
+    return builder.tool_rule(tool, lambda: f'"{{" {parameters_grammar(tool, values.members)} "}}"')

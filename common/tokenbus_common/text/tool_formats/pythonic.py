@@ -132,4 +132,4 @@ class Pythonic(MarkedFormat):
 
     def _arguments_grammar(self, builder: GrammarBuilder, tool: ToolSchema) -> str:
         values = _Values(builder, tool)
-        return builder.tool_rule(tool.name, lambda: f'{parameters_grammar(tool, values.keyword_arguments)} ")"')
+        return builder.tool_rule(tool, lambda: f'{parameters_grammar(tool, values.keyword_arguments)} ")"')
