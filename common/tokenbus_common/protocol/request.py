@@ -67,7 +67,7 @@ def _parse_if_text(schema: Any) -> Any:
         return schema
     if len(schema) > MAX_SCHEMA_TEXT_LENGTH:
         raise ValueError(f"it has {len(schema)} characters; the limit is {MAX_SCHEMA_TEXT_LENGTH}")
-    return from_json(schema)
+    return from_json(schema.encode(errors="surrogatepass"))  # A lone surrogate is then invalid JSON.
 
 
 def _dump_if_object(arguments: Any) -> Any:
@@ -258,16 +258,19 @@ class ChatMessage(Schema):
         return self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
 
 
+ChatMessages = Annotated[
+    list[ChatMessage],
+    Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True),
+    # Of the validators that run before a field's own, the last runs first.
+    at_most_nested(MAX_MESSAGE_PARTS, fields=("content", "tool_calls"), what="parts and tool calls"),
+    at_most(MAX_MESSAGES),
+]
+
+
 class Conversation(Schema):
     """The fields of a chat that have the same form on the bus and in OpenAI's API."""
 
-    messages: Annotated[
-        list[ChatMessage],
-        Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True),
-        # Of the validators that run before a field's own, the last runs first.
-        at_most_nested(MAX_MESSAGE_PARTS, fields=("content", "tool_calls"), what="parts and tool calls"),
-        at_most(MAX_MESSAGES),
-    ]
+    messages: ChatMessages
     tools: Annotated[list[Tool], Field(fail_fast=True), at_most_values(MAX_TOOL_VALUES), at_most(MAX_TOOLS)] = []
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True

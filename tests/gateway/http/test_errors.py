@@ -31,6 +31,7 @@ DEEP_SCHEMA = '{"not": ' * 70 + "1" + "}" * 70
         ('{"prompt": [1, 2.5]}', 400, "integer"),
         ('{"prompt": "\\ud800"}', 400, "nicode"),
         ('{"prompt": "a", "stop": ["\\ud800"]}', 400, "nicode"),
+        ('{"prompt": "a", "guided_json": "\\ud800"}', 400, "guided_json"),
         ('{"prompt": "a", "model": "other"}', 404, REAL_MODEL),
         ("{}", 400, "prompt"),
         ("[]", 400, "JSON object"),

@@ -112,6 +112,7 @@ async def test_the_header_and_the_log_are_bounded(monkeypatch):
         (CHAT, {"messages": ASK, "reasoning": {"max_tokens": 9}}, "reasoning.max_tokens"),
         (CHAT, {"messages": ASK, "guided_regex": "a", "response_format": {"type": "json_object"}}, "guided_regex"),
         (CHAT, {"messages": ASK, "guided_json": "{"}, "guided_json"),
+        ("/tokenize", {"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "messages.0.content.0.text"),
         ("/v1/responses", {"input": [{"type": "item_reference", "id": "1"}]}, "input.0"),
         ("/v1/responses", {"input": "a", "tools": [{"name": "f"}]}, "tools.0"),
         ("/v1/responses", {"input": "a", "tool_choice": {"type": "web_search"}}, "tool_choice.type"),
@@ -131,6 +132,14 @@ async def test_a_refusal_names_its_param_and_is_counted_and_logged(path, body, p
         assert response.headers["x-should-retry"] == "false"
         assert [(entry["event"], entry["param"]) for entry in logs] == [("refused", param)]
         assert await metric(frontend, f'requests_total{{outcome="{error["code"]}"}}') == 1
+
+
+@in_event_loop
+async def test_an_overflow_has_openais_code():
+    async with serve() as frontend:
+        prompt = [1] * (frontend.table.model.max_total_tokens + 1)
+        response = await frontend.http.post("/v1/completions", json={"prompt": prompt})
+        assert (response.status_code, response.json()["error"]["code"]) == (400, "context_length_exceeded")
 
 
 @in_event_loop

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 from starlette.exceptions import HTTPException
 
-from tokenbus_common.errors import MAX_PROBLEMS_SHOWN, ErrorCode, RequestError, describe_problem
+from tokenbus_common.errors import MAX_PROBLEMS_SHOWN, PROMPT_TOO_LONG, ErrorCode, RequestError, describe_problem
 
 STATUS_BY_CODE: dict[ErrorCode, int] = {
     "invalid_request": 400,
@@ -48,7 +48,8 @@ ANTHROPIC_ERROR_TYPES = {  # by status
 def openai_error_body(error: RequestError) -> dict[str, Any]:
     error_type = OPENAI_ERROR_TYPES.get(STATUS_BY_CODE[error.code], "invalid_request_error")
     message = _escape_surrogates(str(error))
-    return {"error": {"message": message, "type": error_type, "param": error.param, "code": error.code}}
+    code = "context_length_exceeded" if message.startswith(PROMPT_TOO_LONG) else error.code
+    return {"error": {"message": message, "type": error_type, "param": error.param, "code": code}}
 
 
 def anthropic_error_body(error: RequestError, status: int | None = None) -> dict[str, Any]:

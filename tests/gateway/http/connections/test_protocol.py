@@ -87,6 +87,7 @@ async def test_a_slow_request_gets_408(start, limit, cause, drips):
         response = await response_task
         assert response.status == 408
         assert cause in response.cause
+        assert "x-should-retry" not in response.headers
 
 
 @in_event_loop

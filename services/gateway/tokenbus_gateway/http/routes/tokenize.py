@@ -1,11 +1,9 @@
 """/tokenize and /detokenize, as vLLM has them."""
 
-from typing import Any
-
 from fastapi import FastAPI
 
-from tokenbus_common.protocol.request import Chat, InferenceRequest, ReasoningEffort, TokenIds, ToolChoice
-from tokenbus_common.protocol.validation import JsonObject, Schema
+from tokenbus_common.protocol.request import Chat, ChatMessages, Conversation, InferenceRequest, TokenIds
+from tokenbus_common.protocol.validation import Schema
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.response import InferenceResponse, Json, ResponseFormatter
 from tokenbus_gateway.http.routes.openai import unserved
@@ -13,25 +11,18 @@ from tokenbus_gateway.http.routes.openai.models import check_model, served_model
 from tokenbus_gateway.output import OutputChunk
 
 
-class TokenizeBody(Schema):
+class TokenizeBody(Conversation):
     unserved_fields = unserved.TOKENIZE
 
     model: str | None = None
     prompt: str | None = None
     add_special_tokens: bool = True
-    # `to_chat` validates the entries of messages and tools.
-    messages: list[Any] | None = None
-    tools: list[Any] | None = None
-    tool_choice: ToolChoice = "auto"
-    reasoning_effort: ReasoningEffort | None = None
-    continue_final_message: bool = False
-    add_generation_prompt: bool = True
-    chat_template_kwargs: JsonObject = {}
+    messages: ChatMessages = []  # empty only beside a prompt
 
     def to_chat(self) -> Chat | None:
-        if self.messages is None:
+        if not self.messages:
             return None
-        return Chat.model_validate({name: value for name, value in self if name in Chat.model_fields})
+        return Chat.model_construct(**{name: getattr(self, name) for name in Conversation.model_fields})
 
 
 class DetokenizeBody(Schema):

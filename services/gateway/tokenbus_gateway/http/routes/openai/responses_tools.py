@@ -104,16 +104,16 @@ Tools = Annotated[
 
 class NamedChoice(Schema):
     type: Literal["function", "custom"]
-    name: str
-    namespace: str | None = None
+    name: ToolName
+    namespace: ToolName | None = None
 
 
 class AllowedEntry(Schema):
     """A tool, a whole namespace, or a hosted tool, which has no name."""
 
     type: str
-    name: str | None = None
-    namespace: str | None = None
+    name: ToolName | None = None
+    namespace: ToolName | None = None
 
 
 class AllowedChoice(Schema):
