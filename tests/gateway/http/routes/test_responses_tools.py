@@ -44,7 +44,7 @@ async def test_calls_come_back_as_the_client_declared_them_and_return_as_the_mod
     async with serve(finishes=False) as frontend:
         response = await frontend.answered_with(PATH, body, REPLY)
     if stream:
-        events = [TypeAdapter(ResponseStreamEvent).validate_python(event) for event in events_of(response)]
+        events = TypeAdapter(list[ResponseStreamEvent]).validate_python(events_of(response))
         deltas = [event.delta for event in events if event.type == "response.custom_tool_call_input.delta"]
         assert deltas == [*TEXT, "b"]
     items = (events[-1].response if stream else Response.model_validate(response.json())).output
