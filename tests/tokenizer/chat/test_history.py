@@ -60,3 +60,34 @@ def test_a_final_message_can_be_continued(render):
 def test_earlier_reasoning_reaches_the_template_under_either_name(with_template, field):
     messages = [*START, *tool_turn("{}", **{field: "Trains first."})]
     assert "<think>Trains first.</think>" in with_template(templates.REASONING).render(chat={"messages": messages})
+
+
+@pytest.mark.parametrize("are_calls_split", [False, True])
+def test_results_that_come_out_of_order_are_put_in_the_order_of_their_calls(render, are_calls_split):
+    message, *results = tool_turn('{"city": "Oslo"}', '{"city": "Voss"}')
+    split = [{**message, "tool_calls": [call]} for call in message["tool_calls"]]
+    sent = [*START, *(split if are_calls_split else [message]), *reversed(results)]
+    assert render(sent) == render([*START, message, *results])
+
+
+@pytest.mark.parametrize("call_id", [None, "unknown"])
+def test_a_result_with_no_usable_id_is_named_after_the_call_in_its_place(with_template, call_id):
+    named = "{% if m.role == 'tool' %}{{ m.name + ': ' }}{% endif %}{{ m.content }}"
+    driver = with_template(templates.BY_FORMAT["hermes"].replace("{{ m.content }}", named))
+    message, *results = tool_turn("{}", "{}")
+    message["tool_calls"][1]["function"]["name"] = "pay"
+    messages = [*START, message, *({**result, "tool_call_id": call_id} for result in results)]
+    assert "book: Ticket 0.[tool]pay: Ticket 1." in driver.render(chat={"messages": messages})
+
+
+def test_a_template_that_puts_the_tools_before_the_users_message_gets_one(with_template):
+    template = "{% if messages[-1].role == 'user' %}{{ tools | tojson }}{% endif %}" + templates.NO_TOOLS
+    assert "Reserves seats." in with_template(template).render(chat={"messages": START[:1], "tools": TOOLS})
+
+
+@pytest.mark.parametrize(("text", "is_open"), [("<think>Trains", True), ("<think>Trains.</think>First I", False)])
+def test_a_final_message_is_continued_with_its_reasoning(with_template, text, is_open):
+    driver = with_template(templates.REASONING.replace("{{ m.content }}", "{{ m.content.split('</think>')[-1] }}"))
+    chat = {"messages": [*START, {"role": "assistant", "content": text}], "continue_final_message": True}
+    assert driver.render(chat=chat).endswith(f"Book two trips.[assistant]{text}")
+    assert driver.process(chat=chat).parser_config.starts_in_reasoning == is_open

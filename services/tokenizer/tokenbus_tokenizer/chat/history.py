@@ -6,6 +6,7 @@ results of its calls, so that a chat's next turn has the same prompt up to the n
 
 import itertools
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic_core import from_json
@@ -24,6 +25,8 @@ FILLER_ANSWER = "OK."
 
 def adapt_history(chat_messages: list[ChatMessage], traits: TemplateTraits) -> list[Json]:
     messages = _adapt_system_messages(list(map(_to_template_message, chat_messages)), traits)
+    messages = _join_split_calls(messages)
+    _order_results(messages)
     if traits.calls.is_rendered and not traits.shows_parallel_calls:
         messages = _one_call_at_a_time(messages)
     _adapt_results(messages, traits)
@@ -92,6 +95,32 @@ def _move_system_to_user(messages: list[Json], traits: TemplateTraits) -> None:
     user["content"] = _join(messages.pop(0)["content"], user["content"])
 
 
+def _join_split_calls(messages: list[Json]) -> list[Json]:
+    """Some clients send each parallel call as a message. Templates match results only to the message before them."""
+    runs: list[list[Json]] = []
+    for message in messages:
+        if runs and "tool_calls" in message and "tool_calls" in runs[-1][-1]:
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    return list(map(_merge, runs))
+
+
+def _order_results(messages: list[Json]) -> None:
+    """Most templates write no ids, so only its place tells the model which call a result answers."""
+    for index, message in enumerate(messages):
+        if "tool_calls" not in message:
+            continue
+        end = index + 1
+        while end < len(messages) and messages[end]["role"] == "tool":
+            end += 1
+        results = messages[index + 1 : end]
+        places = {call["id"]: place for place, call in enumerate(message["tool_calls"])}
+        are_ids_distinct = len(places) == len(message["tool_calls"])
+        if are_ids_distinct and all(result.get("tool_call_id") in places for result in results):
+            messages[index + 1 : end] = sorted(results, key=lambda result: places[result["tool_call_id"]])
+
+
 def _one_call_at_a_time(messages: list[Json]) -> list[Json]:
     """Each call gets a message of its own, which its result follows."""
     rewritten = []
@@ -118,15 +147,17 @@ def _one_call_at_a_time(messages: list[Json]) -> list[Json]:
 
 def _adapt_results(messages: list[Json], traits: TemplateTraits) -> None:
     """A result that the template would not show becomes a message of the user's."""
-    called_tools: dict[str, str] = {}  # of the message that the results follow, by call id
+    called_tools: dict[str | None, str] = {}  # of the message that the results follow, by call id
+    names_in_order: Iterator[str] = iter(())
     for message in messages:
         if message["role"] != "tool":
             called_tools = {call["id"]: call["function"]["name"] for call in message.get("tool_calls", [])}
+            names_in_order = itertools.cycle([call["function"]["name"] for call in message.get("tool_calls", [])])
         elif not traits.shows_results or not (called_tools or traits.shows_results_without_call):
             message["role"] = "user"
             message["content"] = f"<tool_response>\n{message['content']}\n</tool_response>"
-        elif message.get("tool_call_id") in called_tools:
-            message.setdefault("name", called_tools[message["tool_call_id"]])
+        elif called_tools:  # A result whose id is missing or unknown answers the call in its place.
+            message.setdefault("name", called_tools.get(message.get("tool_call_id"), next(names_in_order)))
 
 
 def _write_calls_as_text(messages: list[Json], traits: TemplateTraits) -> None:

@@ -10,6 +10,7 @@ from tokenbus_common.protocol.request import Chat, ChatMessage
 from tokenbus_tokenizer.chat.history import adapt_history
 from tokenbus_tokenizer.chat.probe import Probe
 from tokenbus_tokenizer.chat.renderer import Json, Renderer
+from tokenbus_tokenizer.chat.thinking import thinking_switch
 from tokenbus_tokenizer.chat.tools import show_tools, shown_tools, with_answer_format
 from tokenbus_tokenizer.chat.traits import TemplateTraits
 from tokenbus_tokenizer.encoder import Encoder
@@ -86,6 +87,9 @@ class ChatTemplate:
         thinking = template.traits.thinking
         if reserved := RESERVED_KWARGS & set(chat.chat_template_kwargs):
             raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}")
+        continued = continued_text(chat) or ""
+        if thinking.markers and continued.lstrip().startswith(thinking.markers.opener) and len(chat.messages) > 1:
+            return self._continue_reasoning(chat, now, thinking.markers.opener)
         messages = adapt_history(with_answer_format(chat), template.traits)
         tools = show_tools(messages, shown_tools(chat), template.traits)
 
@@ -100,6 +104,19 @@ class ChatTemplate:
         if chat.reasoning_effort == "none" or (answers_at_once and thinking.state(prompt, None) == "begun"):
             prompt += thinking.text_that_ends_it(prompt)
         return prompt + thinking.markers.before_answer if answers_at_once else prompt
+
+    def _continue_reasoning(self, chat: Chat, now: datetime, opener: str) -> str:
+        """The final message follows the generation prompt, since a template would cut or repeat its reasoning block."""
+        flags = {"continue_final_message": False, "add_generation_prompt": True}
+        earlier = {
+            "messages": chat.messages[:-1],
+            "reasoning_effort": None if chat.reasoning_effort == "none" else chat.reasoning_effort,
+            "chat_template_kwargs": chat.chat_template_kwargs | thinking_switch(True) | flags,
+        }
+        prompt = self.render(chat.model_copy(update=earlier | flags), now)
+        if prompt.rstrip().endswith(opener):
+            prompt = prompt.rstrip().removesuffix(opener)
+        return prompt + chat.messages[-1].text.lstrip()
 
     def _template_for(self, chat: Chat) -> _Template:
         name = "tool_use" if shown_tools(chat) and "tool_use" in self._templates else "default"

@@ -15,7 +15,7 @@ ThinkingState = Literal["possible", "begun", "over"]
 _EFFORTS: tuple[ReasoningEffort, ...] = get_args(ReasoningEffort)
 
 
-def _switch(is_on: bool) -> Json:
+def thinking_switch(is_on: bool) -> Json:
     """Most templates read `enable_thinking`. DeepSeek's and Granite's read `thinking`."""
     return {"enable_thinking": is_on, "thinking": is_on}
 
@@ -38,8 +38,8 @@ class Thinking:
         last_answer = message("assistant", ANSWER, reasoning_content=THOUGHT)
         with_field += probe.render([USER, last_answer], add_generation_prompt=False)
         with_block = probe.render([USER, message("assistant", with_thinking_block(THOUGHT, ANSWER)), USER])
-        prompt_on = probe.render([USER], **_switch(True))
-        prompt_off = probe.render([USER], **_switch(False))
+        prompt_on = probe.render([USER], **thinking_switch(True))
+        prompt_off = probe.render([USER], **thinking_switch(False))
         markers = _find_markers(probe, with_field + with_block + prompt_on + prompt_off)
 
         history_form: Literal["field", "block"] | None = None
@@ -54,7 +54,7 @@ class Thinking:
 
     def template_kwargs(self, effort: ReasoningEffort) -> Json:
         """The template gets the nearest effort that it accepts."""
-        kwargs = _switch(effort != "none")
+        kwargs = thinking_switch(effort != "none")
         usable = [each for each in self.efforts if each != "none" or effort == "none"]
         if usable:
             kwargs["reasoning_effort"] = min(

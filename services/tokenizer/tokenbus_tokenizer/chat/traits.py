@@ -74,7 +74,8 @@ class TemplateTraits:
             shows_system=probe.shows([SYSTEM, USER], RULE, tools=[]),
             shows_system_after_assistant=probe.shows([SYSTEM, USER, ASSISTANT], RULE, tools=[]),
             shows_several_systems=probe.shows(several_systems, RULE, "Probe 2.", ANSWER, "Probe 3.", tools=[]),
-            needs_user=not probe.shows([SYSTEM], RULE, tools=[]),
+            needs_user=not probe.shows([SYSTEM], RULE, tools=[])
+            or (tools_source == "argument" and not probe.shows([SYSTEM], DESCRIPTION)),
             needs_alternation=not probe.shows([USER, message("user", "Probe 2.")], QUESTION, "Probe 2.", tools=[]),
         )
 
