@@ -69,6 +69,11 @@ class OutputParser:
         return reasoning_markers + (self._reader.markers if self._reader else ())
 
     @property
+    def has_whole_calls(self) -> bool:
+        """Whether the reply has a call, and none whose arguments broke off at its end."""
+        return self.num_calls > 0 and not self._calls.is_open
+
+    @property
     def num_calls(self) -> int:
         return len(self._calls.names)
 

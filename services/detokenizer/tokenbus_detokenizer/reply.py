@@ -50,7 +50,7 @@ class Reply:
             if delta.reasoning or delta.calls:
                 extras["reasoning"] = delta.reasoning
                 extras["calls"] = delta.calls
-            stopped_after_calls = finish_reason == "stop" and self._parser.num_calls > 0
+            stopped_after_calls = finish_reason == "stop" and self._parser.has_whole_calls
             if self._parser.is_done or stopped_after_calls:
                 finish_reason = "tool_calls"
         if self._echo_token_ids:
