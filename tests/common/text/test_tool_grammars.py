@@ -183,8 +183,27 @@ def test_what_cannot_be_enforced_is_loosened_unless_the_tool_is_strict(name, sch
             {"p69": 1, "p3": 1, "p68": 1},
             {"p69": 1},
         ),
+        (
+            {
+                "properties": {"a": {"type": "object", "properties": {"enum": {"$ref": "#/$defs/b"}}}},
+                "$defs": {"b": {"type": "integer"}},
+            },
+            {"a": {"enum": 1}},
+            {"a": {"enum": "b"}},
+        ),
+        ({"properties": {"a": {"type": "integer"}}, "required": None}, {"a": 1}, {"a": "b"}),
+        ({"properties": {"a": {"type": "number", "minimum": -3.4e38, "maximum": 3.4e38}}}, {"a": -1.5}, {"a": 10**39}),
     ],
-    ids=["a record", "a reference at the root", "anyOf at the root", "a constant object", "70 parameters"],
+    ids=[
+        "a record",
+        "a reference at the root",
+        "anyOf at the root",
+        "a constant object",
+        "70 parameters",
+        "a property named enum",
+        "null for a list",
+        "the range of float32",
+    ],
 )
 def test_unusual_parameters_are_enforced(name, schema, right, wrong):
     model = Model(name, has_tokens=True)
@@ -203,3 +222,43 @@ def test_tools_with_one_schema_share_its_rules(name):
     )
     assert len(many) - len(one) < 100 * len(tools)
     assert model.vocabulary.allows(model.matcher(tools), model.call("book49", city="Voss", seats=1))
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3_xml"])
+@pytest.mark.parametrize(
+    ("pattern", "right", "wrong"),
+    [
+        (r"^{.*}$", "{a}", "a"),
+        (r"^a[^]$", "a]", "a"),
+        (r"^[^[\]]+$", "ab", "a["),
+        (r"^[^]]+$", "a[", "a]"),
+        (r"^[\s-_a&&]+$", " -_&a", "b"),
+        (r"^\<[^\0]{,2}\>\Z", "<ab>", "<abc>"),
+        (r"^\p{Lu}[[:digit:]]{1,2}\{$", "Ø12{", "ø1{"),
+    ],
+)
+def test_a_pattern_is_read_as_javascript_and_python_read_it(name, pattern, right, wrong):
+    model = Model(name, has_tokens=True)
+    schema = {"properties": {"a": {"type": "string", "pattern": pattern}}}
+    matcher = model.matcher([ToolSchema.of("book", schema, strict=True)])
+    assert model.vocabulary.allows(matcher, model.call(a=right))
+    assert not model.vocabulary.allows(matcher, model.call(a=wrong))
+
+
+@pytest.mark.parametrize("requires_call", [True, False])
+def test_granite_3_may_spell_its_opener_without_the_bars(requires_call):
+    model = Model("granite3", has_tokens=True)
+    granite = vocabulary(("<|tool_call|>",))
+    matcher = granite.matcher(ReplyShape(tool_format=model.format, tools=TOOLS, requires_call=requires_call))
+    text = model.call(city="a", seats=1).replace("|", "")
+    assert granite.allows(matcher, text)
+    assert not granite.allows(matcher, text.replace("1", "0"))
+    assert model.parse(text).loaded_calls == [("book", {"city": "a", "seats": 1})]
+
+
+@pytest.mark.parametrize("name", ["hermes", "lfm2"])
+def test_a_string_may_hold_unicode_escapes(name):
+    model = Model(name, has_tokens=True)
+    text = model.call(city="Tromsø", seats=1).replace("ø", r"\u00f8")
+    assert model.vocabulary.allows(model.matcher(), text)
+    assert model.parse(text).loaded_calls == [("book", {"city": "Tromsø", "seats": 1})]

@@ -110,7 +110,8 @@ class GrammarBuilder:
         return self._names[key]
 
     def json(self, schema: dict[str, Any], *, strict: bool, spacing: dict[str, Any] = OPTIONAL_SPACING) -> str:
-        options = {**spacing, "lenient": not strict}
+        # By default llguidance lets a model begin `\u00e9`, and then forces it to write a control character.
+        options = {**spacing, "lenient": not strict, "json_allow_general_unicode_escapes": True}
         return self.rule("%json " + json.dumps({**schema, "x-guidance": options}, ensure_ascii=False))
 
     def marker(self, text: str) -> str:

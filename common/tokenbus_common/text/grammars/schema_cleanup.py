@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from tokenbus_common.text.grammars.patterns import to_rust_syntax
+
 Json = dict[str, Any]
 
 # The formats that llguidance enforces in JSON. JSON Schema takes any other for an annotation.
@@ -31,9 +33,10 @@ FORMAT_PATTERNS = {
 
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"}
 _KEYWORDS_WITH_SCHEMAS = {"items", "prefixItems", "additionalProperties", "propertyNames", "anyOf", "oneOf", "allOf"}
-_KEYWORDS_WITH_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
+KEYWORDS_WITH_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
 # Look-around, back-references and word boundaries, which llguidance's regular expressions lack.
 _IRREGULAR = re.compile(r"\(\?<?[=!]|(?<!\\)(\\\\)*\\[1-9bBk]")
+_MAX_BOUND = 9 * 10**18  # llguidance takes a number's bounds as 64-bit integers.
 _PYDANTIC_DECIMAL = r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"
 
 
@@ -47,13 +50,16 @@ def clean_schema(schema: Any, *, strict: bool) -> Any:
         return False
     cleaned: Json = {}
     for keyword, value in schema.items():
+        if value is None and keyword != "const":  # Go writes an empty list or map as null.
+            continue
         if keyword in _KEYWORDS_WITH_SCHEMAS:
             cleaned[keyword] = clean_schema(value, strict=strict)
-        elif keyword in _KEYWORDS_WITH_NAMED_SCHEMAS and isinstance(value, dict):
+        elif keyword in KEYWORDS_WITH_NAMED_SCHEMAS and isinstance(value, dict):
             cleaned[keyword] = {name: clean_schema(entry, strict=strict) for name, entry in value.items()}
         elif keyword not in _ANNOTATIONS:
             cleaned[keyword] = value
     _update_old_keywords(cleaned)
+    _clean_bounds(cleaned, strict)
     _clean_string_keywords(cleaned, strict)
     _require_discriminator(cleaned)
     _rewrite_property_names(cleaned)
@@ -77,13 +83,25 @@ def _update_old_keywords(schema: Json) -> None:
             schema[flag] = schema.pop(bound)
 
 
+def _clean_bounds(schema: Json, strict: bool) -> None:
+    """Schemas state the range of a machine type, such as float64. A strict one is narrowed to what can be enforced."""
+    for keyword, sign in (("minimum", -1), ("exclusiveMinimum", -1), ("maximum", 1), ("exclusiveMaximum", 1)):
+        bound = schema.get(keyword)
+        if isinstance(bound, int | float) and sign * bound > _MAX_BOUND:
+            del schema[keyword]
+            if strict:
+                schema[keyword] = sign * _MAX_BOUND
+
+
 def _clean_string_keywords(schema: Json, strict: bool) -> None:
     if str(schema.get("format")) not in FORMAT_PATTERNS:
         schema.pop("format", None)
     pattern = schema.get("pattern")
-    if not isinstance(pattern, str) or not _IRREGULAR.search(pattern):
+    if not isinstance(pattern, str):
         return
-    if pattern == _PYDANTIC_DECIMAL:
+    if not _IRREGULAR.search(pattern):
+        schema["pattern"] = to_rust_syntax(pattern)
+    elif pattern == _PYDANTIC_DECIMAL:
         schema["pattern"] = r"^[+-]?[0-9]+(\.[0-9]+)?$"
     elif schema.get("format") == "email":  # zod repeats the format as a pattern with look-ahead.
         schema["pattern"] = f"^{FORMAT_PATTERNS['email']}$"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
-from tokenbus_common.text.grammars.schema_cleanup import clean_schema
+from tokenbus_common.text.grammars.schema_cleanup import KEYWORDS_WITH_NAMED_SCHEMAS, clean_schema
 from tokenbus_common.text.parsing.typed_value import json_type
 
 Json = dict[str, Any]
@@ -55,7 +55,12 @@ class ToolSchema:
                 return [rewrite(entry) for entry in node]
             if not isinstance(node, dict):
                 return node
-            copy = {key: value if key in ("const", "enum") else rewrite(value) for key, value in node.items()}
+            copy = dict(node)
+            for keyword, value in node.items():
+                if keyword in KEYWORDS_WITH_NAMED_SCHEMAS and isinstance(value, dict):
+                    copy[keyword] = {name: rewrite(entry) for name, entry in value.items()}
+                elif keyword not in ("const", "enum"):
+                    copy[keyword] = rewrite(value)
             if isinstance(reference := node.get("$ref"), str):
                 if reference not in names:
                     names[reference] = f"d{len(names)}"

@@ -6,7 +6,7 @@ from tokenbus_common.text.tool_formats.gemma4 import Gemma4
 from tokenbus_common.text.tool_formats.harmony import Harmony
 from tokenbus_common.text.tool_formats.headed_json import HeadedJson
 from tokenbus_common.text.tool_formats.interface import CallReader, ToolFormat
-from tokenbus_common.text.tool_formats.json_calls import JsonList, Llama3, TaggedJson
+from tokenbus_common.text.tool_formats.json_calls import Granite3, JsonList, Llama3, TaggedJson
 from tokenbus_common.text.tool_formats.mistral import MistralList, MistralNamed
 from tokenbus_common.text.tool_formats.pythonic import Pythonic
 from tokenbus_common.text.tool_formats.xml_calls import XmlCalls
@@ -71,7 +71,7 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
         after_arguments="<|tool_call_end|>",
         closer="<|tool_calls_section_end|>",
     ),
-    "granite3": JsonList(opener="<|tool_call|>", hint="<|tool_call|>"),
+    "granite3": Granite3(hint="<|tool_call|>"),
     "phi4_mini": JsonList(opener="<|tool_call|>", closer="<|/tool_call|>", hint="<|/tool_call|>"),
     "harmony": Harmony(),
     "llama3": Llama3(hint='"parameters": dictionary'),

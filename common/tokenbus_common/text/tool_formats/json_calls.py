@@ -124,13 +124,13 @@ class JsonList(MarkedFormat):
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return (self.opener, self.closer)
+        return (*self.openers, self.closer)
 
     def write_calls(self, calls: list[Call]) -> str:
         return f"{self.opener}[{', '.join(map(write_json_call, calls))}]{self.closer}"
 
     def read_calls(self, stream: TextStream, calls: CallCollector) -> Parse[None]:
-        yield from stream.accept(self.opener)
+        yield from stream.accept(*self.openers)
         if (yield from read_json_calls(stream, calls)):
             yield from stream.accept_after_space(self.closer)
 
@@ -138,6 +138,28 @@ class JsonList(MarkedFormat):
         call = json_call_grammar(builder, tools)
         more_calls = f"({COMMA} {call})*" if parallel else ""
         return f'" "? "[" {call} {more_calls} "]" {builder.marker(self.closer)}'
+
+
+@dataclass(frozen=True, kw_only=True)
+class Granite3(JsonList):
+    """Granite 3.1 opens its calls with the text <tool_call>, though its template asks for the token."""
+
+    opener: str = "<|tool_call|>"
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return (self.opener, "<tool_call>")
+
+    def calls_grammar(self, builder: GrammarBuilder, tools: list[ToolSchema], parallel: bool) -> str:
+        return f"{one_of(*map(builder.marker, self.openers))} {self.grammar_after_opener(builder, tools, parallel)}"
+
+    def text_or_calls_grammar(
+        self, builder: GrammarBuilder, tools: list[ToolSchema], parallel: bool, reserved: tuple[str, ...]
+    ) -> str:
+        reserved = (*self.openers, *reserved)
+        text_and_opener = one_of(*(builder.free_text_through(opener, reserved) for opener in self.openers))
+        calls = self.grammar_after_opener(builder, tools, parallel)
+        return f"({builder.free_text(reserved)} | {text_and_opener} {calls})"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,32 @@
+"""Rewrites a schema's pattern, as JavaScript or Python takes it, for the stricter syntax of llguidance's Rust."""
+
+import re
+
+_ESCAPE = r"\\[pPux]\{[\w=]{1,64}\}|\\."
+_ANY_CHAR = r"\[\^\](?=[*+?{$)]|\Z)"  # JavaScript's. To Python, a `]` in that place is a member of the class.
+_CLASS = r"\[\^?\]?(?:\[:\w+:\]|\\.|[^\]\\])*\]?"  # One that is never closed takes the rest, so no text is read twice.
+_BRACES = r"\{(?:\d+(?:,\d*)?|,\d+)\}|\{"
+_PART = re.compile(f"{_ESCAPE}|{_ANY_CHAR}|{_CLASS}|{_BRACES}", re.DOTALL)
+_CLASS_PART = re.compile(rf"\[:\w+:\]|\\[dswDSW]-|{_ESCAPE}|[\[&~]", re.DOTALL)
+_SPELLINGS = {r"\0": r"\x00", r"\<": "<", r"\>": ">", r"\Z": "$", "{": r"\{", "[^]": r"[\s\S]"}
+
+
+def to_rust_syntax(pattern: str) -> str:
+    return _PART.sub(_rewrite_part, pattern)
+
+
+def _rewrite_part(match: re.Match[str]) -> str:
+    part = match[0]
+    if part in _SPELLINGS:
+        return _SPELLINGS[part]
+    if part.startswith("["):
+        return "[" + _CLASS_PART.sub(_rewrite_class_part, part[1:])
+    return "{0" + part[1:] if part.startswith("{,") else part
+
+
+def _rewrite_class_part(match: re.Match[str]) -> str:
+    """In a class, Rust takes `[`, `&&` and `~~` for operators, and the dash of `\\s-` for a range."""
+    part = match[0]
+    if len(part) == 1 or (len(part) == 3 and part.endswith("-")):
+        return f"{part[:-1]}\\{part[-1]}"
+    return _SPELLINGS.get(part, part)
