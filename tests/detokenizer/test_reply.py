@@ -10,7 +10,7 @@ from tokenbus_detokenizer.token_bytes import TokenBytes
 CALL = '<tool_call>\n{"name": "book", "arguments": {"city": "Bergen"}}\n</tool_call>'
 
 
-@pytest.mark.parametrize(("stop", "finish_reason"), [("</tool_call>", "tool_calls"), ("Bergen", "stop")])
+@pytest.mark.parametrize(("stop", "finish_reason"), [("</tool_call>", "tool_calls"), ("Bergen", "stop"), ("\n", "stop")])
 def test_a_call_that_a_stop_string_cuts_off_does_not_count_as_made(stop, finish_reason):
     tokenizer = vocabulary().tokenizer
     start = StartOutput(
@@ -23,5 +23,6 @@ def test_a_call_that_a_stop_string_cuts_off_does_not_count_as_made(stop, finish_
     reply = Reply(TokenBytes(tokenizer), start)
     token_ids = iter(tokenizer.encode(CALL).ids)
     while not reply.end:
-        reply.add(next(token_ids), None, None)
+        content, _ = reply.add(next(token_ids), None, None)
+        assert not content
     assert reply.end.finish_reason == finish_reason

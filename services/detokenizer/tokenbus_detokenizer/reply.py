@@ -45,7 +45,10 @@ class Reply:
         if logprobs:
             extras["logprobs"] = [self._position_logprobs(token_id, logprobs)]
         if self._parser:
-            delta = self._parser.add(text, is_final=finish_reason is not None, was_cut=finish_reason == "length")
+            # After a call's name, a stop string may well be the call's closing marker.
+            stopped_before_calls = self._decoder.stop_string is not None and self._parser.num_calls == 0
+            was_cut = finish_reason == "length" or stopped_before_calls
+            delta = self._parser.add(text, is_final=finish_reason is not None, was_cut=was_cut)
             text = delta.content
             if delta.reasoning or delta.calls:
                 extras["reasoning"] = delta.reasoning
