@@ -1,4 +1,4 @@
-"""What a client sees when the gateway is full, or when it reads too slowly."""
+"""What a client sees when the gateway is full, when it reads too slowly, or when its reply is slow to come."""
 
 import asyncio
 import json
@@ -86,3 +86,20 @@ async def test_a_client_that_reads_nothing_is_disconnected():
         for _ in range(16):
             frontend.table.send_token(attempt, LONG_TEXT)
         await until(lambda: not frontend.table.requests)
+
+
+@in_event_loop
+async def test_a_silent_stream_of_messages_is_pinged_until_it_goes_on(monkeypatch):
+    monkeypatch.setattr(response_module, "PING_SECONDS", 0.01)
+    body = {"model": "m", "max_tokens": 5, "stream": True, "messages": [{"role": "user", "content": "Hi"}]}
+    async with serve(finishes=False) as frontend, frontend.http.stream("POST", "/v1/messages", json=body) as response:
+        names = []
+        async for line in response.aiter_lines():
+            if line.startswith("event: "):
+                names.append(line.removeprefix("event: "))
+                if names[-1] == "ping" and names.count("ping") == 2:
+                    (request,) = frontend.table.requests
+                    frontend.table.send_token(request.route.attempt, is_last=True)
+    assert names[0] == "message_start"
+    assert names.count("ping") >= 2
+    assert names[-1] == "message_stop"

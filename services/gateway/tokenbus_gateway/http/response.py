@@ -19,6 +19,7 @@ from tokenbus_gateway.output import OutputChunk, join
 
 Json = dict[str, Any]
 MAX_UNSENT_CHUNKS = 32768  # how far a streaming client may fall behind
+PING_SECONDS = 15.0  # of silence, as during a long prefill, after which a client or a proxy might give up
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -40,6 +41,7 @@ class ResponseFormatter:
     """Turns output into the JSON of one API. A choice is the index of an inference request in its HTTP request."""
 
     request_id = ""  # of the first choice; set before any method is called
+    ping_event: str | None = None  # what a silent stream sends, in an API that has such an event
 
     def join_chunks(self, chunks: list[OutputChunk]) -> OutputChunk:
         """The complete output of one choice, for `whole_body`."""
@@ -188,4 +190,14 @@ class InferenceResponse(Response):
                 await send({"type": "http.response.body", "body": "".join(events).encode(), "more_body": not is_last})
             if is_last:
                 return
-            await self._wakeup.wait()
+            await self._wait_for_output(send)
+
+    async def _wait_for_output(self, send: Send) -> None:
+        ping_event = self._formatter.ping_event
+        while ping_event and not self._wakeup.is_set():
+            try:
+                async with asyncio.timeout(PING_SECONDS):
+                    await self._wakeup.wait()
+            except TimeoutError:
+                await send({"type": "http.response.body", "body": ping_event.encode(), "more_body": True})
+        await self._wakeup.wait()

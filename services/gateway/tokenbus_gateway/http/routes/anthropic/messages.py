@@ -23,6 +23,8 @@ THINKING_SIGNATURE = "unsigned"
 class MessagesFormatter(ResponseFormatter):
     """In a stream, the last content block is open until output of another type comes."""
 
+    ping_event = sse_event({"type": "ping"}, "ping")
+
     def __init__(self, body: MessagesBody, table: RequestTable) -> None:
         self._requested_model = body.model
         self._max_tokens = body.max_tokens
