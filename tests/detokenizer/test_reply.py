@@ -10,7 +10,9 @@ from tokenbus_detokenizer.token_bytes import TokenBytes
 CALL = '<tool_call>\n{"name": "book", "arguments": {"city": "Bergen"}}\n</tool_call>'
 
 
-@pytest.mark.parametrize(("stop", "finish_reason"), [("</tool_call>", "tool_calls"), ("Bergen", "stop"), ("\n", "stop")])
+@pytest.mark.parametrize(
+    ("stop", "finish_reason"), [("</tool_call>", "tool_calls"), ("Bergen", "stop"), ("\n", "stop")]
+)
 def test_a_call_that_a_stop_string_cuts_off_does_not_count_as_made(stop, finish_reason):
     tokenizer = vocabulary().tokenizer
     start = StartOutput(

@@ -91,7 +91,7 @@ async def test_a_client_that_reads_nothing_is_disconnected():
 @in_event_loop
 async def test_a_silent_stream_of_messages_is_pinged_until_it_goes_on(monkeypatch):
     monkeypatch.setattr(response_module, "PING_SECONDS", 0.01)
-    body = {"model": "m", "max_tokens": 5, "stream": True, "messages": [{"role": "user", "content": "Hi"}]}
+    body = {"max_tokens": 5, "stream": True, "messages": [{"role": "user", "content": "Hi"}]}
     async with serve(finishes=False) as frontend, frontend.http.stream("POST", "/v1/messages", json=body) as response:
         names = []
         async for line in response.aiter_lines():
