@@ -24,12 +24,10 @@ namespace {
 void bind_enums(nb::module_& module) {
     nb::enum_<WeightType>(module, "WeightType")
         .value("FP32", WeightType::FP32)
-        .value("FP16", WeightType::FP16)
-        .value("BF16", WeightType::BF16)
+        .value("INT12", WeightType::INT12)
         .value("INT4", WeightType::INT4)
         .value("INT8", WeightType::INT8)
-        .value("FP8", WeightType::FP8)
-        .value("BF16_IN_12_BITS", WeightType::BF16_IN_12_BITS);
+        .value("FP8", WeightType::FP8);
     nb::enum_<KVCacheType>(module, "KVCacheType")
         .value("FP16", KVCacheType::FP16)
         .value("INT8", KVCacheType::INT8)
@@ -60,7 +58,8 @@ void bind_structs(nb::module_& module) {
         field("data", &UnpackedWeight::data),
         field("scales", &UnpackedWeight::scales),
         field("zeros", &UnpackedWeight::zeros),
-        field("out_features", &UnpackedWeight::out_features));
+        field("out_features", &UnpackedWeight::out_features),
+        field("is_bf16", &UnpackedWeight::is_bf16));
     bind_struct(module, "MatrixArgs",
         field("type", &MatrixArgs::type),
         field("weight", &MatrixArgs::weight),
@@ -69,9 +68,7 @@ void bind_structs(nb::module_& module) {
         field("in_features", &MatrixArgs::in_features),
         field("num_columns", &MatrixArgs::num_columns),
         field("group_size", &MatrixArgs::group_size),
-        field("input_perm", &MatrixArgs::input_perm),
-        field("slab_headers", &MatrixArgs::slab_headers),
-        field("outliers", &MatrixArgs::outliers));
+        field("input_perm", &MatrixArgs::input_perm));
     bind_struct(module, "KVCacheArgs",
         field("type", &KVCacheArgs::type),
         field("keys", &KVCacheArgs::keys),
@@ -111,8 +108,6 @@ void bind_structs(nb::module_& module) {
 }
 
 void bind_kernels(nb::class_<Engine>& engine) {
-    bind_kernel(engine, "count_outliers", dispatch::count_outliers,
-        "source", "stack", "matrix_index");
     bind_kernel(engine, "pack_weight", dispatch::pack_weight,
         "source", "stack", "matrix_index");
     bind_kernel(engine, "gather_token_ids", gather_token_ids,
@@ -156,9 +151,8 @@ void bind_kernels(nb::class_<Engine>& engine) {
 DEFINE_MODULE(MODULE_NAME, module) {
     module.attr("PANEL_WIDTH") = PANEL_WIDTH;
     module.attr("BLOCK_N") = BLOCK_N;
-    module.attr("SLAB_K") = Bf16In12Bits::SLAB_K;
     module.def("best_instruction_set", best_instruction_set);
-    module.def("prefers_bf16_in_12_bits", prefers_bf16_in_12_bits);
+    module.def("int12_row_bytes", Int12Weight::row_bytes, nb::arg("in_features"));
     bind_enums(module);
     bind_structs(module);
 

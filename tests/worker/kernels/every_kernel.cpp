@@ -29,7 +29,7 @@ T* zeros(long size) {
     return make_array<T>(size, [] { return T{}; });
 }
 
-// Exact in fp16 and in bf16.
+// Exact in fp16.
 float random_fp32() {
     return int(generator() % 255 - 127) / 64.0f;
 }
@@ -38,10 +38,6 @@ Float16 random_fp16() {
     Float16 lanes[NUM_LANES];
     convert_to(lanes, broadcast(random_fp32()));
     return lanes[0];
-}
-
-BFloat16 random_bf16() {
-    return {.bits = uint16_t(std::bit_cast<uint32_t>(random_fp32()) >> 16)};
 }
 
 float* random_floats(long size) {
@@ -101,16 +97,26 @@ void run_matrix_kernels(const char* name, const auto& stack, const UnpackedWeigh
     print(name, embeddings, NUM_TOKENS);
 }
 
-template <class Element>
-void run_dense(const char* name, Element (*random_element)()) {
-    DenseWeight<Element> stack{
-        .panels = zeros<Element>(NUM_MATRICES * OUT_FEATURES * IN_FEATURES),
+void run_fp32() {
+    Fp32Weight stack{
+        .panels = zeros<float>(NUM_MATRICES * OUT_FEATURES * IN_FEATURES),
         .bias = random_floats(OUT_FEATURES),
         .out_features = OUT_FEATURES,
         .in_features = IN_FEATURES,
     };
-    Element* weights = make_array<Element>(OUT_FEATURES * IN_FEATURES, random_element);
-    run_matrix_kernels(name, stack, {.data = weights, .out_features = OUT_FEATURES});
+    float* weights = random_floats(OUT_FEATURES * IN_FEATURES);
+    run_matrix_kernels("linear-fp32", stack, {.data = weights, .out_features = OUT_FEATURES});
+}
+
+void run_int12() {
+    Int12Weight stack{
+        .data = zeros<char>(NUM_MATRICES * OUT_FEATURES * Int12Weight::row_bytes(IN_FEATURES)),
+        .bias = random_floats(OUT_FEATURES),
+        .out_features = OUT_FEATURES,
+        .in_features = IN_FEATURES,
+    };
+    Float16* weights = make_array<Float16>(OUT_FEATURES * IN_FEATURES, random_fp16);
+    run_matrix_kernels("linear-int12", stack, {.data = weights, .out_features = OUT_FEATURES});
 }
 
 template <class Format>
@@ -269,9 +275,8 @@ void run_sample() {
 }
 
 int main() {
-    run_dense("linear-fp32", random_fp32);
-    run_dense("linear-fp16", random_fp16);
-    run_dense("linear-bf16", random_bf16);
+    run_fp32();
+    run_int12();
     run_quantized<IntFormat<4>>("linear-int4", 0xf);
     run_quantized<IntFormat<8>>("linear-int8", 0xff);
     run_quantized<Fp8Format>("linear-fp8", 0xf7);  // the mask leaves out the NaNs

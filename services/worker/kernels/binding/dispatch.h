@@ -5,7 +5,7 @@
 #include "attention/rope.h"
 #include "linear/linear.h"
 
-enum class WeightType { FP32, FP16, BF16, INT4, INT8, FP8, BF16_IN_12_BITS };
+enum class WeightType { FP32, INT12, INT4, INT8, FP8 };
 
 // A packed matrix, or a stack of them. The struct of each format in linear/ says what its fields hold.
 struct MatrixArgs {
@@ -20,41 +20,24 @@ struct MatrixArgs {
     long group_size;
     const int32_t* input_perm;
 
-    // For BF16_IN_12_BITS.
-    Bf16In12Bits::SlabHeader* slab_headers;
-    Bf16In12Bits::Outlier* outliers;
-
-    template <class Element>
-    DenseWeight<Element> as_dense() const {
-        return {reinterpret_cast<Element*>(weight), bias, out_features, in_features};
-    }
-
     template <class Format>
     QuantizedWeight<Format> as_quantized() const {
         return {weight, bias, out_features, in_features, num_columns, group_size, input_perm};
-    }
-
-    Bf16In12Bits as_bf16_in_12_bits() const {
-        return {weight, bias, out_features, in_features, slab_headers, outliers};
     }
 
     // Calls `body` with the struct of this matrix's format.
     void visit(const auto& body) const {
         switch (type) {
             case WeightType::FP32:
-                return body(as_dense<float>());
-            case WeightType::FP16:
-                return body(as_dense<Float16>());
-            case WeightType::BF16:
-                return body(as_dense<BFloat16>());
+                return body(Fp32Weight{reinterpret_cast<float*>(weight), bias, out_features, in_features});
+            case WeightType::INT12:
+                return body(Int12Weight{weight, bias, out_features, in_features});
             case WeightType::INT4:
                 return body(as_quantized<IntFormat<4>>());
             case WeightType::INT8:
                 return body(as_quantized<IntFormat<8>>());
             case WeightType::FP8:
                 return body(as_quantized<Fp8Format>());
-            case WeightType::BF16_IN_12_BITS:
-                return body(as_bf16_in_12_bits());
         }
     }
 };
@@ -90,10 +73,6 @@ struct KVCacheArgs {
 };
 
 namespace dispatch {
-
-inline void count_outliers(ThreadPool& pool, UnpackedWeight source, MatrixArgs stack, long matrix_index) {
-    ::count_outliers(pool, source, stack.as_bf16_in_12_bits().select(matrix_index));
-}
 
 inline void pack_weight(ThreadPool& pool, UnpackedWeight source, MatrixArgs stack, long matrix_index) {
     stack.visit([&](auto typed) { ::pack_weight(pool, source, typed.select(matrix_index)); });

@@ -7,6 +7,7 @@ constexpr int NUM_LANES = 8;
 constexpr int MAX_TILE_ROWS = 6;
 constexpr int FULL_TILE_PANELS = 1;
 constexpr int MAX_INT_TILE_ROWS = 5;
+constexpr int MAX_PACKED_TILE_ROWS = 4;
 
 #include "isa/vector_types.h"
 
@@ -18,6 +19,10 @@ INLINE VecF32 fma(VecF32 a, VecF32 b, VecF32 c) {
 INLINE void dot_accumulate(VecI32& sums, VecI16 a, VecI16 b) {
     VecI32 products;
     asm("vpmaddwd %2, %3, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
+}
+
+constexpr long index_in_dot_vector(long lane, long k) {
+    return 2 * lane + k;
 }
 
 INLINE VecI32 load_i8_as_i32(const void* bytes) {

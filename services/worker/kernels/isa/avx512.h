@@ -7,6 +7,7 @@ constexpr int NUM_LANES = 16;
 constexpr int MAX_TILE_ROWS = 6;
 constexpr int FULL_TILE_PANELS = 4;
 constexpr int MAX_INT_TILE_ROWS = 4;
+constexpr int MAX_PACKED_TILE_ROWS = 6;
 
 #include "isa/vector_types.h"
 
@@ -17,6 +18,10 @@ INLINE VecF32 fma(VecF32 a, VecF32 b, VecF32 c) {
 // Assembly in place of the intrinsic keeps the sums in their register.
 INLINE void dot_accumulate(VecI32& sums, VecI16 a, VecI16 b) {
     asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+}
+
+constexpr long index_in_dot_vector(long lane, long k) {
+    return 2 * lane + k;
 }
 
 INLINE VecI32 load_i8_as_i32(const void* bytes) {

@@ -7,6 +7,7 @@ constexpr int NUM_LANES = 4;
 constexpr int MAX_TILE_ROWS = 6;
 constexpr int FULL_TILE_PANELS = 1;
 constexpr int MAX_INT_TILE_ROWS = 5;
+constexpr int MAX_PACKED_TILE_ROWS = 5;
 
 #include "isa/vector_types.h"
 
@@ -15,9 +16,12 @@ INLINE VecF32 fma(VecF32 a, VecF32 b, VecF32 c) {
 }
 
 INLINE void dot_accumulate(VecI32& sums, VecI16 a, VecI16 b) {
-    int32x4_t low_products = vmull_s16(vget_low_s16(a), vget_low_s16(b));
-    int32x4_t high_products = vmull_high_s16(a, b);
-    sums += vpaddq_s32(low_products, high_products);
+    sums = vmlal_laneq_s16(sums, vget_low_s16(b), a, 0);
+    sums = vmlal_high_laneq_s16(sums, b, a, 1);
+}
+
+constexpr long index_in_dot_vector(long lane, long k) {
+    return k * NUM_LANES + lane;
 }
 
 INLINE HalfVecU16 load_i8_as_i16(const void* bytes) {

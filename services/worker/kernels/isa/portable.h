@@ -5,6 +5,7 @@ constexpr int NUM_LANES = 4;
 constexpr int MAX_TILE_ROWS = 2;
 constexpr int FULL_TILE_PANELS = 1;
 constexpr int MAX_INT_TILE_ROWS = 2;
+constexpr int MAX_PACKED_TILE_ROWS = 2;
 
 #include "isa/vector_types.h"
 
@@ -15,9 +16,17 @@ INLINE VecF32 fma(VecF32 a, VecF32 b, VecF32 c) {
 }
 
 INLINE void dot_accumulate(VecI32& sums, VecI16 a, VecI16 b) {
+#ifdef __SSE2__  // Every x86-64 CPU has this instruction, but no multiplication of 32-bit lanes.
+    sums += (VecI32)__builtin_ia32_pmaddwd128(a, b);
+#else
     VecI32 even_products = ((VecI32)a << 16 >> 16) * ((VecI32)b << 16 >> 16);
     VecI32 odd_products = ((VecI32)a >> 16) * ((VecI32)b >> 16);
     sums += even_products + odd_products;
+#endif
+}
+
+constexpr long index_in_dot_vector(long lane, long k) {
+    return 2 * lane + k;
 }
 
 INLINE VecI32 load_i8_as_i32(const void* bytes) {

@@ -1,8 +1,8 @@
 // Linear layers over any format of packed matrix, and the embedding lookup that reads the same packing.
 #pragma once
 
-#include "linear/bf16_in_12_bits.h"
-#include "linear/dense.h"
+#include "linear/fp32.h"
+#include "linear/int12_matmul.h"
 #include "linear/quantized_matmul.h"
 
 // Cuts `num_rows` rows into blocks of nearly equal height, in whole tiles.

@@ -23,6 +23,7 @@ struct UnpackedWeight {
     const void* scales;  // [out_features][num_groups], or null
     const void* zeros;   // [out_features][num_groups], or null
     long out_features;   // without padding
+    bool is_bf16;        // whether 16-bit floats are bf16, and not fp16
 };
 
 // Neighbouring rows of x that go through one matrix of a stack.

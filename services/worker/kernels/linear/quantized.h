@@ -21,10 +21,11 @@ struct IntFormat {
         Float16 zeros[PANEL_WIDTH];
     };
 
-    // A group's 16-bit words are [k / (2 * CODES_PER_WORD)][output][k % 2]. One shift and one mask of a vector of words
-    // then give each output's codes for two neighbouring inputs, as `dot_accumulate` takes them.
+    // A group's 16-bit words are [k / (2 * CODES_PER_WORD)][VECS_PER_PANEL] vectors. One shift and one mask of a
+    // vector give each output's codes for two neighbouring inputs, as `dot_accumulate` takes them.
     static long word_index(long k, long n_in_panel) {
-        return (k / (2 * CODES_PER_WORD) * PANEL_WIDTH + n_in_panel) * 2 + k % 2;
+        long vec = k / (2 * CODES_PER_WORD) * VECS_PER_PANEL + n_in_panel / NUM_LANES;
+        return vec * 2 * NUM_LANES + index_in_dot_vector(n_in_panel % NUM_LANES, k % 2);
     }
 
     static long shift_in_word(long k) { return k / 2 % CODES_PER_WORD * BITS; }

@@ -1,4 +1,4 @@
-// What the CPU that runs this process can do, and what is faster on it.
+// What the CPU that runs this process can do.
 #pragma once
 
 // The name of the fastest build that this CPU runs.
@@ -13,15 +13,5 @@ inline const char* best_instruction_set() {
     return "neon";
 #else
     return "portable";
-#endif
-}
-
-// Bf16In12Bits is used only where it was measured to be faster: with AVX-512 on Zen 5, which is the first of AMD's
-// cores with VP2INTERSECT. On Zen 4, one sequence decoded a fifth slower with it than on AVX2 with plain bf16.
-inline bool prefers_bf16_in_12_bits() {
-#if defined(__AVX512F__)
-    return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512vp2intersect");
-#else
-    return false;
 #endif
 }

@@ -13,10 +13,6 @@ struct Float16 {
     uint16_t bits;
 };
 
-struct BFloat16 {
-    uint16_t bits;
-};
-
 // The e4m3 format.
 struct Float8 {
     uint8_t bits;
@@ -29,27 +25,7 @@ constexpr float FP8_MAX = 448;
 // decoded value is therefore too small by this factor, and the stored scales are multiplied by it.
 constexpr float FP8_SCALE_CORRECTION = 256;
 
-// Where a column lies in a row of a panel. In bf16, a column and the one half a panel further share a 32-bit word, so
-// that a shift decodes the first and a mask the second.
-template <class Element>
-constexpr long index_in_panel_row(long column) {
-    constexpr bool IS_INTERLEAVED = std::is_same_v<Element, BFloat16> && VECS_PER_PANEL > 1;
-    constexpr long HALF_PANEL = PANEL_WIDTH / 2;
-    return IS_INTERLEAVED ? column % HALF_PANEL * 2 + column / HALF_PANEL : column;
-}
-
 // Each `load_panel_row` decodes one row of a panel to fp32.
-INLINE void load_panel_row(const BFloat16* row, VecF32 (&out)[VECS_PER_PANEL]) {
-    if constexpr (VECS_PER_PANEL == 1) {
-        out[0] = (VecF32)(u16_to_u32(load<HalfVecU16>(row)) << 16);
-    }
-    for (int v = 0; v < VECS_PER_PANEL / 2; v++) {
-        VecU32 pairs = load<VecU32>(row + 2 * v * NUM_LANES);
-        out[v] = (VecF32)(pairs << 16);
-        out[v + VECS_PER_PANEL / 2] = (VecF32)(pairs & 0xffff0000);
-    }
-}
-
 INLINE void load_panel_row(const float* row, VecF32 (&out)[VECS_PER_PANEL]) {
     for (int v = 0; v < VECS_PER_PANEL; v++) {
         out[v] = load(row + v * NUM_LANES);

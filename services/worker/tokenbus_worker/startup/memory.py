@@ -45,6 +45,8 @@ def estimate_weight_bytes(config: ModelConfig, loader: WeightLoader) -> int:
         bytes_per_weight = loader.backend.dtype.itemsize
     elif quant_type:
         bytes_per_weight = MIN_BYTES_PER_QUANTIZED_WEIGHT[quant_type]
+    elif loader.backend.name.startswith("cpu/") and loader.checkpoint.dtype.itemsize == 2:  # packed in 12 bits
+        bytes_per_weight = 12 / 8
     else:
         bytes_per_weight = loader.checkpoint.dtype.itemsize
     num_weights = loader.checkpoint.num_weights() or config.num_weights()

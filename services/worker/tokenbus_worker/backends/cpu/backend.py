@@ -1,5 +1,6 @@
-"""The Backend over the C++ kernels: weights keep their values, activations are fp32, and the KV cache is fp16 or 8-bit.
+"""The Backend over the C++ kernels. Activations are fp32, and the KV cache is fp16 or 8-bit.
 
+bf16 and fp16 weights are rounded to 12-bit integers, and fp32 weights keep their values.
 A row gives the same bits alone and in any batch, with any number of threads.
 """
 

@@ -1,6 +1,6 @@
 """Packing weights into the layouts of kernels/linear/."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -14,13 +14,9 @@ from tokenbus_worker.backends.cpu.memory import WeightArena, round_up
 from tokenbus_worker.backends.interface import Matrix, QuantParams
 from tokenbus_worker.weights.quantization.weight import QuantizedWeight, Weight
 
-# The values of these two are members of the kernels' WeightType.
-DENSE_TYPES = {torch.float32: "FP32", torch.float16: "FP16", torch.bfloat16: "BF16"}
-QUANTIZED_TYPES = {"int4": "INT4", "int8": "INT8", "fp8": "FP8"}
+QUANTIZED_TYPES = {"int4": "INT4", "int8": "INT8", "fp8": "FP8"}  # members of the kernels' WeightType
 CODE_BITS = {"int4": 4, "int8": 8, "fp8": 8}
 GROUP_HEADER_BYTES = 4  # for each group and output: an fp16 scale and zero, or an fp32 scale
-# Of a matrix's weights, for it to be kept in 12 bits. SmolLM2 has 0.00006, and a sparse matrix is better left in bf16.
-MAX_OUTLIER_FRACTION = 0.01
 
 
 @dataclass(frozen=True)
@@ -37,8 +33,6 @@ class Storage:
     weight_type: str  # a member of the kernels' WeightType
     weight: Tensor
     quant: QuantParams | None = None
-    slab_headers: Tensor | None = None  # these two are Bf16In12Bits' fields of the same names
-    outliers: Tensor | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +46,6 @@ class WeightPacker:
     def __init__(self, kernels: ModuleType, engine: Any) -> None:
         self._kernels = kernels
         self._engine = engine
-        self._prefers_12_bits = kernels.prefers_bf16_in_12_bits()
         self._arena = WeightArena()
 
     def pack(self, weights: Sequence[Weight], bias: Tensor | None) -> CpuMatrix:
@@ -64,7 +57,8 @@ class WeightPacker:
             bias = F.pad(bias.float(), (0, padded_out_features - out_features))
         storage = self._allocate(weights, shape)
         args = self._matrix_args(shape, storage, bias)
-        self._run_on_weights(self._engine.pack_weight, weights, args)
+        for matrix_index, weight in enumerate(weights):
+            self._pack_matrix(weight, args, matrix_index)
         return CpuMatrix(
             weight=storage.weight,
             bias=bias,
@@ -80,11 +74,10 @@ class WeightPacker:
         first = weights[0]
         if isinstance(first, QuantizedWeight):
             return self._allocate_quantized([w for w in weights if isinstance(w, QuantizedWeight)], shape)
-        if self._prefers_12_bits and first.dtype == torch.bfloat16:
-            storage = self._allocate_in_12_bits(weights, shape)
-            if storage is not None:
-                return storage
-        return Storage(DENSE_TYPES[first.dtype], self._allocate_rows(shape, shape.in_features, first.dtype))
+        if first.dtype == torch.float32:
+            return Storage("FP32", self._allocate_rows(shape, shape.in_features, torch.float32))
+        row_bytes = self._kernels.int12_row_bytes(shape.in_features)
+        return Storage("INT12", self._allocate_rows(shape, row_bytes, torch.uint8))
 
     def _allocate_quantized(self, weights: Sequence[QuantizedWeight], shape: StackShape) -> Storage:
         first = weights[0]
@@ -93,31 +86,6 @@ class WeightPacker:
         row_bytes = num_columns * CODE_BITS[first.quant_type] // 8 + num_groups * GROUP_HEADER_BYTES
         quant = QuantParams(first.quant_type, first.group_size, num_columns, _stack_input_perms(weights))
         return Storage(QUANTIZED_TYPES[first.quant_type], self._allocate_rows(shape, row_bytes, torch.uint8), quant)
-
-    def _allocate_in_12_bits(self, weights: Sequence[Weight], shape: StackShape) -> Storage | None:
-        """Memory with its slab headers filled, or None if 12 bits would save nothing or leave too many outliers."""
-        padded_in_features = round_up(shape.in_features, self._kernels.SLAB_K)
-        row_bytes = padded_in_features * 12 // 8
-        if row_bytes >= shape.in_features * torch.bfloat16.itemsize:
-            return None
-
-        num_rows = shape.num_matrices * shape.padded_out_features
-        num_slabs = (num_rows // self._kernels.PANEL_WIDTH) * (padded_in_features // self._kernels.SLAB_K)
-        slab_headers = torch.zeros(num_slabs + 1, 2, dtype=torch.int32)  # [slab, first_outlier | base]
-        headers_only = Storage("BF16_IN_12_BITS", weight=torch.empty(0), slab_headers=slab_headers)
-        self._run_on_weights(self._engine.count_outliers, weights, self._matrix_args(shape, headers_only, bias=None))
-        outlier_counts = slab_headers[:, 0]
-        num_outliers = int(outlier_counts.sum())
-        if num_outliers > MAX_OUTLIER_FRACTION * num_rows * shape.in_features:
-            return None
-
-        slab_headers[:, 0] = outlier_counts.cumsum(0)
-        return Storage(
-            "BF16_IN_12_BITS",
-            weight=self._allocate_rows(shape, row_bytes, torch.uint8),
-            slab_headers=slab_headers,
-            outliers=torch.empty(num_outliers, dtype=torch.int32),
-        )
 
     def _allocate_rows(self, shape: StackShape, row_size: int, dtype: torch.dtype) -> Tensor:
         """`row_size` elements for each output. The kernels order them in their own way."""
@@ -134,30 +102,27 @@ class WeightPacker:
             num_columns=quant.num_columns if quant else 0,
             group_size=quant.group_size if quant else 0,
             input_perm=address(quant.input_perm) if quant else NULL,
-            slab_headers=address(storage.slab_headers),
-            outliers=address(storage.outliers),
         )
 
-    def _run_on_weights(self, kernel: Callable[..., None], weights: Sequence[Weight], stack_args: Struct) -> None:
-        """Calls `pack_weight` or `count_outliers` for each matrix of a stack."""
-        for matrix_index, weight in enumerate(weights):
-            # These locals keep the contiguous copies alive while the kernel reads them.
-            scales = None
-            zeros = None
-            if isinstance(weight, QuantizedWeight):
-                data = weight.qweight.contiguous()
-                scales = weight.scales.contiguous()
-                if weight.zeros is not None:
-                    zeros = weight.zeros.contiguous()
-            else:
-                data = weight.contiguous()
-            source = self._kernels.UnpackedWeight(
-                data=data.data_ptr(),
-                scales=address(scales),
-                zeros=address(zeros),
-                out_features=len(data),
-            )
-            kernel(source=source, stack=stack_args, matrix_index=matrix_index)
+    def _pack_matrix(self, weight: Weight, stack_args: Struct, matrix_index: int) -> None:
+        # These locals keep the contiguous copies alive while the kernel reads them.
+        scales = None
+        zeros = None
+        if isinstance(weight, QuantizedWeight):
+            data = weight.qweight.contiguous()
+            scales = weight.scales.contiguous()
+            if weight.zeros is not None:
+                zeros = weight.zeros.contiguous()
+        else:
+            data = weight.contiguous()
+        source = self._kernels.UnpackedWeight(
+            data=data.data_ptr(),
+            scales=address(scales),
+            zeros=address(zeros),
+            out_features=len(data),
+            is_bf16=data.dtype == torch.bfloat16,
+        )
+        self._engine.pack_weight(source=source, stack=stack_args, matrix_index=matrix_index)
 
 
 def _stack_input_perms(weights: Sequence[QuantizedWeight]) -> Tensor | None:

@@ -1,77 +1,65 @@
-// Weight matrices in fp32, fp16 or bf16, packed in panels.
+// Weight matrices in fp32, packed in panels.
 #pragma once
 
 #include "linear/matrix.h"
 
-template <class Element>
-struct DenseWeight {
-    Element* panels;  // [out_features / PANEL_WIDTH][in_features][PANEL_WIDTH]
+struct Fp32Weight {
+    float* panels;  // [out_features / PANEL_WIDTH][in_features][PANEL_WIDTH]
     float* bias;      // [out_features], or null
     long out_features;
     long in_features;
 
     // Row `k` of the panel whose first output is `n`.
-    Element* panel_row(long n, long k) const { return panels + n * in_features + k * PANEL_WIDTH; }
+    float* panel_row(long n, long k) const { return panels + n * in_features + k * PANEL_WIDTH; }
 
-    DenseWeight select(long matrix_index) const {
+    Fp32Weight select(long matrix_index) const {
         return {panel_row(matrix_index * out_features, 0), bias, out_features, in_features};
     }
 };
 
-// Transposes row-major weights [size_n][size_k] into `size_k` rows of a panel. Outputs past the panel are left out.
-template <class Element>
-void transpose_to_panel(const Element* from, long stride, long size_n, long size_k, Element* panel) {
-    for (long n = 0; n < std::min<long>(PANEL_WIDTH, size_n); n++) {
-        for (long k = 0; k < size_k; k++) {
-            panel[k * PANEL_WIDTH + index_in_panel_row<Element>(n)] = from[n * stride + k];
-        }
-    }
-}
-
 // The matrix's memory must be zeroed.
-template <class Element>
-void pack_weight(ThreadPool& pool, const UnpackedWeight& source, const DenseWeight<Element>& matrix) {
+inline void pack_weight(ThreadPool& pool, const UnpackedWeight& source, const Fp32Weight& matrix) {
     pool.parallel_for(ceil_div(source.out_features, PANEL_WIDTH), [&](long panel) {
-        long n = panel * PANEL_WIDTH;
-        long in_features = matrix.in_features;
-        auto from = static_cast<const Element*>(source.data) + n * in_features;
-        transpose_to_panel(from, in_features, source.out_features - n, in_features, matrix.panel_row(n, 0));
+        long first_n = panel * PANEL_WIDTH;
+        for (long n = first_n; n < std::min(source.out_features, first_n + PANEL_WIDTH); n++) {
+            auto row = static_cast<const float*>(source.data) + n * matrix.in_features;
+            for (long k = 0; k < matrix.in_features; k++) {
+                matrix.panel_row(first_n, k)[n - first_n] = row[k];
+            }
+        }
     });
 }
 
-template <class Element>
-void read_weight_row(const DenseWeight<Element>& matrix, long n, float* out) {
+inline void read_weight_row(const Fp32Weight& matrix, long n, float* out) {
     long n_in_panel = n % PANEL_WIDTH;
     for (long k = 0; k < matrix.in_features; k++) {
-        out[k] = load_panel_element(matrix.panel_row(n - n_in_panel, k), n_in_panel);
+        out[k] = matrix.panel_row(n - n_in_panel, k)[n_in_panel];
     }
 }
 
-template <class Element>
-Rows prepare_inputs(ThreadPool&, Rows x, const std::vector<RowBlock>&, const DenseWeight<Element>&) {
+inline Rows prepare_inputs(ThreadPool&, Rows x, const std::vector<RowBlock>&, const Fp32Weight&) {
     return x;
 }
 
 // Sums over `size_k` inputs from `first_k` on, starting from the bias or, past the first input, from the sums in `out`.
-template <int NUM_ROWS, int NUM_PANELS, class Element>
-NOINLINE void multiply_tile(Rows x, const DenseWeight<Element>& matrix, Rows out, long n, long first_k, long size_k,
+template <int NUM_ROWS, int NUM_PANELS>
+NOINLINE void multiply_tile(Rows x, const Fp32Weight& matrix, Rows out, long n, long first_k, long size_k,
                             Prefetch prefetch) {
     Tile<NUM_ROWS, NUM_PANELS> tile;
     tile.load_from(first_k != 0 ? out.starting_at(0, n) : bias_or_zeros(matrix.bias, n));
     tile.accumulate(x.starting_at(0, first_k), size_k, [&](long panel) {
         long offset = panel * PANEL_WIDTH * matrix.in_features;
-        auto prefetch_address = static_cast<const Element*>(prefetch.address) + offset;
-        return PanelInput<Element>{matrix.panel_row(n, first_k) + offset, {prefetch_address, prefetch.stride}};
+        auto prefetch_address = static_cast<const float*>(prefetch.address) + offset;
+        return PanelInput<float>{matrix.panel_row(n, first_k) + offset, {prefetch_address, prefetch.stride}};
     });
     tile.store_to(out.starting_at(0, n));
 }
 
 // Few rows, as in decode, are bound by memory. The weights are read once, several panels at a time where the registers
 // allow. Each panel prefetches further along itself, and near its end the start of its successor in the next tile.
-template <class Element>
-void multiply_few_rows(Rows x, long num_rows, const DenseWeight<Element>& matrix, Rows out, long first_n) {
+inline void multiply_few_rows(Rows x, long num_rows, const Fp32Weight& matrix, Rows out, long first_n) {
     constexpr long NUM_PREFETCHED_ROWS = 128;  // over all of a tile's panels; half as many cost up to a fifth in speed
-    constexpr long PANEL_ROW_BYTES = PANEL_WIDTH * sizeof(Element);
+    constexpr long PANEL_ROW_BYTES = PANEL_WIDTH * sizeof(float);
     dispatch_tile_rows(num_rows, [&](auto tile_rows) {
         constexpr int NUM_PANELS = num_tile_panels(tile_rows);
         constexpr int TILE_N = NUM_PANELS * PANEL_WIDTH;
@@ -88,10 +76,9 @@ void multiply_few_rows(Rows x, long num_rows, const DenseWeight<Element>& matrix
 
 // Many rows, as in prefill, are bound by arithmetic. `block_k` rows of a tile's panels stay in L1 while all the tiles
 // pass, and each tile prefetches its share of the weights that come next.
-template <class Element>
-void multiply_many_rows(Rows x, long num_rows, const DenseWeight<Element>& matrix, Rows out, long first_n) {
+inline void multiply_many_rows(Rows x, long num_rows, const Fp32Weight& matrix, Rows out, long first_n) {
     constexpr long L1_BUDGET_BYTES = 20 << 10;
-    constexpr long PANEL_ROW_BYTES = PANEL_WIDTH * sizeof(Element);
+    constexpr long PANEL_ROW_BYTES = PANEL_WIDTH * sizeof(float);
     constexpr long TILE_N = FULL_TILE_PANELS * PANEL_WIDTH;
     long num_k_blocks = ceil_div(matrix.in_features * PANEL_ROW_BYTES * FULL_TILE_PANELS, L1_BUDGET_BYTES);
     long block_k = ceil_div(matrix.in_features, num_k_blocks);
@@ -100,7 +87,7 @@ void multiply_many_rows(Rows x, long num_rows, const DenseWeight<Element>& matri
     for (long k = 0; k < matrix.in_features; k += block_k) {
         long size_k = std::min(block_k, matrix.in_features - k);
         for (long n = first_n; n < end_n; n += TILE_N) {
-            const Element* next_weights;
+            const float* next_weights;
             if (n + TILE_N < end_n) {
                 next_weights = matrix.panel_row(n + TILE_N, k);
             } else if (k + size_k < matrix.in_features) {
@@ -119,8 +106,7 @@ void multiply_many_rows(Rows x, long num_rows, const DenseWeight<Element>& matri
     }
 }
 
-template <class Element>
-void multiply_block(Rows x, long num_rows, const DenseWeight<Element>& matrix, Rows out, long first_n) {
-    auto multiply = num_rows <= MAX_TILE_ROWS ? multiply_few_rows<Element> : multiply_many_rows<Element>;
+inline void multiply_block(Rows x, long num_rows, const Fp32Weight& matrix, Rows out, long first_n) {
+    auto multiply = num_rows <= MAX_TILE_ROWS ? multiply_few_rows : multiply_many_rows;
     multiply(x, num_rows, matrix, out, first_n);
 }
