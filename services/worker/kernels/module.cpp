@@ -25,9 +25,26 @@ void bind_enums(nb::module_& module) {
     nb::enum_<WeightType>(module, "WeightType")
         .value("FP32", WeightType::FP32)
         .value("INT12", WeightType::INT12)
-        .value("INT4", WeightType::INT4)
-        .value("INT8", WeightType::INT8)
+        .value("QUANTIZED", WeightType::QUANTIZED)
         .value("FP8", WeightType::FP8);
+    nb::enum_<CodeType>(module, "CodeType")
+        .value("INT2", CodeType::INT2)
+        .value("INT3", CodeType::INT3)
+        .value("INT4", CodeType::INT4)
+        .value("INT5", CodeType::INT5)
+        .value("INT6", CodeType::INT6)
+        .value("INT8", CodeType::INT8)
+        .value("NARROW_CODEBOOK", CodeType::NARROW_CODEBOOK)
+        .value("WIDE_CODEBOOK", CodeType::WIDE_CODEBOOK);
+    nb::enum_<ScaleType>(module, "ScaleType")
+        .value("FP16", ScaleType::FP16)
+        .value("FP32", ScaleType::FP32)
+        .value("E8M0", ScaleType::E8M0)
+        .value("INT8", ScaleType::INT8);
+    nb::enum_<OffsetType>(module, "OffsetType")
+        .value("NONE", OffsetType::NONE)
+        .value("ZERO", OffsetType::ZERO)
+        .value("MIN", OffsetType::MIN);
     nb::enum_<KVCacheType>(module, "KVCacheType")
         .value("FP16", KVCacheType::FP16)
         .value("INT8", KVCacheType::INT8)
@@ -57,9 +74,20 @@ void bind_structs(nb::module_& module) {
     bind_struct(module, "UnpackedWeight",
         field("data", &UnpackedWeight::data),
         field("scales", &UnpackedWeight::scales),
-        field("zeros", &UnpackedWeight::zeros),
+        field("offsets", &UnpackedWeight::offsets),
+        field("super_scales", &UnpackedWeight::super_scales),
+        field("super_mins", &UnpackedWeight::super_mins),
         field("out_features", &UnpackedWeight::out_features),
         field("is_bf16", &UnpackedWeight::is_bf16));
+    bind_struct(module, "QuantizedFormat",
+        field("code_type", &QuantizedFormat::code_type),
+        field("scale_type", &QuantizedFormat::scale_type),
+        field("offset_type", &QuantizedFormat::offset_type),
+        field("group_size", &QuantizedFormat::group_size),
+        field("codebook", &QuantizedFormat::codebook),
+        field("value_zero", &QuantizedFormat::value_zero),
+        field("value_unit", &QuantizedFormat::value_unit),
+        field("has_precise_inputs", &QuantizedFormat::has_precise_inputs));
     bind_struct(module, "MatrixArgs",
         field("type", &MatrixArgs::type),
         field("weight", &MatrixArgs::weight),
@@ -67,8 +95,8 @@ void bind_structs(nb::module_& module) {
         field("out_features", &MatrixArgs::out_features),
         field("in_features", &MatrixArgs::in_features),
         field("num_columns", &MatrixArgs::num_columns),
-        field("group_size", &MatrixArgs::group_size),
-        field("input_perm", &MatrixArgs::input_perm));
+        field("input_perm", &MatrixArgs::input_perm),
+        field("format", &MatrixArgs::format));
     bind_struct(module, "KVCacheArgs",
         field("type", &KVCacheArgs::type),
         field("keys", &KVCacheArgs::keys),
@@ -152,9 +180,9 @@ DEFINE_MODULE(MODULE_NAME, module) {
     module.attr("PANEL_WIDTH") = PANEL_WIDTH;
     module.attr("BLOCK_N") = BLOCK_N;
     module.def("best_instruction_set", best_instruction_set);
-    module.def("int12_row_bytes", Int12Weight::row_bytes, nb::arg("in_features"));
     bind_enums(module);
     bind_structs(module);
+    module.def("row_bytes", dispatch::row_bytes, nb::arg("matrix"));
 
     nb::class_<Graph>(module, "Graph").def(nb::init<>());
     nb::class_<Engine> engine(module, "Engine");

@@ -110,7 +110,7 @@ void run_fp32() {
 
 void run_int12() {
     Int12Weight stack{
-        .data = zeros<char>(NUM_MATRICES * OUT_FEATURES * Int12Weight::row_bytes(IN_FEATURES)),
+        .data = zeros<char>(NUM_MATRICES * OUT_FEATURES * IN_FEATURES * 2),
         .bias = random_floats(OUT_FEATURES),
         .out_features = OUT_FEATURES,
         .in_features = IN_FEATURES,
@@ -119,30 +119,37 @@ void run_int12() {
     run_matrix_kernels("linear-int12", stack, {.data = weights, .out_features = OUT_FEATURES});
 }
 
-template <class Format>
-void run_quantized(const char* name, uint8_t code_mask) {
-    constexpr long GROUP_SIZE = 32;
-    constexpr long NUM_COLUMNS = round_up(IN_FEATURES, GROUP_SIZE);
-    constexpr long NUM_CODES = OUT_FEATURES * NUM_COLUMNS;
-    constexpr long NUM_SCALES = NUM_CODES / GROUP_SIZE;
-    QuantizedWeight<Format> stack{
-        .out_features = OUT_FEATURES,
-        .in_features = IN_FEATURES,
-        .num_columns = NUM_COLUMNS,
+constexpr long GROUP_SIZE = 32;
+constexpr Columns COLUMNS{.count = round_up(IN_FEATURES, GROUP_SIZE), .in_features = IN_FEATURES};
+constexpr long NUM_CODES = OUT_FEATURES * COLUMNS.count;
+
+uint8_t* random_codes(uint8_t mask) {
+    return make_array<uint8_t>(NUM_CODES, [&] { return generator() & mask; });
+}
+
+void run_quantized(const char* name, CodeType code_type, int code_bits) {
+    QuantizedFormat format{
+        .code_type = code_type,
+        .scale_type = ScaleType::FP16,
+        .offset_type = OffsetType::ZERO,
         .group_size = GROUP_SIZE,
+        .codebook = random_codes(code_type == CodeType::WIDE_CODEBOOK ? 0xff : 0x1f),
+        .value_unit = 1,
     };
-    stack.data = zeros<char>(NUM_MATRICES * NUM_SCALES / PANEL_WIDTH * stack.group_bytes());
-    UnpackedWeight source{
-        .data = make_array<uint8_t>(NUM_CODES, [&] { return generator() & code_mask; }),
-        .out_features = OUT_FEATURES,
-    };
-    if constexpr (IS_INT_FORMAT<Format>) {
-        source.scales = make_array<Float16>(NUM_SCALES, random_fp16);
-        source.zeros = source.scales;
-    } else {
-        source.scales = random_floats(NUM_SCALES);
-    }
-    run_matrix_kernels(name, stack, source);
+    QuantizedWeight stack{nullptr, nullptr, OUT_FEATURES, IN_FEATURES, COLUMNS, format};
+    stack.data = zeros<char>(NUM_MATRICES * OUT_FEATURES * stack.row_bytes());
+    Float16* params = make_array<Float16>(NUM_CODES / GROUP_SIZE, random_fp16);
+    uint8_t* codes = random_codes((1 << code_bits) - 1);
+    run_matrix_kernels(name, stack, {.data = codes, .scales = params, .offsets = params, .out_features = OUT_FEATURES});
+}
+
+void run_fp8() {
+    constexpr uint8_t WITHOUT_NANS = 0xf7;
+    Fp8Weight stack{nullptr, nullptr, OUT_FEATURES, IN_FEATURES, COLUMNS, GROUP_SIZE};
+    stack.data = zeros<char>(NUM_MATRICES * OUT_FEATURES * stack.row_bytes());
+    float* scales = random_floats(NUM_CODES / GROUP_SIZE);
+    UnpackedWeight source{.data = random_codes(WITHOUT_NANS), .scales = scales, .out_features = OUT_FEATURES};
+    run_matrix_kernels("linear-fp8", stack, source);
 }
 
 template <class Element>
@@ -277,9 +284,13 @@ void run_sample() {
 int main() {
     run_fp32();
     run_int12();
-    run_quantized<IntFormat<4>>("linear-int4", 0xf);
-    run_quantized<IntFormat<8>>("linear-int8", 0xff);
-    run_quantized<Fp8Format>("linear-fp8", 0xf7);  // the mask leaves out the NaNs
+    run_quantized("linear-int3", CodeType::INT3, 3);
+    run_quantized("linear-int4", CodeType::INT4, 4);
+    run_quantized("linear-int6", CodeType::INT6, 6);
+    run_quantized("linear-int8", CodeType::INT8, 8);
+    run_quantized("linear-narrow-codebook", CodeType::NARROW_CODEBOOK, 4);
+    run_quantized("linear-wide-codebook", CodeType::WIDE_CODEBOOK, 4);
+    run_fp8();
     run_attention<Float16>("attention-fp16", {.scale = 0.1, .sliding_window = 1000});
     run_attention<int8_t>("attention-int8", {.scale = 0.1, .sliding_window = 70, .softcap = 2});
     run_attention<Float8>("attention-fp8", {.scale = 0.1, .sliding_window = 9});

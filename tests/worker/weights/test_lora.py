@@ -54,7 +54,9 @@ def test_logits_match_peft(tmp_path, family, lora_settings):
 
     adapters = LoraAdapters(adapter_folders)
     for adapter_index, expected in expected_logits.items():
-        actual = our_logits(model_folder, CpuBackend(cpu()), TOKEN_IDS, adapter_index, adapters=adapters)
+        actual = our_logits(
+            model_folder, CpuBackend(cpu(), has_precise_inputs=True), TOKEN_IDS, adapter_index, adapters=adapters
+        )
         assert (actual - expected).abs().max() < 3e-2
     adapters.check_all_used(NO_CHECKPOINT)
 

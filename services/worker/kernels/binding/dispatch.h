@@ -5,7 +5,7 @@
 #include "attention/rope.h"
 #include "linear/linear.h"
 
-enum class WeightType { FP32, INT12, INT4, INT8, FP8 };
+enum class WeightType { FP32, INT12, QUANTIZED, FP8 };
 
 // A packed matrix, or a stack of them. The struct of each format in linear/ says what its fields hold.
 struct MatrixArgs {
@@ -15,29 +15,23 @@ struct MatrixArgs {
     long out_features;  // padded to a multiple of BLOCK_N
     long in_features;
 
-    // For INT4, INT8 and FP8.
+    // For QUANTIZED and FP8. The latter reads only the format's group size.
     long num_columns;
-    long group_size;
     const int32_t* input_perm;
-
-    template <class Format>
-    QuantizedWeight<Format> as_quantized() const {
-        return {weight, bias, out_features, in_features, num_columns, group_size, input_perm};
-    }
+    QuantizedFormat format;
 
     // Calls `body` with the struct of this matrix's format.
     void visit(const auto& body) const {
+        Columns columns{num_columns, in_features, input_perm};
         switch (type) {
             case WeightType::FP32:
                 return body(Fp32Weight{reinterpret_cast<float*>(weight), bias, out_features, in_features});
             case WeightType::INT12:
                 return body(Int12Weight{weight, bias, out_features, in_features});
-            case WeightType::INT4:
-                return body(as_quantized<IntFormat<4>>());
-            case WeightType::INT8:
-                return body(as_quantized<IntFormat<8>>());
+            case WeightType::QUANTIZED:
+                return body(QuantizedWeight{weight, bias, out_features, in_features, columns, format});
             case WeightType::FP8:
-                return body(as_quantized<Fp8Format>());
+                return body(Fp8Weight{weight, bias, out_features, in_features, columns, format.group_size});
         }
     }
 };
@@ -73,6 +67,12 @@ struct KVCacheArgs {
 };
 
 namespace dispatch {
+
+inline long row_bytes(MatrixArgs matrix) {
+    long num_bytes = 0;
+    matrix.visit([&](auto typed) { num_bytes = typed.row_bytes(); });
+    return num_bytes;
+}
 
 inline void pack_weight(ThreadPool& pool, UnpackedWeight source, MatrixArgs stack, long matrix_index) {
     stack.visit([&](auto typed) { ::pack_weight(pool, source, typed.select(matrix_index)); });

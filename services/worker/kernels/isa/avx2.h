@@ -6,8 +6,8 @@
 constexpr int NUM_LANES = 8;
 constexpr int MAX_TILE_ROWS = 6;
 constexpr int FULL_TILE_PANELS = 1;
-constexpr int MAX_INT_TILE_ROWS = 5;
 constexpr int MAX_PACKED_TILE_ROWS = 4;
+constexpr bool HAS_16_BIT_BYTE_DOT = true;
 
 #include "isa/vector_types.h"
 
@@ -23,6 +23,28 @@ INLINE void dot_accumulate(VecI32& sums, VecI16 a, VecI16 b) {
 
 constexpr long index_in_dot_vector(long lane, long k) {
     return 2 * lane + k;
+}
+
+// Sums that fit are kept in 16 bits, which saves one instruction of three.
+template <bool FITS_16_BITS>
+INLINE void byte_dot_accumulate(VecI32& sums, VecI32 inputs, VecU8 values) {
+    VecI32 products;
+    if constexpr (FITS_16_BITS) {
+        asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(values), "x"(inputs));
+    } else {
+        asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+            : "+x"(sums), "=&x"(products)
+            : "x"(values), "x"(inputs), "xm"(_mm256_set1_epi16(1)));
+    }
+}
+
+template <bool FITS_16_BITS>
+INLINE VecI32 byte_dot_total(VecI32 sums) {
+    return FITS_16_BITS ? (VecI32)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)) : sums;
+}
+
+INLINE VecU8 look_up_bytes(VecU8 table, VecU8 indices) {
+    return (VecU8)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
 }
 
 INLINE VecI32 load_i8_as_i32(const void* bytes) {

@@ -6,8 +6,8 @@
 constexpr int NUM_LANES = 16;
 constexpr int MAX_TILE_ROWS = 6;
 constexpr int FULL_TILE_PANELS = 4;
-constexpr int MAX_INT_TILE_ROWS = 4;
 constexpr int MAX_PACKED_TILE_ROWS = 6;
+constexpr bool HAS_16_BIT_BYTE_DOT = false;
 
 #include "isa/vector_types.h"
 
@@ -22,6 +22,20 @@ INLINE void dot_accumulate(VecI32& sums, VecI16 a, VecI16 b) {
 
 constexpr long index_in_dot_vector(long lane, long k) {
     return 2 * lane + k;
+}
+
+template <bool FITS_16_BITS>
+INLINE void byte_dot_accumulate(VecI32& sums, VecI32 inputs, VecU8 values) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(values), "v"(inputs));
+}
+
+template <bool FITS_16_BITS>
+INLINE VecI32 byte_dot_total(VecI32 sums) {
+    return sums;
+}
+
+INLINE VecU8 look_up_bytes(VecU8 table, VecU8 indices) {
+    return (VecU8)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
 }
 
 INLINE VecI32 load_i8_as_i32(const void* bytes) {

@@ -6,8 +6,8 @@
 constexpr int NUM_LANES = 4;
 constexpr int MAX_TILE_ROWS = 6;
 constexpr int FULL_TILE_PANELS = 1;
-constexpr int MAX_INT_TILE_ROWS = 5;
 constexpr int MAX_PACKED_TILE_ROWS = 5;
+constexpr bool HAS_16_BIT_BYTE_DOT = false;
 
 #include "isa/vector_types.h"
 
@@ -22,6 +22,26 @@ INLINE void dot_accumulate(VecI32& sums, VecI16 a, VecI16 b) {
 
 constexpr long index_in_dot_vector(long lane, long k) {
     return k * NUM_LANES + lane;
+}
+
+template <bool FITS_16_BITS>
+INLINE void byte_dot_accumulate(VecI32& sums, VecI32 inputs, VecU8 values) {
+#ifdef __ARM_FEATURE_DOTPROD
+    sums = vdotq_s32(sums, (int8x16_t)values, (int8x16_t)inputs);
+#else
+    int16x8_t low_products = vmull_s8(vget_low_s8((int8x16_t)values), vget_low_s8((int8x16_t)inputs));
+    int16x8_t high_products = vmull_high_s8((int8x16_t)values, (int8x16_t)inputs);
+    sums = vpadalq_s16(sums, vpaddq_s16(low_products, high_products));
+#endif
+}
+
+template <bool FITS_16_BITS>
+INLINE VecI32 byte_dot_total(VecI32 sums) {
+    return sums;
+}
+
+INLINE VecU8 look_up_bytes(VecU8 table, VecU8 indices) {
+    return vqtbl1q_u8(table, indices);
 }
 
 INLINE HalfVecU16 load_i8_as_i16(const void* bytes) {

@@ -4,8 +4,8 @@
 constexpr int NUM_LANES = 4;
 constexpr int MAX_TILE_ROWS = 2;
 constexpr int FULL_TILE_PANELS = 1;
-constexpr int MAX_INT_TILE_ROWS = 2;
 constexpr int MAX_PACKED_TILE_ROWS = 2;
+constexpr bool HAS_16_BIT_BYTE_DOT = false;
 
 #include "isa/vector_types.h"
 
@@ -27,6 +27,24 @@ INLINE void dot_accumulate(VecI32& sums, VecI16 a, VecI16 b) {
 
 constexpr long index_in_dot_vector(long lane, long k) {
     return 2 * lane + k;
+}
+
+template <bool FITS_16_BITS>
+INLINE void byte_dot_accumulate(VecI32& sums, VecI32 inputs, VecU8 values) {
+    dot_accumulate(sums, (VecI16)((VecU16)inputs << 8) >> 8, (VecI16)((VecU16)values & 0xff));
+    dot_accumulate(sums, (VecI16)inputs >> 8, (VecI16)((VecU16)values >> 8));
+}
+
+template <bool FITS_16_BITS>
+INLINE VecI32 byte_dot_total(VecI32 sums) {
+    return sums;
+}
+
+INLINE VecU8 look_up_bytes(VecU8 table, VecU8 indices) {
+    for (size_t i = 0; i < sizeof indices; i++) {
+        indices[i] = table[indices[i]];
+    }
+    return indices;
 }
 
 INLINE VecI32 load_i8_as_i32(const void* bytes) {

@@ -9,6 +9,8 @@ struct Fp32Weight {
     long out_features;
     long in_features;
 
+    long row_bytes() const { return in_features * sizeof(float); }
+
     // Row `k` of the panel whose first output is `n`.
     float* panel_row(long n, long k) const { return panels + n * in_features + k * PANEL_WIDTH; }
 

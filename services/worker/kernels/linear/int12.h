@@ -5,6 +5,7 @@
 #pragma once
 
 #include "linear/matrix.h"
+#include "linear/rounding.h"
 
 struct Int12Weight {
     static constexpr int MAX_CODE = 2047;
@@ -24,11 +25,7 @@ struct Int12Weight {
     long num_groups() const { return ceil_div(in_features, GROUP_SIZE); }
     long group_size(long group) const { return std::min(GROUP_SIZE, num_columns() - group * GROUP_SIZE); }
     long panel_bytes() const { return num_groups() * SCALE_BYTES + num_columns() * COLUMN_BYTES; }
-
-    // The memory that one output takes.
-    static long row_bytes(long in_features) {
-        return Int12Weight{.in_features = in_features}.panel_bytes() / PANEL_WIDTH;
-    }
+    long row_bytes() const { return panel_bytes() / PANEL_WIDTH; }
 
     // One group of the panel that holds output `n`.
     char* group_data(long n, long group) const { return data + n / PANEL_WIDTH * panel_bytes() + group * GROUP_BYTES; }
@@ -78,23 +75,6 @@ struct UnpackedGroup {
     }
 };
 
-// Rounds `size` values, a multiple of NUM_LANES, to integers up to `max_code`. Returns their scale.
-// If a value is not finite, the scale is not either, so that it reaches the products as it would in floats.
-INLINE float round_group(const float* values, long size, int max_code, int16_t* codes) {
-    constexpr float MIN_SCALE = 1e-30f;  // for a group of zeros
-    float scale = std::max(abs_max_or_nan(values, size) / max_code, MIN_SCALE);
-    if (!std::isfinite(scale)) {
-        std::fill_n(codes, size, 0);
-        return scale;
-    }
-    float inverse_scale = 1 / scale;
-    for (long i = 0; i < size; i += NUM_LANES) {
-        HalfVecU16 rounded = __builtin_convertvector(round_to_int(load(values + i) * inverse_scale), HalfVecU16);
-        std::memcpy(codes + i, &rounded, sizeof rounded);
-    }
-    return scale;
-}
-
 // Converts `size` weights of one row to fp32, and fills up the group with zeros.
 inline void widen_group(const uint16_t* weights, long size, bool is_bf16, float* out) {
     uint16_t padded[Int12Weight::GROUP_SIZE];
@@ -123,7 +103,7 @@ inline void pack_weight(ThreadPool& pool, const UnpackedWeight& source, const In
                 float weights[GROUP_SIZE];
                 widen_group(row + first_k, std::min(GROUP_SIZE, matrix.in_features - first_k), source.is_bf16, weights);
                 int16_t codes[GROUP_SIZE];
-                scales[n] = round_group(weights, GROUP_SIZE, Int12Weight::MAX_CODE, codes);
+                scales[n] = round_group(weights, GROUP_SIZE, Int12Weight::MAX_CODE, codes).scale;
                 for (long k = 0; k < GROUP_SIZE; k += 2) {
                     unpacked.code(k, n) = codes[k];
                     unpacked.code(k + 1, n) = codes[k + 1];

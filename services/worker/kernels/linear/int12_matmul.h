@@ -45,7 +45,7 @@ inline Int14Inputs prepare_inputs(ThreadPool& pool, Rows x, const std::vector<Ro
                 values = padded;
             }
             Int14Inputs to = inputs.starting_at(row, group);
-            *to.scales = round_group(values, stack.group_size(group), MAX_INT14_CODE, to.codes);
+            *to.scales = round_group(values, stack.group_size(group), MAX_INT14_CODE, to.codes).scale;
         }
     });
     return inputs;

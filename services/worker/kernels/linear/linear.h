@@ -2,8 +2,9 @@
 #pragma once
 
 #include "linear/fp32.h"
+#include "linear/fp8.h"
 #include "linear/int12_matmul.h"
-#include "linear/quantized_matmul.h"
+#include "linear/quantized/matmul.h"
 
 // Cuts `num_rows` rows into blocks of nearly equal height, in whole tiles.
 inline void append_row_blocks(std::vector<RowBlock>& blocks, long first_row, long num_rows, long matrix_index) {

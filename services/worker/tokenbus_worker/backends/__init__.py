@@ -16,7 +16,7 @@ def open_backend(requested_name: str | None, device: Device, dtype: torch.dtype)
         if name == "cpu":
             from tokenbus_worker.backends.cpu import CpuBackend
 
-            return CpuBackend(device)
+            return CpuBackend(device, has_precise_inputs=dtype == torch.float32)
         if name == "triton":
             from tokenbus_worker.backends.triton import TritonBackend
 

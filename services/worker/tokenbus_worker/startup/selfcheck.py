@@ -29,6 +29,7 @@ SAMPLING_PARAMS = [  # for every prompt: temperature, top_k, top_p, min_p, unifo
 # The relative error that the logits may have. An 8-bit KV cache adds to it, as a value may round to the next code.
 TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 KV_CACHE_TOLERANCE = {"auto": 0, "int8": 1e-2, "fp8": 5e-2}
+ROUNDED_INPUTS_TOLERANCE = 4e-2
 ADVICE = "--disable-custom-kernels serves without them"
 
 
@@ -59,6 +60,8 @@ def check_kernels(config: ModelConfig, loader: WeightLoader) -> float:
 
     error = float((logits - expected_logits).norm() / expected_logits.norm())
     tolerance = TOLERANCE[backend.dtype] + KV_CACHE_TOLERANCE[loader.kv_cache_dtype]
+    if backend.has_8_bit_inputs and (loader.quantize or loader.checkpoint.quant_type):
+        tolerance += ROUNDED_INPUTS_TOLERANCE
     if not error < tolerance:  # written so that NaN fails too
         raise FatalError(f"the {backend.name} kernels differ from `reference` by {error:.2%}; {ADVICE}")
 

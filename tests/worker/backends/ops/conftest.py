@@ -20,7 +20,7 @@ TRITON_PARAMS = [pytest.param(dtype, marks=pytest.mark.gpu, id=f"triton-{dtype}"
 def cpu_harness(instruction_set):
     if instruction_set not in instruction_sets():
         pytest.skip(f"this CPU has no {instruction_set}")
-    return Harness(CpuBackend(cpu_device(num_threads=3), instruction_set), "cpu")
+    return Harness(CpuBackend(cpu_device(num_threads=3), instruction_set, has_precise_inputs=True), "cpu")
 
 
 def triton_harness(dtype):

@@ -1,5 +1,7 @@
 """Inputs for the tests that hold each operation of each backend against `reference`, which runs on the CPU in fp32."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,7 @@ import torch.nn.functional as F
 from tokenbus_common.settings import WorkerSettings
 from tokenbus_worker.backends.batch import Batch, pack_batch
 from tokenbus_worker.devices import open_device
-from tokenbus_worker.weights.quantization.weight import QuantizedWeight
+from tokenbus_worker.weights.quantization.weight import CODE_BITS, SUPER_BLOCK_SIZE, QuantizedWeight
 
 HAS_GPU = torch.cuda.is_available()
 NUM_SLOTS = 4
@@ -64,8 +66,11 @@ def randn(*shape):
     return torch.randn(shape).bfloat16().float()
 
 
-def random_weight(weight_type, out_features, in_features, group_size=None, permuted=False):
-    """`weight_type` is a torch dtype or a QuantType. A permuted weight has a further group, of padding."""
+def random_weight(weight_type, out_features, in_features, group_size=None, permuted=False, params="zeros"):
+    """`weight_type` is a torch dtype or a QuantType. A permuted weight has a further group, of padding.
+
+    `params` is one of PARAMS, and says how the groups' parameters are stored.
+    """
     if isinstance(weight_type, torch.dtype):
         return randn(out_features, in_features).to(weight_type)
 
@@ -83,7 +88,51 @@ def random_weight(weight_type, out_features, in_features, group_size=None, permu
     if weight_type == "fp8":
         codes = torch.randint(127, shape) + 128 * torch.randint(2, shape)  # all but the two NaNs
         return QuantizedWeight(weight_type, codes.byte(), scales / 100, None, in_features, input_perm)
-    num_levels = {"int4": 16, "int8": 256}[weight_type]
-    zeros = (torch.rand(out_features, num_groups) * num_levels).half()
-    codes = torch.randint(num_levels, shape)
-    return QuantizedWeight(weight_type, codes.byte(), (scales / num_levels).half(), zeros, in_features, input_perm)
+    num_levels = 1 << CODE_BITS[weight_type]
+    codes = torch.randint(num_levels, shape).byte()
+    weight = QuantizedWeight(weight_type, codes, (scales / num_levels).half(), None, in_features, input_perm)
+    return replace(weight, **PARAMS[params](weight))
+
+
+def _like_scales(weight, low, high):
+    return torch.empty(weight.scales.shape).uniform_(low, high)
+
+
+def _super_scales(weight):
+    out_features, num_columns = weight.qweight.shape
+    return (torch.rand(out_features, -(-num_columns // SUPER_BLOCK_SIZE)) / 1000).half()
+
+
+PARAMS = {
+    "zeros": lambda w: {"zeros": _like_scales(w, 0, 1 << CODE_BITS[w.quant_type]).half()},
+    "scales": lambda w: {},
+    "mins": lambda w: {"mins": _like_scales(w, -1, 1).half()},
+    "fp32 scales": lambda w: {"scales": _like_scales(w, -1, 1)},
+    "fp32 mins": lambda w: {"scales": w.scales.float(), "mins": _like_scales(w, -1, 1)},
+    "e8m0 scales": lambda w: {"scales": _like_scales(w, 120, 130).byte().view(torch.float8_e8m0fnu)},
+    "super scales": lambda w: {"scales": _like_scales(w, -128, 128).char(), "super_scales": _super_scales(w)},
+    "super mins": lambda w: {
+        "scales": _like_scales(w, 0, 64).char(),
+        "super_scales": _super_scales(w),
+        "mins": _like_scales(w, 0, 64).char(),
+        "super_mins": _super_scales(w),
+    },
+}
+# (quant_type, group_size, params): GGUF's types, and what they become when a super-block is cut.
+QUANTIZED_FORMS = [
+    ("int2", 16, "super mins"),
+    ("int3", 16, "super scales"),
+    ("int4", 32, "scales"),
+    ("int4", 32, "mins"),
+    ("int4", 32, "super mins"),
+    ("int4", 16, "fp32 mins"),
+    ("int5", 32, "scales"),
+    ("int5", 32, "super mins"),
+    ("int6", 16, "super scales"),
+    ("int6", 16, "fp32 scales"),
+    ("int8", 32, "scales"),
+    ("iq4_nl", 32, "scales"),
+    ("iq4_nl", 32, "super scales"),
+    ("fp4", 32, "e8m0 scales"),
+    ("fp4", 16, "fp32 scales"),
+]

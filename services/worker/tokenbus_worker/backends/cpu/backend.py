@@ -34,21 +34,25 @@ from tokenbus_worker.weights.quantization.weight import Weight
 
 
 class CpuBackend(Backend):
-    """`instruction_set` is one of `instruction_sets()`, and by default the fastest."""
+    """`instruction_set` is one of `instruction_sets()`, and by default the fastest.
+
+    With `has_precise_inputs`, quantized weights of few bits meet inputs of 16 bits, and not of 8.
+    """
 
     dtype = torch.float32
     max_mixed_graph_rows = 512  # above this, Python's overhead is negligible and a graph gains nothing
 
-    def __init__(self, device: Device, instruction_set: str | None = None) -> None:
+    def __init__(self, device: Device, instruction_set: str | None = None, has_precise_inputs: bool = False) -> None:
         if device.place.type != "cpu":
             raise FatalError(f"the cpu backend cannot run on {device.place}")
         instruction_set = instruction_set or instruction_sets()[0]
         self.name = f"cpu/{instruction_set}"
+        self.has_8_bit_inputs = not has_precise_inputs
         self._device = device
         self._kernels = load_kernels(instruction_set)
         self._engine = self._kernels.Engine(num_threads=device.threads)
         self._args = ArgumentBuilder(self._kernels)
-        self._packer = WeightPacker(self._kernels, self._engine)
+        self._packer = WeightPacker(self._kernels, self._engine, has_precise_inputs)
         self._activations = ActivationPool()
         # torch's threads spin after each of its operations, which would take cores from the kernels.
         torch.set_num_threads(1)

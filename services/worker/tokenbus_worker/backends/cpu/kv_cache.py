@@ -6,8 +6,8 @@ from types import ModuleType
 import torch
 
 from tokenbus_common.protocol.steps import BLOCK_SIZE
+from tokenbus_worker.arithmetic import round_up
 from tokenbus_worker.backends.cpu.arguments import Struct, address
-from tokenbus_worker.backends.cpu.memory import round_up
 from tokenbus_worker.backends.interface import HeadConfig, KVCache, KVCacheDtype
 from tokenbus_worker.devices.interface import Device
 

@@ -9,14 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tokenbus_worker.arithmetic import round_up
 from tokenbus_worker.devices.cpu import huge_pages
 
 CACHE_LINE_BYTES = 64
 MIN_CHUNK_BYTES = 256 << 20
-
-
-def round_up(value: int, multiple: int) -> int:
-    return value + -value % multiple
 
 
 class WeightArena:

@@ -1,0 +1,209 @@
+// The product of activations and a QuantizedWeight, which is never dequantized in memory.
+//
+// A step's products are summed exactly, and the steps are added as floats, in the order of k. So a row has the same
+// bits in a tile of any shape. Here a row is one term of the inputs.
+#pragma once
+
+#include <bit>
+
+#include "linear/quantized/inputs.h"
+#include "linear/quantized/packing.h"
+
+constexpr int MAX_FEW_ROWS = 4;
+constexpr int STRIPS_PER_TILE = FULL_TILE_PANELS * VECS_PER_PANEL;
+
+INLINE VecF32 add_step(VecF32 total, VecI32 sums, const GroupParams& weights, RoundedGroup inputs) {
+    total = fma(weights.offset, broadcast(inputs.sum), total);
+    return fma(to_float(sums), weights.scale * inputs.scale, total);
+}
+
+// A step's index, shifted right by this, is its group's.
+inline int steps_per_group_log2(const QuantizedWeight& matrix) {
+    return std::countr_zero(unsigned(matrix.format.group_size / step_columns(matrix)));
+}
+
+// Few rows, as in decode, are bound by memory. They read one strip after another, and unpack it in registers.
+// `totals` is [row][BLOCK_N].
+template <int NUM_ROWS, class Codes, long STEP_COLUMNS>
+NOINLINE void multiply_strip(QuantizedInputs x, const QuantizedWeight& matrix, long n, VecU8 codebook, float* totals) {
+    using Dot = typename Codes::template Dot<STEP_COLUMNS>;
+    constexpr long PREFETCH_BYTES = 2048;
+    constexpr long VECS_PER_STEP = STEP_COLUMNS / COLUMNS_PER_VEC;
+    constexpr long STEPS_PER_PACKET = PACKET_COLUMNS / STEP_COLUMNS;
+    int group_shift = steps_per_group_log2(matrix);
+    for (long chunk = 0; chunk < matrix.num_chunks; chunk++) {
+        const ChunkLayout& layout = matrix.layout(chunk);
+        const char* packed = matrix.chunk_data(n, chunk);
+        for (long byte = 0; byte < layout.packets; byte += CACHE_LINE_BYTES) {
+            __builtin_prefetch(packed + PREFETCH_BYTES + byte);
+        }
+        ChunkParams params;
+        decode_params(matrix.format, layout, packed, params);
+        const auto* inputs = x.terms_of<typename Dot::Input>(chunk);
+        VecF32 row_totals[NUM_ROWS];
+#pragma GCC unroll 4
+        for (int row = 0; row < NUM_ROWS; row++) {
+            row_totals[row] = load(totals + row * BLOCK_N);
+        }
+        auto packet = reinterpret_cast<const VecU16*>(packed + layout.packets);
+        long num_steps = layout.num_columns / STEP_COLUMNS;
+        for (long first_step = 0; first_step < num_steps; first_step += STEPS_PER_PACKET, packet += Codes::BITS) {
+#pragma GCC unroll 8
+            for (size_t byte = 0; byte < Codes::BITS * sizeof(VecU16); byte += CACHE_LINE_BYTES) {
+                __builtin_prefetch(reinterpret_cast<const char*>(packet) + PREFETCH_BYTES + byte);
+            }
+#pragma GCC unroll 2
+            for (int step_in_packet = 0; step_in_packet < STEPS_PER_PACKET; step_in_packet++) {
+                long step = first_step + step_in_packet;
+                VecI32 sums[NUM_ROWS] = {};
+#pragma GCC unroll 8
+                for (int vec = 0; vec < VECS_PER_STEP; vec++) {
+                    VecU8 values = Codes::values(packet, step_in_packet * VECS_PER_STEP + vec, codebook);
+#pragma GCC unroll 2
+                    for (int part = 0; part < Dot::NUM_PARTS; part++) {
+#pragma GCC unroll 4
+                        for (int row = 0; row < NUM_ROWS; row++) {
+                            VecI32 row_inputs = inputs[row].broadcast(step * VECS_PER_STEP + vec, part);
+                            Dot::accumulate(sums[row], row_inputs, Dot::part(values, part));
+                        }
+                    }
+                }
+                const GroupParams& group = params[step >> group_shift];
+#pragma GCC unroll 4
+                for (int row = 0; row < NUM_ROWS; row++) {
+                    row_totals[row] = add_step(row_totals[row], Dot::total(sums[row]), group, inputs[row].steps[step]);
+                }
+            }
+        }
+#pragma GCC unroll 4
+        for (int row = 0; row < NUM_ROWS; row++) {
+            store(totals + row * BLOCK_N, row_totals[row]);
+        }
+    }
+}
+
+// One chunk of STRIPS_PER_TILE strips, unpacked.
+struct UnpackedStrips {
+    UnpackedChunk strips[STRIPS_PER_TILE];
+    long num_steps;
+    long vecs_per_step;
+    int group_shift;
+    long strip_bytes;  // of the packed matrix
+};
+
+// `prefetch` covers the first strip, and advances with each vector of values.
+template <int NUM_ROWS, class Dot>
+NOINLINE void multiply_unpacked_strips(const InputChunk<typename Dot::Input>* inputs, const UnpackedStrips& weights,
+                                       Prefetch prefetch, float* totals) {
+    const char* upcoming = prefetch.bytes();
+    long strip_bytes = weights.strip_bytes;
+    long vec = 0;
+    for (long step = 0; step < weights.num_steps; step++) {
+        VecI32 sums[NUM_ROWS][STRIPS_PER_TILE] = {};
+        long end_vec = vec + weights.vecs_per_step;
+        do {
+#pragma GCC unroll 4
+            for (int strip = 0; strip < STRIPS_PER_TILE; strip++) {
+                __builtin_prefetch(upcoming + strip * strip_bytes);
+            }
+            upcoming += prefetch.stride;
+#pragma GCC unroll 2
+            for (int part = 0; part < Dot::NUM_PARTS; part++) {
+                VecU8 values[STRIPS_PER_TILE];
+#pragma GCC unroll 4
+                for (int strip = 0; strip < STRIPS_PER_TILE; strip++) {
+                    values[strip] = Dot::part(weights.strips[strip].values[vec], part);
+                }
+#pragma GCC unroll 8
+                for (int row = 0; row < NUM_ROWS; row++) {
+                    VecI32 row_inputs = inputs[row].broadcast(vec, part);
+#pragma GCC unroll 4
+                    for (int strip = 0; strip < STRIPS_PER_TILE; strip++) {
+                        Dot::accumulate(sums[row][strip], row_inputs, values[strip]);
+                    }
+                }
+            }
+        } while (++vec < end_vec);
+
+        long group = step >> weights.group_shift;
+#pragma GCC unroll 8
+        for (int row = 0; row < NUM_ROWS; row++) {
+            RoundedGroup row_step = inputs[row].steps[step];
+#pragma GCC unroll 4
+            for (int strip = 0; strip < STRIPS_PER_TILE; strip++) {
+                float* total = totals + row * BLOCK_N + strip * NUM_LANES;
+                const GroupParams& params = weights.strips[strip].params[group];
+                store(total, add_step(load(total), Dot::total(sums[row][strip]), params, row_step));
+            }
+        }
+    }
+}
+
+using UnpackChunk = void (*)(const QuantizedWeight&, long n, long chunk, VecU8 codebook, UnpackedChunk&);
+
+// Many rows, as in prefill, are bound by arithmetic. A chunk is unpacked into L1, where all the tiles read it. Each tile
+// prefetches its share of the next chunk.
+template <class Dot>
+void multiply_many_rows(QuantizedInputs x, long num_rows, const QuantizedWeight& matrix, UnpackChunk unpack,
+                        long first_n, float* totals) {
+    VecU8 codebook = matrix.format.codebook_vector();
+    long num_tiles = ceil_div(num_rows, MAX_TILE_ROWS);
+    UnpackedStrips weights;
+    weights.vecs_per_step = step_columns(matrix) / COLUMNS_PER_VEC;
+    weights.group_shift = steps_per_group_log2(matrix);
+    weights.strip_bytes = matrix.strip_bytes();
+    for (long chunk = 0; chunk < matrix.num_chunks; chunk++) {
+        long num_vecs = matrix.layout(chunk).num_columns / COLUMNS_PER_VEC;
+        long bytes_per_vec = ceil_div(matrix.full_chunk.end, num_tiles * num_vecs);
+        weights.num_steps = num_vecs / weights.vecs_per_step;
+        for (long n = first_n; n < first_n + BLOCK_N; n += STRIPS_PER_TILE * NUM_LANES) {
+            for (int strip = 0; strip < STRIPS_PER_TILE; strip++) {
+                unpack(matrix, n + strip * NUM_LANES, chunk, codebook, weights.strips[strip]);
+            }
+            bool is_last_chunk = chunk + 1 == matrix.num_chunks;
+            const char* upcoming = is_last_chunk ? matrix.chunk_data(n + BLOCK_N, 0) : matrix.chunk_data(n, chunk + 1);
+            for_each_tile(num_rows, [&](long row, auto tile_rows) {
+                multiply_unpacked_strips<tile_rows, Dot>(x.terms_of<typename Dot::Input>(chunk) + row, weights,
+                                                         {upcoming, bytes_per_vec},
+                                                         totals + row * BLOCK_N + (n - first_n));
+                upcoming += bytes_per_vec * num_vecs;
+            });
+        }
+    }
+}
+
+template <class Codes, long STEP_COLUMNS>
+void multiply_terms(QuantizedInputs x, long num_rows, const QuantizedWeight& matrix, long first_n, float* totals) {
+    using Dot = typename Codes::template Dot<STEP_COLUMNS>;
+    if (num_rows > MAX_FEW_ROWS) return multiply_many_rows<Dot>(x, num_rows, matrix, unpack_chunk<Codes>, first_n, totals);
+    VecU8 codebook = matrix.format.codebook_vector();
+    dispatch_tile_rows<MAX_FEW_ROWS>(num_rows, [&](auto tile_rows) {
+#pragma GCC unroll 1
+        for (long n = 0; n < BLOCK_N; n += NUM_LANES) {
+            multiply_strip<tile_rows, Codes, STEP_COLUMNS>(x, matrix, first_n + n, codebook, totals + n);
+        }
+    });
+}
+
+inline void multiply_block(QuantizedInputs x, long num_rows, const QuantizedWeight& matrix, Rows out, long first_n) {
+    // The rows of `out` are often a power of two apart, and would compete for the same few sets of the cache.
+    long num_terms = num_rows * x.terms_per_row;
+    Rows totals{thread_scratch<struct TermTotals>(num_terms * BLOCK_N), BLOCK_N};
+    std::fill_n(totals.data, num_terms * BLOCK_N, 0.0f);
+    auto multiply = visit_codes(matrix.format.code_type, [&]<class Codes>(Codes) {
+        bool has_small_groups = step_columns(matrix) == MIN_GROUP_SIZE;
+        return has_small_groups ? multiply_terms<Codes, MIN_GROUP_SIZE> : multiply_terms<Codes, PACKET_COLUMNS>;
+    });
+    multiply(x, num_terms, matrix, first_n, totals.data);
+
+    const float* bias = bias_or_zeros(matrix.bias, first_n).data;
+    for (long row = 0; row < num_rows; row++) {
+        for (long n = 0; n < BLOCK_N; n += NUM_LANES) {
+            VecF32 total = load(bias + n);
+            for (long term = 0; term < x.terms_per_row; term++) {
+                total += load(totals[row * x.terms_per_row + term] + n);
+            }
+            store(out[row] + first_n + n, total);
+        }
+    }
+}
