@@ -41,9 +41,9 @@ def complete(server: Server, fields: dict[str, Any], seed: int) -> TimedReply:
     return TimedReply(response.json()["choices"][0]["text"], seconds)
 
 
-def main(model: str = MODEL, flags: str = "--speculate 4") -> None:
+def main(model: str = MODEL, flags: str = "") -> None:
     print_header("task", "speed, as a ratio")
-    with serving(model) as plain_server, serving(model, flags) as speculating_server:
+    with serving(model, "--speculate 0") as plain_server, serving(model, flags) as speculating_server:
         for name, fields in TASKS.items():
             speedups = []
             for seed in range(1 + NUM_ROUNDS):  # The first round is a warm-up.

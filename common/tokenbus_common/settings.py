@@ -180,8 +180,9 @@ class WorkerSettings(Settings):
     """The type of the KV cache. `auto` has 16 bits on a CPU, and the weights' type on a GPU."""
     swap_space: Annotated[float, Field(ge=0, le=65536)] = 0
     """GiB of host memory for CPU offload, in which each worker process keeps evicted and preempted KV blocks."""
-    speculate: Annotated[int, Field(ge=0, le=16)] = 0
-    """Speculative decoding: the most draft tokens for a sequence in one step, from n-gram lookup or --draft-model."""
+    speculate: Annotated[int, Field(ge=0, le=16)] | None = None
+    """Speculative decoding: the most draft tokens for a sequence in one step, from n-gram lookup or --draft-model.
+    Default: 4 on the cpu backend, for a model that can take drafts, and else 0."""
     draft_model: str | None = None
     """A smaller model with the same tokenizer that drafts for --speculate, a Hub id or a folder."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None

@@ -20,7 +20,7 @@ from tokenbus_worker.runner.embedding import FinishedStep
 from tokenbus_worker.runner.in_flight import InFlightStep
 from tokenbus_worker.runner.model_runner import ModelRunner
 from tokenbus_worker.startup.context import WorkerContext
-from tokenbus_worker.startup.limits import clamp_graph_sizes, resolve_batch_limits
+from tokenbus_worker.startup.limits import clamp_graph_sizes
 from tokenbus_worker.startup.load import LoadedModel, load_model
 from tokenbus_worker.startup.rejoin import adopt_welcome
 
@@ -95,8 +95,7 @@ class Worker(Core):
         timeout = COLLECTIVE_TIMEOUT_FACTOR * self._loaded.welcome.settings.member_timeout
         self._parallel_group.init(message.rendezvous_id, timeout)
         if isinstance(self._loaded.runner, ModelRunner):
-            limits = resolve_batch_limits(self._loaded.welcome, self._context)
-            self._loaded.runner.capture_graphs(clamp_graph_sizes(self._loaded.graph_sizes, limits))
+            self._loaded.runner.capture_graphs(clamp_graph_sizes(self._loaded.graph_sizes, self._loaded.capacity))
         return self._loaded.capacity.model_copy(update={"max_batch_tokens": self._token_budget()})
 
     def _launch(self, step: Step, now: float) -> None:

@@ -26,8 +26,8 @@ def differing_flags(first, second):
     ],
 )
 def test_a_setting_that_changes_what_a_rank_computes_shows_under_its_flag(tiny_model, settings, flag):
-    usual = start_new_worker(tiny_model, cuda_graphs="0")
-    other = start_new_worker(tiny_model, **{"cuda_graphs": "0", **settings})
+    usual = start_new_worker(tiny_model, cuda_graphs="0", speculate=0)
+    other = start_new_worker(tiny_model, **{"cuda_graphs": "0", "speculate": 0, **settings})
     assert differing_flags(usual, other) == {flag}
 
 

@@ -1,11 +1,14 @@
 """Which backend a worker loads on, and what it reports."""
 
+import json
+import shutil
 import sys
 
 import pytest
 from structlog.testing import capture_logs
 
-from tests.worker.workers import NUM_BLOCKS, start_new_worker
+from tests.models import FAMILY_SETTINGS
+from tests.worker.workers import NUM_BLOCKS, new_worker, start, start_new_worker, welcome_for
 from tokenbus_common.errors import FatalError
 
 
@@ -31,3 +34,26 @@ def test_without_its_kernels_a_worker_runs_on_reference_and_says_why(tiny_model,
     assert "compiler" in log_lines[0]["cause"]
     with pytest.raises(FatalError, match="not built"):
         start_new_worker(tiny_model, backend="cpu")
+
+
+@pytest.mark.parametrize(
+    ("config_changes", "settings", "max_draft_tokens"),
+    [
+        ({}, {}, 4),
+        ({}, {"speculate": 0}, 0),
+        ({}, {"backend": "reference"}, 0),
+        ({}, {"backend": "reference", "speculate": 2}, 2),
+        ({"model_type": "lfm2", **FAMILY_SETTINGS["lfm2"]}, {}, 0),
+        ({"model_type": "olmo2"}, {}, 0),
+    ],
+    ids=["default", "off", "reference", "asked for", "recurrent", "fallback"],
+)
+def test_drafts_are_on_by_default_only_where_they_keep_the_text(
+    tiny_model, tmp_path, config_changes, settings, max_draft_tokens
+):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    config_file = folder / "config.json"
+    config_file.write_text(json.dumps(json.loads(config_file.read_text()) | config_changes))
+    capacity = start(new_worker(**settings), welcome_for(folder, load_format="random")).capacity
+    assert capacity.max_draft_tokens == max_draft_tokens
+    assert bool(capacity.draft_rows) == bool(max_draft_tokens)

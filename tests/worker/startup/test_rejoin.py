@@ -84,12 +84,12 @@ def test_drafts_stay_within_a_lower_token_budget(tiny_model):
 
 
 def test_a_rank_pads_its_batches_like_one_that_loads_under_the_lower_limit(tiny_model, monkeypatch):
-    worker = loaded_worker(welcome_for(tiny_model), cuda_graphs="4,8")
+    worker = loaded_worker(welcome_for(tiny_model), cuda_graphs="4,8", speculate=0)
     captured = []
     monkeypatch.setattr("tokenbus_worker.batching.graphs.GraphRunner.capture", lambda _, sizes: captured.append(sizes))
     lower = welcome_for(tiny_model, max_batch_size=6)
     rejoin(worker, lower)
-    loaded_worker(lower, cuda_graphs="4,8")
+    loaded_worker(lower, cuda_graphs="4,8", speculate=0)
     assert captured == [[4, 6], [4, 6]]
 
 

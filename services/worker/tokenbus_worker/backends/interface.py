@@ -106,6 +106,7 @@ class Backend(ABC):
     dtype: torch.dtype  # of activations
     # Up to this many rows, a graph serves any mix of prefill and decode, and is cheap enough to capture on first use.
     max_mixed_graph_rows = 0
+    is_batch_invariant = False  # whether a token has the same bits alone and in any batch
     has_8_bit_inputs = False  # whether it rounds the inputs of weights that have fewer than 8 bits
 
     @abstractmethod

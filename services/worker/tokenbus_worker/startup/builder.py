@@ -20,6 +20,7 @@ from tokenbus_worker.runner.spec_decode.drafter import Drafter
 from tokenbus_worker.runner.spec_decode.ngram import propose_ngram
 from tokenbus_worker.startup.conflicts import check_model_supports_settings, check_same_vocabulary
 from tokenbus_worker.startup.context import WorkerContext
+from tokenbus_worker.startup.drafts import resolve_max_draft_tokens
 from tokenbus_worker.startup.limits import BatchLimits, resolve_graph_sizes
 from tokenbus_worker.startup.memory import check_weights_fit, estimate_weight_bytes
 from tokenbus_worker.startup.selfcheck import check_kernels
@@ -52,6 +53,7 @@ class ModelBuilder:
         checkpoint = self._open_checkpoint(self.files, self._config)
         backend_name = "reference" if settings.disable_custom_kernels else settings.backend
         backend = open_backend(backend_name, context.device, checkpoint.dtype)
+        self.max_draft_tokens = resolve_max_draft_tokens(settings, self._config, backend)
         adapter_folders = {adapter.name: adapter_folder(adapter, context.source) for adapter in model_info.adapters}
         self.loader = WeightLoader(
             checkpoint=checkpoint,
@@ -67,7 +69,7 @@ class ModelBuilder:
     def build_runner(self, limits: BatchLimits) -> ModelRunner:
         model = self._build_model(self._config, self.loader)
         runner = ModelRunner(self.loader, model, limits.max_batch_size, self._welcome.settings)
-        if self._context.settings.speculate:
+        if self.max_draft_tokens:
             drafter = self._build_drafter(runner)
             device = self._context.device
             runner.spec_decoder = SpecDecoder(device, runner.slot_table, drafter, limits.max_spec_step_tokens)
@@ -90,7 +92,7 @@ class ModelBuilder:
             "--quantize": settings.quantize or "unset",
             "--kv-cache-dtype": settings.kv_cache_dtype,
             "--cuda-graphs": ",".join(map(str, graph_sizes)) or "0",  # a graph pads a batch, and so its collectives
-            "--speculate": str(settings.speculate),
+            "--speculate": str(self.max_draft_tokens),
             "--draft-model": self._describe_draft_model(),
             "--trust-remote-code": "set" if runs_remote_code else "unset",
         }

@@ -47,7 +47,7 @@ def check_embedding_settings(welcome: Welcome, context: WorkerContext) -> None:
         "--quantize": settings.quantize is not None,
         "--kv-cache-dtype": settings.kv_cache_dtype != "auto",
         "--swap-space": settings.swap_space > 0,
-        "--speculate": settings.speculate > 0,
+        "--speculate": bool(settings.speculate),
         "so small a --max-batch-tokens": max_batch_tokens < welcome.model.max_input_tokens,
     }
     for flag, is_set in is_set_by_flag.items():

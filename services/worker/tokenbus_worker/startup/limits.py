@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tokenbus_common.errors import FatalError
-from tokenbus_common.protocol.control import Welcome
+from tokenbus_common.protocol.control import Capacity, Welcome
 from tokenbus_common.settings import WorkerSettings
 from tokenbus_worker.backends.interface import Backend
 from tokenbus_worker.startup.context import WorkerContext
@@ -15,7 +15,7 @@ MIN_DEFAULT_EMBEDDING_TOKENS = 2048  # a smaller step of an embedding model is n
 class BatchLimits:
     max_batch_size: int
     max_batch_tokens: int
-    max_spec_step_tokens: int  # draft tokens fill a step up to this size; 0 without speculative decoding
+    max_spec_step_tokens: int  # draft tokens fill a step up to this size
 
 
 def resolve_batch_limits(welcome: Welcome, context: WorkerContext) -> BatchLimits:
@@ -27,7 +27,7 @@ def resolve_batch_limits(welcome: Welcome, context: WorkerContext) -> BatchLimit
     return BatchLimits(
         max_batch_size=welcome.settings.max_batch_size or device.batch_size,
         max_batch_tokens=max_batch_tokens,
-        max_spec_step_tokens=min(device.draft_rows, max_batch_tokens) if context.settings.speculate else 0,
+        max_spec_step_tokens=min(device.draft_rows, max_batch_tokens),
     )
 
 
@@ -54,8 +54,8 @@ def resolve_graph_sizes(context: WorkerContext, backend: Backend) -> list[int]:
     return sizes
 
 
-def clamp_graph_sizes(sizes: list[int], limits: BatchLimits) -> list[int]:
+def clamp_graph_sizes(sizes: list[int], capacity: Capacity) -> list[int]:
     """The sizes in rising order, with none above the largest decode step."""
-    max_decode_tokens = max(limits.max_batch_size, limits.max_spec_step_tokens)
-    max_size = min(max_decode_tokens, limits.max_batch_tokens)
+    max_decode_tokens = max(capacity.max_batch_size, capacity.draft_rows)
+    max_size = min(max_decode_tokens, capacity.max_batch_tokens)
     return sorted({min(size, max_size) for size in sizes})

@@ -51,6 +51,9 @@ def _load_generative_model(welcome: Welcome, context: WorkerContext) -> LoadedMo
     warm_up(runner, model_info)
     free_bytes = context.device.room(lambda: run_largest_step(runner, model_info, limits))
     capacity = _plan_capacity(model_info, context, limits, entry_sizes, free_bytes)
+    if builder.max_draft_tokens:
+        drafts = {"max_draft_tokens": builder.max_draft_tokens, "draft_rows": limits.max_spec_step_tokens}
+        capacity = capacity.model_copy(update=drafts)
     runner.allocate_cache(capacity.num_blocks, capacity.num_state_slots, capacity.num_host_blocks)
 
     _log_loaded(builder.loader, capacity, entry_sizes, seconds=time.monotonic() - start_time)
@@ -116,8 +119,6 @@ def _plan_capacity(
         max_batch_tokens=limits.max_batch_tokens,
         num_host_blocks=count_host_blocks(entry_sizes.block_bytes, settings.swap_space),
         num_state_slots=state_cache.num_slots,
-        max_draft_tokens=settings.speculate,
-        draft_rows=limits.max_spec_step_tokens,
     )
 
 

@@ -60,7 +60,7 @@ def _adopt_settings(loaded: LoadedModel, runner: ModelRunner, welcome: Welcome, 
         update={
             "max_batch_size": min(allocated.max_batch_size, limits.max_batch_size),
             "max_batch_tokens": limits.max_batch_tokens,
-            "draft_rows": limits.max_spec_step_tokens,
+            "draft_rows": limits.max_spec_step_tokens if allocated.max_draft_tokens else 0,
         }
     )
     runner.sampler.configure(welcome.settings)

@@ -40,6 +40,7 @@ class CpuBackend(Backend):
     """
 
     dtype = torch.float32
+    is_batch_invariant = True
     max_mixed_graph_rows = 512  # above this, Python's overhead is negligible and a graph gains nothing
 
     def __init__(self, device: Device, instruction_set: str | None = None, has_precise_inputs: bool = False) -> None:

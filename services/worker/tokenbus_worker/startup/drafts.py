@@ -1,0 +1,18 @@
+"""Whether a worker decodes speculatively when --speculate is not given."""
+
+from tokenbus_common.settings import WorkerSettings
+from tokenbus_worker.backends.interface import Backend
+from tokenbus_worker.models.config import DecoderConfig
+from tokenbus_worker.models.interface import ModelConfig
+from tokenbus_worker.models.llama import LayerTypesConfig
+
+DEFAULT_MAX_DRAFT_TOKENS = 4
+
+
+def resolve_max_draft_tokens(settings: WorkerSettings, config: ModelConfig, backend: Backend) -> int:
+    """Drafts are on by default where they cannot change the text, which transformers' code does not promise."""
+    if settings.speculate is not None:
+        return settings.speculate
+    is_native = isinstance(config, DecoderConfig)
+    is_recurrent = isinstance(config, LayerTypesConfig) and config.recurrent
+    return DEFAULT_MAX_DRAFT_TOKENS if backend.is_batch_invariant and is_native and not is_recurrent else 0
