@@ -3,22 +3,55 @@
 import math
 import os
 import resource
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+from tokenbus_common.errors import FatalError
+
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CPU_ROOT = Path("/sys/devices/system/cpu")
+NODE_ROOT = Path("/sys/devices/system/node")
 
 
 def cores() -> int:
     """The number of physical cores. Hyperthreads do not count, as one thread fills a core's vector units."""
     if not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or 1
-    physical_cores = {_physical_core_of(cpu) for cpu in os.sched_getaffinity(0)}
     quota = cgroup_cpu_quota(_cgroup_folders("cpu"))
-    return max(1, math.floor(min(len(physical_cores), quota)))
+    return max(1, math.floor(min(_num_physical_cores(os.sched_getaffinity(0)), quota)))
+
+
+@dataclass(frozen=True)
+class NumaNode:
+    index: int
+    cpus: frozenset[int]  # those that this process may use
+    num_cores: int
+    memory_bytes: int
+
+
+def numa_nodes() -> list[NumaNode]:
+    """The nodes on which this process may run. Only Linux reports any."""
+    nodes = []
+    for folder in NODE_ROOT.glob("node[0-9]*"):
+        node_cpus = {int(link.name.removeprefix("cpu")) for link in folder.glob("cpu[0-9]*")}
+        cpus = frozenset(node_cpus & os.sched_getaffinity(0))
+        if cpus:
+            meminfo = _read_fields(folder / "meminfo")
+            memory_bytes = int(meminfo[meminfo.index("MemTotal:") + 1]) << 10
+            nodes.append(NumaNode(int(folder.name.removeprefix("node")), cpus, _num_physical_cores(cpus), memory_bytes))
+    return sorted(nodes, key=lambda node: node.index)
+
+
+def run_on_numa_node(index: int) -> None:
+    """Binds this thread and those that it starts. Linux then gives them that node's memory, while it has any."""
+    nodes = {node.index: node for node in numa_nodes()}
+    if index not in nodes:
+        raise FatalError(f"--numa-node is {index}, but this process can run only on the nodes {list(nodes)}")
+    os.sched_setaffinity(0, nodes[index].cpus)
 
 
 def free_memory() -> int:
@@ -60,6 +93,10 @@ def cgroup_free_memory(cgroups: list[Path]) -> float:
         if _is_limit(fields):
             free_bytes = min(free_bytes, int(fields[0]) - _anonymous_bytes(cgroup))
     return free_bytes
+
+
+def _num_physical_cores(cpus: Iterable[int]) -> int:
+    return len({_physical_core_of(cpu) for cpu in cpus})
 
 
 def _physical_core_of(cpu: int) -> str:

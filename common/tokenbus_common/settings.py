@@ -187,6 +187,8 @@ class WorkerSettings(Settings):
     """A smaller model with the same tokenizer that drafts for --speculate, a Hub id or a folder."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     """CPU threads of each worker process. Default: its share of the cores."""
+    numa_node: Annotated[int, Field(ge=0)] | None = None
+    """Run on this NUMA node's cores, and so in its memory. Default: `serve` spreads CPU workers over the nodes."""
     kv_cache_tokens: Annotated[int, Field(ge=16)] | None = None
     """The size of each group's KV cache. Default: about 2 GiB on a CPU, the free memory on a GPU."""
     cuda_graphs: Annotated[str, Field(pattern=r"^\d{1,4}(,\d{1,4})*$")] | None = None
@@ -234,8 +236,9 @@ class ProfileSettings(Settings):
 
 
 class Replicas(Settings):
-    workers: Annotated[int, Field(ge=0, le=256)] = 1
-    """Worker groups, each with a copy of the model. 0 leaves them to other hosts."""
+    workers: Annotated[int, Field(ge=0, le=256)] | None = None
+    """Worker groups, each with a copy of the model. 0 leaves them to other hosts.
+    Default: one, or on a CPU as many as give each NUMA node a worker process, if the model fits."""
     tensor_parallel: Annotated[int, Field(ge=1, le=64)] = 1
     """Ranks in each group, one process and one device each."""
     tokenizers: Annotated[int, Field(ge=1, le=256)] = 1

@@ -24,11 +24,12 @@ from tokenbus_cli.process.private_bus import given_or_private_bus
 from tokenbus_cli.process.service import ServiceSpec, run_service
 from tokenbus_cli.process.setup import set_up_process
 from tokenbus_cli.process.supervisor import Supervisor
-from tokenbus_cli.process.topology import worker_specs
+from tokenbus_cli.process.topology import default_num_groups, worker_specs
 from tokenbus_common.bus.address import BusAddress
 from tokenbus_common.errors import FatalError
 from tokenbus_common.logs import log
 from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.protocol.control import Welcome
 from tokenbus_common.settings import (
     BusSettings,
@@ -68,19 +69,18 @@ def serve(
     launcher = Launcher(gateway) if launched else None
     if launcher:
         gateway = launcher.gateway
-    if not replicas.workers and not bus.bus:
+    if replicas.workers == 0 and not bus.bus:
         raise FatalError("--workers 0 needs a --bus that other hosts' workers can join")
-    if not replicas.workers:
+    if replicas.workers == 0:
         _warn_of_unused_worker_flags(worker, replicas)
     with given_or_private_bus(bus) as bus:
         files, welcome = _read_model(model, model_settings, shared)
-        if replicas.workers and not welcome.model.random_weights:
-            files.weight_files()  # download in this process, whose progress bar has the terminal
+        num_groups = _num_groups(replicas, worker, files, welcome.model)
         source = ModelSource(download_dir=model_settings.download_dir, trust_remote_code=trust_remote_code)
         spec = partial(ServiceSpec, process=process, bus=bus, source=source)
         worker_template = spec(role="worker", worker=worker)
 
-        specs = worker_specs(worker_template, num_groups=replicas.workers, world_size=replicas.tensor_parallel)
+        specs = worker_specs(worker_template, num_groups=num_groups, world_size=replicas.tensor_parallel)
         specs.append(spec(role="scheduler", welcome=welcome))
         specs.append(spec(role="gateway", gateway=gateway))
         specs += [spec(role="tokenizer")] * replicas.tokenizers
@@ -165,6 +165,17 @@ def worker(
     set_up_process("supervisor", process)
     BusAddress.parse(bus)  # report a bad address before any rank starts
     Supervisor(worker_specs(spec, num_groups=1, world_size=world_size)).run(on_ready=lambda: None)
+
+
+def _num_groups(replicas: Replicas, worker: WorkerSettings, files: ModelFiles, model: ModelInfo) -> int:
+    """Also downloads the weights that workers here will need, in this process, whose progress bar has the terminal."""
+    weight_files = [] if replicas.workers == 0 or model.random_weights else files.weight_files()
+    if replicas.workers is not None:
+        return replicas.workers
+    if not weight_files:
+        return 1
+    weight_bytes = sum(file.stat().st_size for file in weight_files)
+    return default_num_groups(worker, world_size=replicas.tensor_parallel, weight_bytes=weight_bytes)
 
 
 def _warn_of_unused_worker_flags(worker: WorkerSettings, replicas: Replicas) -> None:

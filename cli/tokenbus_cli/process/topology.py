@@ -1,12 +1,18 @@
-"""The worker processes of one host: their groups, ranks, threads and rendezvous ports."""
+"""The worker processes of one host: their groups, ranks, threads, NUMA nodes and rendezvous ports."""
 
 import socket
 from contextlib import ExitStack
+from importlib.metadata import entry_points
+from pathlib import Path
 
 from tokenbus_cli.process.service import ServiceSpec
 from tokenbus_common.errors import FatalError
-from tokenbus_common.machine import cores
-from tokenbus_common.settings import RankSettings
+from tokenbus_common.machine import NumaNode, cores, free_memory, numa_nodes
+from tokenbus_common.settings import RankSettings, WorkerSettings
+
+GPU_DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/dev/kfd"), Path("/dev/dxg"))  # NVIDIA's, AMD's and WSL's
+WEIGHT_MEMORY_FACTOR = 2  # of the stored size, as with --dtype float32
+OTHER_WORKER_BYTES = 4 << 30  # for the KV cache, the activations and torch
 
 
 def worker_specs(template: ServiceSpec, *, num_groups: int, world_size: int) -> list[ServiceSpec]:
@@ -18,15 +24,54 @@ def worker_specs(template: ServiceSpec, *, num_groups: int, world_size: int) -> 
     device_has_index = settings.device is not None and ":" in settings.device
     if num_processes > 1 and device_has_index:
         raise FatalError(f"{num_processes} worker processes cannot share {settings.device}; leave the index out")
-    if settings.threads is None:
-        settings = settings.model_copy(update={"threads": max(1, cores() // num_processes)})
+    placed_settings = iter(_place(settings, num_processes))
 
     specs = []
     for master_port in _free_ports(num_groups):
         for rank in range(world_size):
             ranks = RankSettings(rank=rank, world_size=world_size, master_port=master_port)
-            specs.append(template.model_copy(update={"worker": settings, "ranks": ranks}))
+            specs.append(template.model_copy(update={"worker": next(placed_settings), "ranks": ranks}))
     return specs
+
+
+def default_num_groups(settings: WorkerSettings, *, world_size: int, weight_bytes: int) -> int:
+    """One, or as many as give each NUMA node a process. Decode is bound by memory, and another node's is slower."""
+    nodes = _nodes_to_fill(settings)
+    if not nodes or len(nodes) % world_size != 0 or settings.threads is not None:
+        return 1
+    process_bytes = WEIGHT_MEMORY_FACTOR * weight_bytes / world_size + OTHER_WORKER_BYTES
+    fits_each_node = all(process_bytes <= node.memory_bytes for node in nodes)
+    fits_host = len(nodes) * process_bytes <= free_memory()
+    return len(nodes) // world_size if fits_each_node and fits_host else 1
+
+
+def _place(settings: WorkerSettings, num_processes: int) -> list[WorkerSettings]:
+    """Each process's settings. The processes are bound to nodes only if every node gets as many."""
+    nodes = _nodes_to_fill(settings)
+    num_threads = cores() // num_processes
+    if not nodes or num_processes % len(nodes) != 0:
+        for node in numa_nodes():
+            if node.index == settings.numa_node:
+                num_threads = min(num_threads, node.num_cores // num_processes)
+        return [settings.model_copy(update={"threads": settings.threads or max(1, num_threads)})] * num_processes
+
+    placed = []
+    processes_per_node = num_processes // len(nodes)
+    for node in nodes:
+        threads = settings.threads or max(1, min(num_threads, node.num_cores // processes_per_node))
+        placed += [settings.model_copy(update={"threads": threads, "numa_node": node.index})] * processes_per_node
+    return placed
+
+
+def _nodes_to_fill(settings: WorkerSettings) -> list[NumaNode]:
+    """The NUMA nodes, if there are several, the workers run on the CPU, and --numa-node does not choose one."""
+    nodes = numa_nodes()
+    if len(nodes) < 2 or settings.numa_node is not None:
+        return []
+    if settings.device is None:  # Only a worker, which has torch, can tell whether it will take such a device.
+        has_gpu_driver = any(file.exists() for file in GPU_DRIVER_FILES)
+        return [] if has_gpu_driver or entry_points(group="tokenbus.devices") else nodes
+    return nodes if settings.device == "cpu" else []
 
 
 def _free_ports(num_ports: int) -> list[int]:

@@ -3,6 +3,7 @@
 from importlib.metadata import entry_points
 
 from tokenbus_common.errors import FatalError
+from tokenbus_common.machine import run_on_numa_node
 from tokenbus_common.settings import WorkerSettings
 from tokenbus_worker.devices.cpu import CpuDevice
 from tokenbus_worker.devices.cuda import CudaDevice
@@ -13,6 +14,8 @@ ENTRY_POINT_GROUP = "tokenbus.devices"
 
 def open_device(settings: WorkerSettings) -> Device:
     """The device that --device names, or else the most preferred one that is present."""
+    if settings.numa_node is not None:
+        run_on_numa_node(settings.numa_node)
     classes: dict[str, type[Device]] = {"cpu": CpuDevice, "cuda": CudaDevice}
     classes |= {entry_point.name: entry_point.load() for entry_point in entry_points(group=ENTRY_POINT_GROUP)}
     if settings.device is None:

@@ -25,7 +25,7 @@ class CpuDevice(Device):
 
     def __init__(self, settings: WorkerSettings, index: int | None) -> None:
         if index is not None:
-            raise FatalError("--device cpu takes no index; choose cores with taskset")
+            raise FatalError("--device cpu takes no index; choose cores with --numa-node or taskset")
         super().__init__(settings, index)
         torch.set_num_threads(self.threads)
 
