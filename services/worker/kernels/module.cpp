@@ -190,5 +190,6 @@ DEFINE_MODULE(MODULE_NAME, module) {
     engine.def("begin_capture", &Engine::begin_capture);
     engine.def("end_capture", &Engine::end_capture);
     engine.def("replay", &Engine::replay);
+    engine.def("count_tasks", &Engine::count_tasks);
     bind_kernels(engine);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/vector.h>
 
 #include <functional>
 #include <utility>
@@ -41,6 +42,13 @@ public:
         for (const KernelCall& call : graph.calls) {
             call(pool);
         }
+    }
+
+    // Calls `work`, and returns the number of tasks in each loop that the threads shared meanwhile.
+    std::vector<long> count_tasks(nanobind::callable work) {
+        pool.task_counts.emplace();
+        work();
+        return *std::exchange(pool.task_counts, std::nullopt);
     }
 
 private:

@@ -5,7 +5,7 @@
 
 struct Fp32Weight {
     float* panels;  // [out_features / PANEL_WIDTH][in_features][PANEL_WIDTH]
-    float* bias;      // [out_features], or null
+    float* bias;    // [out_features], or null
     long out_features;
     long in_features;
 

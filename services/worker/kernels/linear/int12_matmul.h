@@ -5,6 +5,7 @@
 #pragma once
 
 #include "linear/int12.h"
+#include "linear/totals.h"
 
 constexpr int MAX_INT14_CODE = 8191;
 static_assert(Int12Weight::GROUP_SIZE * Int12Weight::MAX_CODE * MAX_INT14_CODE <= INT32_MAX);
@@ -152,27 +153,27 @@ NOINLINE void multiply_unpacked_tile(Int14Inputs x, const Int12Group& group, Pre
     tile.add_to(totals, x, weights);
 }
 
-// The group that is read after `group` of the panel from `n` on, where `num_panels` panels are read side by side.
+// What is read after `group` of the panel from `n` on, where `num_panels` panels are read side by side.
 inline const char* next_group_data(const Int12Weight& matrix, long n, long num_panels, long group) {
     if (group + 1 < matrix.num_groups()) return matrix.group_data(n, group + 1);
     return matrix.group_data(n + num_panels * PANEL_WIDTH, 0);
 }
 
 // Few rows, as in decode, are bound by memory. The codes are unpacked in registers, and the next group is prefetched.
-template <int NUM_ROWS>
-void multiply_few_rows(Int14Inputs x, const Int12Weight& matrix, long first_n, float* totals) {
-    constexpr int NUM_PANELS = num_tile_panels(NUM_ROWS, MAX_PACKED_TILE_ROWS);
-    for (long n = first_n; n < first_n + BLOCK_N; n += NUM_PANELS * PANEL_WIDTH) {
-        for (long group = 0; group < matrix.num_groups(); group++) {
-            Int12Group weights{matrix.group_data(n, group), matrix.panel_bytes(), matrix.group_size(group)};
-            const char* upcoming = next_group_data(matrix, n, NUM_PANELS, group);
+template <int NUM_ROWS, int NUM_PANELS>
+void multiply_few_rows(Int14Inputs x, const Int12Weight& matrix, long n, float* totals) {
+    for (long group = 0; group < matrix.num_groups(); group++) {
+        Int12Group weights{matrix.group_data(n, group), matrix.panel_bytes(), matrix.group_size(group)};
+        const char* upcoming = next_group_data(matrix, n, NUM_PANELS, group);
+        // A short group also prefetches what its missing quads would have.
+        long num_first_bytes = Int12Weight::GROUP_BYTES - weights.size * Int12Weight::COLUMN_BYTES;
+        for (long byte = 0; byte < num_first_bytes; byte += CACHE_LINE_BYTES) {
             for (int panel = 0; panel < NUM_PANELS; panel++) {
-                __builtin_prefetch(upcoming + panel * weights.panel_bytes);
+                __builtin_prefetch(upcoming + panel * weights.panel_bytes + byte);
             }
-            Prefetch prefetch{upcoming + Int12Weight::SCALE_BYTES, sizeof(Quad)};
-            multiply_packed_tile<NUM_ROWS, NUM_PANELS, /*KEEPS_CODES=*/false>(
-                x.starting_at(0, group), weights, prefetch, nullptr, totals + (n - first_n));
         }
+        multiply_packed_tile<NUM_ROWS, NUM_PANELS, /*KEEPS_CODES=*/false>(
+            x.starting_at(0, group), weights, {upcoming + num_first_bytes, sizeof(Quad)}, nullptr, totals);
     }
 }
 
@@ -202,19 +203,25 @@ inline void multiply_many_rows(Int14Inputs x, long num_rows, const Int12Weight& 
     }
 }
 
+inline void multiply_panel(Int14Inputs x, long num_rows, const Int12Weight& matrix, Rows out, long n) {
+    Totals totals(num_rows, PANEL_WIDTH);
+    for_each_tile<MAX_PACKED_TILE_ROWS>(num_rows, [&](long row, auto tile_rows) {
+        multiply_few_rows<tile_rows, 1>(x.starting_at(row), matrix, n, totals[row]);
+    });
+    totals.write(out, matrix.bias, n);
+}
+
 inline void multiply_block(Int14Inputs x, long num_rows, const Int12Weight& matrix, Rows out, long first_n) {
-    // The rows of `out` are often a power of two apart, and would compete for the same few sets of the cache.
-    float* totals = thread_scratch<struct BlockTotals>(num_rows * BLOCK_N);
-    for (long row = 0; row < num_rows; row++) {
-        std::copy_n(bias_or_zeros(matrix.bias, first_n).data, BLOCK_N, totals + row * BLOCK_N);
-    }
-    if (num_rows <= MAX_PACKED_TILE_ROWS) {
-        dispatch_tile_rows<MAX_PACKED_TILE_ROWS>(
-            num_rows, [&](auto tile_rows) { multiply_few_rows<tile_rows>(x, matrix, first_n, totals); });
+    Totals totals(num_rows, BLOCK_N);
+    if (num_rows > MAX_PACKED_TILE_ROWS) {
+        multiply_many_rows(x, num_rows, matrix, first_n, totals[0]);
     } else {
-        multiply_many_rows(x, num_rows, matrix, first_n, totals);
+        dispatch_tile_rows<MAX_PACKED_TILE_ROWS>(num_rows, [&](auto tile_rows) {
+            constexpr int NUM_PANELS = num_tile_panels(tile_rows, MAX_PACKED_TILE_ROWS);
+            for (long n = 0; n < BLOCK_N; n += NUM_PANELS * PANEL_WIDTH) {
+                multiply_few_rows<tile_rows, NUM_PANELS>(x, matrix, first_n + n, totals[0] + n);
+            }
+        });
     }
-    for (long row = 0; row < num_rows; row++) {
-        std::copy_n(totals + row * BLOCK_N, BLOCK_N, out[row] + first_n);
-    }
+    totals.write(out, matrix.bias, first_n);
 }

@@ -6,10 +6,12 @@
 #include "linear/int12_matmul.h"
 #include "linear/quantized/matmul.h"
 
-// Cuts `num_rows` rows into blocks of nearly equal height, in whole tiles.
-inline void append_row_blocks(std::vector<RowBlock>& blocks, long first_row, long num_rows, long matrix_index) {
-    constexpr long MAX_BLOCK_M = 96;  // the part of x that a task reads at a time then stays in L2
-    long num_blocks = ceil_div(num_rows, MAX_BLOCK_M);
+constexpr long MAX_BLOCK_M = 264;  // a group of inputs and the block's totals then stay in L2
+constexpr long MIN_BLOCK_M = 24;   // below this, unpacking the weights again costs too much
+
+// Cuts `num_rows` rows into `num_blocks` blocks of nearly equal height, in whole tiles.
+inline void append_row_blocks(std::vector<RowBlock>& blocks, long first_row, long num_rows, long num_blocks,
+                              long matrix_index) {
     long block_m = round_up(ceil_div(num_rows, num_blocks), MAX_TILE_ROWS);
     for (long row = 0; row < num_rows; row += block_m) {
         blocks.push_back({
@@ -20,16 +22,48 @@ inline void append_row_blocks(std::vector<RowBlock>& blocks, long first_row, lon
     }
 }
 
+// The share of the threads' time that equal tasks fill.
+inline float occupancy(const ThreadPool& pool, long num_tasks) {
+    return float(num_tasks) / round_up(num_tasks, pool.num_threads());
+}
+
+// The fewest blocks of rows that keep the threads busy, or else the number that comes nearest.
+inline long count_row_blocks(const ThreadPool& pool, long num_rows, long out_features) {
+    constexpr float GOOD_OCCUPANCY = 0.93f;
+    auto occupancy_with = [&](long num_blocks) { return occupancy(pool, num_blocks * out_features / BLOCK_N); };
+    long best = ceil_div(num_rows, MAX_BLOCK_M);
+    for (long more = best + 1; more <= num_rows / MIN_BLOCK_M && occupancy_with(best) < GOOD_OCCUPANCY; more++) {
+        if (occupancy_with(more) > occupancy_with(best)) best = more;
+    }
+    return best;
+}
+
+// Whether a task is one panel, and not a block of them. Panels divide more evenly among the threads, but the more rows
+// there are, the slower they are.
+inline bool splits_into_panels(const ThreadPool& pool, const std::vector<RowBlock>& blocks, long out_features) {
+    long max_rows = std::ranges::max(blocks, {}, &RowBlock::num_rows).num_rows;
+    float relative_speed = max_rows <= 2 ? 0.98f : max_rows <= MAX_PACKED_TILE_ROWS ? 0.85f : 0.7f;
+    long num_blocks = blocks.size() * out_features / BLOCK_N;
+    return relative_speed * occupancy(pool, num_blocks * PANELS_PER_BLOCK_N) > occupancy(pool, num_blocks);
+}
+
 template <class Matrix>
 void multiply_row_blocks(ThreadPool& pool, Rows x, const std::vector<RowBlock>& blocks, const Matrix& stack, Rows out) {
     auto inputs = prepare_inputs(pool, x, blocks, stack);
-    long num_n_blocks = stack.out_features / BLOCK_N;
-    pool.parallel_for(blocks.size() * num_n_blocks, [&](long task) {
-        auto [first_row, num_rows, matrix_index] = blocks[task / num_n_blocks];
-        long first_n = task % num_n_blocks * BLOCK_N;
-        multiply_block(inputs.starting_at(first_row), num_rows, stack.select(matrix_index), out.starting_at(first_row),
-                       first_n);
-    });
+    auto run_tasks = [&](long task_n, const auto& multiply) {
+        long tasks_per_block = stack.out_features / task_n;
+        pool.parallel_for(blocks.size() * tasks_per_block, [&](long task) {
+            auto [first_row, num_rows, matrix_index] = blocks[task / tasks_per_block];
+            multiply(inputs.starting_at(first_row), num_rows, stack.select(matrix_index), out.starting_at(first_row),
+                     task % tasks_per_block * task_n);
+        });
+    };
+    if constexpr (requires { multiply_panel(inputs, 0, stack, out, 0); }) {
+        if (splits_into_panels(pool, blocks, stack.out_features)) {
+            return run_tasks(PANEL_WIDTH, [](const auto&... arguments) { multiply_panel(arguments...); });
+        }
+    }
+    run_tasks(BLOCK_N, [](const auto&... arguments) { multiply_block(arguments...); });
 }
 
 // out[num_rows][out_features] = x[num_rows][in_features] * matrix^T + bias
@@ -37,7 +71,7 @@ template <class Matrix>
 void linear(ThreadPool& pool, Rows x, long num_rows, const Matrix& matrix, Rows out) {
     if (num_rows == 0) return;
     std::vector<RowBlock> blocks;
-    append_row_blocks(blocks, 0, num_rows, 0);
+    append_row_blocks(blocks, 0, num_rows, count_row_blocks(pool, num_rows, matrix.out_features), 0);
     multiply_row_blocks(pool, x, blocks, matrix, out);
 }
 
@@ -63,7 +97,7 @@ NOINLINE inline RowsByMatrix sort_rows_by_matrix(const int32_t* matrix_indices, 
         while (end < std::ssize(rows) && matrix_indices[rows[end]] == matrix_index) {
             end++;
         }
-        append_row_blocks(blocks, start, end - start, matrix_index);
+        append_row_blocks(blocks, start, end - start, ceil_div(end - start, MAX_BLOCK_M), matrix_index);
         start = end;
     }
     return {std::move(rows), std::move(blocks)};

@@ -1,12 +1,13 @@
 // What the formats of a packed weight matrix share.
 //
 // A linear layer is out[m][n] = sum over k of x[m][k] * weight[n][k], with n below out_features and k below
-// in_features. Each format is a struct with `row_bytes()`, the memory that one output takes, and `select(matrix_index)`,
-// for one matrix of a stack. It has overloads of these functions:
+// in_features. Each format is a struct with `row_bytes()`, the memory that one output takes, and
+// `select(matrix_index)`, for one matrix of a stack. It has overloads of these functions:
 //   pack_weight       fills the matrix from an UnpackedWeight
 //   read_weight_row   decodes weight[n] to fp32
 //   prepare_inputs    brings x into the form that `multiply_block` reads
 //   multiply_block    computes BLOCK_N outputs for the rows of one RowBlock, which is one task of the thread pool
+//   multiply_panel    the same for PANEL_WIDTH outputs and with the same bits; a format need not have it
 #pragma once
 
 #include <vector>
@@ -19,9 +20,9 @@ constexpr int BLOCK_N = PANELS_PER_BLOCK_N * PANEL_WIDTH;  // a packed matrix's 
 
 // A row-major matrix to pack: floats, or the tensors of a tokenbus_worker.weights.quantization.weight.QuantizedWeight.
 struct UnpackedWeight {
-    const void* data;          // [out_features][in_features] floats, or [out_features][num_columns] codes of a byte each
-    const void* scales;        // [out_features][num_groups], or null
-    const void* offsets;       // the zeros or the mins, likewise
+    const void* data;     // [out_features][in_features] floats, or [out_features][num_columns] codes of a byte each
+    const void* scales;   // [out_features][num_groups], or null
+    const void* offsets;  // the zeros or the mins, likewise
     const void* super_scales;  // [out_features][num_super_blocks], or null
     const void* super_mins;    // likewise
     long out_features;         // without padding

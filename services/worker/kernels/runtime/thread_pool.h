@@ -8,6 +8,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -32,6 +33,9 @@ public:
 
     long num_threads() const { return queues.size(); }
 
+    // While this is set, each loop that the threads share appends its number of tasks.
+    std::optional<std::vector<long>> task_counts;
+
     // Calls `body(task)` once for each task below `num_tasks`. Only one thread may call this at a time.
     template <class Body>
     void parallel_for(long num_tasks, const Body& body) {
@@ -41,6 +45,7 @@ public:
             }
             return;
         }
+        if (task_counts) task_counts->push_back(num_tasks);
         current_body = &body;
         call_body = [](const void* erased_body, long task) { (*static_cast<const Body*>(erased_body))(task); };
         num_unfinished.store(num_tasks, std::memory_order_relaxed);
@@ -87,8 +92,8 @@ private:
     // back of the other queues. `current_body` is read only after a task is claimed, and is valid then, because a loop
     // cannot end while one of its tasks is unfinished.
     void run_tasks(long thread) {
-        long num_finished = 0;
         for (long offset = 0; offset < num_threads(); offset++) {
+            long num_finished = 0;
             bool is_stealing = offset != 0;
             auto& queue = queues[(thread + offset) % num_threads()].tasks;
             TaskRange tasks = queue.load();
@@ -100,8 +105,9 @@ private:
                 num_finished++;
                 tasks = rest;
             }
+            // Reported for each queue, so that the loop's end does not wait for a search through the empty ones.
+            if (num_finished != 0) num_unfinished.fetch_sub(num_finished, std::memory_order_release);
         }
-        if (num_finished != 0) num_unfinished.fetch_sub(num_finished, std::memory_order_release);
     }
 
     // Spins for SPIN_DURATION, and then sleeps.

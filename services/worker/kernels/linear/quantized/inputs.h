@@ -31,8 +31,10 @@ struct QuantizedInputs {
     long terms_per_row;
     long num_rows;
 
-    QuantizedInputs starting_at(long row) const {
-        return {chunks + row * terms_per_row * term_bytes, term_bytes, terms_per_row, num_rows};
+    QuantizedInputs starting_at(long row) const { return starting_at_term(row * terms_per_row); }
+
+    QuantizedInputs starting_at_term(long term) const {
+        return {chunks + term * term_bytes, term_bytes, terms_per_row, num_rows};
     }
 
     template <class Input>

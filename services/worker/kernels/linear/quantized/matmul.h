@@ -8,8 +8,9 @@
 
 #include "linear/quantized/inputs.h"
 #include "linear/quantized/packing.h"
+#include "linear/totals.h"
 
-constexpr int MAX_FEW_ROWS = 4;
+constexpr int MAX_FEW_ROWS = 4;  // So few rows, as in decode, are bound by memory.
 constexpr int STRIPS_PER_TILE = FULL_TILE_PANELS * VECS_PER_PANEL;
 
 INLINE VecF32 add_step(VecF32 total, VecI32 sums, const GroupParams& weights, RoundedGroup inputs) {
@@ -22,8 +23,7 @@ inline int steps_per_group_log2(const QuantizedWeight& matrix) {
     return std::countr_zero(unsigned(matrix.format.group_size / step_columns(matrix)));
 }
 
-// Few rows, as in decode, are bound by memory. They read one strip after another, and unpack it in registers.
-// `totals` is [row][BLOCK_N].
+// Reads one strip as a sequential stream, and unpacks it in registers. `totals` is [row][BLOCK_N].
 template <int NUM_ROWS, class Codes, long STEP_COLUMNS>
 NOINLINE void multiply_strip(QuantizedInputs x, const QuantizedWeight& matrix, long n, VecU8 codebook, float* totals) {
     using Dot = typename Codes::template Dot<STEP_COLUMNS>;
@@ -141,11 +141,11 @@ NOINLINE void multiply_unpacked_strips(const InputChunk<typename Dot::Input>* in
 
 using UnpackChunk = void (*)(const QuantizedWeight&, long n, long chunk, VecU8 codebook, UnpackedChunk&);
 
-// Many rows, as in prefill, are bound by arithmetic. A chunk is unpacked into L1, where all the tiles read it. Each tile
-// prefetches its share of the next chunk.
+// Many rows, as in prefill, are bound by arithmetic. A chunk is unpacked into L1, where all the tiles read it. Each
+// tile prefetches its share of the next chunk.
 template <class Dot>
-void multiply_many_rows(QuantizedInputs x, long num_rows, const QuantizedWeight& matrix, UnpackChunk unpack,
-                        long first_n, float* totals) {
+NOINLINE void multiply_many_rows(QuantizedInputs x, long num_rows, const QuantizedWeight& matrix, UnpackChunk unpack,
+                                 long first_n, float* totals) {
     VecU8 codebook = matrix.format.codebook_vector();
     long num_tiles = ceil_div(num_rows, MAX_TILE_ROWS);
     UnpackedStrips weights;
@@ -172,38 +172,40 @@ void multiply_many_rows(QuantizedInputs x, long num_rows, const QuantizedWeight&
     }
 }
 
-template <class Codes, long STEP_COLUMNS>
-void multiply_terms(QuantizedInputs x, long num_rows, const QuantizedWeight& matrix, long first_n, float* totals) {
-    using Dot = typename Codes::template Dot<STEP_COLUMNS>;
-    if (num_rows > MAX_FEW_ROWS) return multiply_many_rows<Dot>(x, num_rows, matrix, unpack_chunk<Codes>, first_n, totals);
-    VecU8 codebook = matrix.format.codebook_vector();
-    dispatch_tile_rows<MAX_FEW_ROWS>(num_rows, [&](auto tile_rows) {
-#pragma GCC unroll 1
-        for (long n = 0; n < BLOCK_N; n += NUM_LANES) {
-            multiply_strip<tile_rows, Codes, STEP_COLUMNS>(x, matrix, first_n + n, codebook, totals + n);
-        }
+// Calls `body(codes, step_columns)` with the matrix's Codes, and its step as a compile-time constant.
+INLINE void visit_format(const QuantizedWeight& matrix, const auto& body) {
+    visit_codes(matrix.format.code_type, [&](auto codes) {
+        if (step_columns(matrix) == MIN_GROUP_SIZE) return body(codes, std::integral_constant<long, MIN_GROUP_SIZE>{});
+        body(codes, std::integral_constant<long, PACKET_COLUMNS>{});
     });
 }
 
-inline void multiply_block(QuantizedInputs x, long num_rows, const QuantizedWeight& matrix, Rows out, long first_n) {
-    // The rows of `out` are often a power of two apart, and would compete for the same few sets of the cache.
-    long num_terms = num_rows * x.terms_per_row;
-    Rows totals{thread_scratch<struct TermTotals>(num_terms * BLOCK_N), BLOCK_N};
-    std::fill_n(totals.data, num_terms * BLOCK_N, 0.0f);
-    auto multiply = visit_codes(matrix.format.code_type, [&]<class Codes>(Codes) {
-        bool has_small_groups = step_columns(matrix) == MIN_GROUP_SIZE;
-        return has_small_groups ? multiply_terms<Codes, MIN_GROUP_SIZE> : multiply_terms<Codes, PACKET_COLUMNS>;
-    });
-    multiply(x, num_terms, matrix, first_n, totals.data);
-
-    const float* bias = bias_or_zeros(matrix.bias, first_n).data;
-    for (long row = 0; row < num_rows; row++) {
-        for (long n = 0; n < BLOCK_N; n += NUM_LANES) {
-            VecF32 total = load(bias + n);
-            for (long term = 0; term < x.terms_per_row; term++) {
-                total += load(totals[row * x.terms_per_row + term] + n);
-            }
-            store(out[row] + first_n + n, total);
+inline void multiply_panel(QuantizedInputs x, long num_rows, const QuantizedWeight& matrix, Rows out, long first_n) {
+    Totals totals(num_rows, PANEL_WIDTH, x.terms_per_row);
+    VecU8 codebook = matrix.format.codebook_vector();
+    for_each_tile<MAX_FEW_ROWS>(num_rows * x.terms_per_row, [&](long term, auto tile_rows) {
+        constexpr int NUM_ROWS = tile_rows;
+        decltype(&multiply_strip<1, Codes<4>, PACKET_COLUMNS>) multiply = nullptr;
+        visit_format(matrix, [&]<class Codes>(Codes, auto step) { multiply = multiply_strip<NUM_ROWS, Codes, step>; });
+        for (long n = 0; n < PANEL_WIDTH; n += NUM_LANES) {
+            multiply(x.starting_at_term(term), matrix, first_n + n, codebook, totals[term] + n);
         }
+    });
+    totals.write(out, matrix.bias, first_n);
+}
+
+inline void multiply_block(QuantizedInputs x, long num_rows, const QuantizedWeight& matrix, Rows out, long first_n) {
+    long num_terms = num_rows * x.terms_per_row;
+    if (num_terms <= MAX_FEW_ROWS) {
+        for (long n = first_n; n < first_n + BLOCK_N; n += PANEL_WIDTH) {
+            multiply_panel(x, num_rows, matrix, out, n);
+        }
+        return;
     }
+    Totals totals(num_rows, BLOCK_N, x.terms_per_row);
+    visit_format(matrix, [&]<class Codes>(Codes, auto step) {
+        using Dot = typename Codes::template Dot<step>;
+        multiply_many_rows<Dot>(x, num_terms, matrix, unpack_chunk<Codes>, first_n, totals[0]);
+    });
+    totals.write(out, matrix.bias, first_n);
 }

@@ -4,7 +4,7 @@ bf16 and fp16 weights are rounded to 12-bit integers, and fp32 weights keep thei
 A row gives the same bits alone and in any batch, with any number of threads.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -252,6 +252,11 @@ class CpuBackend(Backend):
             return output
 
         return replay
+
+    def count_tasks(self, work: Callable[[], object]) -> list[int]:
+        """Calls `work`, and returns the number of tasks in each loop that the threads shared. A loop is a barrier."""
+        task_counts: list[int] = self._engine.count_tasks(work)
+        return task_counts
 
     def _copy_to_graph_output(self, x: Tensor) -> Tensor:
         """Without this copy, each of hundreds of graphs would hold on to a buffer of the pool for its output."""
