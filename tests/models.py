@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.model.gguf.files import GgufFiles
 from tokenbus_common.model.vocabulary import STAND_IN_TEMPLATE, read_tokenizer
 from tokenbus_common.protocol.steps import BLOCK_SIZE
 from tokenbus_common.settings import RankSettings, WorkerSettings
@@ -16,6 +17,7 @@ from tokenbus_worker.distributed import ParallelGroup
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models import read_model_config
 from tokenbus_worker.weights.checkpoint import SafetensorsCheckpoint
+from tokenbus_worker.weights.gguf.checkpoint import GgufCheckpoint
 
 TINY = {
     "vocab_size": 333,
@@ -89,9 +91,12 @@ def cpu(threads=2):
 
 def loader_for(folder, backend, max_seq_len=1024, rope_overrides=None, **loader_options):
     """Returns a saved model's `ModelConfig`, and a `WeightLoader` for a single rank."""
-    files = ModelFiles(str(folder), None)
+    files = ModelFiles.open(str(folder), None)
     config = read_model_config(files, rope_overrides)
-    checkpoint = SafetensorsCheckpoint(files.weight_files(), None, config.quantization_config)
+    if isinstance(files, GgufFiles):
+        checkpoint = GgufCheckpoint(files, None)
+    else:
+        checkpoint = SafetensorsCheckpoint(files.weight_files(), None, config.quantization_config)
     parallel_group = ParallelGroup(RankSettings(), "gloo")
     return config, WeightLoader(checkpoint, backend, parallel_group, cpu(), max_seq_len, **loader_options)
 

@@ -56,7 +56,7 @@ class ModelCopy(Settings):
     """Where a member finds the model. A setting that is left out comes from the scheduler."""
 
     model: str | None = None
-    """This host's copy of the model, a Hub id or a folder. Default: the scheduler's."""
+    """This host's copy of the model: a Hub id, a folder or a GGUF file. Default: the scheduler's."""
     revision: str | None = None
     """The Hub branch, tag or commit. Default: the scheduler's."""
     download_dir: Path | None = None
@@ -184,7 +184,7 @@ class WorkerSettings(Settings):
     """Speculative decoding: the most draft tokens for a sequence in one step, from n-gram lookup or --draft-model.
     Default: 4 on the cpu backend, for a model that can take drafts, and else 0."""
     draft_model: str | None = None
-    """A smaller model with the same tokenizer that drafts for --speculate, a Hub id or a folder."""
+    """A smaller model with the same tokenizer that drafts for --speculate: a Hub id, a folder or a GGUF file."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     """CPU threads of each worker process. Default: its share of the cores."""
     numa_node: Annotated[int, Field(ge=0)] | None = None

@@ -24,7 +24,7 @@ def new_worker(**settings):
 def welcome_for(folder, **flags):
     """The welcome of a scheduler that was started with these flags."""
     model_flags = {name: flags.pop(name) for name in ModelSettings.model_fields if name in flags}
-    model_info = ModelFiles(str(folder), None).model_info("model", ModelSettings(**model_flags))
+    model_info = ModelFiles.open(str(folder), None).model_info("model", ModelSettings(**model_flags))
     return Welcome(model=model_info, settings=SharedSettings(**flags))
 
 

@@ -61,7 +61,7 @@ def serve(
     """Run all five services on this host, and restart any that fails.
 
     Args:
-        model: A Hugging Face Hub id, or a folder.
+        model: A Hugging Face Hub id, a folder, a GGUF file, or REPO:QUANT for a GGUF file on the Hub.
         trust_remote_code: Run the Python code that comes with the model.
         launched: Given by `tokenbus.launch`, whose control socket is then standard input.
     """
@@ -100,7 +100,7 @@ def scheduler(
     """Open the bus and schedule its requests. A bus has one scheduler.
 
     Args:
-        model: A Hugging Face Hub id, or a folder.
+        model: A Hugging Face Hub id, a folder, a GGUF file, or REPO:QUANT for a GGUF file on the Hub.
     """
     set_up_process("scheduler", process)
     BusAddress.parse(bus)  # report a bad address before the model is downloaded
@@ -187,5 +187,5 @@ def _warn_of_unused_worker_flags(worker: WorkerSettings, replicas: Replicas) -> 
 
 def _read_model(model: str, settings: ModelSettings, shared: SharedSettings) -> tuple[ModelFiles, Welcome]:
     """The model's files, and the Welcome that the scheduler will send to every member."""
-    files = ModelFiles(model, settings.revision, download_dir=settings.download_dir)
+    files = ModelFiles.open(model, settings.revision, download_dir=settings.download_dir)
     return files, Welcome(model=files.model_info(model, settings), settings=shared)

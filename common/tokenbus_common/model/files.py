@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
@@ -15,6 +16,9 @@ from tokenbus_common.model.embedding_config import MODEL_CONFIG, TRANSFORMER_CON
 from tokenbus_common.model.generation_config import read_sampling_defaults
 from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.settings import ModelCopy, ModelSettings
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 SINGLE_WEIGHT_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
@@ -32,10 +36,14 @@ SMALL_FILES = [
 OPTIONAL_FILES = (NAMED_CHAT_TEMPLATES, MODEL_CONFIG)  # a cache that an earlier release filled lacks them
 NUM_WEIGHT_SAMPLES = 256  # of each file, for its digest
 WEIGHT_SAMPLE_BYTES = 4096
+HUB_QUANT = re.compile(r"(\w[\w.-]*/[\w.-]+):([^:]+)")
 
 
 class ModelFiles:
     """A model's folder on this host. From the Hub, the weights are downloaded only when they are asked for."""
+
+    small_files = SMALL_FILES
+    optional_files: tuple[str, ...] = OPTIONAL_FILES
 
     def __init__(
         self, model: str, revision: str | None, snapshot: str | None = None, download_dir: Path | None = None
@@ -49,21 +57,32 @@ class ModelFiles:
             self.folder = folder
             self.source = str(folder)
         else:
-            self.folder = self._find_snapshot(model, revision, snapshot)
+            self._open_snapshot(model, revision, snapshot)
             self.source = model
-            self.commit = self.folder.name
-            self._cache_dir = _cache_dir_of(self.folder)  # so that later downloads land in the same folder
         if not (self.folder / "config.json").exists():
-            raise FatalError(f"{model} is no model: it has no config.json")
+            raise FatalError(f"{model} is no model: it has no config.json{self._gguf_hint()}")
+
+    @staticmethod
+    def open(
+        model: str, revision: str | None, snapshot: str | None = None, download_dir: Path | None = None
+    ) -> "ModelFiles":
+        """As the constructor, but `model` may also be a GGUF file, or REPO:QUANT for one on the Hub."""
+        path = Path(model)
+        if path.is_dir() or not (path.is_file() or model.endswith(".gguf") or split_hub_quant(model)):
+            return ModelFiles(model, revision, snapshot, download_dir)
+        # This import is late because gguf brings numpy, which most services do without.
+        from tokenbus_common.model.gguf.files import GgufFiles
+
+        return GgufFiles(model, revision, snapshot, download_dir)
 
     @classmethod
     def matching(cls, served: ModelInfo, local: ModelCopy) -> "ModelFiles":
         """This host's copy of the model that the scheduler serves. A copy that differs is refused."""
         model = local.model or served.source
         if model == served.source and not local.revision:
-            files = cls(model, served.commit, served.snapshot, local.download_dir)
+            files = cls.open(model, served.commit, served.snapshot, local.download_dir)
         else:
-            files = cls(model, local.revision, download_dir=local.download_dir)
+            files = cls.open(model, local.revision, download_dir=local.download_dir)
         is_another_commit = files.commit and served.commit and files.commit != served.commit
         if is_another_commit and files.hub_digest() != served.hub_digest:
             raise FatalError(
@@ -81,8 +100,8 @@ class ModelFiles:
         random_weights = settings.load_format == "random"
         context = self._context_length(name, settings)
         max_total_tokens = _max_total_tokens(context, settings)
-        if not random_weights and not (self.folder / "tokenizer.json").exists():
-            raise FatalError(f"{name} has no tokenizer.json")
+        if not random_weights and not self.has_tokenizer():
+            raise FatalError(f"{name} has no tokenizer.json{self._gguf_hint()}")
         adapters = read_adapters(settings.lora_adapters, name, settings.download_dir) if settings.lora_adapters else []
         has_local_weights = not random_weights and not self.commit
         generation_config = self.json("generation_config.json") if settings.generation_config == "auto" else {}
@@ -127,6 +146,21 @@ class ModelFiles:
             raise FatalError(f"{file} must hold a JSON object")
         return contents
 
+    def has_tokenizer(self) -> bool:
+        return self.has_tokenizer_json()
+
+    def has_tokenizer_json(self) -> bool:
+        """Whether transformers can load the tokenizer from the folder."""
+        return (self.folder / "tokenizer.json").exists()
+
+    def tokenizer(self) -> "Tokenizer":
+        from tokenizers import Tokenizer  # The scheduler and the gateway save this import.
+
+        try:
+            return Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise FatalError(f"cannot read the tokenizer.json of {self.source}: {error}") from None
+
     def fetch_code(self, auto_class: str) -> None:
         """Download the repository's Python files. Only a process with --trust-remote-code may call this."""
         for config in (self.json("config.json"), self.config(), self.json("tokenizer_config.json")):
@@ -155,10 +189,19 @@ class ModelFiles:
         contents = b"".join(file.read_bytes() for file in files if file.exists())
         return hashlib.sha256(contents).hexdigest()[:16]
 
+    def file_hashes(self, patterns: list[str]) -> dict[str, str]:
+        """The hashes of the small files that match, by their paths in the model's folder."""
+        hashes = {}
+        for pattern in patterns:
+            for path in self.folder.glob(pattern):
+                name = path.relative_to(self.folder).as_posix()
+                hashes[name] = hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+        return hashes
+
     def weights_digest(self) -> str:
         """A hash of samples of the weights. It tells fine-tunes apart in milliseconds, but does not stop tampering."""
         digest = hashlib.sha256()
-        for path in [*self.weight_files(), *sorted(self.folder.glob(DENSE_WEIGHT_FILES))]:
+        for path in [*self.weight_files(), *self._dense_weight_files()]:
             size = path.stat().st_size
             with path.open("rb") as file:
                 for sample in range(NUM_WEIGHT_SAMPLES):
@@ -174,7 +217,21 @@ class ModelFiles:
         return hashlib.sha256(json.dumps(hashes, sort_keys=True).encode()).hexdigest()[:16]
 
     def _hub_files(self) -> dict[str, str]:
-        return list_files(self.source, self.commit, self._cache_dir) if self.commit else {}
+        return list_files(self._repo_id, self.commit, self._cache_dir) if self.commit else {}
+
+    def _dense_weight_files(self) -> list[Path]:
+        return sorted(self.folder.glob(DENSE_WEIGHT_FILES))
+
+    def _gguf_hint(self) -> str:
+        if any(name.endswith(".gguf") for name in self._hub_files()):
+            return f". To serve one of its GGUF files, name the quantization, as in {self._repo_id}:Q4_K_M"
+        return ". To serve a GGUF file in it, name the file" if any(self.folder.glob("*.gguf")) else ""
+
+    def _open_snapshot(self, repo_id: str, revision: str | None, known_snapshot: str | None) -> None:
+        self._repo_id = repo_id
+        self.folder = self._find_snapshot(repo_id, revision, known_snapshot)
+        self.commit = self.folder.name
+        self._cache_dir = _cache_dir_of(self.folder)  # so that later downloads land in the same folder
 
     def _find_snapshot(self, repo_id: str, revision: str | None, known_snapshot: str | None) -> Path:
         if known_snapshot:
@@ -182,7 +239,7 @@ class ModelFiles:
             is_in_our_cache = self._cache_dir in (None, _cache_dir_of(folder))
             if is_in_our_cache and folder.is_dir():
                 return folder
-        return fetch_snapshot(repo_id, revision, SMALL_FILES, self._cache_dir, optional=OPTIONAL_FILES)
+        return fetch_snapshot(repo_id, revision, self.small_files, self._cache_dir, optional=self.optional_files)
 
     def _is_embedding_model(self) -> bool:
         return (self.folder / "modules.json").exists()
@@ -222,6 +279,12 @@ class ModelFiles:
             raise FatalError(f"the weight_map in {self.folder / SHARD_INDEX} must be a JSON object")
         shards = {str(name) for name in weight_map.values()}
         return sorted(shards) or [SINGLE_WEIGHT_FILE]
+
+
+def split_hub_quant(model: str) -> tuple[str, str] | None:
+    """The two parts of REPO:QUANT, or None if `model` is anything else."""
+    match = HUB_QUANT.fullmatch(model)
+    return (match[1], match[2]) if match and not Path(model).exists() else None
 
 
 def _max_total_tokens(context: ContextLength, settings: ModelSettings) -> int:

@@ -1,27 +1,17 @@
-"""Reading a model's tokenizer.json, or making a stand-in for random weights that come with none."""
+"""Reading a model's tokenizer, or making a stand-in for random weights that come with none."""
 
 import json
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tokenbus_common.errors import FatalError
 from tokenbus_common.model.files import ModelFiles
 
 STAND_IN_TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
 
 
-def has_tokenizer(files: ModelFiles) -> bool:
-    return (files.folder / "tokenizer.json").exists()
-
-
 def read_tokenizer(files: ModelFiles) -> Tokenizer:
-    if not has_tokenizer(files):
-        return _stand_in_tokenizer(files.config()["vocab_size"])
-    try:
-        return Tokenizer.from_file(str(files.folder / "tokenizer.json"))
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise FatalError(f"cannot read the tokenizer.json of {files.source}: {error}") from None
+    return files.tokenizer() if files.has_tokenizer() else _stand_in_tokenizer(files.config()["vocab_size"])
 
 
 def decoder_steps(tokenizer: Tokenizer) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model.embedding_config import TRANSFORMER_CONFIG
 from tokenbus_common.model.files import ModelFiles
-from tokenbus_common.model.vocabulary import STAND_IN_TEMPLATE, has_tokenizer, read_tokenizer
+from tokenbus_common.model.vocabulary import STAND_IN_TEMPLATE, read_tokenizer
 
 
 class Encoder:
@@ -50,9 +50,12 @@ def _load_tokenizer(files: ModelFiles, trust_remote_code: bool) -> Any:
     if trust_remote_code:
         files.fetch_code("AutoTokenizer")
     try:
-        if has_tokenizer(files):
+        if files.has_tokenizer_json():
             return AutoTokenizer.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
-        return PreTrainedTokenizerFast(tokenizer_object=read_tokenizer(files), chat_template=STAND_IN_TEMPLATE)
+        config = files.json("tokenizer_config.json") if files.has_tokenizer() else {"chat_template": STAND_IN_TEMPLATE}
+        return PreTrainedTokenizerFast(tokenizer_object=read_tokenizer(files), **config)
+    except FatalError:
+        raise
     except Exception as error:  # transformers passes on whatever its parsers raise.
         if not trust_remote_code and "trust_remote_code" in str(error):
             raise FatalError(f"the tokenizer of {files.source} is its own code: see --trust-remote-code") from None

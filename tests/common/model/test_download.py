@@ -10,6 +10,7 @@ from urllib.parse import unquote
 import pytest
 from huggingface_hub import constants
 
+from tests.gguf_files import convert
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model.adapter_files import adapter_folder
 from tokenbus_common.model.files import ModelFiles
@@ -223,3 +224,46 @@ def test_a_missing_repository_is_not_tried_again(hub, tmp_path, pauses):
     with pytest.raises(FatalError, match="404"):
         fetch_all(tmp_path)
     assert not pauses
+
+
+@pytest.fixture
+def gguf_hub(hub, tiny_model, tmp_path):
+    contents = convert(tiny_model)
+    contents.write(tmp_path / "tiny-Q4_K_M.gguf", split_max_tensors=15)
+    hub.files = {f"Q4_K_M/{path.name}": path.read_bytes() for path in tmp_path.glob("*.gguf")}
+    whole = contents.write(tmp_path / "whole.gguf").read_bytes()
+    names = ["tiny.f16.gguf", "tiny.bf16.gguf", "mmproj-F16.gguf", "tiny-Q6_K.gguf", "tiny-UD-Q6_K.gguf"]
+    hub.files |= {name: whole + name.encode() for name in names} | {".gitattributes": b"*.gguf filter=lfs"}
+    return hub
+
+
+def test_only_the_named_quantization_is_downloaded_and_then_needs_no_hub(gguf_hub, monkeypatch, tmp_path):
+    def info_of(model):
+        return ModelFiles.open(model, None).model_info(model, ModelSettings())
+
+    info = info_of("our/model:q4_k_m")
+    assert (info.source, info.commit) == ("our/model:q4_k_m", COMMIT)
+    assert {path.rpartition("/")[2] for path in gguf_hub.requested if path.endswith(".gguf")} == {
+        "tiny-Q4_K_M-00001-of-00002.gguf",
+        "tiny-Q4_K_M-00002-of-00002.gguf",
+    }
+    on_another_host = ModelFiles.matching(info, ModelSource(download_dir=tmp_path / "other"))
+    assert [path.is_relative_to(tmp_path / "other") for path in on_another_host.weight_files()] == [True, True]
+    assert ModelFiles.open("our/model:F16", None).weight_files()[0].name == "tiny.f16.gguf"
+    assert info_of("our/model:tiny-Q6_K").digest != info.digest
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert info_of("our/model:q4_k_m") == info
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("our/model", "name the quantization"),
+        ("our/model:Q2_K", "no GGUF file whose name ends in Q2_K. It has Q4_K_M/tiny-Q4_K_M, tiny-Q6_K"),
+        ("our/model:Q6_K", "Choose our/model:tiny-Q6_K or our/model:tiny-UD-Q6_K"),
+    ],
+)
+def test_a_quantization_that_is_missing_or_ambiguous_is_refused(gguf_hub, model, message):
+    with pytest.raises(FatalError, match=message):
+        ModelFiles.open(model, None)

@@ -11,6 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from tests.gguf_blocks import random_gguf_weight
 from tokenbus_common.settings import WorkerSettings
 from tokenbus_worker.backends.batch import Batch, pack_batch
 from tokenbus_worker.backends.interface import AttentionParams, DeltaNetParams, HeadConfig, NormParams, RopeParams
@@ -145,6 +146,8 @@ def compile_for_sm_80():
         launcher.attention(windowed, num_tokens=1, head_dim=80, rotary_dim=20, kv_cache_dtype="fp8")
         launcher.attention(softcapped, num_tokens=2, head_dim=16, rotary_dim=16, kv_cache_dtype="auto")
         launcher.linear_and_embed(quantized_weight("fp8", group_size=128, permuted=True), num_tokens=1)
+        launcher.grouped_linear(random_gguf_weight("IQ4_XS", OUT_FEATURES, IN_FEATURES), num_tokens=1)
+        launcher.linear_and_embed(random_gguf_weight("Q5_K", OUT_FEATURES, IN_FEATURES), num_tokens=64)
         launcher.grouped_linear(torch.zeros(16, IN_FEATURES), num_tokens=1)
         launcher.other_operations(num_tokens=1, activation="gelu", bias=True, gated=False, normalize=True)
 
@@ -156,6 +159,8 @@ def compile_for_sm_90():
         launcher.attention(plain, num_tokens=2, head_dim=128, rotary_dim=128, kv_cache_dtype="auto")
         launcher.attention(plain, num_tokens=1, head_dim=256, rotary_dim=0, kv_cache_dtype="int8")
         launcher.linear_and_embed(quantized_weight("int4", group_size=32, permuted=False), num_tokens=64)
+        launcher.grouped_linear(random_gguf_weight("MXFP4", OUT_FEATURES, IN_FEATURES), num_tokens=1)
+        launcher.grouped_linear(random_gguf_weight("Q3_K", OUT_FEATURES, IN_FEATURES), num_tokens=1)
         launcher.grouped_linear(quantized_weight("int8", group_size=128, permuted=True), num_tokens=1)
         launcher.other_operations(num_tokens=2, activation="silu", bias=False, gated=True, normalize=False)
 

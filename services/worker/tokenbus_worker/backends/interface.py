@@ -32,6 +32,9 @@ class QuantParams:
     input_perm: Tensor | None  # for every column, the input that it multiplies, or -1 for padding
     scales: Tensor | None = None
     zeros: Tensor | None = None
+    mins: Tensor | None = None
+    super_scales: Tensor | None = None
+    super_mins: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -140,6 +143,16 @@ class Backend(ABC):
 
         With k times as many ids as rows of `x`, each row is the input for k adjacent ids.
         """
+
+    def fused_linear(self, x: Tensor, parts: Sequence[Matrix]) -> Tensor:
+        """The outputs of `linear` for every part, side by side. The parts may be of unlike types."""
+        outputs = [self.linear(x, part) for part in parts]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+
+    def fused_grouped_linear(self, x: Tensor, parts: Sequence[Matrix], matrix_ids: Tensor) -> Tensor:
+        """The same for `grouped_linear`."""
+        outputs = [self.grouped_linear(x, part, matrix_ids) for part in parts]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
     @abstractmethod
     def topk_softmax(self, logits: Tensor, top_k: int, normalize: bool) -> tuple[Tensor, Tensor]:

@@ -22,7 +22,7 @@ class Attention(Layer):
 
     def __post_init__(self) -> None:
         self._qkv_size = (self.heads.num_heads + 2 * self.heads.num_kv_heads) * self.heads.head_dim
-        self._has_output_gate = self.qkv_proj.matrix.out_features > self._qkv_size
+        self._has_output_gate = self.qkv_proj.out_features > self._qkv_size
 
     def allocate(self, num_blocks: int, num_state_slots: int) -> CacheTensors:
         self._kv_cache = self.loader.backend.allocate_kv_cache(num_blocks, self.heads, self.loader.kv_cache_dtype)

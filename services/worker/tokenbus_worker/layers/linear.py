@@ -20,12 +20,20 @@ class StackedLora:
 @dataclass(frozen=True)
 class Linear:
     backend: Backend
-    matrix: Matrix
+    parts: list[Matrix]  # Their outputs lie side by side. Only layers of unlike types are fused from several.
     lora: StackedLora | None = None
     reduce_group: ParallelGroup | None = None  # A row-parallel layer sums its output over this group.
 
+    @property
+    def in_features(self) -> int:
+        return self.parts[0].in_features
+
+    @property
+    def out_features(self) -> int:
+        return sum(part.out_features for part in self.parts)
+
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        output = self.backend.linear(x, self.matrix)
+        output = self.backend.fused_linear(x, self.parts)
         if self.lora:
             low_rank = self.backend.grouped_linear(x, self.lora.lora_a, batch.adapter_indices)
             lora_output = self.backend.grouped_linear(low_rank, self.lora.lora_b, batch.adapter_indices)

@@ -15,7 +15,7 @@ from tokenbus_worker.weights.checkpoint import Checkpoint
 from tokenbus_worker.weights.lora import LoraAdapters
 from tokenbus_worker.weights.quantization.rtn import RtnType, quantize_rtn
 from tokenbus_worker.weights.quantization.weight import QuantizedWeight, Weight
-from tokenbus_worker.weights.sharding import Shard, WeightSlice, concat_rows, select_columns, select_rows
+from tokenbus_worker.weights.sharding import Shard, WeightSlice, fuse_rows, layout_of, select_columns, select_rows
 
 
 @dataclass(frozen=True)
@@ -79,22 +79,25 @@ class WeightLoader:
         adds_bias = bias and self.parallel_group.rank == 0  # The sum must contain the bias only once.
         return self._load_linear(slices, in_shard, bias=adds_bias, reduce_group=self.parallel_group)
 
-    def experts(self, slices_by_expert: list[list[WeightSlice]], in_shard: Shard) -> Matrix:
-        """A stack with one matrix for every expert, which is fused from that expert's slices."""
-        weights = [self._load_fused_weight(slices, in_shard) for slices in slices_by_expert]
-        if len({_quantized_shapes(weight) for weight in weights}) > 1:
+    def experts(self, slices_by_expert: list[list[WeightSlice]], in_shard: Shard) -> list[Matrix]:
+        """The parts of a fused layer, each as a stack with one matrix for every expert."""
+        parts_by_expert = [self._load_fused_parts(slices, in_shard) for slices in slices_by_expert]
+        layouts = {tuple((part.shape, layout_of(part)) for part in parts) for parts in parts_by_expert}
+        if len(layouts) > 1:
             raise FatalError(
                 f"{slices_by_expert[0][0].name} and the other experts are quantized in unlike groups; "
                 "with desc_act, experts cannot be split by --tensor-parallel"
             )
-        return self.backend.pack_stack(weights)
+        return [self.backend.pack_stack(weights) for weights in zip(*parts_by_expert, strict=True)]
 
     def _load_linear(
         self, slices: list[WeightSlice], in_shard: Shard, bias: bool, reduce_group: ParallelGroup | None
     ) -> Linear:
-        fused_bias = self._load_fused_bias(slices) if bias else None
-        matrix = self.backend.pack_matrix(self._load_fused_weight(slices, in_shard), fused_bias)
-        return Linear(self.backend, matrix, self._load_lora(slices, in_shard), reduce_group)
+        weights = self._load_fused_parts(slices, in_shard)
+        sizes = [weight.shape[0] for weight in weights]
+        biases = self._load_fused_bias(slices).split(sizes) if bias else [None] * len(weights)
+        parts = [self.backend.pack_matrix(weight, part_bias) for weight, part_bias in zip(weights, biases, strict=True)]
+        return Linear(self.backend, parts, self._load_lora(slices, in_shard), reduce_group)
 
     def _load_fused_bias(self, slices: list[WeightSlice]) -> Tensor:
         biases = []
@@ -103,9 +106,10 @@ class WeightLoader:
             biases.append(bias)
         return torch.cat(biases)
 
-    def _load_fused_weight(self, slices: list[WeightSlice], in_shard: Shard) -> Weight:
-        fused = concat_rows([self._load_shard(weight_slice, in_shard) for weight_slice in slices])
-        return self._quantize(fused, self.quantize) if self.quantize else fused
+    def _load_fused_parts(self, slices: list[WeightSlice], in_shard: Shard) -> list[Weight]:
+        """One weight, unless the slices are stored in unlike types."""
+        parts = fuse_rows([self._load_shard(weight_slice, in_shard) for weight_slice in slices])
+        return [self._quantize(part, self.quantize) for part in parts] if self.quantize else parts
 
     def _load_shard(self, weight_slice: WeightSlice, in_shard: Shard) -> Weight:
         weight: Weight
@@ -130,10 +134,3 @@ class WeightLoader:
         if isinstance(weight, QuantizedWeight):
             return weight
         return quantize_rtn(weight.to(self.device.place), quant_type)
-
-
-def _quantized_shapes(weight: Weight) -> tuple[torch.Size, torch.Size] | None:
-    """The shapes on which all matrices of a stack must agree, or None for an unquantized weight."""
-    if isinstance(weight, QuantizedWeight):
-        return weight.qweight.shape, weight.scales.shape
-    return None

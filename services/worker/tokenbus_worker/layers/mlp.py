@@ -45,8 +45,9 @@ class MoE(Layer):
 
     loader: WeightLoader
     router: Matrix
-    gate_up_proj: Matrix  # A stack with a matrix for every expert, which gives [gate | up].
-    down_proj: Matrix  # A stack with a matrix for every expert.
+    # Each has parts as a `Linear` does, and a part is a stack with a matrix for every expert.
+    gate_up_proj: list[Matrix]  # Gives [gate | up].
+    down_proj: list[Matrix]
     activation: Activation
     top_k: int
     renormalize: bool  # Whether the weights of a token's experts are scaled to sum to 1.
@@ -55,8 +56,8 @@ class MoE(Layer):
         backend = self.loader.backend
         router_logits = backend.logits(hidden_states, self.router)
         topk_ids, topk_weights = backend.topk_softmax(router_logits, self.top_k, self.renormalize)
-        gate, up = backend.grouped_linear(hidden_states, self.gate_up_proj, topk_ids).chunk(2, dim=1)
+        gate, up = backend.fused_grouped_linear(hidden_states, self.gate_up_proj, topk_ids).chunk(2, dim=1)
         intermediate = backend.activate(gate, up, self.activation)  # [num_tokens * top_k, intermediate_size]
-        expert_outputs = backend.grouped_linear(intermediate, self.down_proj, topk_ids)
+        expert_outputs = backend.fused_grouped_linear(intermediate, self.down_proj, topk_ids)
         output = backend.moe_combine(expert_outputs, topk_weights, self.top_k)
         return self.loader.parallel_group.all_reduce(output)

@@ -75,7 +75,7 @@ class GatedDeltaNet(Layer):
 
     def __call__(self, hidden_states: Tensor, batch: Batch) -> Tensor:
         backend = self.loader.backend
-        z_size = self.out_proj.matrix.in_features
+        z_size = self.out_proj.in_features
         qkv, z = self.in_proj_qkvz(hidden_states, batch).tensor_split([-z_size], dim=1)
         qkv = backend.activate(self.conv1d(qkv, batch), None, self.activation)
         ba = self.in_proj_ba(hidden_states, batch)

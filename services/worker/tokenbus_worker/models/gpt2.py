@@ -43,7 +43,7 @@ class Gpt2Config(DecoderConfig):
         return config
 
     def build(self, loader: WeightLoader) -> Decoder:
-        loader = replace(loader, transposed=True)
+        loader = replace(loader, transposed=not loader.checkpoint.is_output_major)
         embedding_config = EmbeddingConfig(
             vocab_size=self.vocab_size,
             hidden_size=self.hidden_size,

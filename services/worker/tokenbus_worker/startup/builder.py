@@ -7,6 +7,7 @@ import torch
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model.adapter_files import adapter_folder
 from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.model.gguf.files import GgufFiles
 from tokenbus_common.protocol.control import Welcome
 from tokenbus_worker.backends import open_backend
 from tokenbus_worker.layers.loader import WeightLoader
@@ -25,6 +26,7 @@ from tokenbus_worker.startup.limits import BatchLimits, resolve_graph_sizes
 from tokenbus_worker.startup.memory import check_weights_fit, estimate_weight_bytes
 from tokenbus_worker.startup.selfcheck import check_kernels
 from tokenbus_worker.weights.checkpoint import Checkpoint, RandomCheckpoint, SafetensorsCheckpoint
+from tokenbus_worker.weights.gguf.checkpoint import GgufCheckpoint
 from tokenbus_worker.weights.lora import LoraAdapters
 
 RANDOM_WEIGHT_DTYPES = {"float16": torch.float16, "float32": torch.float32}  # any other config gets bfloat16
@@ -107,7 +109,7 @@ class ModelBuilder:
 
     def _find_draft_model(self, model: str) -> _DraftSource:
         source = self._context.source
-        files = ModelFiles(model, revision=None, download_dir=source.download_dir)
+        files = ModelFiles.open(model, revision=None, download_dir=source.download_dir)
         check_same_vocabulary(self._welcome.model.name, target=self.files, draft=files)
         config = read_model_config(files, None, source.trust_remote_code)
         check_model_supports_settings(f"--draft-model {files.source}", config, self._context.settings)
@@ -133,6 +135,8 @@ class ModelBuilder:
         dtype_flag = self._context.settings.dtype
         dtype = None if dtype_flag == "auto" else getattr(torch, dtype_flag)
         if not self._welcome.model.random_weights:
+            if isinstance(files, GgufFiles):
+                return GgufCheckpoint(files, dtype)
             return SafetensorsCheckpoint(files.weight_files(), dtype, config.quantization_config)
         if config.quantization_config:
             raise FatalError(

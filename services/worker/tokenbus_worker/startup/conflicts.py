@@ -1,5 +1,7 @@
 """Refusing the settings that a model rules out. Configs and tokenizers decide, so no weights are downloaded first."""
 
+from typing import Any
+
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.vocabulary import read_tokenizer
@@ -16,7 +18,7 @@ from tokenbus_worker.weights.quantization.formats import choose_format
 def check_model_supports_settings(name: str, config: ModelConfig, settings: WorkerSettings) -> None:
     """For the target model and the draft model alike. `name` is what a message calls the model."""
     if settings.quantize and config.quantization_config:
-        quant_type = choose_format(config.quantization_config).quant_type
+        quant_type = _describe_quantization(config.quantization_config)
         raise FatalError(f"--quantize is for ordinary weights, and those of {name} are {quant_type}")
     is_recurrent = isinstance(config, LayerTypesConfig) and config.recurrent
     if settings.speculate and is_recurrent:
@@ -28,9 +30,20 @@ def check_model_supports_settings(name: str, config: ModelConfig, settings: Work
         raise FatalError(f"--cuda-graphs cannot be used with {name}, which runs on transformers' modelling code")
 
 
+def _describe_quantization(quantization_config: dict[str, Any]) -> str:
+    if quantization_config.get("quant_method") == "gguf":
+        return ", ".join(quantization_config.get("types", ["gguf"]))
+    return choose_format(quantization_config).quant_type
+
+
 def check_same_vocabulary(target_name: str, target: ModelFiles, draft: ModelFiles) -> None:
-    target_vocab = read_tokenizer(target).get_vocab(with_added_tokens=False)
-    draft_vocab = read_tokenizer(draft).get_vocab(with_added_tokens=False)
+    """Added tokens may differ. A GGUF file lists them among the others, and a tokenizer.json need not."""
+    tokenizers = [read_tokenizer(target), read_tokenizer(draft)]
+    added_ids = {token_id for tokenizer in tokenizers for token_id in tokenizer.get_added_tokens_decoder()}
+    target_vocab, draft_vocab = (
+        {token: token_id for token, token_id in tokenizer.get_vocab().items() if token_id not in added_ids}
+        for tokenizer in tokenizers
+    )
     if draft_vocab != target_vocab:
         raise FatalError(f"--draft-model {draft.source} has another vocabulary than {target_name}")
 

@@ -43,6 +43,8 @@ def estimate_weight_bytes(config: ModelConfig, loader: WeightLoader) -> int:
     bytes_per_weight: float
     if loader.backend.name == "reference":  # this backend converts every weight to its activations' type
         bytes_per_weight = loader.backend.dtype.itemsize
+    elif quantized_bytes := loader.checkpoint.quantized_bytes():
+        return quantized_bytes // loader.parallel_group.world_size
     elif quant_type:
         bytes_per_weight = MIN_BYTES_PER_QUANTIZED_WEIGHT[quant_type]
     elif loader.backend.name.startswith("cpu/") and loader.checkpoint.dtype.itemsize == 2:  # packed in 12 bits

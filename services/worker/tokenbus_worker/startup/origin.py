@@ -1,6 +1,5 @@
 """What a model was loaded from and for. A worker holds every later welcome against this record."""
 
-import hashlib
 from dataclasses import dataclass
 
 from tokenbus_common.model.embedding_config import MODEL_CONFIG
@@ -28,10 +27,4 @@ class ModelOrigin:
 
 
 def hash_model_files(files: ModelFiles) -> dict[str, str]:
-    """The hashes of those LOAD_TIME_FILES that exist, by their paths in the model's folder."""
-    hashes = {}
-    for pattern in LOAD_TIME_FILES:
-        for path in files.folder.glob(pattern):
-            name = path.relative_to(files.folder).as_posix()
-            hashes[name] = hashlib.sha256(path.read_bytes()).hexdigest()[:16]
-    return hashes
+    return files.file_hashes(LOAD_TIME_FILES)

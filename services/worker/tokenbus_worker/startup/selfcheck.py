@@ -16,7 +16,7 @@ from tokenbus_worker.runner.model_runner import ModelRunner
 from tokenbus_worker.startup.warmup import dummy_steps
 from tokenbus_worker.weights.checkpoint import RandomCheckpoint
 from tokenbus_worker.weights.quantization.grouping import regroup
-from tokenbus_worker.weights.quantization.weight import GROUP_SIZES, Weight
+from tokenbus_worker.weights.quantization.weight import GROUP_SIZES, QuantizedWeight, Weight
 
 PROMPT_LENS = [2, 17, 70]  # within a block, across a block's edge, and over several blocks
 VOCAB_SIZE = 304
@@ -65,10 +65,28 @@ def check_kernels(config: ModelConfig, loader: WeightLoader) -> float:
     if not error < tolerance:  # written so that NaN fails too
         raise FatalError(f"the {backend.name} kernels differ from `reference` by {error:.2%}; {ADVICE}")
 
+    for sample in loader.checkpoint.quantized_samples():
+        _check_quantized_weight(sample, loader)
+
     params = loader.device.upload(np.array(SAMPLING_PARAMS, np.float32))
     if not torch.equal(backend.sample(expected_logits, params), reference.sample(expected_logits, params)):
         raise FatalError(f"the {backend.name} kernels sample other tokens than `reference`; {ADVICE}")
     return error
+
+
+def _check_quantized_weight(weight: QuantizedWeight, loader: WeightLoader) -> None:
+    """The tiny model cannot have such a type, since nothing here rounds to it. So some stored rows are checked."""
+    backend = loader.backend
+    place = loader.device.place
+    matrix = backend.pack_matrix(weight, None)
+    values = weight.dequantize()
+    x = torch.randn(len(PROMPT_LENS), matrix.in_features, generator=torch.Generator().manual_seed(0)).to(backend.dtype)
+    products = backend.linear(x.to(place), matrix)
+    embeddings = backend.embed(torch.arange(matrix.out_features, dtype=torch.int32, device=place), matrix)
+    tolerance = TOLERANCE[backend.dtype] + (ROUNDED_INPUTS_TOLERANCE if backend.has_8_bit_inputs else 0)
+    for actual, expected in ((products, x.float() @ values.T), (embeddings, values)):
+        if not (actual.float().cpu() - expected).norm() <= tolerance * expected.norm():
+            raise FatalError(f"the {backend.name} kernels misread {weight.quant_type} weights; {ADVICE}")
 
 
 def _random_weight_loader(loader: WeightLoader) -> WeightLoader:
@@ -78,7 +96,7 @@ def _random_weight_loader(loader: WeightLoader) -> WeightLoader:
     quantize = loader.quantize
     if checkpoint_quant_type == "fp8":
         checkpoint_class = _RandomFp8Checkpoint
-    elif checkpoint_quant_type is not None:
+    elif checkpoint_quant_type == "int4" or checkpoint_quant_type == "int8":
         quantize = checkpoint_quant_type
     return WeightLoader(
         checkpoint=checkpoint_class(loader.checkpoint.dtype, torch.device("cpu")),

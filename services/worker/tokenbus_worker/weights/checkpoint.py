@@ -1,4 +1,4 @@
-"""The sources of a model's weights: safetensors files, or a random generator."""
+"""The interface of a source of weights, and two sources: safetensors files, and a random generator."""
 
 import math
 import zlib
@@ -14,7 +14,7 @@ from tokenbus_common.errors import FatalError
 from tokenbus_worker.weights.malloc_trim import HeapTrimmer
 from tokenbus_worker.weights.names import canonical_name, is_skipped_tensor
 from tokenbus_worker.weights.quantization.formats import choose_format
-from tokenbus_worker.weights.quantization.weight import QuantType, Weight
+from tokenbus_worker.weights.quantization.weight import QuantizedWeight, QuantType, Weight
 from tokenbus_worker.weights.safetensors_file import FLOAT_DTYPES, TensorInfo, list_tensors
 
 QUANTIZATION_SUFFIXES = ("qweight", "weight_packed", "scales")  # Only a quantized layer stores these tensors.
@@ -23,7 +23,8 @@ RANDOM_PARAMETER_STD = 0.1  # The standard deviation of the random tensors that 
 
 class Checkpoint(Protocol):
     dtype: torch.dtype  # The dtype of the unquantized matrices.
-    quant_type: QuantType | None  # The type of the quantized matrices, if there are any.
+    quant_type: QuantType | None  # The type of the quantized matrices, if there are any and all have one.
+    is_output_major: bool  # Whether even GPT-2's linear layers are stored as [out_features, in_features].
 
     def has(self, name: str) -> bool:
         """Whether the tensor is stored. A quantized layer has a ".weight", whatever its format calls the tensor."""
@@ -40,9 +41,17 @@ class Checkpoint(Protocol):
     def num_weights(self) -> int | None:
         """The number of weights in the stored matrices, or None if nothing is stored."""
 
+    def quantized_bytes(self) -> int:
+        """The stored size of the quantized matrices that no `quant_type` describes."""
+
+    def quantized_samples(self) -> list[QuantizedWeight]:
+        """A few rows of every type among those matrices, for the kernel self-check."""
+
 
 class SafetensorsCheckpoint:
     """The weights in safetensors files. A `dtype` of None keeps the dtype in which most matrices are stored."""
+
+    is_output_major = False
 
     def __init__(
         self, paths: list[Path], dtype: torch.dtype | None, quantization_config: dict[str, Any] | None = None
@@ -96,6 +105,12 @@ class SafetensorsCheckpoint:
             elif is_matrix or is_fused_experts:
                 total += math.prod(info.shape)
         return total
+
+    def quantized_bytes(self) -> int:
+        return 0
+
+    def quantized_samples(self) -> list[QuantizedWeight]:
+        return []
 
     def _most_common_dtype(self) -> str:
         """The header's name for the dtype of most matrices. Quantized matrices do not count."""
@@ -171,6 +186,8 @@ class _SafetensorsLayer:
 class RandomCheckpoint:
     """Random weights, seeded by name, so that all processes on the same kind of device get the same values."""
 
+    is_output_major = False
+
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype = dtype
         self.quant_type: QuantType | None = None
@@ -197,3 +214,9 @@ class RandomCheckpoint:
 
     def num_weights(self) -> None:
         return None
+
+    def quantized_bytes(self) -> int:
+        return 0
+
+    def quantized_samples(self) -> list[QuantizedWeight]:
+        return []

@@ -1,12 +1,12 @@
 """Sharding weights for tensor parallelism: which rows and columns a rank holds, and slicing and fusing them."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Hashable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from tokenbus_common.errors import FatalError
-from tokenbus_worker.weights.quantization.grouping import regroup, ungroup
+from tokenbus_worker.weights.quantization.grouping import regroup, select_blocks, ungroup
 from tokenbus_worker.weights.quantization.weight import QuantizedWeight, Weight
 
 
@@ -58,8 +58,7 @@ def select_rows(weight: Weight, rows: list[range]) -> Weight:
 
     if isinstance(weight, Tensor):
         return select(weight)
-    zeros = None if weight.zeros is None else select(weight.zeros)
-    return replace(weight, qweight=select(weight.qweight), scales=select(weight.scales), zeros=zeros)
+    return weight.with_tensors({name: select(values) for name, values in weight.row_tensors().items()})
 
 
 def select_columns(weight: Weight, columns: range) -> Weight:
@@ -68,47 +67,46 @@ def select_columns(weight: Weight, columns: range) -> Weight:
         return weight
     if isinstance(weight, Tensor):
         return weight[:, columns.start : columns.stop : columns.step]
+    if weight.zeros is None and weight.quant_type != "fp8":  # GGUF's types, whose groups are small already
+        return select_blocks(weight, columns)
     qweight, g_idx = ungroup(weight, columns)
     return regroup(weight.quant_type, qweight, weight.scales, weight.zeros, g_idx)
 
 
-def concat_rows(weights: list[Weight]) -> Weight:
-    """Fuse layers that share an input. If only some of them are quantized, the result is unquantized."""
-    if len(weights) == 1:
-        return weights[0]
-    quantized = [weight for weight in weights if isinstance(weight, QuantizedWeight)]
-    if len(quantized) == len(weights):
-        return _concat_quantized(quantized)
-    unquantized = next(weight for weight in weights if isinstance(weight, Tensor))
-    return torch.cat([_dequantize(weight).to(unquantized) for weight in weights])
+def fuse_rows(weights: list[Weight]) -> list[Weight]:
+    """Fuse layers that share an input. Only neighbours of one layout become one weight, so none changes its type."""
+    runs: list[list[Weight]] = []
+    for weight in weights:
+        if runs and _can_fuse(runs[-1][0], weight):
+            runs[-1].append(weight)
+        else:
+            runs.append([weight])
+    return [_concat_rows(run) for run in runs]
 
 
-def _dequantize(weight: Weight) -> Tensor:
-    return weight.dequantize() if isinstance(weight, QuantizedWeight) else weight
+def layout_of(weight: Weight) -> Hashable:
+    """All that the matrices of a stack must share, but for the number of rows."""
+    if isinstance(weight, Tensor):
+        return weight.dtype, weight.shape[1]
+    tensors = tuple((name, values.dtype, values.shape[1]) for name, values in weight.row_tensors().items())
+    return weight.quant_type, weight.in_features, tensors
 
 
-def _concat_quantized(weights: list[QuantizedWeight]) -> QuantizedWeight:
-    first, *others = weights
-    for other in others:
-        if mismatch := _describe_mismatch(first, other):
-            raise FatalError(f"quantized layers that share an input cannot be joined: they differ in {mismatch}")
-    qweight = torch.cat([weight.qweight for weight in weights])
-    scales = torch.cat([weight.scales for weight in weights])
-    zeros = None
-    if first.zeros is not None:
-        zeros = torch.cat([weight.zeros for weight in weights if weight.zeros is not None])
-    return replace(first, qweight=qweight, scales=scales, zeros=zeros)
-
-
-def _describe_mismatch(weight: QuantizedWeight, other: QuantizedWeight) -> str | None:
-    if weight.quant_type != other.quant_type:
-        return f"type ({weight.quant_type} and {other.quant_type})"
-    if weight.in_features != other.in_features:
-        return f"inputs ({weight.in_features} and {other.in_features})"
-    if weight.group_size != other.group_size:
-        return f"group size ({weight.group_size} and {other.group_size})"
+def _can_fuse(weight: Weight, other: Weight) -> bool:
+    if layout_of(weight) != layout_of(other):
+        return False
+    if isinstance(weight, Tensor) or isinstance(other, Tensor):
+        return True
     if weight.input_perm is None or other.input_perm is None:
-        same_order = weight.input_perm is other.input_perm
-    else:
-        same_order = torch.equal(weight.input_perm, other.input_perm)
-    return None if same_order else "act-order (g_idx)"
+        return weight.input_perm is other.input_perm
+    return torch.equal(weight.input_perm, other.input_perm)
+
+
+def _concat_rows(weights: list[Weight]) -> Weight:
+    first = weights[0]
+    if len(weights) == 1:
+        return first
+    if isinstance(first, Tensor):
+        return torch.cat([weight for weight in weights if isinstance(weight, Tensor)])
+    tensors = [weight.row_tensors() for weight in weights if isinstance(weight, QuantizedWeight)]
+    return first.with_tensors({name: torch.cat([each[name] for each in tensors]) for name in tensors[0]})

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from tokenbus_common.errors import FatalError
+from tokenbus_worker.arithmetic import round_up
 from tokenbus_worker.backends.batch import Batch
-from tokenbus_worker.backends.cpu.arguments import ArgumentBuilder
+from tokenbus_worker.backends.cpu.arguments import ArgumentBuilder, Struct
 from tokenbus_worker.backends.cpu.extension import instruction_sets, load_kernels
 from tokenbus_worker.backends.cpu.kv_cache import CpuKVCache, allocate_kv_cache
 from tokenbus_worker.backends.cpu.memory import ActivationPool
@@ -109,6 +110,45 @@ class CpuBackend(Backend):
             out=self._args.rows(out),
         )
         return out[:, : stack.out_features]
+
+    def fused_linear(self, x: Tensor, parts: Sequence[Matrix]) -> Tensor:
+        if len(parts) == 1:
+            return self.linear(x, parts[0])
+        out, destinations = self._allocate_side_by_side(len(x), parts)
+        for matrix, destination in destinations:
+            self._engine.linear(x=self._args.rows(x), num_rows=len(x), matrix=matrix, out=destination)
+        return out
+
+    def fused_grouped_linear(self, x: Tensor, parts: Sequence[Matrix], matrix_ids: Tensor) -> Tensor:
+        if len(parts) == 1:
+            return self.grouped_linear(x, parts[0], matrix_ids)
+        num_rows = len(matrix_ids)
+        out, destinations = self._allocate_side_by_side(num_rows, parts)
+        for stack, destination in destinations:
+            self._engine.grouped_linear(
+                x=self._args.rows(x),
+                top_k=num_rows // len(x),
+                matrix_indices=matrix_ids.data_ptr(),
+                num_rows=num_rows,
+                stack=stack,
+                out=destination,
+            )
+        return out
+
+    def _allocate_side_by_side(
+        self, num_rows: int, parts: Sequence[Matrix]
+    ) -> tuple[Tensor, list[tuple[Struct, Struct]]]:
+        """One output for all parts, and each part with its columns. A part overwrites the padding of the one before."""
+        width = sum(part.out_features for part in parts)
+        block_n = self._kernels.BLOCK_N
+        out = self._activations.allocate(num_rows, round_up(width, block_n) + block_n)
+        destinations = []
+        offset = 0
+        for part in parts:
+            assert isinstance(part, CpuMatrix)
+            destinations.append((part.args, self._args.rows(out[:, offset:])))
+            offset += part.out_features
+        return out[:, :width], destinations
 
     def topk_softmax(self, logits: Tensor, top_k: int, normalize: bool) -> tuple[Tensor, Tensor]:
         num_rows, num_experts = logits.shape

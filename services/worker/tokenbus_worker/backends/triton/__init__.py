@@ -18,6 +18,7 @@ from tokenbus_worker.backends.interface import (
     KVCache,
     Matrix,
     NormParams,
+    QuantParams,
     RopeParams,
 )
 from tokenbus_worker.backends.reference import ReferenceBackend
@@ -30,7 +31,7 @@ from tokenbus_worker.backends.triton.rowwise import activation_kernel, norm_kern
 from tokenbus_worker.backends.triton.sample import sample_kernel
 from tokenbus_worker.backends.triton.tiling import MAX_KV_SPLITS, attention_tiling, block_for, count_k_splits
 from tokenbus_worker.devices.interface import Device
-from tokenbus_worker.weights.quantization.weight import QuantizedWeight, Weight
+from tokenbus_worker.weights.quantization.weight import CODE_BITS, QuantizedWeight, Weight
 
 
 class TritonBackend(ReferenceBackend):
@@ -71,8 +72,6 @@ class TritonBackend(ReferenceBackend):
         quantized_embedding_kernel[num_rows, quant.num_columns // QUANTIZED_BLOCK_K](
             indices_ptr=indices,
             codes_ptr=matrix.weight,
-            scales_ptr=quant.scales,
-            zeros_ptr=quant.zeros,
             input_perm_ptr=quant.input_perm,
             out_ptr=out,
             first_index=first_index,
@@ -80,8 +79,7 @@ class TritonBackend(ReferenceBackend):
             out_features=matrix.out_features,
             in_features=matrix.in_features,
             num_columns=quant.num_columns,
-            QUANT_TYPE=quant.quant_type,
-            GROUP_SIZE=quant.group_size,
+            **_quant_arguments(quant),
             BLOCK_K=QUANTIZED_BLOCK_K,
             num_warps=1,
         )
@@ -132,8 +130,6 @@ class TritonBackend(ReferenceBackend):
         matmul_kernel[num_m_tiles, num_n_tiles, num_splits](
             x_ptr=x,
             weight_ptr=matrix.weight,
-            scales_ptr=quant and quant.scales,
-            zeros_ptr=quant and quant.zeros,
             input_perm_ptr=input_perm,
             bias_ptr=matrix.bias,
             sorted_rows_ptr=sorted_rows,
@@ -146,8 +142,7 @@ class TritonBackend(ReferenceBackend):
             out_features=matrix.out_features,
             in_features=x.shape[1],
             num_columns=num_columns,
-            QUANT_TYPE=quant and quant.quant_type,
-            GROUP_SIZE=quant and quant.group_size,
+            **_quant_arguments(quant),
             NUM_BUCKETS=num_matrices + 1,
             BLOCK_M=block_m,
             BLOCK_N=block_n,
@@ -349,6 +344,20 @@ class TritonBackend(ReferenceBackend):
 
     def capture(self, forward: Forward) -> Forward:
         return self.device.capture(forward)
+
+
+def _quant_arguments(quant: QuantParams | None) -> dict[str, object]:
+    """What a kernel passes on to `dequantize_tile`."""
+    return {
+        "scales_ptr": quant and quant.scales,
+        "zeros_ptr": quant and quant.zeros,
+        "mins_ptr": quant and quant.mins,
+        "super_scales_ptr": quant and quant.super_scales,
+        "super_mins_ptr": quant and quant.super_mins,
+        "QUANT_TYPE": quant and quant.quant_type,
+        "CODE_BITS": quant and CODE_BITS[quant.quant_type],
+        "GROUP_SIZE": quant and quant.group_size,
+    }
 
 
 def _sort_rows(matrix_ids: Tensor, num_buckets: int) -> tuple[Tensor, Tensor]:

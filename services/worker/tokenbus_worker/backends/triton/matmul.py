@@ -3,40 +3,16 @@
 import triton
 import triton.language as tl
 
-from tokenbus_worker.backends.triton.quantization import from_e4m3
-
-
-@triton.jit
-def _dequantize_tile(
-    codes_ptr: tl.tensor, scales_ptr: tl.tensor, zeros_ptr: tl.tensor,
-    weight_rows: tl.tensor, k_start: tl.tensor, num_columns: tl.tensor,
-    QUANT_TYPE: tl.constexpr, GROUP_SIZE: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """[BLOCK_N, BLOCK_K] in fp32, from the column `k_start` on. `weight_rows` is [BLOCK_N, 1], across a whole stack."""
-    BLOCK_N: tl.constexpr = weight_rows.shape[0]
-    NUM_GROUPS: tl.constexpr = BLOCK_K // GROUP_SIZE
-    # Every offset is a multiple of `k_tiles`, so that the compiler sees its alignment.
-    k_tiles = weight_rows * (num_columns // BLOCK_K) + k_start // BLOCK_K
-    if QUANT_TYPE == "int4":
-        pairs = tl.load(codes_ptr + k_tiles * (BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2))
-        codes = tl.interleave(pairs & 15, pairs >> 4)
-    else:
-        codes = tl.load(codes_ptr + k_tiles * BLOCK_K + tl.arange(0, BLOCK_K))
-    codes = tl.reshape(codes, (BLOCK_N, NUM_GROUPS, GROUP_SIZE))
-    groups = (k_tiles * NUM_GROUPS + tl.arange(0, NUM_GROUPS))[:, :, None]
-    if QUANT_TYPE == "fp8":
-        unscaled = from_e4m3(codes)
-    else:
-        unscaled = codes.to(tl.float32) - tl.load(zeros_ptr + groups).to(tl.float32)
-    return tl.reshape(unscaled * tl.load(scales_ptr + groups).to(tl.float32), (BLOCK_N, BLOCK_K))
+from tokenbus_worker.backends.triton.dequantize import dequantize_tile
 
 
 @triton.jit(do_not_specialize=["first_index", "out_features"])
 def quantized_embedding_kernel(
     indices_ptr: tl.tensor, codes_ptr: tl.tensor, scales_ptr: tl.tensor, zeros_ptr: tl.tensor,
+    mins_ptr: tl.tensor, super_scales_ptr: tl.tensor, super_mins_ptr: tl.tensor,
     input_perm_ptr: tl.tensor, out_ptr: tl.tensor, first_index: tl.tensor, scale: tl.tensor,
     out_features: tl.tensor, in_features: tl.tensor, num_columns: tl.tensor,
-    QUANT_TYPE: tl.constexpr, GROUP_SIZE: tl.constexpr, BLOCK_K: tl.constexpr,
+    QUANT_TYPE: tl.constexpr, CODE_BITS: tl.constexpr, GROUP_SIZE: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each index and tile of BLOCK_K columns."""
     row = tl.program_id(0).to(tl.int64)
@@ -44,9 +20,10 @@ def quantized_embedding_kernel(
     weight_row = (tl.load(indices_ptr + row) - first_index).to(tl.int64) + tl.zeros((1, 1), tl.int64)
     is_in_shard = (weight_row >= 0) & (weight_row < out_features)
     weight_row = tl.where(is_in_shard, weight_row, 0)
-    x = _dequantize_tile(
-        codes_ptr, scales_ptr, zeros_ptr, weight_row, k_start, num_columns, QUANT_TYPE, GROUP_SIZE, BLOCK_K
-    )
+    x = dequantize_tile(
+        codes_ptr, scales_ptr, zeros_ptr, mins_ptr, super_scales_ptr, super_mins_ptr,
+        weight_row, k_start, num_columns, QUANT_TYPE, CODE_BITS, GROUP_SIZE, BLOCK_K,
+    )  # fmt: skip
     columns = k_start + tl.arange(0, BLOCK_K)[None, :]
     if input_perm_ptr is not None:
         columns = tl.load(input_perm_ptr + columns)
@@ -94,12 +71,13 @@ def _find_tile_bucket(
 
 @triton.jit(do_not_specialize=["num_rows", "rows_per_input"])
 def matmul_kernel(
-    x_ptr: tl.tensor, weight_ptr: tl.tensor, scales_ptr: tl.tensor, zeros_ptr: tl.tensor, input_perm_ptr: tl.tensor,
+    x_ptr: tl.tensor, weight_ptr: tl.tensor, scales_ptr: tl.tensor, zeros_ptr: tl.tensor,
+    mins_ptr: tl.tensor, super_scales_ptr: tl.tensor, super_mins_ptr: tl.tensor, input_perm_ptr: tl.tensor,
     bias_ptr: tl.tensor, sorted_rows_ptr: tl.tensor, bucket_ends_ptr: tl.tensor,
     out_ptr: tl.tensor, partials_ptr: tl.tensor,
     num_rows: tl.tensor, rows_per_input: tl.tensor, x_stride: tl.tensor,
     out_features: tl.tensor, in_features: tl.tensor, num_columns: tl.tensor,
-    QUANT_TYPE: tl.constexpr, GROUP_SIZE: tl.constexpr, NUM_BUCKETS: tl.constexpr,
+    QUANT_TYPE: tl.constexpr, CODE_BITS: tl.constexpr, GROUP_SIZE: tl.constexpr, NUM_BUCKETS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each tile of BLOCK_M rows and BLOCK_N outputs, and each split of K. A tile has one matrix.
@@ -138,9 +116,10 @@ def matmul_kernel(
             weight_ptrs = weight_ptr + weight_rows * num_columns + columns[None, :]
             weight = tl.load(weight_ptrs, (columns < num_columns)[None, :], other=0)
         else:
-            weight = _dequantize_tile(
-                weight_ptr, scales_ptr, zeros_ptr, weight_rows, k_start, num_columns, QUANT_TYPE, GROUP_SIZE, BLOCK_K
-            )
+            weight = dequantize_tile(
+                weight_ptr, scales_ptr, zeros_ptr, mins_ptr, super_scales_ptr, super_mins_ptr,
+                weight_rows, k_start, num_columns, QUANT_TYPE, CODE_BITS, GROUP_SIZE, BLOCK_K,
+            )  # fmt: skip
         if input_perm_ptr is None:
             column_mask = columns < in_features
         else:

@@ -7,44 +7,69 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tokenbus_worker.backends.interface import Matrix, QuantParams
-from tokenbus_worker.weights.quantization.weight import GROUP_SIZES, QuantizedWeight
+from tokenbus_worker.weights.quantization.weight import CODE_BITS, GROUP_SIZES, QuantizedWeight
 
 QUANTIZED_BLOCK_K = max(GROUP_SIZES)  # so that a tile holds whole groups of any size
+PLANE_BITS = (8, 4, 2, 1)
 
 
 def pack_quantized(weights: Sequence[QuantizedWeight], bias: Tensor | None, device: torch.device) -> Matrix:
-    """The codes become [matrix, output, column], with the columns padded to a multiple of QUANTIZED_BLOCK_K."""
+    """Every tensor becomes [matrix, output, ...], with the columns padded to a multiple of QUANTIZED_BLOCK_K."""
     first = weights[0]
     num_padding_columns = -first.qweight.shape[1] % QUANTIZED_BLOCK_K
     num_columns = first.qweight.shape[1] + num_padding_columns
-    group_padding = (0, num_padding_columns // first.group_size)
+    num_padding_groups = num_padding_columns // first.group_size
 
     def stack(tensors: Iterable[Tensor]) -> Tensor:
         return torch.stack([tensor.to(device) for tensor in tensors]).contiguous()
 
+    def parameter(name: str, padding: int) -> Tensor | None:
+        if name not in first.row_tensors():
+            return None
+        return stack(F.pad(_readable(weight.row_tensors()[name]), (0, padding)) for weight in weights)
+
     input_perm = None
     if any(weight.input_perm is not None for weight in weights):
         input_perm = stack(_padded_input_perm(weight, num_columns) for weight in weights)
-    zeros = [F.pad(weight.zeros, group_padding) for weight in weights if weight.zeros is not None]
     quant = QuantParams(
         quant_type=first.quant_type,
         group_size=first.group_size,
         num_columns=num_columns,
         input_perm=input_perm,
-        scales=stack(F.pad(weight.scales, group_padding) for weight in weights),
-        zeros=stack(zeros) if zeros else None,
+        scales=parameter("scales", num_padding_groups),
+        zeros=parameter("zeros", num_padding_groups),
+        mins=parameter("mins", num_padding_groups),
+        super_scales=parameter("super_scales", 0),  # The padding stays within the last super-block.
+        super_mins=parameter("super_mins", 0),
     )
-    codes = stack(_packed_codes(weight, num_padding_columns) for weight in weights)
+    codes = stack(_packed_codes(weight, num_padding_columns, device) for weight in weights)
     out_features, in_features = first.shape
     return Matrix(codes, bias, out_features, in_features, quant)
 
 
-def _packed_codes(weight: QuantizedWeight, num_padding_columns: int) -> Tensor:
-    """A byte of int4 has the even column in its low half."""
-    codes = F.pad(weight.qweight, (0, num_padding_columns))
-    if weight.quant_type == "int4":
-        return codes[:, ::2] | codes[:, 1::2] << 4
-    return codes
+def _readable(values: Tensor) -> Tensor:
+    """Triton has no e8m0, so the kernels take uint8 for it."""
+    return values.view(torch.uint8) if values.dtype == torch.float8_e8m0fnu else values
+
+
+def _packed_codes(weight: QuantizedWeight, num_padding_columns: int, device: torch.device) -> Tensor:
+    """A tile's codes are cut into planes, from the lowest bits on: 5 bits into a plane of 4 and one of 1.
+
+    A tile's planes follow each other. Within a plane, a byte has its first column in its lowest bits.
+    """
+    tiles = F.pad(weight.qweight.to(device), (0, num_padding_columns)).unflatten(1, (-1, QUANTIZED_BLOCK_K))
+    planes = []
+    first_bit = 0
+    for bits in PLANE_BITS:
+        if not CODE_BITS[weight.quant_type] & bits:
+            continue
+        plane = tiles >> first_bit & (1 << bits) - 1
+        first_bit += bits
+        while bits < 8:
+            plane = plane[..., ::2] | plane[..., 1::2] << bits
+            bits *= 2
+        planes.append(plane)
+    return torch.cat(planes, dim=2).flatten(1)
 
 
 def _padded_input_perm(weight: QuantizedWeight, num_columns: int) -> Tensor:

@@ -18,8 +18,8 @@ REQUIRED_ATTRIBUTES = {"has_gate": True, "has_bias": False, "is_transposed": Fal
 
 @dataclass(frozen=True)
 class ExpertWeights:
-    gate_up_proj: Matrix
-    down_proj: Matrix
+    gate_up_proj: list[Matrix]
+    down_proj: list[Matrix]
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ def load_experts(loader: WeightLoader, names: CheckpointNames, name: str, module
         return _load_separate_experts(loader, names, name, module)
     num_experts, hidden_size, intermediate_size = module.down_proj.shape
     return ExpertWeights(
-        gate_up_proj=_load_fused_stack(loader, gate_up_name, (num_experts, 2 * intermediate_size, hidden_size)),
-        down_proj=_load_fused_stack(loader, down_name, (num_experts, hidden_size, intermediate_size)),
+        gate_up_proj=[_load_fused_stack(loader, gate_up_name, (num_experts, 2 * intermediate_size, hidden_size))],
+        down_proj=[_load_fused_stack(loader, down_name, (num_experts, hidden_size, intermediate_size))],
     )
 
 

@@ -121,7 +121,7 @@ class ModulePatcher:
         has_bias = module.bias is not None
         is_router = name.rpartition(".")[2] in ROUTER_NAMES and out_features < in_features and not has_bias
         if is_router:
-            return Linear(self._backend, self._loader.replicated(layer_name, out_features, in_features))
+            return Linear(self._backend, [self._loader.replicated(layer_name, out_features, in_features)])
         return self._loader.column_parallel([WeightSlice.whole(layer_name, out_features)], in_features, bias=has_bias)
 
     def _patch_experts(self, name: str, module: Any) -> None:
@@ -134,9 +134,9 @@ class ModulePatcher:
             top_k = top_k_index.shape[-1]
             topk_ids = top_k_index.flatten().int()
             topk_weights = top_k_weights.flatten().float().contiguous()
-            gate_up = backend.grouped_linear(self._flatten(hidden_states), experts.gate_up_proj, topk_ids)
+            gate_up = backend.fused_grouped_linear(self._flatten(hidden_states), experts.gate_up_proj, topk_ids)
             intermediate = self._flatten(module._apply_gate(gate_up))
-            expert_outputs = backend.grouped_linear(intermediate, experts.down_proj, topk_ids)
+            expert_outputs = backend.fused_grouped_linear(intermediate, experts.down_proj, topk_ids)
             return _unflatten(backend.moe_combine(expert_outputs, topk_weights, top_k), like=hidden_states)
 
         module.forward = forward

@@ -1,9 +1,17 @@
 """Converting between a `g_idx`, which allows any grouping of the inputs, and the equal groups that the kernels need."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from tokenbus_worker.weights.quantization.weight import GROUP_SIZES, QuantizedWeight, QuantType
+from tokenbus_worker.weights.quantization.weight import (
+    CODE_BITS,
+    GROUP_SIZES,
+    SUPER_BLOCK_SIZE,
+    QuantizedWeight,
+    QuantType,
+)
 
 GROUP_OVERHEAD_BITS = 32  # A group has an fp16 scale and an fp16 zero, or an fp32 scale.
 PADDING = -1  # The entry of `input_perm` for a column that multiplies no input.
@@ -51,9 +59,35 @@ def ungroup(weight: QuantizedWeight, features: range) -> tuple[Tensor, Tensor]:
     return qweight, g_idx
 
 
+def select_blocks(weight: QuantizedWeight, features: range) -> QuantizedWeight:
+    """A range of input features, in the groups and super-blocks that they have. Other columns there become padding."""
+    group_size = weight.group_size
+    block_size = group_size if weight.super_scales is None else SUPER_BLOCK_SIZE
+    wanted_columns = weight.input_columns()[features.start : features.stop : features.step]
+    blocks = (wanted_columns // block_size).unique()
+    groups_per_block = block_size // group_size
+    groups = (blocks[:, None] * groups_per_block + torch.arange(groups_per_block)).flatten()
+    groups = groups[groups <= wanted_columns.max() // group_size]  # The last super-block may be short.
+
+    tensors = {}
+    for name, values in weight.row_tensors().items():
+        if name == "qweight":
+            tensors[name] = values.unflatten(1, (-1, group_size)).index_select(1, groups).flatten(1)
+        else:
+            tensors[name] = values.index_select(1, blocks if name.startswith("super_") else groups)
+    in_order = torch.arange(len(features), dtype=torch.int32)
+    input_perm = torch.full((weight.qweight.shape[1],), PADDING, dtype=torch.int32)
+    input_perm[wanted_columns] = in_order
+    input_perm = input_perm.view(-1, group_size)[groups].flatten()
+    is_in_order = torch.equal(input_perm[: len(features)], in_order)
+    return replace(
+        weight.with_tensors(tensors), in_features=len(features), input_perm=None if is_in_order else input_perm
+    )
+
+
 def _choose_group_size(quant_type: QuantType, stored_sizes: Tensor) -> int:
     """The group size that takes the least memory. Large groups need more padding, and small ones more scales."""
-    bits = 4 if quant_type == "int4" else 8
+    bits = CODE_BITS[quant_type]
 
     def bits_per_row(group_size: int) -> int:
         num_groups = int(_num_splits(stored_sizes, group_size).sum())

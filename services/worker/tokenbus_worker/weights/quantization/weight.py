@@ -1,7 +1,7 @@
 """The layout in which the backends get every quantized weight, whatever format it was stored in."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -66,6 +66,15 @@ class QuantizedWeight:
     @property
     def is_symmetric_integer(self) -> bool:
         return self.quant_type.startswith("int") and self.zeros is None and self.mins is None
+
+    def row_tensors(self) -> dict[str, Tensor]:
+        """By field, the tensors that have a row for every output feature."""
+        names = ("qweight", "scales", "zeros", "mins", "super_scales", "super_mins")
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+    def with_tensors(self, tensors: dict[str, Any]) -> Self:
+        """With other tensors in the place of those from `row_tensors`."""
+        return replace(self, **tensors)
 
     def without_super_blocks(self) -> Self:
         """The same weights exactly, with their scales and mins in fp32."""

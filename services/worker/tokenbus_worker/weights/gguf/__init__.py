@@ -1,0 +1,1 @@
+"""Reading a GGUF file's tensors, under transformers' names and in its layouts."""
