@@ -6,6 +6,7 @@ import sqlite3
 import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
+from types import FrameType
 from typing import Annotated, Any
 
 import uvloop
@@ -60,7 +61,7 @@ def run_batch(
     if max_concurrency < send.max_concurrency:
         notify(f"`ulimit -n` allows only {max_concurrency} open requests")
         send = send.model_copy(update={"max_concurrency": max_concurrency})
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    signal.signal(signal.SIGTERM, _interrupt)
 
     try:
         with closing(OutputFile(output)) as output_file, closing(Plan()) as plan:
@@ -76,6 +77,14 @@ def run_batch(
     if num_failed:
         notify("--retry-failed runs the failed rows again")
         sys.exit(EXIT_FAILED_ROWS)
+
+
+def _interrupt(signal_number: int, frame: FrameType | None) -> None:
+    """Does what Ctrl-C does. A script's background job ignores SIGINT, and must stop all the same."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler):
+        raise KeyboardInterrupt
+    handler(signal_number, frame)
 
 
 def _run(

@@ -1,6 +1,7 @@
 """`tokenbus run-batch` as a process."""
 
 import asyncio
+import signal
 import subprocess
 
 import pytest
@@ -22,8 +23,16 @@ def run_against(server, jobs, output, *flags):
     return asyncio.run(scenario())
 
 
-@pytest.mark.parametrize(("stop", "exit_status"), [("kill", -9), ("terminate", 130)])
-def test_a_stopped_run_goes_on_with_the_rows_that_are_left(processes, tmp_path, stop, exit_status):
+@pytest.mark.parametrize(
+    ("stop", "exit_status", "sigint_handler"),
+    [("kill", -9, signal.SIG_DFL), ("terminate", 130, signal.SIG_DFL), ("terminate", 130, signal.SIG_IGN)],
+    ids=["killed", "terminated", "terminated in the background"],
+)
+def test_a_stopped_run_goes_on_with_the_rows_that_are_left(
+    processes, tmp_path, request, stop, exit_status, sigint_handler
+):
+    usual_handler = signal.signal(signal.SIGINT, sigint_handler)  # The child inherits it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual_handler))
     jobs = write_lines(tmp_path / "jobs", map(line_for, range(10)))
     output = tmp_path / "results"
     server = EchoServer(faults={"text 4": ["hang"]})
