@@ -27,7 +27,7 @@ _MESSAGES_BY_TYPE = {
     "extra_forbidden": "this field is not supported",
     "model_type": "it must be an object",
     "model_attributes_type": "it must be an object",
-    "union_tag_invalid": "its type must be one of {expected_tags}",
+    "union_tag_invalid": "its type must be one of {expected_tags}, not {tag!r:.40}",
     "union_tag_not_found": "it must be an object with a type",
 }
 
