@@ -13,7 +13,13 @@ from benchmarks.table import print_header, print_row
 
 CHAPTERS = ["execmodel", "objects", "compound"]
 NUM_TOKENS_PER_CHAPTER = 1000
-QUANTIZATION_FLAGS = ["--quantize int8", "--quantize int4", "--kv-cache-dtype int8", "--kv-cache-dtype fp8"]
+QUANTIZATION_FLAGS = [
+    "--dtype auto",
+    "--quantize int8",
+    "--quantize int4",
+    "--kv-cache-dtype int8",
+    "--kv-cache-dtype fp8",
+]
 
 
 def prompt_logprobs(model: str, flags: str = "") -> list[float]:
@@ -29,7 +35,7 @@ def prompt_logprobs(model: str, flags: str = "") -> list[float]:
 
 def main(model: str = MODEL) -> None:
     print_header("flags", "perplexity, as a ratio", "mean change of a log-probability")
-    baseline = prompt_logprobs(model)
+    baseline = prompt_logprobs(model, "--dtype float32")
     for flags in QUANTIZATION_FLAGS:
         quantized = prompt_logprobs(model, flags)
         losses = [before - after for before, after in zip(baseline, quantized, strict=True)]

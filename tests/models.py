@@ -12,6 +12,7 @@ from tokenbus_common.model.vocabulary import STAND_IN_TEMPLATE, read_tokenizer
 from tokenbus_common.protocol.steps import BLOCK_SIZE
 from tokenbus_common.settings import RankSettings, WorkerSettings
 from tokenbus_worker.backends.batch import NO_ADAPTER, Batch, pack_batch
+from tokenbus_worker.backends.cpu import CpuBackend
 from tokenbus_worker.devices.cpu import CpuDevice
 from tokenbus_worker.distributed import ParallelGroup
 from tokenbus_worker.layers.loader import WeightLoader
@@ -89,14 +90,21 @@ def cpu(threads=2):
     return CpuDevice(WorkerSettings(threads=threads), None)
 
 
+def exact_cpu_backend(threads=2):
+    """As with --dtype float32. Tiny random models amplify rounding, which would hide a small fault in a layer."""
+    return CpuBackend(cpu(threads), has_precise_inputs=True)
+
+
 def loader_for(folder, backend, max_seq_len=1024, rope_overrides=None, **loader_options):
     """Returns a saved model's `ModelConfig`, and a `WeightLoader` for a single rank."""
+    is_exact = isinstance(backend, CpuBackend) and not backend.has_8_bit_inputs
+    dtype = torch.float32 if is_exact else None
     files = ModelFiles.open(str(folder), None)
     config = read_model_config(files, rope_overrides)
     if isinstance(files, GgufFiles):
-        checkpoint = GgufCheckpoint(files, None)
+        checkpoint = GgufCheckpoint(files, dtype)
     else:
-        checkpoint = SafetensorsCheckpoint(files.weight_files(), None, config.quantization_config)
+        checkpoint = SafetensorsCheckpoint(files.weight_files(), dtype, config.quantization_config)
     parallel_group = ParallelGroup(RankSettings(), "gloo")
     return config, WeightLoader(checkpoint, backend, parallel_group, cpu(), max_seq_len, **loader_options)
 

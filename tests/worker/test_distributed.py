@@ -5,12 +5,19 @@ from dataclasses import replace
 
 import pytest
 
-from tests.models import FAMILY_SETTINGS, cpu, loader_for, logits_of, our_logits, save_adapter, save_tiny_model
+from tests.models import (
+    FAMILY_SETTINGS,
+    exact_cpu_backend,
+    loader_for,
+    logits_of,
+    our_logits,
+    save_adapter,
+    save_tiny_model,
+)
 from tests.published import CONFIGS, publish
 from tests.servers import at_once
 from tokenbus_common.settings import RankSettings
 from tokenbus_worker.backends.batch import NO_ADAPTER
-from tokenbus_worker.backends.cpu import CpuBackend
 from tokenbus_worker.distributed import ParallelGroup
 from tokenbus_worker.weights.lora import LoraAdapters
 
@@ -49,11 +56,11 @@ def assert_logits_match_a_single_rank(folder, world_size, adapter_index=NO_ADAPT
     barrier = threading.Barrier(world_size)
 
     def run_rank(rank):
-        config, loader = loader_for(folder, CpuBackend(cpu(1)), **loader_options)
+        config, loader = loader_for(folder, exact_cpu_backend(1), **loader_options)
         model = config.build(replace(loader, parallel_group=ThreadGroup(rank, shared_tensors, barrier)))
         return logits_of(model, TOKEN_IDS, adapter_index)
 
-    expected = our_logits(folder, CpuBackend(cpu(1)), TOKEN_IDS, adapter_index, **loader_options)
+    expected = our_logits(folder, exact_cpu_backend(1), TOKEN_IDS, adapter_index, **loader_options)
     for logits in at_once(run_rank, range(world_size)):
         assert (logits - expected).abs().max() < 1e-2
 

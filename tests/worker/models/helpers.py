@@ -5,8 +5,7 @@ import shutil
 
 import torch
 
-from tests.models import TINY, cpu, our_logits, transformers_logits
-from tokenbus_worker.backends.cpu import CpuBackend
+from tests.models import TINY, cpu, exact_cpu_backend, our_logits, transformers_logits
 from tokenbus_worker.backends.reference import ReferenceBackend
 
 TOKEN_IDS = torch.randint(TINY["vocab_size"], (300,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -39,7 +38,7 @@ def assert_logits_match_transformers(folder, transformers_folder=None, **loader_
     reference_logits = our_logits(folder, ReferenceBackend(cpu(), torch.float32), TOKEN_IDS, **loader_options)
     assert (reference_logits - expected).abs().max() < 1e-3
 
-    cpu_logits = our_logits(folder, CpuBackend(cpu(), has_precise_inputs=True), TOKEN_IDS, **loader_options)
+    cpu_logits = our_logits(folder, exact_cpu_backend(), TOKEN_IDS, **loader_options)
     token_errors = (cpu_logits - expected).abs().amax(1)
     # The CPU backend's fp16 KV cache may change an MoE router's choice for a few tokens.
     assert token_errors.quantile(0.95) < 3e-2

@@ -10,14 +10,21 @@ import transformers
 from safetensors.torch import save_file
 from structlog.testing import capture_logs
 
-from tests.models import TINY, cpu, loader_for, make_batch, our_logits, save_tiny_model, transformers_logits
+from tests.models import (
+    TINY,
+    exact_cpu_backend,
+    loader_for,
+    make_batch,
+    our_logits,
+    save_tiny_model,
+    transformers_logits,
+)
 from tests.published import CONFIGS, publish
 from tests.worker.models.helpers import copy_with_config
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.protocol.steps import BLOCK_SIZE
 from tokenbus_worker.backends.batch import NO_ADAPTER
-from tokenbus_worker.backends.cpu import CpuBackend
 from tokenbus_worker.models import FAMILIES, read_model_config
 from tokenbus_worker.startup.selfcheck import check_kernels
 from tokenbus_worker.weights.checkpoint import RandomCheckpoint
@@ -45,7 +52,7 @@ class CustomModel(Olmo2ForCausalLM):
 
 @pytest.fixture(scope="module")
 def backend():
-    return CpuBackend(cpu(threads=1))
+    return exact_cpu_backend(threads=1)
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 from tests.models import (
     FAMILY_SETTINGS,
     cpu,
+    exact_cpu_backend,
     loader_for,
     our_logits,
     save_adapter,
@@ -15,7 +16,6 @@ from tests.models import (
 )
 from tokenbus_common.errors import FatalError
 from tokenbus_worker.backends.batch import NO_ADAPTER
-from tokenbus_worker.backends.cpu import CpuBackend
 from tokenbus_worker.backends.reference import ReferenceBackend
 from tokenbus_worker.weights.checkpoint import RandomCheckpoint
 from tokenbus_worker.weights.lora import LoraAdapters
@@ -54,9 +54,7 @@ def test_logits_match_peft(tmp_path, family, lora_settings):
 
     adapters = LoraAdapters(adapter_folders)
     for adapter_index, expected in expected_logits.items():
-        actual = our_logits(
-            model_folder, CpuBackend(cpu(), has_precise_inputs=True), TOKEN_IDS, adapter_index, adapters=adapters
-        )
+        actual = our_logits(model_folder, exact_cpu_backend(), TOKEN_IDS, adapter_index, adapters=adapters)
         assert (actual - expected).abs().max() < 3e-2
     adapters.check_all_used(NO_CHECKPOINT)
 
