@@ -4,7 +4,7 @@ ARG BASE_IMAGE=docker.io/library/python:3.12-slim
 FROM ${BASE_IMAGE} AS base
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1 HF_HOME=/models
 # Volumes take their owner and mode from these folders. They are open to all, since `user:` may name anyone.
-RUN useradd --uid 1000 --create-home tokenbus && install -d -m 1777 /models /keys /gpus
+RUN useradd --uid 1000 --create-home tokenbus && install -d -m 1777 /models /keys /gpus /cache
 WORKDIR /home/tokenbus
 
 FROM base AS compiler
@@ -29,7 +29,7 @@ RUN python dependencies.py > requirements.txt \
         --constraint constraints.txt --requirement requirements.txt && rm ./*.*
 
 FROM worker-dependencies AS worker
-ENV TRITON_CACHE_DIR=/tmp/triton
+ENV TRITON_CACHE_DIR=/tmp/triton TOKENBUS_WEIGHT_CACHE_DIR=/cache
 COPY --from=wheel /wheel /wheel
 RUN pip install --no-deps /wheel/*.whl
 USER 1000

@@ -25,6 +25,7 @@ x-service: &service
     - keys:/keys
     - ${HF_HOME:-models}:/models
     - gpus:/gpus
+    - cache:/cache
   healthcheck:
     test: [CMD-SHELL, "find /tmp/healthy -newermt '-10 seconds' | grep -q ."]
     interval: 10s
@@ -80,6 +81,7 @@ services:
       <<: *environment
       TOKENBUS_TRUST_REMOTE_CODE: ${TOKENBUS_TRUST_REMOTE_CODE:-}
       TOKENBUS_QUANTIZE: ${TOKENBUS_QUANTIZE:-}
+      TOKENBUS_WEIGHT_CACHE_SIZE: ${TOKENBUS_WEIGHT_CACHE_SIZE:-}
       TOKENBUS_KV_CACHE_DTYPE: ${TOKENBUS_KV_CACHE_DTYPE:-}
       TOKENBUS_SWAP_SPACE: ${TOKENBUS_SWAP_SPACE:-}
       TOKENBUS_SPECULATE: ${TOKENBUS_SPECULATE:-}
@@ -93,3 +95,4 @@ volumes:
   keys:
   models:
   gpus:
+  cache:

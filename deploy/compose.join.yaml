@@ -27,6 +27,7 @@ services:
       - keys:/keys
       - ${HF_HOME:-models}:/models
       - gpus:/gpus
+      - cache:/cache
     healthcheck:
       test: [CMD-SHELL, "find /tmp/healthy -newermt '-10 seconds' | grep -q ."]
       interval: 10s
@@ -36,3 +37,4 @@ volumes:
   keys:
   models:
   gpus:
+  cache:

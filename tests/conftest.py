@@ -10,6 +10,16 @@ from tests.models import save_tiny_model
 from tests.servers import REAL_MODEL, Processes
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_weight_cache(tmp_path_factory):
+    """Keeps workers out of the user's weight cache, in this process and in those that it starts."""
+    folder = tmp_path_factory.mktemp("weight-cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TOKENBUS_WEIGHT_CACHE_DIR", str(folder))
+        patch.setattr("tokenbus_worker.startup.weight_cache.default_cache_dir", lambda: folder)
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("tiny"))

@@ -175,7 +175,11 @@ class WorkerSettings(Settings):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The type of the weights. `auto` keeps the checkpoint's."""
     quantize: Literal["int8", "int4"] | None = None
-    """Quantize the weights to this type while loading them, by rounding to nearest."""
+    """Quantize the weights to this type while loading them, with no calibration data."""
+    weight_cache_dir: Path | None = None
+    """The folder in which the cpu backend keeps quantized weights for later starts. Default: ~/.cache/tokenbus."""
+    weight_cache_size: Annotated[float, Field(ge=0, le=65536)] = 32
+    """GiB that those weights may take, over all models; 0 turns the weight cache off."""
     kv_cache_dtype: Literal["auto", "int8", "fp8"] = "auto"
     """The type of the KV cache. `auto` has 16 bits on a CPU, and the weights' type on a GPU."""
     swap_space: Annotated[float, Field(ge=0, le=65536)] = 0

@@ -74,7 +74,8 @@ def test_a_gateway_with_no_scheduler_answers_that_it_is_waiting(processes):
 def test_worker_flags_with_no_workers_are_warned_of(processes, tiny_model):
     bus_port, _ = free_ports(2)
     flags = ["--workers", 0, "--bus", f"tcp://127.0.0.1:{bus_port}", "--dtype", "auto", "--tensor-parallel", 2]
-    server = processes.gateway("serve", tiny_model, *flags, "--json-output", env={"TOKENBUS_QUANTIZE": "int8"})
+    variables = {"TOKENBUS_QUANTIZE": "int8", "TOKENBUS_WEIGHT_CACHE_DIR": ""}
+    server = processes.gateway("serve", tiny_model, *flags, "--json-output", env=variables)
     until(lambda: "opening the bus" in server.process.output())
     (warning,) = [line for line in server.process.output().splitlines() if "--workers 0" in line]
     assert json.loads(warning)["flags"] == "--dtype --quantize --tensor-parallel"

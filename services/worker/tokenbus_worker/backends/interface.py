@@ -7,7 +7,7 @@ contiguous and in fp32.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -46,6 +46,16 @@ class Matrix:
     out_features: int
     in_features: int
     quant: QuantParams | None = None
+
+
+class MatrixSerializer(Protocol):
+    """How a backend's matrices go to the weight cache and come back."""
+
+    def serialize(self, matrix: Matrix) -> tuple[dict[str, Any], list[Tensor]]:
+        """A description that JSON can hold, and contiguous tensors in the host's memory."""
+
+    def restore(self, description: dict[str, Any], fill: Callable[[Tensor], None]) -> Matrix:
+        """Allocates those tensors, and has `fill` give each its contents, in the same order."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +121,7 @@ class Backend(ABC):
     max_mixed_graph_rows = 0
     is_batch_invariant = False  # whether a token has the same bits alone and in any batch
     has_8_bit_inputs = False  # whether it rounds the inputs of weights that have fewer than 8 bits
+    serializer: MatrixSerializer | None = None  # Only a backend that has one uses the weight cache.
 
     @abstractmethod
     def pack_matrix(self, weight: Weight, bias: Tensor | None) -> Matrix: ...

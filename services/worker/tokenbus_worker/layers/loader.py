@@ -1,5 +1,6 @@
 """Loading this rank's shards of a checkpoint, quantizing them if requested, and packing them for the backend."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -11,9 +12,10 @@ from tokenbus_worker.devices.interface import Device
 from tokenbus_worker.distributed import ParallelGroup
 from tokenbus_worker.layers.linear import Linear, StackedLora
 from tokenbus_worker.layers.rope import RopeConfig
+from tokenbus_worker.layers.weight_cache import WeightCache
 from tokenbus_worker.weights.checkpoint import Checkpoint
 from tokenbus_worker.weights.lora import LoraAdapters
-from tokenbus_worker.weights.quantization.rtn import RtnType, quantize_rtn
+from tokenbus_worker.weights.quantization.quantizer import QuantizeMode, Quantizer
 from tokenbus_worker.weights.quantization.weight import QuantizedWeight, Weight
 from tokenbus_worker.weights.sharding import Shard, WeightSlice, fuse_rows, layout_of, select_columns, select_rows
 
@@ -27,9 +29,10 @@ class WeightLoader:
     parallel_group: ParallelGroup
     device: Device
     max_seq_len: int
-    quantize: RtnType | None = None
+    quantize: QuantizeMode | None = None
     kv_cache_dtype: KVCacheDtype = "auto"
     adapters: LoraAdapters = field(default_factory=lambda: LoraAdapters({}))
+    weight_cache: WeightCache | None = None  # of this checkpoint
     transposed: bool = False  # Whether linear layers are stored as [in_features, out_features], as in GPT-2.
     _cos_sin_caches: dict[tuple[RopeConfig, int], Tensor] = field(default_factory=dict)
 
@@ -58,12 +61,13 @@ class WeightLoader:
 
     def embedding(self, weight_slice: WeightSlice, hidden_size: int) -> Matrix:
         """A token embedding or an LM head."""
-        weight = self.checkpoint.linear(weight_slice.name, weight_slice.out_features, hidden_size)
-        weight = select_rows(weight, weight_slice.rows)
-        if self.quantize:
-            # With 4 bits, these two matrices would cost more quality than all the other layers together.
-            weight = self._quantize(weight, "int8")
-        return self.backend.pack_matrix(weight, None)
+
+        def pack() -> list[Matrix]:
+            weight = self.checkpoint.linear(weight_slice.name, weight_slice.out_features, hidden_size)
+            weight = select_rows(weight, weight_slice.rows)
+            return [self.backend.pack_matrix(self.quantized(weight, is_embedding=True), None)]
+
+        return self.cached(("embedding", weight_slice, hidden_size), pack)[0]
 
     def replicated(self, name: str, out_features: int, in_features: int) -> Matrix:
         """A small matrix, such as an MoE router, that every rank holds in full and that `quantize` leaves alone."""
@@ -81,6 +85,23 @@ class WeightLoader:
 
     def experts(self, slices_by_expert: list[list[WeightSlice]], in_shard: Shard) -> list[Matrix]:
         """The parts of a fused layer, each as a stack with one matrix for every expert."""
+        return self.cached(
+            ("experts", slices_by_expert, in_shard), lambda: self._pack_experts(slices_by_expert, in_shard)
+        )
+
+    def quantized(self, weight: Weight, is_embedding: bool = False) -> Weight:
+        """The weight as `quantize` asks for it."""
+        if self.quantize is None or isinstance(weight, QuantizedWeight):
+            return weight
+        quantizer = Quantizer(self.quantize, self.device.threads)
+        weight = weight.to(self.device.place)
+        return quantizer.embedding(weight) if is_embedding else quantizer.linear(weight)
+
+    def cached(self, layer_key: object, pack: Callable[[], list[Matrix]]) -> list[Matrix]:
+        """What `pack` gives, through the weight cache if there is one. `layer_key` holds all that `pack` depends on."""
+        return self.weight_cache.load(layer_key, pack) if self.weight_cache else pack()
+
+    def _pack_experts(self, slices_by_expert: list[list[WeightSlice]], in_shard: Shard) -> list[Matrix]:
         parts_by_expert = [self._load_fused_parts(slices, in_shard) for slices in slices_by_expert]
         layouts = {tuple((part.shape, layout_of(part)) for part in parts) for parts in parts_by_expert}
         if len(layouts) > 1:
@@ -93,11 +114,14 @@ class WeightLoader:
     def _load_linear(
         self, slices: list[WeightSlice], in_shard: Shard, bias: bool, reduce_group: ParallelGroup | None
     ) -> Linear:
+        parts = self.cached(("linear", slices, in_shard, bias), lambda: self._pack_linear(slices, in_shard, bias))
+        return Linear(self.backend, parts, self._load_lora(slices, in_shard), reduce_group)
+
+    def _pack_linear(self, slices: list[WeightSlice], in_shard: Shard, bias: bool) -> list[Matrix]:
         weights = self._load_fused_parts(slices, in_shard)
         sizes = [weight.shape[0] for weight in weights]
         biases = self._load_fused_bias(slices).split(sizes) if bias else [None] * len(weights)
-        parts = [self.backend.pack_matrix(weight, part_bias) for weight, part_bias in zip(weights, biases, strict=True)]
-        return Linear(self.backend, parts, self._load_lora(slices, in_shard), reduce_group)
+        return [self.backend.pack_matrix(weight, part_bias) for weight, part_bias in zip(weights, biases, strict=True)]
 
     def _load_fused_bias(self, slices: list[WeightSlice]) -> Tensor:
         biases = []
@@ -109,7 +133,7 @@ class WeightLoader:
     def _load_fused_parts(self, slices: list[WeightSlice], in_shard: Shard) -> list[Weight]:
         """One weight, unless the slices are stored in unlike types."""
         parts = fuse_rows([self._load_shard(weight_slice, in_shard) for weight_slice in slices])
-        return [self._quantize(part, self.quantize) for part in parts] if self.quantize else parts
+        return [self.quantized(part) for part in parts]
 
     def _load_shard(self, weight_slice: WeightSlice, in_shard: Shard) -> Weight:
         weight: Weight
@@ -129,8 +153,3 @@ class WeightLoader:
             lora_a=self.backend.pack_stack([adapter.lora_a for adapter in adapters]),
             lora_b=self.backend.pack_stack([adapter.lora_b for adapter in adapters]),
         )
-
-    def _quantize(self, weight: Weight, quant_type: RtnType) -> QuantizedWeight:
-        if isinstance(weight, QuantizedWeight):
-            return weight
-        return quantize_rtn(weight.to(self.device.place), quant_type)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from tokenbus_common.errors import FatalError
+from tokenbus_common.logs import log
 from tokenbus_common.model.adapter_files import adapter_folder
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.gguf.files import GgufFiles
@@ -25,6 +26,7 @@ from tokenbus_worker.startup.drafts import resolve_max_draft_tokens
 from tokenbus_worker.startup.limits import BatchLimits, resolve_graph_sizes
 from tokenbus_worker.startup.memory import check_weights_fit, estimate_weight_bytes
 from tokenbus_worker.startup.selfcheck import check_kernels
+from tokenbus_worker.startup.weight_cache import open_weight_cache
 from tokenbus_worker.weights.checkpoint import Checkpoint, RandomCheckpoint, SafetensorsCheckpoint
 from tokenbus_worker.weights.gguf.checkpoint import GgufCheckpoint
 from tokenbus_worker.weights.lora import LoraAdapters
@@ -69,7 +71,7 @@ class ModelBuilder:
         )
 
     def build_runner(self, limits: BatchLimits) -> ModelRunner:
-        model = self._build_model(self._config, self.loader)
+        model = self._build_model(self.files, self._config, self.loader)
         runner = ModelRunner(self.loader, model, limits.max_batch_size, self._welcome.settings)
         if self.max_draft_tokens:
             drafter = self._build_drafter(runner)
@@ -120,14 +122,20 @@ class ModelBuilder:
             return propose_ngram
         checkpoint = self._open_checkpoint(self._draft.files, self._draft.config)
         loader = replace(self.loader, checkpoint=checkpoint, adapters=LoraAdapters({}))
-        graph_runner = runner.add_draft_model(self._build_model(self._draft.config, loader))
+        graph_runner = runner.add_draft_model(self._build_model(self._draft.files, self._draft.config, loader))
         return DraftModel(graph_runner, runner.sampler, target_vocab_size=self._config.vocab_size)
 
-    def _build_model(self, config: ModelConfig, loader: WeightLoader) -> Model:
+    def _build_model(self, files: ModelFiles, config: ModelConfig, loader: WeightLoader) -> Model:
         check_weights_fit(estimate_weight_bytes(config, loader), free_bytes=self._context.device.room())
         if loader.backend.name != "reference":
             check_kernels(config, loader)
-        model = config.build(loader)
+        is_quantized = loader.quantize or config.quantization_config
+        weight_cache = None
+        if is_quantized and not self._welcome.model.random_weights:
+            weight_cache = open_weight_cache(files, loader, self._context.settings)
+        model = config.build(replace(loader, weight_cache=weight_cache))
+        if weight_cache:
+            log.info("weight cache", model=files.source, hits=weight_cache.num_hits, misses=weight_cache.num_misses)
         loader.adapters.check_all_used(loader.checkpoint)
         return model
 

@@ -16,7 +16,8 @@ from tokenbus_worker.runner.model_runner import ModelRunner
 from tokenbus_worker.startup.warmup import dummy_steps
 from tokenbus_worker.weights.checkpoint import RandomCheckpoint
 from tokenbus_worker.weights.quantization.grouping import regroup
-from tokenbus_worker.weights.quantization.weight import GROUP_SIZES, QuantizedWeight, Weight
+from tokenbus_worker.weights.quantization.rtn import quantize_rtn
+from tokenbus_worker.weights.quantization.weight import GROUP_SIZES, QuantizedWeight, QuantType, Weight
 
 PROMPT_LENS = [2, 17, 70]  # within a block, across a block's edge, and over several blocks
 VOCAB_SIZE = 304
@@ -29,17 +30,26 @@ SAMPLING_PARAMS = [  # for every prompt: temperature, top_k, top_p, min_p, unifo
 # The relative error that the logits may have. An 8-bit KV cache adds to it, as a value may round to the next code.
 TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 KV_CACHE_TOLERANCE = {"auto": 0, "int8": 1e-2, "fp8": 5e-2}
+# What inputs of 8 bits add to one product, and to the logits. A gated delta rule amplifies their error to about 6%.
 ROUNDED_INPUTS_TOLERANCE = 4e-2
+ROUNDED_INPUTS_LOGITS_TOLERANCE = 0.12
+CPU = torch.device("cpu")
 ADVICE = "--disable-custom-kernels serves without them"
 
 
-class _RandomFp8Checkpoint(RandomCheckpoint):
-    """Stands in for an FP8 checkpoint, since --quantize cannot make FP8 weights."""
+class _RandomQuantizedCheckpoint(RandomCheckpoint):
+    """Stands in for a quantized checkpoint, whose FP8 codes or zero points --quantize does not make."""
+
+    def __init__(self, dtype: torch.dtype, quant_type: QuantType) -> None:
+        super().__init__(dtype, CPU)
+        self.quant_type: QuantType = quant_type
 
     def linear(self, name: str, out_features: int, in_features: int) -> Weight:
         weight = self.tensor(f"{name}.weight", (out_features, in_features))
         if out_features == VOCAB_SIZE:  # published checkpoints leave the embedding and the LM head unquantized
             return weight
+        if self.quant_type != "fp8":
+            return quantize_rtn(weight, self.quant_type)
         group_size = max(GROUP_SIZES)
         group_of_column = torch.arange(in_features) // group_size
         groups = weight.float().split(group_size, dim=1)
@@ -61,7 +71,7 @@ def check_kernels(config: ModelConfig, loader: WeightLoader) -> float:
     error = float((logits - expected_logits).norm() / expected_logits.norm())
     tolerance = TOLERANCE[backend.dtype] + KV_CACHE_TOLERANCE[loader.kv_cache_dtype]
     if backend.has_8_bit_inputs and (loader.quantize or loader.checkpoint.quant_type):
-        tolerance += ROUNDED_INPUTS_TOLERANCE
+        tolerance += ROUNDED_INPUTS_LOGITS_TOLERANCE
     if not error < tolerance:  # written so that NaN fails too
         raise FatalError(f"the {backend.name} kernels differ from `reference` by {error:.2%}; {ADVICE}")
 
@@ -91,20 +101,16 @@ def _check_quantized_weight(weight: QuantizedWeight, loader: WeightLoader) -> No
 
 def _random_weight_loader(loader: WeightLoader) -> WeightLoader:
     """A loader of random weights on a single rank, with the same backend and types as `loader`."""
-    checkpoint_quant_type = loader.checkpoint.quant_type
-    checkpoint_class = RandomCheckpoint
-    quantize = loader.quantize
-    if checkpoint_quant_type == "fp8":
-        checkpoint_class = _RandomFp8Checkpoint
-    elif checkpoint_quant_type == "int4" or checkpoint_quant_type == "int8":
-        quantize = checkpoint_quant_type
+    quant_type = loader.checkpoint.quant_type
+    dtype = loader.checkpoint.dtype
+    checkpoint = _RandomQuantizedCheckpoint(dtype, quant_type) if quant_type else RandomCheckpoint(dtype, CPU)
     return WeightLoader(
-        checkpoint=checkpoint_class(loader.checkpoint.dtype, torch.device("cpu")),
+        checkpoint=checkpoint,
         backend=loader.backend,
         parallel_group=ParallelGroup(RankSettings(), loader.device.collectives),
         device=loader.device,
         max_seq_len=max(PROMPT_LENS),
-        quantize=quantize,
+        quantize=loader.quantize,
         kv_cache_dtype=loader.kv_cache_dtype,
     )
 

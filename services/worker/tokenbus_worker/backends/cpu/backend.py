@@ -55,6 +55,7 @@ class CpuBackend(Backend):
         self._engine = self._kernels.Engine(num_threads=device.threads)
         self._args = ArgumentBuilder(self._kernels)
         self._packer = WeightPacker(self._kernels, self._engine, has_precise_inputs)
+        self.serializer = self._packer
         self._activations = ActivationPool()
         # torch's threads spin after each of its operations, which would take cores from the kernels.
         torch.set_num_threads(1)

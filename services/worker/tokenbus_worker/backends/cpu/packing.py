@@ -1,7 +1,7 @@
 """Packing weights into the layouts of kernels/linear/."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
 from types import ModuleType
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tokenbus_worker.arithmetic import round_up
-from tokenbus_worker.backends.cpu.arguments import NULL, Struct, address
+from tokenbus_worker.backends.cpu.arguments import Struct, address
 from tokenbus_worker.backends.cpu.formats import MatrixFormat
 from tokenbus_worker.backends.cpu.memory import WeightArena
 from tokenbus_worker.backends.interface import Matrix, QuantParams
@@ -38,10 +38,48 @@ class WeightPacker:
     def pack(self, weights: Sequence[Weight], bias: Tensor | None) -> CpuMatrix:
         """Packs weights of one shape and type as a stack, whose matrices share the bias."""
         matrix_format = MatrixFormat.of(weights[0])
+        input_perm = _stack_input_perms([weight for weight in weights if isinstance(weight, QuantizedWeight)])
+        matrix = self._allocate(matrix_format, len(weights), bias, input_perm)
+        for matrix_index, weight in enumerate(weights):
+            assert MatrixFormat.of(weight) == matrix_format
+            self._pack_matrix(weight, matrix.args, matrix_index)
+        return matrix
+
+    def serialize(self, matrix: Matrix) -> tuple[dict[str, Any], list[Tensor]]:
+        assert isinstance(matrix, CpuMatrix)
+        input_perm = matrix.quant.input_perm if matrix.quant else None
+        description = {
+            "format": asdict(matrix.format),
+            "num_matrices": len(matrix.weight),
+            "has_bias": matrix.bias is not None,
+            "has_input_perm": input_perm is not None,
+        }
+        return description, _stored_tensors(matrix)
+
+    def restore(self, description: dict[str, Any], fill: Callable[[Tensor], None]) -> CpuMatrix:
+        matrix_format = MatrixFormat(**description["format"])
+        num_matrices = description["num_matrices"]
+        bias = torch.empty(matrix_format.out_features) if description["has_bias"] else None
+        input_perm = None
+        if description["has_input_perm"]:
+            input_perm = torch.empty(num_matrices, matrix_format.num_columns, dtype=torch.int32)
+        matrix = self._allocate(matrix_format, num_matrices, bias, input_perm)
+        for tensor in _stored_tensors(matrix):
+            fill(tensor)
+        return matrix
+
+    def _allocate(
+        self, matrix_format: MatrixFormat, num_matrices: int, bias: Tensor | None, input_perm: Tensor | None
+    ) -> CpuMatrix:
+        """A stack whose packed memory is zeroed."""
         padded_out_features = round_up(matrix_format.out_features, self._kernels.BLOCK_N)
         if bias is not None:
             bias = F.pad(bias.float(), (0, padded_out_features - matrix_format.out_features))
-        quant = _quant_params([weight for weight in weights if isinstance(weight, QuantizedWeight)])
+        quant = None
+        if matrix_format.quant_type:
+            quant = QuantParams(
+                matrix_format.quant_type, matrix_format.group_size, matrix_format.num_columns, input_perm
+            )
 
         def matrix_args(data: Tensor | None) -> Struct:
             return self._kernels.MatrixArgs(
@@ -51,16 +89,12 @@ class WeightPacker:
                 out_features=padded_out_features,
                 in_features=matrix_format.in_features,
                 num_columns=matrix_format.num_columns,
-                input_perm=address(quant.input_perm) if quant else NULL,
+                input_perm=address(input_perm),
                 format=matrix_format.quantized_format(self._kernels, self._has_precise_inputs),
             )
 
         row_bytes = self._kernels.row_bytes(matrix_args(None))
-        data = self._arena.allocate((len(weights), padded_out_features, row_bytes), torch.uint8)
-        args = matrix_args(data)
-        for matrix_index, weight in enumerate(weights):
-            assert MatrixFormat.of(weight) == matrix_format
-            self._pack_matrix(weight, args, matrix_index)
+        data = self._arena.allocate((num_matrices, padded_out_features, row_bytes), torch.uint8)
         return CpuMatrix(
             weight=data,
             bias=bias,
@@ -69,7 +103,7 @@ class WeightPacker:
             quant=quant,
             format=matrix_format,
             padded_out_features=padded_out_features,
-            args=args,
+            args=matrix_args(data),
         )
 
     def _pack_matrix(self, weight: Weight, stack_args: Struct, matrix_index: int) -> None:
@@ -96,11 +130,9 @@ def _source_tensors(weight: Weight) -> dict[str, Tensor | None]:
     return {name: None if tensor is None else tensor.contiguous() for name, tensor in tensors.items()}
 
 
-def _quant_params(weights: Sequence[QuantizedWeight]) -> QuantParams | None:
-    if not weights:
-        return None
-    first = weights[0]
-    return QuantParams(first.quant_type, first.group_size, first.qweight.shape[1], _stack_input_perms(weights))
+def _stored_tensors(matrix: CpuMatrix) -> list[Tensor]:
+    input_perm = matrix.quant.input_perm if matrix.quant else None
+    return [tensor for tensor in (matrix.weight, matrix.bias, input_perm) if tensor is not None]
 
 
 def _stack_input_perms(weights: Sequence[QuantizedWeight]) -> Tensor | None:

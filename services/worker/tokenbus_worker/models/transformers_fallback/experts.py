@@ -9,7 +9,6 @@ from tokenbus_common.errors import FatalError
 from tokenbus_worker.backends.interface import Matrix
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models.transformers_fallback.checkpoint_names import CheckpointNames
-from tokenbus_worker.weights.quantization.rtn import quantize_rtn
 from tokenbus_worker.weights.sharding import WeightSlice
 
 # The attributes with which transformers describes a module of experts, and the only values that can be served.
@@ -45,8 +44,8 @@ def load_experts(loader: WeightLoader, names: CheckpointNames, name: str, module
         return _load_separate_experts(loader, names, name, module)
     num_experts, hidden_size, intermediate_size = module.down_proj.shape
     return ExpertWeights(
-        gate_up_proj=[_load_fused_stack(loader, gate_up_name, (num_experts, 2 * intermediate_size, hidden_size))],
-        down_proj=[_load_fused_stack(loader, down_name, (num_experts, hidden_size, intermediate_size))],
+        gate_up_proj=_load_fused_stack(loader, gate_up_name, (num_experts, 2 * intermediate_size, hidden_size)),
+        down_proj=_load_fused_stack(loader, down_name, (num_experts, hidden_size, intermediate_size)),
     )
 
 
@@ -56,14 +55,16 @@ def check_unquantized(name: str, tensor: Tensor) -> None:
         raise FatalError(f"{name} is quantized, which only the matrices of linear layers may be")
 
 
-def _load_fused_stack(loader: WeightLoader, stored_name: str, shape: tuple[int, int, int]) -> Matrix:
-    """Load one tensor of [num_experts, out_features, in_features]."""
-    stored = loader.checkpoint.tensor(stored_name, shape)
-    check_unquantized(stored_name, stored)
-    weights = stored.to(loader.device.place, loader.checkpoint.dtype)
-    if loader.quantize:
-        return loader.backend.pack_stack([quantize_rtn(weight, loader.quantize) for weight in weights])
-    return loader.backend.pack_stack(list(weights))
+def _load_fused_stack(loader: WeightLoader, stored_name: str, shape: tuple[int, int, int]) -> list[Matrix]:
+    """Load one tensor of [num_experts, out_features, in_features], as a layer of one part."""
+
+    def pack() -> list[Matrix]:
+        stored = loader.checkpoint.tensor(stored_name, shape)
+        check_unquantized(stored_name, stored)
+        weights = stored.to(loader.device.place, loader.checkpoint.dtype)
+        return [loader.backend.pack_stack([loader.quantized(weight) for weight in weights])]
+
+    return loader.cached(("fused experts", stored_name, shape), pack)
 
 
 def _load_separate_experts(loader: WeightLoader, names: CheckpointNames, name: str, module: Any) -> ExpertWeights:
