@@ -177,7 +177,7 @@ class WorkerSettings(Settings):
     quantize: Literal["int8", "int4"] | None = None
     """Quantize the weights to this type while loading them, with no calibration data."""
     weight_cache_dir: Path | None = None
-    """The folder in which the cpu backend keeps quantized weights for later starts. Default: ~/.cache/tokenbus."""
+    """The folder in which the cpu backend keeps packed weights for later starts. Default: ~/.cache/tokenbus."""
     weight_cache_size: Annotated[float, Field(ge=0, le=65536)] = 32
     """GiB that those weights may take, over all models; 0 turns the weight cache off."""
     kv_cache_dtype: Literal["auto", "int8", "fp8"] = "auto"

@@ -57,7 +57,8 @@ def assert_second_start_reads_everything(load, model, **settings):
 
 
 @pytest.mark.parametrize(
-    ("family", "quantize"), [("gpt2", "int8"), ("qwen2", "int4"), ("mixtral", "int4"), ("granitemoe", "int4")]
+    ("family", "quantize"),
+    [("llama", None), ("gpt2", "int8"), ("qwen2", "int4"), ("mixtral", "int4"), ("granitemoe", "int4")],
 )
 def test_rounded_weights_come_back_with_the_same_bits(load, tmp_path, family, quantize):
     model = save_tiny_model(tmp_path / "model", family, **FAMILY_SETTINGS.get(family, {"hidden_size": 144}))
@@ -110,3 +111,7 @@ def test_a_size_of_zero_or_an_unusable_folder_only_turns_the_cache_off(load, tin
     assert not cache_dir.exists()
     cache_dir.write_text("a file in the folder's place")
     assert load(tiny_model, quantize="int4")[1:] == (0, 0)
+
+
+def test_fp32_weights_are_not_kept(load, tiny_model):
+    assert load(tiny_model, dtype="float32")[1:] == (0, 0)

@@ -129,9 +129,10 @@ class ModelBuilder:
         check_weights_fit(estimate_weight_bytes(config, loader), free_bytes=self._context.device.room())
         if loader.backend.name != "reference":
             check_kernels(config, loader)
-        is_quantized = loader.quantize or config.quantization_config
+        # Packing fp32 weights is one copy, as reading them from the cache would be.
+        is_rounded = loader.quantize or config.quantization_config or loader.checkpoint.dtype != torch.float32
         weight_cache = None
-        if is_quantized and not self._welcome.model.random_weights:
+        if is_rounded and not self._welcome.model.random_weights:
             weight_cache = open_weight_cache(files, loader, self._context.settings)
         model = config.build(replace(loader, weight_cache=weight_cache))
         if weight_cache:
