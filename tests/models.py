@@ -97,7 +97,7 @@ def exact_cpu_backend(threads=2):
 
 def loader_for(folder, backend, max_seq_len=1024, rope_overrides=None, **loader_options):
     """Returns a saved model's `ModelConfig`, and a `WeightLoader` for a single rank."""
-    is_exact = isinstance(backend, CpuBackend) and not backend.has_8_bit_inputs
+    is_exact = isinstance(backend, CpuBackend) and not backend.rounds_products
     dtype = torch.float32 if is_exact else None
     files = ModelFiles.open(str(folder), None)
     config = read_model_config(files, rope_overrides)

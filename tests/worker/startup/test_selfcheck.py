@@ -37,3 +37,14 @@ def test_wrong_fp8_products_are_refused(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(CpuBackend, "pack_matrix", flip_quantized_weights)
     with pytest.raises(FatalError, match="--disable-custom-kernels"):
         start_new_worker(tmp_path / "fp8")
+
+
+def test_wrong_12_bit_products_are_refused(tiny_model, monkeypatch):
+    pack_matrix = CpuBackend.pack_matrix
+
+    def flip_16_bit_weights(backend, weight, bias):
+        return pack_matrix(backend, weight.flip(0) if weight.dtype.itemsize == 2 else weight, bias)
+
+    monkeypatch.setattr(CpuBackend, "pack_matrix", flip_16_bit_weights)
+    with pytest.raises(FatalError, match=r"misread torch\.bfloat16 weights"):
+        start_new_worker(tiny_model)

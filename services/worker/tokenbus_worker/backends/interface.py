@@ -120,7 +120,7 @@ class Backend(ABC):
     # Up to this many rows, a graph serves any mix of prefill and decode, and is cheap enough to capture on first use.
     max_mixed_graph_rows = 0
     is_batch_invariant = False  # whether a token has the same bits alone and in any batch
-    has_8_bit_inputs = False  # whether it rounds the inputs of weights that have fewer than 8 bits
+    rounds_products = False  # whether a linear layer is less exact than `dtype`, unless its weights are fp32
     serializer: MatrixSerializer | None = None  # Only a backend that has one uses the weight cache.
 
     @abstractmethod

@@ -30,9 +30,8 @@ SAMPLING_PARAMS = [  # for every prompt: temperature, top_k, top_p, min_p, unifo
 # The relative error that the logits may have. An 8-bit KV cache adds to it, as a value may round to the next code.
 TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 KV_CACHE_TOLERANCE = {"auto": 0, "int8": 1e-2, "fp8": 5e-2}
-# What inputs of 8 bits add to one product, and to the logits. A gated delta rule amplifies their error to about 6%.
-ROUNDED_INPUTS_TOLERANCE = 4e-2
-ROUNDED_INPUTS_LOGITS_TOLERANCE = 0.12
+ROUNDED_PRODUCT_TOLERANCE = 4e-2  # what inputs of 8 bits add to one product
+SAMPLE_SHAPE = (80, 512)
 CPU = torch.device("cpu")
 ADVICE = "--disable-custom-kernels serves without them"
 
@@ -65,18 +64,22 @@ def check_kernels(config: ModelConfig, loader: WeightLoader) -> float:
     reference = ReferenceBackend(loader.device, torch.float32)
     tiny_config = config.tiny_config(VOCAB_SIZE)
     tiny_loader = _random_weight_loader(loader)
+    samples: list[Weight] = [*loader.checkpoint.quantized_samples()]  # Nothing here can round to their types.
+    if backend.rounds_products:
+        # A random router or recurrent layer can amplify rounding many times, so products are checked by themselves.
+        weight = tiny_loader.checkpoint.linear("sample", *SAMPLE_SHAPE)
+        samples += [weight, tiny_loader.quantized(weight), tiny_loader.quantized(weight, is_embedding=True)]
+        tiny_loader = replace(tiny_loader, checkpoint=RandomCheckpoint(torch.float32, CPU), quantize=None)
     logits = _decode_logits(tiny_config, tiny_loader)
     expected_logits = _decode_logits(tiny_config, replace(tiny_loader, backend=reference))
 
     error = float((logits - expected_logits).norm() / expected_logits.norm())
     tolerance = TOLERANCE[backend.dtype] + KV_CACHE_TOLERANCE[loader.kv_cache_dtype]
-    if backend.has_8_bit_inputs and (loader.quantize or loader.checkpoint.quant_type):
-        tolerance += ROUNDED_INPUTS_LOGITS_TOLERANCE
     if not error < tolerance:  # written so that NaN fails too
         raise FatalError(f"the {backend.name} kernels differ from `reference` by {error:.2%}; {ADVICE}")
 
-    for sample in loader.checkpoint.quantized_samples():
-        _check_quantized_weight(sample, loader)
+    for sample in samples:
+        _check_weight(sample, loader)
 
     params = loader.device.upload(np.array(SAMPLING_PARAMS, np.float32))
     if not torch.equal(backend.sample(expected_logits, params), reference.sample(expected_logits, params)):
@@ -84,19 +87,20 @@ def check_kernels(config: ModelConfig, loader: WeightLoader) -> float:
     return error
 
 
-def _check_quantized_weight(weight: QuantizedWeight, loader: WeightLoader) -> None:
-    """The tiny model cannot have such a type, since nothing here rounds to it. So some stored rows are checked."""
+def _check_weight(weight: Weight, loader: WeightLoader) -> None:
+    """Multiplies one matrix, and reads its rows back."""
     backend = loader.backend
     place = loader.device.place
     matrix = backend.pack_matrix(weight, None)
-    values = weight.dequantize()
+    values = (weight.dequantize() if isinstance(weight, QuantizedWeight) else weight.float()).cpu()
     x = torch.randn(len(PROMPT_LENS), matrix.in_features, generator=torch.Generator().manual_seed(0)).to(backend.dtype)
     products = backend.linear(x.to(place), matrix)
     embeddings = backend.embed(torch.arange(matrix.out_features, dtype=torch.int32, device=place), matrix)
-    tolerance = TOLERANCE[backend.dtype] + (ROUNDED_INPUTS_TOLERANCE if backend.has_8_bit_inputs else 0)
+    tolerance = TOLERANCE[backend.dtype] + (ROUNDED_PRODUCT_TOLERANCE if backend.rounds_products else 0)
     for actual, expected in ((products, x.float() @ values.T), (embeddings, values)):
         if not (actual.float().cpu() - expected).norm() <= tolerance * expected.norm():
-            raise FatalError(f"the {backend.name} kernels misread {weight.quant_type} weights; {ADVICE}")
+            weight_type = weight.quant_type if isinstance(weight, QuantizedWeight) else weight.dtype
+            raise FatalError(f"the {backend.name} kernels misread {weight_type} weights; {ADVICE}")
 
 
 def _random_weight_loader(loader: WeightLoader) -> WeightLoader:

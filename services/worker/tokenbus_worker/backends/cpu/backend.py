@@ -49,7 +49,7 @@ class CpuBackend(Backend):
             raise FatalError(f"the cpu backend cannot run on {device.place}")
         instruction_set = instruction_set or instruction_sets()[0]
         self.name = f"cpu/{instruction_set}"
-        self.has_8_bit_inputs = not has_precise_inputs
+        self.rounds_products = not has_precise_inputs
         self._device = device
         self._kernels = load_kernels(instruction_set)
         self._engine = self._kernels.Engine(num_threads=device.threads)
