@@ -57,10 +57,16 @@ def _format_span(span: Span) -> str:
     return f"{least:,}" if least == most else f"{least:,}-{most:,}"
 
 
-LOADS = {
+DEFAULT_LOADS = {
     "solo": Load(requests=2, concurrency=1, prompt_tokens=(32, 32), reply_tokens=(128, 128)),
     "few": Load(requests=8, concurrency=4, prompt_tokens=(32, 96), reply_tokens=(64, 128)),
     "crowd": Load(requests=32, concurrency=16, prompt_tokens=(32, 128), reply_tokens=(32, 128)),
     "prefix": Load(requests=16, concurrency=8, prompt_tokens=(16, 48), reply_tokens=(32, 64), common_prefix=768),
     "long": Load(requests=1, concurrency=1, prompt_tokens=(2048, 2048), reply_tokens=(64, 64)),
+}
+# These are short enough for a model of a billion weights or more on a few cores.
+LOADS = DEFAULT_LOADS | {
+    "decode": Load(requests=1, concurrency=1, prompt_tokens=(8, 8), reply_tokens=(96, 96)),
+    "prefill": Load(requests=1, concurrency=1, prompt_tokens=(512, 512), reply_tokens=(4, 4)),
+    "batch": Load(requests=16, concurrency=16, prompt_tokens=(16, 16), reply_tokens=(32, 32)),
 }

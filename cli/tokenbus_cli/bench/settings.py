@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from pydantic_core import from_json
 
 from tokenbus_cli.bench.clients.interface import Server
-from tokenbus_cli.bench.load import LOADS, Load, Span
+from tokenbus_cli.bench.load import DEFAULT_LOADS, LOADS, Load, Span
 from tokenbus_cli.bench.run import TIMEOUT_SECONDS
 from tokenbus_cli.bench.wording import Prompts, Wording
 from tokenbus_common.errors import FatalError
@@ -42,7 +42,8 @@ SET_BY_FLAGS = {
 
 class LoadSettings(Settings):
     loads: str | None = None
-    """Some of solo,few,crowd,prefix,long. Default: all, unless the flags below describe a load of your own."""
+    """Some of solo,few,crowd,prefix,long,decode,prefill,batch. Default: the first five, unless the flags below
+    describe a load of your own."""
     requests: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
     """Requests in a round. Default: 32, or twice the concurrency if that is more."""
     concurrency: Annotated[int, Field(ge=1, le=16384)] | None = None
@@ -70,7 +71,7 @@ class LoadSettings(Settings):
     def chosen(self) -> dict[str, Load]:
         if self._custom_flags():
             return {"custom": self._custom_load()}
-        names = list(LOADS) if self.loads is None else self.loads.split(",")
+        names = list(DEFAULT_LOADS) if self.loads is None else self.loads.split(",")
         if not LOADS.keys() >= set(names):
             raise FatalError(f"--loads {self.loads}: choose from {','.join(LOADS)}")
         return {name: LOADS[name] for name in names}
