@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 KERNEL_SOURCES := $(shell find services/worker/kernels -type f)
 
-.PHONY: install run test lint cross-check sanitize gpu-wheels gpu-check
+.PHONY: install run test test-slow lint cross-check sanitize gpu-wheels gpu-check
 
 install: $(INSTALLED)
 
@@ -17,7 +17,10 @@ run: install
 	@exec $(BIN)/tokenbus serve $(MODEL) $(FLAGS)
 
 test: lint
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -q --numprocesses 3 --dist loadfile -m 'not slow'
+
+test-slow: install
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile -m slow
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import structlog
 import torch
 
 if not torch.cuda.is_available():
@@ -18,6 +19,12 @@ def own_weight_cache(tmp_path_factory):
         patch.setenv("TOKENBUS_WEIGHT_CACHE_DIR", str(folder))
         patch.setattr("tokenbus_worker.startup.weight_cache.default_cache_dir", lambda: folder)
         yield
+
+
+@pytest.fixture(autouse=True)
+def default_logging():
+    """A test that runs a command in this process sets the log's level, which would hide lines from later tests."""
+    structlog.reset_defaults()
 
 
 @pytest.fixture(scope="session")

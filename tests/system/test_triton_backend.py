@@ -15,7 +15,7 @@ from tokenbus_worker.startup import selfcheck
 from tokenbus_worker.weights.checkpoint import RandomCheckpoint
 
 pytest.importorskip("triton")
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 HAS_GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 

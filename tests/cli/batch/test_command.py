@@ -1,6 +1,7 @@
 """`tokenbus run-batch` as a process."""
 
 import asyncio
+import os
 import signal
 import subprocess
 
@@ -12,7 +13,10 @@ from tests.servers import COMMAND, until
 
 def run_batch(*arguments):
     command = [*COMMAND, "run-batch", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=240)
+    env = {name: value for name, value in os.environ.items() if not name.startswith("TOKENBUS_WEIGHT_CACHE")}
+    return subprocess.run(
+        command, env=env if "--url" in arguments else None, capture_output=True, text=True, timeout=240
+    )
 
 
 def run_against(server, jobs, output, *flags):

@@ -11,6 +11,7 @@ backend = pytest.importorskip("tokenbus_worker.backends.triton")
 ROOT = Path(__file__).parents[3]
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_and_fits_in_shared_memory():
     command = [sys.executable, "-m", "tests.worker.backends.compile_kernels"]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
