@@ -23,7 +23,7 @@ def own_weight_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def default_logging():
-    """A test that runs a command in this process sets the log's level, which would hide lines from later tests."""
+    """The simulation raises the log's level, which would hide lines from later tests."""
     structlog.reset_defaults()
 
 
