@@ -8,6 +8,7 @@ import transformers
 
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.gguf.files import GgufFiles
+from tokenbus_common.model.opening import open_model_files
 from tokenbus_common.model.vocabulary import STAND_IN_TEMPLATE, read_tokenizer
 from tokenbus_common.protocol.steps import BLOCK_SIZE
 from tokenbus_common.settings import RankSettings, WorkerSettings
@@ -99,7 +100,7 @@ def loader_for(folder, backend, max_seq_len=1024, rope_overrides=None, **loader_
     """Returns a saved model's `ModelConfig`, and a `WeightLoader` for a single rank."""
     is_exact = isinstance(backend, CpuBackend) and not backend.rounds_products
     dtype = torch.float32 if is_exact else None
-    files = ModelFiles.open(str(folder), None)
+    files = open_model_files(str(folder), None)
     config = read_model_config(files, rope_overrides)
     if isinstance(files, GgufFiles):
         checkpoint = GgufCheckpoint(files, dtype)

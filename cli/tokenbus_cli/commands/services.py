@@ -30,6 +30,7 @@ from tokenbus_common.errors import FatalError
 from tokenbus_common.logs import log
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.info import ModelInfo
+from tokenbus_common.model.opening import open_model_files
 from tokenbus_common.protocol.control import Welcome
 from tokenbus_common.settings import (
     BusSettings,
@@ -187,5 +188,5 @@ def _warn_of_unused_worker_flags(worker: WorkerSettings, replicas: Replicas) -> 
 
 def _read_model(model: str, settings: ModelSettings, shared: SharedSettings) -> tuple[ModelFiles, Welcome]:
     """The model's files, and the Welcome that the scheduler will send to every member."""
-    files = ModelFiles.open(model, settings.revision, download_dir=settings.download_dir)
+    files = open_model_files(model, settings.revision, download_dir=settings.download_dir)
     return files, Welcome(model=files.model_info(model, settings), settings=shared)

@@ -10,8 +10,8 @@ from tokenbus_common.bus.address import BusAddress
 from tokenbus_common.bus.heartbeat import Heartbeater
 from tokenbus_common.bus.service_loop import Core, ServiceLoop, run_hub
 from tokenbus_common.logs import log
-from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.info import ModelInfo
+from tokenbus_common.model.opening import open_served_files
 from tokenbus_common.protocol.control import HUB, MemberInfo, Role, Welcome
 from tokenbus_common.settings import (
     BusSettings,
@@ -98,7 +98,7 @@ def _create_detokenizer(spec: ServiceSpec) -> Core:
     from tokenbus_detokenizer.token_bytes import TokenBytes
 
     def load_token_bytes(model: ModelInfo) -> TokenBytes:
-        files = ModelFiles.matching(model, spec.source)
+        files = open_served_files(model, spec.source)
         return TokenBytes(read_tokenizer(files))
 
     return Detokenizer(load_token_bytes)

@@ -15,7 +15,7 @@ from tokenbus_common.model.download import fetch_file, fetch_snapshot, list_file
 from tokenbus_common.model.embedding_config import MODEL_CONFIG, TRANSFORMER_CONFIG, max_input_length
 from tokenbus_common.model.generation_config import read_sampling_defaults
 from tokenbus_common.model.info import ModelInfo
-from tokenbus_common.settings import ModelCopy, ModelSettings
+from tokenbus_common.settings import ModelSettings
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -61,38 +61,6 @@ class ModelFiles:
             self.source = model
         if not (self.folder / "config.json").exists():
             raise FatalError(f"{model} is no model: it has no config.json{self._gguf_hint()}")
-
-    @staticmethod
-    def open(
-        model: str, revision: str | None, snapshot: str | None = None, download_dir: Path | None = None
-    ) -> "ModelFiles":
-        """As the constructor, but `model` may also be a GGUF file, or REPO:QUANT for one on the Hub."""
-        path = Path(model)
-        if path.is_dir() or not (path.is_file() or model.endswith(".gguf") or split_hub_quant(model)):
-            return ModelFiles(model, revision, snapshot, download_dir)
-        # This import is late because gguf brings numpy, which most services do without.
-        from tokenbus_common.model.gguf.files import GgufFiles
-
-        return GgufFiles(model, revision, snapshot, download_dir)
-
-    @classmethod
-    def matching(cls, served: ModelInfo, local: ModelCopy) -> "ModelFiles":
-        """This host's copy of the model that the scheduler serves. A copy that differs is refused."""
-        model = local.model or served.source
-        if model == served.source and not local.revision:
-            files = cls.open(model, served.commit, served.snapshot, local.download_dir)
-        else:
-            files = cls.open(model, local.revision, download_dir=local.download_dir)
-        is_another_commit = files.commit and served.commit and files.commit != served.commit
-        if is_another_commit and files.hub_digest() != served.hub_digest:
-            raise FatalError(
-                f"refused: this is {model} at {files.commit}; the bus serves {served.name} at {served.commit}"
-            )
-        if files.fingerprint() != served.fingerprint:
-            raise FatalError(
-                f"refused: the config or tokenizer of {model} differs from that of the bus's {served.name}"
-            )
-        return files
 
     def model_info(self, name: str, settings: ModelSettings) -> ModelInfo:
         """What the scheduler tells every member. `name` is the served name, unless the settings give one."""

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from tokenbus_common.bus.service_loop import Core
 from tokenbus_common.errors import RequestError
 from tokenbus_common.logs import log
-from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.info import ModelInfo
+from tokenbus_common.model.opening import open_served_files
 from tokenbus_common.protocol.codec import Message, Outbox
 from tokenbus_common.protocol.control import HUB, Ready, Welcome
 from tokenbus_common.protocol.scheduling import Cancel, Encode, Failed, Submit
@@ -80,7 +80,7 @@ class Tokenizer(Core):
 
     def _load_model(self, model: ModelInfo) -> None:
         self.close()
-        files = ModelFiles.matching(model, self._source)
+        files = open_served_files(model, self._source)
         # The children start last: a tokenizer that cannot load is then reported once, and its remote code is cached.
         self._processor = InputProcessor(files, model, self._source.trust_remote_code)
         self._processor.template.log_traits()

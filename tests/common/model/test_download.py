@@ -14,6 +14,7 @@ from tests.gguf_files import convert
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model.adapter_files import adapter_folder
 from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.model.opening import open_model_files, open_served_files
 from tokenbus_common.settings import ModelSettings, ModelSource
 from tokenbus_tokenizer.encoder import Encoder
 
@@ -95,15 +96,15 @@ def fetch_all(cache):
     settings = ModelSettings(download_dir=cache, lora_adapters="tuned=our/adapter")
     info = ModelFiles("our/model", None, None, cache).model_info("our/model", settings)
     local = ModelSource(download_dir=cache)
-    return info, [*ModelFiles.matching(info, local).weight_files(), adapter_folder(info.adapters[0], local)]
+    return info, [*open_served_files(info, local).weight_files(), adapter_folder(info.adapters[0], local)]
 
 
 def test_everything_but_the_code_lands_in_the_download_dir(hub, tmp_path):
     info, paths = fetch_all(tmp_path / "cache")
     assert (info.commit, info.adapters[0].commit, info.adapters[0].source) == (COMMIT, COMMIT, "our/adapter")
     assert all(path.is_relative_to(tmp_path / "cache") for path in paths)
-    assert ModelFiles.matching(info, ModelSource()).weight_files() == paths[:1]
-    (other,) = ModelFiles.matching(info, ModelSource(download_dir=tmp_path / "other")).weight_files()
+    assert open_served_files(info, ModelSource()).weight_files() == paths[:1]
+    (other,) = open_served_files(info, ModelSource(download_dir=tmp_path / "other")).weight_files()
     assert other.is_relative_to(tmp_path / "other")
     assert not (tmp_path / "default").exists()
     assert not [path for path in hub.requested if path.endswith(".py")]
@@ -158,7 +159,7 @@ def test_a_commit_that_changes_no_file_of_the_model_keeps_its_digest(hub, tmp_pa
     assert after.commit != before.commit
     assert after.digest == before.digest
     assert after.weights_version == before.weights_version
-    pinned = ModelFiles.matching(after, ModelSource(revision=before.commit, download_dir=tmp_path))
+    pinned = open_served_files(after, ModelSource(revision=before.commit, download_dir=tmp_path))
     assert pinned.commit == before.commit
 
 
@@ -170,7 +171,7 @@ def test_a_commit_that_changes_the_weights_or_the_code_changes_the_digest(hub, t
     after = served_info(tmp_path)
     assert after.digest != before.digest
     with pytest.raises(FatalError, match=f"refused: this is our/model at {before.commit}"):
-        ModelFiles.matching(after, ModelSource(revision=before.commit, download_dir=tmp_path))
+        open_served_files(after, ModelSource(revision=before.commit, download_dir=tmp_path))
 
 
 def test_named_chat_templates_are_downloaded_and_count_in_the_fingerprint(hub, tmp_path):
@@ -239,7 +240,7 @@ def gguf_hub(hub, tiny_model, tmp_path):
 
 def test_only_the_named_quantization_is_downloaded_and_then_needs_no_hub(gguf_hub, monkeypatch, tmp_path):
     def info_of(model):
-        return ModelFiles.open(model, None).model_info(model, ModelSettings())
+        return open_model_files(model, None).model_info(model, ModelSettings())
 
     info = info_of("our/model:q4_k_m")
     assert (info.source, info.commit) == ("our/model:q4_k_m", COMMIT)
@@ -247,9 +248,9 @@ def test_only_the_named_quantization_is_downloaded_and_then_needs_no_hub(gguf_hu
         "tiny-Q4_K_M-00001-of-00002.gguf",
         "tiny-Q4_K_M-00002-of-00002.gguf",
     }
-    on_another_host = ModelFiles.matching(info, ModelSource(download_dir=tmp_path / "other"))
+    on_another_host = open_served_files(info, ModelSource(download_dir=tmp_path / "other"))
     assert [path.is_relative_to(tmp_path / "other") for path in on_another_host.weight_files()] == [True, True]
-    assert ModelFiles.open("our/model:F16", None).weight_files()[0].name == "tiny.f16.gguf"
+    assert open_model_files("our/model:F16", None).weight_files()[0].name == "tiny.f16.gguf"
     assert info_of("our/model:tiny-Q6_K").digest != info.digest
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -266,4 +267,4 @@ def test_only_the_named_quantization_is_downloaded_and_then_needs_no_hub(gguf_hu
 )
 def test_a_quantization_that_is_missing_or_ambiguous_is_refused(gguf_hub, model, message):
     with pytest.raises(FatalError, match=message):
-        ModelFiles.open(model, None)
+        open_model_files(model, None)

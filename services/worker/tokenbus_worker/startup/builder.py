@@ -9,6 +9,7 @@ from tokenbus_common.logs import log
 from tokenbus_common.model.adapter_files import adapter_folder
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.gguf.files import GgufFiles
+from tokenbus_common.model.opening import open_model_files, open_served_files
 from tokenbus_common.protocol.control import Welcome
 from tokenbus_worker.backends import open_backend
 from tokenbus_worker.layers.loader import WeightLoader
@@ -49,7 +50,7 @@ class ModelBuilder:
         model_info = welcome.model
         settings = context.settings
 
-        self.files = ModelFiles.matching(model_info, context.source)
+        self.files = open_served_files(model_info, context.source)
         self._config = read_model_config(self.files, model_info.rope, context.source.trust_remote_code)
         check_model_supports_settings(model_info.name, self._config, settings)
         self._draft = self._find_draft_model(settings.draft_model) if settings.draft_model else None
@@ -111,7 +112,7 @@ class ModelBuilder:
 
     def _find_draft_model(self, model: str) -> _DraftSource:
         source = self._context.source
-        files = ModelFiles.open(model, revision=None, download_dir=source.download_dir)
+        files = open_model_files(model, revision=None, download_dir=source.download_dir)
         check_same_vocabulary(self._welcome.model.name, target=self.files, draft=files)
         config = read_model_config(files, None, source.trust_remote_code)
         check_model_supports_settings(f"--draft-model {files.source}", config, self._context.settings)

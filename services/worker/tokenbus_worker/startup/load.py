@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tokenbus_common.logs import log
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.info import ModelInfo
+from tokenbus_common.model.opening import open_served_files
 from tokenbus_common.protocol.control import Capacity, RegisterRank, Welcome
 from tokenbus_common.protocol.steps import BLOCK_SIZE
 from tokenbus_common.text.grammars.compiler import GrammarCompiler
@@ -69,7 +70,7 @@ def _load_generative_model(welcome: Welcome, context: WorkerContext) -> LoadedMo
 
 def _load_embedding_model(welcome: Welcome, context: WorkerContext) -> LoadedModel:
     device = context.device
-    files = ModelFiles.matching(welcome.model, context.source)
+    files = open_served_files(welcome.model, context.source)
     check_embedding_settings(welcome, context)
     runner = EmbeddingRunner(files, device, context.settings.dtype, context.source.trust_remote_code)
     log.info("loaded", device=str(device.place), threads=device.threads)

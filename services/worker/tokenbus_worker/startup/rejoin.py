@@ -6,8 +6,8 @@ Nothing is loaded again. A worker that ends is started again by its supervisor, 
 from dataclasses import dataclass
 
 from tokenbus_common.errors import FatalError
-from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.info import ModelInfo
+from tokenbus_common.model.opening import open_served_files
 from tokenbus_common.protocol.control import Welcome
 from tokenbus_worker.runner.model_runner import ModelRunner
 from tokenbus_worker.startup.conflicts import check_embedding_settings
@@ -43,7 +43,7 @@ def adopt_welcome(loaded: LoadedModel, welcome: Welcome, context: WorkerContext)
 
 def _adopt_files(loaded: LoadedModel, model: ModelInfo, context: WorkerContext) -> None:
     """A new version of the model's small files may have other chat templates and EOS tokens."""
-    files = ModelFiles.matching(model, context.source)
+    files = open_served_files(model, context.source)
     old_hashes = loaded.origin.file_hashes
     new_hashes = hash_model_files(files)
     names = sorted(old_hashes | new_hashes)

@@ -10,8 +10,8 @@ import pytest
 
 from tests.gguf_files import convert
 from tokenbus_common.errors import FatalError
-from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.gguf.reader import GgufFile
+from tokenbus_common.model.opening import open_model_files, open_served_files
 from tokenbus_common.settings import ModelCopy, ModelSettings
 
 
@@ -25,7 +25,7 @@ def with_metadata(contents, changes):
 
 
 def info_of(path, **settings):
-    return ModelFiles.open(str(path), None).model_info("model", ModelSettings(**settings))
+    return open_model_files(str(path), None).model_info("model", ModelSettings(**settings))
 
 
 def test_values_and_tensors_are_those_that_the_plain_reader_finds(contents, tmp_path):
@@ -56,13 +56,13 @@ def test_a_copy_is_the_same_model_under_any_name_and_a_changed_file_is_not(conte
     served = info_of(contents.write(tmp_path / "model.gguf"))
     copy = shutil.copy(tmp_path / "model.gguf", tmp_path / "blob")
     assert info_of(copy).digest == served.digest
-    assert ModelFiles.matching(served, ModelCopy(model=str(copy))).weight_files() == [copy]
+    assert open_served_files(served, ModelCopy(model=str(copy))).weight_files() == [copy]
 
     tuned = replace(contents, tensors={name: values * 2 for name, values in contents.tensors.items()})
     assert info_of(tuned.write(tmp_path / "tuned.gguf")).digest != served.digest
     other = with_metadata(contents, {"tokenizer.chat_template": "other"}).write(tmp_path / "other.gguf")
     with pytest.raises(FatalError, match="differs"):
-        ModelFiles.matching(served, ModelCopy(model=str(other)))
+        open_served_files(served, ModelCopy(model=str(other)))
 
 
 def test_a_file_is_refused_by_name_wherever_it_is_cut(contents, tmp_path):

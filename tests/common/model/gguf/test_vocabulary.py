@@ -12,6 +12,7 @@ from gguf import TokenType
 from tests.gguf_files import convert
 from tests.servers import REAL_MODEL
 from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.model.opening import open_model_files
 from tokenbus_common.model.vocabulary import read_tokenizer
 from tokenbus_common.settings import ModelSettings
 from tokenbus_detokenizer.token_bytes import TokenBytes
@@ -25,7 +26,7 @@ def files_with(tiny_model, tmp_path):
     def write(templates, **settings):
         contents = convert(tiny_model)
         metadata = contents.metadata | templates | {f"tokenizer.ggml.{key}": value for key, value in settings.items()}
-        return ModelFiles.open(str(replace(contents, metadata=metadata).write(tmp_path / "model.gguf")), None)
+        return open_model_files(str(replace(contents, metadata=metadata).write(tmp_path / "model.gguf")), None)
 
     return write
 
