@@ -13,8 +13,8 @@ from benchmarks.fake_worker import CAPACITY, TOKEN_IDS, FakeWorker
 from benchmarks.local_bus import LocalBus
 from benchmarks.table import print_header, print_row
 from tokenbus_common.logs import configure_logging
-from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.protocol.control import Welcome
+from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.request import SamplingParams
 from tokenbus_common.settings import ProcessSettings, SharedSettings
 from tokenbus_scheduler.block_hash import BLOCK_HASH_BYTES

@@ -1,7 +1,7 @@
 """A ModelInfo and a Welcome message for tests that need no model."""
 
-from tokenbus_common.model.info import AdapterInfo, ModelInfo
 from tokenbus_common.protocol.control import Welcome
+from tokenbus_common.protocol.model_info import AdapterInfo, ModelInfo
 from tokenbus_common.settings import SharedSettings
 
 MODEL_INFO = ModelInfo(

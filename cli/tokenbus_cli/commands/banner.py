@@ -4,7 +4,7 @@ import json
 import shlex
 
 from tokenbus_common.logs import as_text, log, stdout_stream
-from tokenbus_common.model.info import ModelInfo
+from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.settings import GatewaySettings
 
 EXAMPLE_TEXT = "The capital of France is"

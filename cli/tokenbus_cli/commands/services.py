@@ -29,9 +29,9 @@ from tokenbus_common.bus.address import BusAddress
 from tokenbus_common.errors import FatalError
 from tokenbus_common.logs import log
 from tokenbus_common.model.files import ModelFiles
-from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.model.opening import open_model_files
 from tokenbus_common.protocol.control import Welcome
+from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.settings import (
     BusSettings,
     GatewaySettings,

@@ -10,9 +10,9 @@ from tokenbus_common.bus.address import BusAddress
 from tokenbus_common.bus.heartbeat import Heartbeater
 from tokenbus_common.bus.service_loop import Core, ServiceLoop, run_hub
 from tokenbus_common.logs import log
-from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.model.opening import open_served_files
 from tokenbus_common.protocol.control import HUB, MemberInfo, Role, Welcome
+from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.settings import (
     BusSettings,
     GatewaySettings,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model.download import fetch_snapshot, local_folder
-from tokenbus_common.model.info import PLACEHOLDERS, AdapterInfo
+from tokenbus_common.protocol.model_info import PLACEHOLDERS, AdapterInfo
 from tokenbus_common.settings import ModelSource
 
 ADAPTER_CONFIG = "adapter_config.json"

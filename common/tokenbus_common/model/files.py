@@ -14,7 +14,7 @@ from tokenbus_common.model.config import ContextLength, read_context_length, tex
 from tokenbus_common.model.download import fetch_file, fetch_snapshot, list_files, local_folder
 from tokenbus_common.model.embedding_config import MODEL_CONFIG, TRANSFORMER_CONFIG, max_input_length
 from tokenbus_common.model.generation_config import read_sampling_defaults
-from tokenbus_common.model.info import ModelInfo
+from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.settings import ModelSettings
 
 if TYPE_CHECKING:

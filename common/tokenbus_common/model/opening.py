@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model.files import ModelFiles, split_hub_quant
-from tokenbus_common.model.info import ModelInfo
+from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.settings import ModelCopy
 
 

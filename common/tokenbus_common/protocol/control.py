@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from tokenbus_common.model.info import ModelInfo
+from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.records import Record
 from tokenbus_common.settings import SharedSettings
 

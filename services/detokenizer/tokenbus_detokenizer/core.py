@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from tokenbus_common.bus.service_loop import Core
-from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.protocol.codec import Message, Outbox
 from tokenbus_common.protocol.control import HUB, Ready, Welcome
+from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.output import AbortOutput, Output, StartOutput, Tokens
 from tokenbus_common.protocol.scheduling import Cancel
 from tokenbus_detokenizer.reply import Reply

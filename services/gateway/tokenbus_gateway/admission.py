@@ -7,8 +7,8 @@ from collections import Counter, deque
 from pydantic import BaseModel
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.protocol.codec import encode
+from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.request import MAX_REQUEST_BYTES, InferenceRequest
 from tokenbus_common.settings import GatewaySettings
 

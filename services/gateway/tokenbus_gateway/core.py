@@ -12,9 +12,9 @@ from collections.abc import Callable
 from tokenbus_common.bus.service_loop import Core
 from tokenbus_common.errors import RequestError
 from tokenbus_common.logs import log
-from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.protocol.codec import Message, Outbox
 from tokenbus_common.protocol.control import HUB, ClusterStatus, Ready, Role, Welcome
+from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.output import DirectResult, Output, OutputExtras
 from tokenbus_common.protocol.records import Route
 from tokenbus_common.protocol.request import InferenceRequest

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.protocol.control import Role
+from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.records import Route
 from tokenbus_common.protocol.request import DEFAULT_COMPLETION_TOKENS, InferenceRequest
 from tokenbus_common.tracing import Span

@@ -2,7 +2,7 @@
 
 import sys
 
-from tokenbus_common.model.info import ModelInfo
+from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.output import StartOutput
 from tokenbus_common.protocol.records import Logprobs
 from tokenbus_common.protocol.request import SamplingParams

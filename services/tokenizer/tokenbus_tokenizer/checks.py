@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.model.info import ModelInfo
+from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.request import MAX_LOGPROBS
 from tokenbus_common.protocol.scheduling import Submit
 

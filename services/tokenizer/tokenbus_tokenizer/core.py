@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from tokenbus_common.bus.service_loop import Core
 from tokenbus_common.errors import RequestError
 from tokenbus_common.logs import log
-from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.model.opening import open_served_files
 from tokenbus_common.protocol.codec import Message, Outbox
 from tokenbus_common.protocol.control import HUB, Ready, Welcome
+from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.scheduling import Cancel, Encode, Failed, Submit
 from tokenbus_common.settings import ModelSource
 from tokenbus_common.tracing import Span

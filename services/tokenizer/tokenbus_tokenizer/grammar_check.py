@@ -1,7 +1,7 @@
 """The sandbox's job for a grammar: to do with it what a worker does before a sequence's first token."""
 
 from tokenbus_common.model.files import ModelFiles
-from tokenbus_common.model.info import ModelInfo
+from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.text.grammars.compiler import GrammarCompiler
 from tokenbus_tokenizer.sandbox.job import Handler
 

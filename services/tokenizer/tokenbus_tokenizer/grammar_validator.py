@@ -8,8 +8,8 @@ from typing import cast
 
 from tokenbus_common.errors import RequestError
 from tokenbus_common.model.files import ModelFiles
-from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.protocol.codec import InvalidAttemptError, decode, encode
+from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.scheduling import Submit
 from tokenbus_tokenizer.grammar_check import load_grammar_check
 from tokenbus_tokenizer.reply_grammar import JSON_OBJECT_GRAMMAR

@@ -6,7 +6,7 @@ from hashlib import blake2b
 from tokenbus_common.errors import PROMPT_TOO_LONG, RequestError
 from tokenbus_common.model.embedding_config import MODEL_CONFIG, default_prompt
 from tokenbus_common.model.files import ModelFiles
-from tokenbus_common.model.info import ModelInfo
+from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.output import DirectResult
 from tokenbus_common.protocol.request import TRUNCATE_TO_FIT, InferenceRequest, SamplingParams
 from tokenbus_common.protocol.scheduling import Encode, Submit

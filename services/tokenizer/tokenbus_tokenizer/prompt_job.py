@@ -4,8 +4,8 @@ import sys
 
 from tokenbus_common.errors import RequestError
 from tokenbus_common.model.files import ModelFiles
-from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.protocol.codec import decode, encode
+from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.scheduling import Encode, Failed
 from tokenbus_tokenizer.sandbox.job import Handler
 

@@ -4,8 +4,8 @@ from functools import partial
 
 from tokenbus_common.errors import RequestError
 from tokenbus_common.model.files import ModelFiles
-from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.protocol.codec import InvalidAttemptError, decode, encode
+from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.output import DirectResult
 from tokenbus_common.protocol.scheduling import Encode, Failed, Submit
 from tokenbus_tokenizer.prompt_job import load_prompt_job

@@ -6,8 +6,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from tokenizers import Tokenizer
 
 from tokenbus_common.model.files import ModelFiles
-from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.model.vocabulary import read_tokenizer
+from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.text.grammars.tokenizer import grammar_tokenizer_json
 
 MAX_CACHED_GRAMMARS = 32

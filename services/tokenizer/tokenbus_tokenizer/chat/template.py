@@ -5,7 +5,7 @@ from datetime import datetime
 
 from tokenbus_common.errors import FatalError, RequestError
 from tokenbus_common.logs import log
-from tokenbus_common.model.info import ModelInfo
+from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.request import Chat, ChatMessage
 from tokenbus_tokenizer.chat.history import adapt_history
 from tokenbus_tokenizer.chat.probe import Probe

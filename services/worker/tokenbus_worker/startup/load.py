@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from tokenbus_common.logs import log
 from tokenbus_common.model.files import ModelFiles
-from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.model.opening import open_served_files
 from tokenbus_common.protocol.control import Capacity, RegisterRank, Welcome
+from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.steps import BLOCK_SIZE
 from tokenbus_common.text.grammars.compiler import GrammarCompiler
 from tokenbus_worker.layers.loader import WeightLoader

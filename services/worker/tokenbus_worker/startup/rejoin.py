@@ -6,9 +6,9 @@ Nothing is loaded again. A worker that ends is started again by its supervisor, 
 from dataclasses import dataclass
 
 from tokenbus_common.errors import FatalError
-from tokenbus_common.model.info import ModelInfo
 from tokenbus_common.model.opening import open_served_files
 from tokenbus_common.protocol.control import Welcome
+from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_worker.runner.model_runner import ModelRunner
 from tokenbus_worker.startup.conflicts import check_embedding_settings
 from tokenbus_worker.startup.context import WorkerContext

@@ -2,7 +2,7 @@
 
 import itertools
 
-from tokenbus_common.model.info import ModelInfo
+from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.request import SamplingParams
 from tokenbus_common.protocol.steps import BLOCK_SIZE, NewSequence, Step
 from tokenbus_worker.arithmetic import cdiv

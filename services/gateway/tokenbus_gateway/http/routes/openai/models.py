@@ -5,7 +5,7 @@ import time
 from fastapi import FastAPI
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.model.info import PLACEHOLDERS, ModelInfo
+from tokenbus_common.protocol.model_info import PLACEHOLDERS, ModelInfo
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.response import Json
 
