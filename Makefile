@@ -11,6 +11,7 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt $(KERNEL_SOURCES)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m compileall -q cli client common services # as pip does, unless the install is editable
 	touch $@
 
 run: install

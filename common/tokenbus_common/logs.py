@@ -8,11 +8,13 @@ import sys
 from functools import cache
 from typing import TextIO
 
-import structlog
-from structlog.typing import EventDict, Processor
-
+from tokenbus_common.imports import hidden_module
 from tokenbus_common.log_stream import LogStream
 from tokenbus_common.settings import ProcessSettings
+
+with hidden_module("rich"):  # structlog would import it for tracebacks, which costs every process 0.1 s.
+    import structlog
+    from structlog.typing import EventDict, Processor
 
 STDOUT_FILENO = 1
 
