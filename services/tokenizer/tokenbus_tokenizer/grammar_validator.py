@@ -27,7 +27,10 @@ MAX_KNOWN_GRAMMARS = 4096  # that are remembered, by their hashes
 
 
 class GrammarValidator:
-    """Requests with the same grammar, such as the `n` choices of one HTTP request, share one job."""
+    """Requests with the same grammar, such as the `n` choices of one HTTP request, share one job.
+
+    The fork server starts with the first grammar, so a server that sees none saves its start-up time and its memory.
+    """
 
     def __init__(self, files: ModelFiles, model: ModelInfo) -> None:
         self._sandbox = Sandbox(partial(load_grammar_check, files, model))
@@ -38,8 +41,6 @@ class GrammarValidator:
         self._waiting: dict[str, dict[int, bytes]] = {}
         self._grammars: dict[int, str] = {}  # by attempt
         self._num_waiting_bytes = 0
-        if model.eos_token_ids and not model.is_embedding_model:
-            self._sandbox.warm_up()
 
     @property
     def is_busy(self) -> bool:
