@@ -49,7 +49,7 @@ def _load_generative_model(welcome: Welcome, context: WorkerContext) -> LoadedMo
 
     # The smallest cache shows what a block and a state take, and is enough for the dummy steps.
     entry_sizes = CacheEntrySizes.of(runner.allocate_cache(num_blocks=1, num_state_slots=1))
-    warm_up(runner, model_info)
+    warm_up(runner, model_info, context.device)
     free_bytes = context.device.room(lambda: run_largest_step(runner, model_info, limits))
     capacity = _plan_capacity(model_info, context, limits, entry_sizes, free_bytes)
     if builder.max_draft_tokens:
