@@ -1,6 +1,8 @@
 """The commands that run services: all five, or one."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -28,10 +30,10 @@ from tokenbus_cli.process.topology import default_num_groups, worker_specs
 from tokenbus_common.bus.address import BusAddress
 from tokenbus_common.errors import FatalError
 from tokenbus_common.logs import log
+from tokenbus_common.machine import numa_nodes
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.opening import open_model_files
 from tokenbus_common.protocol.control import Welcome
-from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.settings import (
     BusSettings,
     GatewaySettings,
@@ -75,19 +77,25 @@ def serve(
     if replicas.workers == 0:
         _warn_of_unused_worker_flags(worker, replicas)
     with given_or_private_bus(bus) as bus:
-        files, welcome = _read_model(model, model_settings, shared)
-        num_groups = _num_groups(replicas, worker, files, welcome.model)
+        read_model = cache(partial(_read_model, model, model_settings, shared))
         source = ModelSource(download_dir=model_settings.download_dir, trust_remote_code=trust_remote_code)
         spec = partial(ServiceSpec, process=process, bus=bus, source=source)
-        worker_template = spec(role="worker", worker=worker)
+        num_groups = _num_groups(replicas, worker, read_model)
+        workers = worker_specs(
+            spec(role="worker", worker=worker), num_groups=num_groups, world_size=replicas.tensor_parallel
+        )
 
-        specs = worker_specs(worker_template, num_groups=num_groups, world_size=replicas.tensor_parallel)
-        specs.append(spec(role="scheduler", welcome=welcome))
-        specs.append(spec(role="gateway", gateway=gateway))
-        specs += [spec(role="tokenizer")] * replicas.tokenizers
-        specs += [spec(role="detokenizer")] * replicas.detokenizers
+        # Workers are the last to be ready, so they import torch while this process asks the Hub for the model.
+        supervisor = Supervisor(workers)
+        with supervisor.starting_early():
+            files, welcome = read_model()
+            if workers:
+                _download_weights(files, welcome)
+        supervisor.add([spec(role="scheduler", welcome=welcome), spec(role="gateway", gateway=gateway)])
+        supervisor.add([spec(role="tokenizer")] * replicas.tokenizers)
+        supervisor.add([spec(role="detokenizer")] * replicas.detokenizers)
         show_banner = partial(print_banner, welcome.model, gateway, json_output=process.json_output)
-        Supervisor(specs).run(on_ready=launcher.report_ready if launcher else show_banner)
+        supervisor.run(on_ready=launcher.report_ready if launcher else show_banner)
 
 
 def scheduler(
@@ -168,15 +176,24 @@ def worker(
     Supervisor(worker_specs(spec, num_groups=1, world_size=world_size)).run(on_ready=lambda: None)
 
 
-def _num_groups(replicas: Replicas, worker: WorkerSettings, files: ModelFiles, model: ModelInfo) -> int:
-    """Also downloads the weights that workers here will need, in this process, whose progress bar has the terminal."""
-    weight_files = [] if replicas.workers == 0 or model.random_weights else files.weight_files()
+def _num_groups(
+    replicas: Replicas, worker: WorkerSettings, read_model: Callable[[], tuple[ModelFiles, Welcome]]
+) -> int:
+    """Only a host with several NUMA nodes needs the size of the weights for this."""
     if replicas.workers is not None:
         return replicas.workers
+    if len(numa_nodes()) < 2:
+        return 1
+    weight_files = _download_weights(*read_model())
     if not weight_files:
         return 1
     weight_bytes = sum(file.stat().st_size for file in weight_files)
     return default_num_groups(worker, world_size=replicas.tensor_parallel, weight_bytes=weight_bytes)
+
+
+def _download_weights(files: ModelFiles, welcome: Welcome) -> list[Path]:
+    """In this process and not in a worker, since the progress bar needs the terminal."""
+    return [] if welcome.model.random_weights else files.weight_files()
 
 
 def _warn_of_unused_worker_flags(worker: WorkerSettings, replicas: Replicas) -> None:

@@ -4,9 +4,10 @@ import selectors
 import signal
 import subprocess
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from tokenbus_cli.process.child_handle import ChildHandle
 from tokenbus_cli.process.service import ServiceSpec
@@ -53,14 +54,31 @@ class Supervisor:
     """Runs one child process for each spec."""
 
     def __init__(self, specs: list[ServiceSpec]) -> None:
-        # The health file stands for the whole server, so the supervisor touches it and the children do not.
-        self._health_file = specs[0].process.health_file
-        child_settings = specs[0].process.model_copy(update={"health_file": None})
-        self._children = [Child(spec.model_copy(update={"process": child_settings})) for spec in specs]
-        self._gateways = [child for child in self._children if child.spec.role == "gateway"]
+        self._health_file: Path | None = None
+        self._children: list[Child] = []
         self._selector = selectors.DefaultSelector()
         self._stopping = False
         self._has_been_ready = False
+        self.add(specs)
+
+    def add(self, specs: list[ServiceSpec]) -> None:
+        """Further children for `run` to start."""
+        for spec in specs:
+            # The health file stands for the whole server, so the supervisor touches it and the children do not.
+            self._health_file = spec.process.health_file
+            process = spec.process.model_copy(update={"health_file": None})
+            self._children.append(Child(spec.model_copy(update={"process": process})))
+
+    @contextmanager
+    def starting_early(self) -> Iterator[None]:
+        """Starts the children ahead of `run`, and ends them if the block raises. Their reports wait for `run`."""
+        try:
+            for child in self._children:
+                self._start(child, time.monotonic())
+            yield
+        except BaseException:
+            self._stop_children()
+            raise
 
     def run(self, on_ready: Callable[[], None]) -> None:
         """Returns after SIGTERM or SIGINT, once the gateway has drained. A further SIGINT cuts the drain short.
@@ -83,6 +101,10 @@ class Supervisor:
                     on_ready()
         finally:
             self._stop_children()
+
+    @property
+    def _gateways(self) -> list[Child]:
+        return [child for child in self._children if child.spec.role == "gateway"]
 
     def _on_stop_signal(self, signum: int, _frame: object) -> None:
         self._stopping = True

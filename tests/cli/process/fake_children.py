@@ -54,12 +54,18 @@ class FakeChildren:
         file = self._folder / f"{role}-{group}-{rank}"
         return file.stat().st_size if file.exists() else 0
 
-    @contextmanager
-    def supervise(self, specs, script):
-        """Yields the future of `Supervisor.run`, and stops the supervisor afterwards."""
+    def supervisor(self, specs, script):
         (self._folder / "sitecustomize.py").write_text(PRELUDE + script)
+        return supervisor.Supervisor(specs)
+
+    def supervise(self, specs, script):
+        return self.run(self.supervisor(specs, script))
+
+    @contextmanager
+    def run(self, made):
+        """Yields the future of `Supervisor.run`, and stops the supervisor afterwards."""
         with ThreadPoolExecutor(1) as thread:
-            running = thread.submit(supervisor.Supervisor(specs).run, self.announced.set)
+            running = thread.submit(made.run, self.announced.set)
             try:
                 yield running
             finally:
