@@ -189,6 +189,8 @@ class WorkerSettings(Settings):
     Default: 4 on the cpu backend, for a model that can take drafts, and else 0."""
     draft_model: str | None = None
     """A smaller model with the same tokenizer that drafts for --speculate: a Hub id, a folder or a GGUF file."""
+    multi_step_time: Annotated[float, Field(ge=0, le=1)] = 0.05
+    """The most seconds for which a CPU worker goes on decoding before it sends the tokens; 0 sends each step's."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     """CPU threads of each worker process. Default: its share of the cores."""
     numa_node: Annotated[int, Field(ge=0)] | None = None

@@ -53,6 +53,15 @@ def test_a_retry_has_the_same_seed_the_tokens_so_far_and_a_new_attempt(table):
     assert b"tokenbus_recoveries_total 1.0\n" in table.metrics.render(table.cluster, 1)
 
 
+def test_tokens_that_arrive_together_share_their_latency(table):
+    table.open(HELLO, ignore, 0)
+    attempt = start_reply(table).route.attempt
+    table.receive("", Output(attempts=[attempt] * 4, token_ids=[7] * 4, texts=["x"] * 4, ends={}), 0.3)
+    metrics = table.metrics.render(table.cluster, 1)
+    assert b'tokenbus_inter_token_latency_seconds_bucket{le="0.05"} 0.0\n' in metrics
+    assert b'tokenbus_inter_token_latency_seconds_bucket{le="0.1"} 4.0\n' in metrics
+
+
 def test_requests_spread_over_the_replicas(table):
     table.receive("", cluster_status("detokenizer-2"), 0)
     for _ in range(4):

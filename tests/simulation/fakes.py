@@ -6,6 +6,7 @@ before it, so a wrong snapshot changes the text too.
 """
 
 import random
+from collections import deque
 from dataclasses import dataclass
 
 from tests.simulation import toy_model
@@ -14,6 +15,7 @@ from tokenbus_common.bus.service_loop import Core
 from tokenbus_common.protocol.control import HUB, InitProcessGroup, Ready, RegisterRank, Welcome
 from tokenbus_common.protocol.scheduling import Encode, Submit
 from tokenbus_common.protocol.steps import BLOCK_SIZE, NewSequence, Step, StepResult
+from tokenbus_worker.multi_step import MultiStep
 
 GARBAGE_KV = 0
 
@@ -88,6 +90,8 @@ class FakeWorker(Core):
         self.states = {}
         self.sequences = {}
         self.next_step_number = 0
+        self.queued = deque()
+        self.multi_step = None
         self.rng = random.Random(self.registration.group)  # The ranks of a group must draft alike.
 
     def receive(self, sender, message, now):
@@ -97,18 +101,38 @@ class FakeWorker(Core):
             case InitProcessGroup():
                 return [(HUB, Ready(capacity=self.capacity))]
             case Step():
-                result = self.run_step(message)
-                if self.registration.rank == 0:
-                    return [(HUB, result)]
+                require_valid(message.number == self.next_step_number, "it came out of order")
+                self.next_step_number += 1
+                self.queued.append(message)
         return []
+
+    def tick(self, now):
+        if self.multi_step and self.queued:
+            self.coverage["cut a multi-step short"] += 1
+            return self.end_multi_step()
+        if self.queued:
+            step = self.queued.popleft()
+            if step.max_steps == 1:
+                result = self.run_step(step)
+                return [(HUB, result)] if self.registration.rank == 0 else []
+            self.multi_step = MultiStep(step)
+        if self.multi_step:
+            if not self.multi_step.add(self.run_step(self.multi_step.next_step)):
+                return self.end_multi_step()
+            self.coverage["went on in a multi-step"] += 1
+        return []
+
+    def end_multi_step(self):
+        result = self.multi_step.merged_result()
+        self.multi_step = None
+        return [(HUB, result)]
 
     def run_step(self, step):
         num_step_tokens = sum(step.num_scheduled_tokens)
-        require_valid(step.number == self.next_step_number, "it came out of order")
         require_valid(num_step_tokens <= self.capacity.max_batch_tokens, "it has too many tokens")
-        if step.max_draft_tokens:
-            require_valid(num_step_tokens < self.capacity.draft_rows, "it is too large for drafts")
-        self.next_step_number += 1
+        if step.max_steps > 1:
+            require_valid(self.capacity.multi_step_seconds, "the worker runs no multi-steps")
+            require_valid(set(step.num_lookahead_tokens) == set(step.sequence_ids), "a sequence cannot go on")
         self.update_sequences(step)
         self.make_copies(step)
 
@@ -118,14 +142,16 @@ class FakeWorker(Core):
             start = sequence.num_computed_tokens
             for token_id in sequence.token_ids[start : start + num_tokens]:
                 self.compute(sequence, token_id)
-            if sequence_id in step.max_draft_tokens:
-                self.check_drafts(sequence, num_tokens, step.max_draft_tokens[sequence_id])
+            if sequence_id in step.num_lookahead_tokens:
+                self.check_lookahead(sequence, num_tokens, step.num_lookahead_tokens[sequence_id])
 
+        max_draft_tokens = self.capacity.max_draft_tokens if num_step_tokens < self.capacity.draft_rows else 0
         result = StepResult(number=step.number, sequence_ids=[], token_ids=[], stopped_ids=[], num_draft_tokens={})
         for sequence_id in step.sequence_ids:
             sequence = self.sequence(sequence_id)
             if sequence.num_computed_tokens == len(sequence.token_ids):
-                self.decode(sequence, step.max_draft_tokens.get(sequence_id, 0), result)
+                num_lookahead_tokens = step.num_lookahead_tokens.get(sequence_id, 0)
+                self.decode(sequence, min(num_lookahead_tokens, max_draft_tokens), result)
         return result
 
     def sequence(self, sequence_id):
@@ -166,12 +192,12 @@ class FakeWorker(Core):
         require_valid(len(destinations) == len(swaps), "two swaps write one block")
         require_valid(all(block < num_blocks for block in destinations), "a swap is out of range")
 
-    def check_drafts(self, sequence, num_tokens, max_draft_tokens):
+    def check_lookahead(self, sequence, num_tokens, num_lookahead_tokens):
         is_decode = num_tokens == 1 and sequence.num_computed_tokens == len(sequence.token_ids)
-        require_valid(is_decode, "a prefill may draft")
-        require_valid(max_draft_tokens <= self.capacity.max_draft_tokens, "it allows too many draft tokens")
-        end = sequence.num_computed_tokens + max_draft_tokens
-        require_valid(end <= len(sequence.block_table) * BLOCK_SIZE, "the draft tokens have no block")
+        require_valid(is_decode, "a prefill has lookahead")
+        require_valid(num_lookahead_tokens >= 0, "it runs past its lookahead")
+        end = sequence.num_computed_tokens + num_lookahead_tokens
+        require_valid(end <= len(sequence.block_table) * BLOCK_SIZE, "the lookahead has no block")
 
     def block_at(self, sequence, position):
         require_valid(position < len(sequence.block_table) * BLOCK_SIZE, "a position has no block")

@@ -14,6 +14,7 @@ from tokenbus_scheduler.kv_cache.offload import TieredBlockPool
 from tokenbus_scheduler.kv_cache.state_cache import StateCache
 from tokenbus_scheduler.planner.group import GroupScheduler
 from tokenbus_scheduler.sequence import Sequence
+from tokenbus_worker.multi_step import MultiStep
 
 SEED_NOTE = r"seed \d+ fails: python -m tests.simulation.world \d+ \d+"
 
@@ -22,12 +23,13 @@ def test_every_request_ends_once_with_the_right_text_and_nothing_leaks():
     coverage = simulate(range(170))
     failures = {f"lost a {role}" for role in ("gateway", "tokenizer", "scheduler", "worker", "detokenizer")}
     features = {"accepted a draft", "swapped in", "resumed from a snapshot", "reset the cache", "preempted by priority"}
+    features |= {"went on in a multi-step", "cut a multi-step short"}
     outcomes = {"stop", "length", "cancelled", "internal"}
     assert set(coverage) == failures | features | outcomes
 
 
 def replay_no_tokens(self, sender, message, now, receive=Detokenizer.receive):
-    if isinstance(message, StartOutput):
+    if isinstance(message, StartOutput) and not message.sampling.stop:  # A missed stop string changes the tokens too.
         message = message.model_copy(update={"output_token_ids": []})
     return receive(self, sender, message, now)
 
@@ -70,6 +72,11 @@ def schedule_without_priorities(self):
     return sorted(self.running.values(), key=lambda sequence: sequence.num_unscheduled_tokens > 1)
 
 
+def go_on_without_lookahead(self, result, add=MultiStep.add):
+    add(self, result)
+    return len(self._results) < self._max_steps and not result.stopped_ids
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "bug", "fault", "detail"),
     [
@@ -84,6 +91,7 @@ def schedule_without_priorities(self):
         (GroupScheduler, "_preempt", preempt_the_youngest, Fault.WRONG_VICTIM, ""),
         # A victim that is older than the sequence which preempts it is in the step already.
         (GroupScheduler, "_running_in_order", schedule_without_priorities, Fault.INVALID_STEP, "does not hold"),
+        (MultiStep, "add", go_on_without_lookahead, Fault.INVALID_STEP, "past its lookahead"),
     ],
 )
 def test_a_planted_bug_is_found_for_its_own_reason(monkeypatch, owner, name, bug, fault, detail):

@@ -65,16 +65,19 @@ def new_scheduler():
     return Scheduler(WELCOME, MemberInfo(role="scheduler", id=HUB, host="here", pid=0))
 
 
-def random_capacity(rng):
+def random_capacity(rng, world_size):
     max_batch_size = rng.randint(1, 8)
     speculative = {"max_draft_tokens": rng.choice([1, 3, 20]), "draft_rows": rng.choice([2, 8, 64])}
     hybrid = {"num_state_slots": max_batch_size + rng.choice([1, 2, 12])}
+    features = rng.choice([{}, speculative, hybrid])
+    takes_multi_steps = world_size == 1 and features is not hybrid
     return Capacity(
         num_blocks=rng.choice([8, 8, 10, 16]),
         max_batch_size=max_batch_size,
         max_batch_tokens=rng.choice([5, 16, 40, 200]),
         num_host_blocks=rng.choice([0, 2, 5, 30]),
-        **rng.choice([{}, speculative, hybrid]),
+        multi_step_seconds=rng.choice([0, 0.1, 1]) if takes_multi_steps else 0,
+        **features,
     )
 
 
@@ -111,8 +114,8 @@ class World:
         for role, new_core in new_cores.items():
             processes += [Process(role, new_core) for _ in range(self.rng.randint(1, 2))]
         for group in range(self.rng.choice([1, 1, 2, 3])):
-            capacity = random_capacity(self.rng)
             world_size = self.rng.choice([1, 1, 2])
+            capacity = random_capacity(self.rng, world_size)
             for rank in range(world_size):
                 new_worker = partial(FakeWorker, str(group), rank, world_size, capacity, self.coverage)
                 processes.append(Process("worker", new_worker))
@@ -237,14 +240,15 @@ class World:
         if notices_break or isinstance(message, Evict):
             self.disconnect(process)
             return
-        outbox = []
         try:
             if message:
-                outbox += process.core.receive(HUB, message, self.now)
-            outbox += process.core.tick(self.now)
+                self.send(connection, process.core.receive(HUB, message, self.now))
+            self.send(connection, process.core.tick(self.now))
         except WorkerCrashError:
             self.break_connection(connection)
             process.crash()
+
+    def send(self, connection, outbox):
         if not connection.is_broken:
             connection.to_hub.extend((receiver, over_the_wire(sent)) for receiver, sent in outbox)
 

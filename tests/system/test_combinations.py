@@ -20,7 +20,7 @@ from tokenbus_common.protocol.output import Tokens
 from tokenbus_common.protocol.records import Route
 from tokenbus_common.protocol.request import SamplingParams
 from tokenbus_common.protocol.scheduling import Failed, MetricEvent, Submit
-from tokenbus_common.protocol.steps import Step
+from tokenbus_common.protocol.steps import Step, StepResult
 from tokenbus_common.settings import ModelSettings, ModelSource, RankSettings, SharedSettings, WorkerSettings
 from tokenbus_scheduler.core import Scheduler
 from tokenbus_worker.core import Worker
@@ -35,7 +35,7 @@ GRAMMARS = [
     'start: %json {"type": "array", "items": {"enum": ["red", "green", 12]}, "minItems": 4}',
 ]
 BAD_WORDS = [[token_id] * (1 + token_id % 3) for token_id in range(VOCAB_SIZE)]
-NOW = 0  # no timeout plays a part here
+SECONDS_PER_TURN = 0.001  # of the worker; no timeout plays a part here
 features_seen = Counter()
 
 
@@ -47,6 +47,7 @@ class Bus:
         scheduler_info = MemberInfo(role="scheduler", id=HUB, host="", pid=0)
         self.scheduler = Scheduler(Welcome(model=model_info, settings=shared), scheduler_info)
         self.ids = itertools.count()
+        self.now = 0.0
         self.replies = {}  # by attempt: (token id, logprob) for each token
         self.attempts_with_grammar = set()
         self.worker_inbox = deque()
@@ -66,7 +67,7 @@ class Bus:
         self.start_worker()
 
     def tell_scheduler(self, sender, message):
-        outbox = [*self.scheduler.receive(sender, message, NOW), *self.scheduler.tick(NOW)]
+        outbox = [*self.scheduler.receive(sender, message, self.now), *self.scheduler.tick(self.now)]
         for receiver, sent in outbox:
             assert not isinstance(sent, Failed), sent
             if receiver.startswith("worker"):
@@ -83,15 +84,18 @@ class Bus:
                     )
 
     def run_worker_once(self):
+        self.now += SECONDS_PER_TURN
         if self.worker_inbox:
             message = self.worker_inbox.popleft()
             if isinstance(message, Step):
                 features_seen.update(swaps_in=len(message.swaps_in), state_copies=len(message.state_copies))
-            outbox = self.worker.receive(HUB, message, NOW)
+            outbox = self.worker.receive(HUB, message, self.now)
         else:
-            outbox = self.worker.tick(NOW)
-            assert outbox, "requests are left, and nothing is under way"
+            assert self.worker.poll_timeout() == 0, "requests are left, and nothing is under way"
+            outbox = self.worker.tick(self.now)
         for _, sent in outbox:
+            if isinstance(sent, StepResult) and sent.num_steps > 1:
+                features_seen.update(multi_steps=1, multi_steps_with_drafts=bool(sent.num_draft_tokens))
             self.tell_scheduler(self.worker_id, sent)
 
     def serve(self, requests, kill_at_turn=None):
@@ -155,7 +159,7 @@ def test_no_combination_changes_a_token_or_a_logprob(model_of, seed):
     kill_at_turn = rng.choice([None, rng.randint(5, 80)])
 
     combined = Bus(info, limits, **numerics, **features).serve(requests * 2, kill_at_turn)
-    plain = Bus(info, SharedSettings(), **numerics, kv_cache_tokens=2000)
+    plain = Bus(info, SharedSettings(), **numerics, kv_cache_tokens=2000, multi_step_time=0)
     reference = Bus(info, SharedSettings(), **numerics, kv_cache_tokens=2000, backend="reference")
     errors = []
     for index, request in enumerate(requests):
@@ -180,5 +184,6 @@ def first_token_error(reference, request, reply):
 
 def test_the_seeds_above_have_reached_every_feature():
     drafts = ("accepted", "accepted_under_grammar", "rejected_under_grammar")
-    for feature in (*drafts, "swaps_in", "state_copies", "preempted", "recovered"):
+    multi_steps = ("multi_steps", "multi_steps_with_drafts")
+    for feature in (*drafts, *multi_steps, "swaps_in", "state_copies", "preempted", "recovered"):
         assert features_seen[feature], feature

@@ -22,8 +22,9 @@ def run_out_of_memory(worker, num_tokens, monkeypatch):
     prefill, _ = prefill_and_decode(num_tokens)
     with monkeypatch.context() as patch:
         patch.setattr(CpuBackend, "activate", raise_out_of_memory)
+        worker.receive(HUB, prefill, now=0)
         with pytest.raises(ConnectionLostError, match="out of memory"):
-            worker.receive(HUB, prefill, now=0)
+            worker.tick(now=0)
     worker.reset(now=0)
 
 

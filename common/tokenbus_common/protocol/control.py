@@ -63,6 +63,7 @@ class Capacity(Record):
     num_state_slots: int = 0  # for running sequences and for snapshots; 0 if the model has no recurrent state
     max_draft_tokens: int = 0  # for one sequence in one step
     draft_rows: int = 0  # speculative decoding is used only in steps with fewer tokens than this
+    multi_step_seconds: float = 0  # that the steps of one multi-step may take; 0 if the worker runs none
 
 
 class Ready(Record):

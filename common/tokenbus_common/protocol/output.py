@@ -23,7 +23,7 @@ class StartOutput(Record):
 
 
 class Tokens(Record):
-    """Scheduler to detokenizer: the tokens of one step."""
+    """Scheduler to detokenizer: the tokens of one StepResult."""
 
     type: Literal["tokens"] = "tokens"
     attempts: list[int]
@@ -107,7 +107,7 @@ class OutputExtras(Record):
 
 
 class Output(Record):
-    """Detokenizer to gateway: the tokens of one step, each with the text that it releases."""
+    """Detokenizer to gateway: the tokens of one StepResult, each with the text that it releases."""
 
     type: Literal["output"] = "output"
     attempts: list[int]

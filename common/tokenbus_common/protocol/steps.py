@@ -46,8 +46,11 @@ class Step(Record):
 
     sequence_ids: list[int]
     num_scheduled_tokens: list[int]
-    # By sequence id: how many draft tokens the worker may add after the sequence's one scheduled token.
-    max_draft_tokens: dict[int, int] = {}
+    # By sequence id: the positions that a decode may take after its one scheduled token, by drafts or further steps.
+    num_lookahead_tokens: dict[int, int] = {}
+    # Above 1 this is a multi-step, in which every sequence decodes and has lookahead. The worker repeats the batch up
+    # to this often, and stops sooner if a sequence ends or has no position left, or if the next Step arrives.
+    max_steps: int = 1
 
 
 class StepResult(Record):
@@ -55,10 +58,11 @@ class StepResult(Record):
 
     type: Literal["step_result"] = "step_result"
     number: int
-    sequence_ids: list[int]  # a sequence with accepted draft tokens has several neighbouring rows
+    sequence_ids: list[int]  # accepted draft tokens and a multi-step give a sequence several rows, in order
     token_ids: list[int]
     stopped_ids: list[int]  # the sequences whose last row is a stop token
     logprobs: dict[int, Logprobs] = {}  # by row
+    num_steps: int = 1  # that the worker has run for the Step
 
     # These are by sequence id, and list only the sequences that have any.
     num_draft_tokens: dict[int, int] = {}

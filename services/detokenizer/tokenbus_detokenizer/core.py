@@ -46,7 +46,7 @@ class Detokenizer(Core):
     def _detokenize(self, batch: Tokens) -> Outbox:
         outputs: dict[str, Output] = defaultdict(_empty_output)  # by gateway
         cancels: Outbox = []
-        # With speculative decoding an attempt has several rows, and its finish reason belongs to the last one.
+        # An attempt may have several rows, and its finish reason belongs to the last one.
         last_rows = {attempt: row for row, attempt in enumerate(batch.attempts)} if batch.finish_reasons else {}
 
         for row, (attempt, token_id) in enumerate(zip(batch.attempts, batch.token_ids, strict=True)):

@@ -155,8 +155,23 @@ class RequestTable(Core):
         self._on_cluster_status(ClusterStatus(members=[]), now)
         self._outbox.clear()
 
+    def _record_latencies(self, output: Output, now: float) -> None:
+        """Tokens that arrive together share the time since the one before them."""
+        for attempt, num_tokens in Counter(output.attempts).items():
+            request = self._by_attempt.get(attempt)
+            if request is None:
+                continue
+            if not request.output_token_ids:
+                self.metrics.time_to_first_token.observe(now - request.last_token_time)
+                request.last_token_time = now
+                num_tokens -= 1
+            for _ in range(num_tokens):
+                self.metrics.inter_token_latency.observe((now - request.last_token_time) / num_tokens)
+            request.last_token_time = now
+
     def _on_output(self, output: Output, now: float) -> None:
-        # With speculative decoding an attempt has several rows, and only the last of them ends the reply.
+        self._record_latencies(output, now)
+        # An attempt may have several rows, and only the last of them ends the reply.
         last_rows = {attempt: row for row, attempt in enumerate(output.attempts)} if output.ends else {}
         num_tokens = 0
         rows = zip(output.attempts, output.token_ids, output.texts, strict=True)
@@ -164,9 +179,6 @@ class RequestTable(Core):
             request = self._by_attempt.get(attempt)
             if request is None:
                 continue  # The attempt was cancelled after it was accepted, and the scheduler has been told.
-            latency = self.metrics.inter_token_latency if request.output_token_ids else self.metrics.time_to_first_token
-            latency.observe(now - request.last_token_time)
-            request.last_token_time = now
             request.failed_attempts = 0
 
             extra = output.extras.get(row, NO_EXTRA)

@@ -116,7 +116,7 @@ class Sequence:
         # The state within a group, which every admission sets anew.
         self.id = -1
         self.block_table: list[int] = []
-        # This counts the steps in flight and all their draft tokens, so it may exceed len(token_ids).
+        # This counts the steps in flight and all their lookahead, so it may exceed len(token_ids).
         self.num_computed_tokens = 0
         self.num_hashed_blocks = 0  # Leading blocks of the block table that were given to the prefix cache.
         self.cacheable = False  # Whether other sequences may reuse what this one computes.

@@ -47,7 +47,7 @@ def process_result(result: StepResult, group: GroupScheduler, sequences: Sequenc
 
 
 def _stop_rows(result: StepResult) -> set[int]:
-    """The rows that hold a stop token. With accepted drafts a sequence has several rows, and stops at its last."""
+    """The rows that hold a stop token. A sequence with several rows stops at its last."""
     if not result.stopped_ids:
         return set()
     last_rows = {sequence_id: row for row, sequence_id in enumerate(result.sequence_ids)}

@@ -14,7 +14,9 @@ from tokenbus_common.protocol.operator import CancelProfile, Profile
 from tokenbus_common.protocol.steps import Step
 from tokenbus_common.settings import ModelSource, RankSettings, WorkerSettings
 from tokenbus_worker.devices import open_device
+from tokenbus_worker.devices.cpu import CpuDevice
 from tokenbus_worker.distributed import ParallelGroup
+from tokenbus_worker.multi_step import MultiStep
 from tokenbus_worker.profiler import Profiler
 from tokenbus_worker.runner.embedding import FinishedStep
 from tokenbus_worker.runner.in_flight import InFlightStep
@@ -39,7 +41,9 @@ class Worker(Core):
         self._context = WorkerContext(source, settings, device, self._parallel_group)
         self._profiler = Profiler(device.place)
         self._loaded: LoadedModel | None = None
+        self._queued: deque[Step] = deque()  # received, and not yet launched
         self._in_flight: deque[InFlightStep | FinishedStep] = deque()
+        self._multi_step: MultiStep | None = None
         self._next_step_number = 0
         self._last_launch_time = 0.0
         self._max_tokens_after_oom: int | None = None
@@ -49,8 +53,7 @@ class Worker(Core):
         try:
             match message:
                 case Step():
-                    with self._profiler.record_step(message):
-                        self._launch(message, now)
+                    self._queue_step(message)
                 case Welcome():
                     return [(HUB, self._load(message))]
                 case InitProcessGroup():
@@ -68,13 +71,15 @@ class Worker(Core):
         return []
 
     def tick(self, now: float) -> Outbox:
-        return [*self._collect_result(now), *self._profiler.tick(now)]
+        return [*self._run_steps(now), *self._profiler.tick(now)]
 
     def poll_timeout(self) -> float:
-        return 0 if self._in_flight else math.inf
+        return 0 if self._queued or self._in_flight or self._multi_step else math.inf
 
     def reset(self, now: float) -> None:
+        self._queued.clear()
         self._in_flight.clear()
+        self._multi_step = None
         self._profiler.discard()
         self._next_step_number = 0
         if self._loaded and isinstance(self._loaded.runner, ModelRunner):
@@ -96,16 +101,52 @@ class Worker(Core):
         self._parallel_group.init(message.rendezvous_id, timeout)
         if isinstance(self._loaded.runner, ModelRunner):
             self._loaded.runner.capture_graphs(clamp_graph_sizes(self._loaded.graph_sizes, self._loaded.capacity))
-        return self._loaded.capacity.model_copy(update={"max_batch_tokens": self._token_budget()})
+        limits = {"max_batch_tokens": self._token_budget(), "multi_step_seconds": self._multi_step_seconds()}
+        return self._loaded.capacity.model_copy(update=limits)
 
-    def _launch(self, step: Step, now: float) -> None:
+    def _multi_step_seconds(self) -> float:
         assert self._loaded
+        is_ruled_out = (
+            not isinstance(self._context.device, CpuDevice)  # it would stand idle while the host reads each result
+            or self._parallel_group.world_size > 1  # the ranks would see the next Step at different times
+            or self._loaded.capacity.num_state_slots > 0  # a snapshot needs the scheduler to know the exact position
+        )
+        return 0 if is_ruled_out else self._context.settings.multi_step_time
+
+    def _queue_step(self, step: Step) -> None:
         if step.number != self._next_step_number:
             raise ConnectionLostError(f"step {step.number} came where {self._next_step_number} was due")
         self._next_step_number += 1
-        self._last_launch_time = now
+        self._queued.append(step)
+
+    def _run_steps(self, now: float) -> Outbox:
+        """Runs one step of a multi-step at most, so the bus is read between two of them."""
+        if self._multi_step:
+            if self._queued:
+                return self._end_multi_step(self._multi_step)
+            return self._advance_multi_step(self._multi_step)
+        while self._queued and self._queued[0].max_steps == 1:
+            self._last_launch_time = now
+            self._in_flight.append(self._launch(self._queued.popleft()))
+        if self._queued and not self._in_flight:
+            self._multi_step = MultiStep(self._queued.popleft())
+            return self._advance_multi_step(self._multi_step)
+        return self._collect_result(now)
+
+    def _advance_multi_step(self, multi_step: MultiStep) -> Outbox:
+        goes_on = multi_step.add(self._launch(multi_step.next_step).wait_result())
+        return [] if goes_on else self._end_multi_step(multi_step)
+
+    def _end_multi_step(self, multi_step: MultiStep) -> Outbox:
+        self._multi_step = None
+        return [(HUB, multi_step.merged_result())]
+
+    @torch.inference_mode()
+    def _launch(self, step: Step) -> InFlightStep | FinishedStep:
+        assert self._loaded
         try:
-            self._in_flight.append(self._loaded.runner.launch(step))
+            with self._profiler.record_step(step):
+                return self._loaded.runner.launch(step)
         except torch.OutOfMemoryError:
             # The scheduler counts this step's blocks as written, so the whole KV cache must go. Rejoining does that.
             num_failed_tokens = min(self._token_budget(), sum(step.num_scheduled_tokens))

@@ -11,7 +11,7 @@ def speculating_driver(draft_rows=16, **capacity):
 
 
 def allowed_drafts(driver):
-    return [step.max_draft_tokens for step in driver.take(Step)]
+    return [step.num_lookahead_tokens for step in driver.take(Step)]
 
 
 def test_drafts_in_flight_never_pass_max_tokens_and_rejected_positions_are_allowed_again():
@@ -39,7 +39,7 @@ def test_drafts_get_a_block_when_there_are_some_to_spare():
     driver = speculating_driver()
     driver.submit([1] * 14)
     _, second = driver.take(Step)
-    assert second.max_draft_tokens == {0: 4}
+    assert second.num_lookahead_tokens == {0: 4}
     assert second.new_block_owners == [0]
 
 

@@ -77,7 +77,7 @@ def test_drafts_stay_within_a_lower_token_budget(tiny_model):
     worker = loaded_worker(welcome_for(tiny_model), speculate=4, draft_model=str(tiny_model))
     rejoin(worker, welcome_for(tiny_model, max_batch_tokens=3))
     generate(worker, new_sequence(0, [1, 2], temperature=0), num_steps=1)
-    decode = make_step({0: 1}).model_copy(update={"number": 1, "max_draft_tokens": {0: 4}})
+    decode = make_step({0: 1}).model_copy(update={"number": 1, "num_lookahead_tokens": {0: 4}})
     worker.receive(HUB, decode, now=0)
     [(_, result)] = worker.tick(now=0)
     assert result.num_draft_tokens == {0: 2}

@@ -12,12 +12,13 @@ from operator import attrgetter
 from tokenbus_common.protocol.control import Capacity
 from tokenbus_common.protocol.steps import BLOCK_SIZE, Step, StepResult
 from tokenbus_scheduler.kv_cache.prefix_cache import PrefillCost, PrefixCache
+from tokenbus_scheduler.planner.lookahead import roll_back_unused_lookahead, schedule_lookahead
 from tokenbus_scheduler.planner.scheduled_step import ScheduledStep
-from tokenbus_scheduler.planner.spec_decode import roll_back_rejected_drafts, schedule_draft_tokens
 from tokenbus_scheduler.planner.step_time import StepTime, StepTimeModel
 from tokenbus_scheduler.sequence import Sequence, num_blocks_for
 
 MAX_STEPS_IN_FLIGHT = 2
+MAX_STEPS_PER_MULTI_STEP = 16  # More would save little, and hold more blocks for lookahead.
 MAX_NEW_SEQUENCE_TOKENS = 1 << 20  # A step admits no more once its new sequences are this long, which bounds its size.
 SHARING_COST_TOKENS = 16  # What placement charges, in prefill tokens, for each sequence that a group already has.
 
@@ -107,10 +108,10 @@ class GroupScheduler:
         """Retire the oldest step in flight. The caller appends the sampled tokens."""
         step = self._steps_in_flight.popleft()
         self._num_in_flight_tokens -= step.num_tokens
-        if step.max_draft_tokens:
-            roll_back_rejected_drafts(step, self.running, result)
+        if step.num_lookahead_tokens:
+            roll_back_unused_lookahead(step, self.running, result)
         start_time = max(step.sent_time, self._last_result_time)
-        self.step_time.record(step.num_tokens, now - start_time)
+        self.step_time.record(step.num_tokens, (now - start_time) / result.num_steps)
         self._last_result_time = now
         self.needs_scheduling = True
 
@@ -151,6 +152,8 @@ class GroupScheduler:
         """Build the batch of the next step. None if nothing can be computed before another result is in."""
         if self._steps_in_flight and self._steps_in_flight[0].is_isolated:
             return None
+        if self._steps_in_flight and self._steps_in_flight[-1].max_steps > 1 and not self.waiting:
+            return None  # A further step would cut the multi-step short, which only a new sequence is worth.
         step = ScheduledStep(token_budget=self.capacity.max_batch_tokens, sent_time=now)
         isolated = self._find_isolated()
         if isolated is None:
@@ -164,13 +167,25 @@ class GroupScheduler:
             return None
 
         step.num_tokens = self.capacity.max_batch_tokens - step.token_budget
-        if step.num_tokens < self.capacity.draft_rows and not step.is_isolated:
-            schedule_draft_tokens(step, self.running, self.capacity, self.pool, self._num_reserved_blocks())
+        if not step.is_isolated:
+            step.max_steps = self._max_steps(step)
+            schedule_lookahead(step, self.running, self.capacity, self.pool, self._num_reserved_blocks())
         self._steps_in_flight.append(step)
         self._num_in_flight_tokens += step.num_tokens
         removed_ids = self._removed_ids
         self._removed_ids = []
         return step.to_message(next(self._step_numbers), removed_ids, self.cache)
+
+    def _max_steps(self, step: ScheduledStep) -> int:
+        """How often the worker may repeat the step: more than once only if that holds no sequence up."""
+        num_steps = self.step_time.num_steps_within(self.capacity.multi_step_seconds, step.num_tokens)
+        if num_steps <= 1 or self.waiting:
+            return 1
+        has_one_token_of_each = step.num_tokens == len(step.sequence_ids) == len(self.running)
+        awaits_first_token = any(not sequence.output_started for sequence in self.running.values())
+        if not has_one_token_of_each or awaits_first_token:
+            return 1
+        return min(num_steps, MAX_STEPS_PER_MULTI_STEP)
 
     def _schedule_running(self, step: ScheduledStep) -> None:
         # The loop runs for every row, so it reads and counts through locals.
@@ -278,15 +293,14 @@ class GroupScheduler:
         step.num_scheduled_tokens.append(num_tokens)
         if num_unscheduled > 0:  # A worker writes every step's KV in order, so scheduled is as good as computed.
             self.cache.cache_full_blocks(sequence, end)
-        # With speculative decoding a result may take positions back, so there is no fast path.
         prefill_is_scheduled = num_unscheduled <= num_tokens
-        if prefill_is_scheduled and not self.capacity.max_draft_tokens:
+        if prefill_is_scheduled:
             sequence.fast_schedule_until = self._fast_path_end(sequence, end)
 
     def _preempt_for(self, sequence: Sequence) -> bool:
         """Preempt until a block is free for the sequence. False if it must wait, or is preempted itself."""
-        if any(sequence.id in step.max_draft_tokens for step in self._steps_in_flight):
-            return False  # The sequence may need no block once its rejected draft tokens are rolled back.
+        if any(sequence.id in step.num_lookahead_tokens for step in self._steps_in_flight):
+            return False  # The sequence may need no block once its unused lookahead is rolled back.
         while not self.pool.num_free:
             if self._preempt() is sequence:
                 return False

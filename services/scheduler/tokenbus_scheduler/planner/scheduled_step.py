@@ -9,18 +9,19 @@ from tokenbus_scheduler.sequence import Sequence
 
 @dataclass
 class ScheduledStep:
-    """The lists and `max_draft_tokens` become the fields of the same names in `Step`."""
+    """The lists, `num_lookahead_tokens` and `max_steps` become the fields of the same names in `Step`."""
 
     token_budget: int  # Tokens that the step can still take.
     sent_time: float
-    num_tokens: int = 0  # Set once the step is complete. Draft tokens are not counted.
+    num_tokens: int = 0  # Set once the step is complete. Lookahead is not counted.
     is_isolated: bool = False  # The step has one sequence, and no other step is in flight beside it.
     new_sequences: list[NewSequence] = field(default_factory=list)
     new_block_owners: list[int] = field(default_factory=list)
     new_blocks: list[int] = field(default_factory=list)
     sequence_ids: list[int] = field(default_factory=list)
     num_scheduled_tokens: list[int] = field(default_factory=list)
-    max_draft_tokens: dict[int, int] = field(default_factory=dict)
+    num_lookahead_tokens: dict[int, int] = field(default_factory=dict)
+    max_steps: int = 1
 
     def append_block(self, sequence: Sequence, block: int) -> None:
         """Add a block to the sequence's block table, here and on the worker."""
@@ -42,5 +43,6 @@ class ScheduledStep:
             state_copies=cache.state_cache.take_copies() if cache.state_cache else [],
             sequence_ids=self.sequence_ids,
             num_scheduled_tokens=self.num_scheduled_tokens,
-            max_draft_tokens=self.max_draft_tokens,
+            num_lookahead_tokens=self.num_lookahead_tokens,
+            max_steps=self.max_steps,
         )

@@ -49,6 +49,12 @@ class StepTimeModel:
         self._last_seconds = seconds
         self._fitted = None
 
+    def num_steps_within(self, seconds: float, num_tokens: int) -> int:
+        """How many steps of this size fit in the time, going by the last step. 0 if that one was smaller."""
+        if num_tokens > self._last_num_tokens or not self._last_seconds:
+            return 0
+        return int(seconds / self._last_seconds)
+
     def fit(self) -> StepTime | None:
         """None until enough steps of different sizes have been timed."""
         if self._fitted is None and len(self._slopes) >= MIN_SLOPES:

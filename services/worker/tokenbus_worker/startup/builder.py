@@ -77,7 +77,9 @@ class ModelBuilder:
         if self.max_draft_tokens:
             drafter = self._build_drafter(runner)
             device = self._context.device
-            runner.spec_decoder = SpecDecoder(device, runner.slot_table, drafter, limits.max_spec_step_tokens)
+            runner.spec_decoder = SpecDecoder(
+                device, runner.slot_table, drafter, self.max_draft_tokens, limits.max_spec_step_tokens
+            )
         return runner
 
     def group_settings(self) -> dict[str, str]:

@@ -9,9 +9,9 @@ from tokenbus_worker.runner.spec_decode.decoder import SpecDecoder
 MAX_STEP_TOKENS = 8
 
 
-def fake_step(max_draft_tokens=None, num_tokens=1, new_sequences=()):
+def fake_step(num_lookahead_tokens=None, num_tokens=1, new_sequences=()):
     return SimpleNamespace(
-        max_draft_tokens=max_draft_tokens or {},
+        num_lookahead_tokens=num_lookahead_tokens or {},
         num_scheduled_tokens=[num_tokens],
         new_sequences=new_sequences,
         removed_ids=[],
@@ -49,7 +49,9 @@ class UnfinishedStep:
 )
 def test_a_step_waits_only_if_a_sequence_may_draft(num_misses, num_tokens, should_wait):
     slot_table = SimpleNamespace(sequences={0: SimpleNamespace(slot=0)}, num_computed_tokens=[0])
-    decoder = SpecDecoder(device=None, slot_table=slot_table, drafter=None, max_step_tokens=MAX_STEP_TOKENS)
+    decoder = SpecDecoder(
+        device=None, slot_table=slot_table, drafter=None, max_draft_tokens=4, max_step_tokens=MAX_STEP_TOKENS
+    )
     decoder.update(fake_step(new_sequences=[SimpleNamespace(sequence_id=0, token_ids=[1])]))
     for _ in range(num_misses):
         decoder.track(UnfinishedStep(draft_token_ids={0: [9]}))
@@ -57,5 +59,5 @@ def test_a_step_waits_only_if_a_sequence_may_draft(num_misses, num_tokens, shoul
 
     previous_step = UnfinishedStep(draft_token_ids={})
     decoder.track(previous_step)
-    decoder.update(fake_step(max_draft_tokens={0: 4}, num_tokens=num_tokens))
+    decoder.update(fake_step(num_lookahead_tokens={0: 4}, num_tokens=num_tokens))
     assert previous_step.was_waited_for == should_wait

@@ -41,8 +41,11 @@ class _DraftState:
 class SpecDecoder:
     """For every step, call `update`, then `propose`, and `track` once the step is launched."""
 
-    def __init__(self, device: Device, slot_table: SlotTable, drafter: Drafter, max_step_tokens: int) -> None:
+    def __init__(
+        self, device: Device, slot_table: SlotTable, drafter: Drafter, max_draft_tokens: int, max_step_tokens: int
+    ) -> None:
         self.max_step_tokens = max_step_tokens  # draft tokens fill a step up to this size
+        self._max_draft_tokens = max_draft_tokens  # for one sequence
         self._device = device
         self._slot_table = slot_table
         self._drafter = drafter
@@ -67,11 +70,11 @@ class SpecDecoder:
 
     def propose(self, step: Step) -> dict[int, list[int]]:
         """The draft token ids by sequence id. They are written into the sequences' slots as well."""
-        requests = self._collect_requests(step)
-        if not requests:
-            return {}
         token_budget = self.max_step_tokens - sum(step.num_scheduled_tokens)
         if token_budget <= 0:
+            return {}
+        requests = self._collect_requests(step)
+        if not requests:
             return {}
         request_list = list(requests.values())
         drafts = self._drafter(request_list, token_budget)
@@ -82,13 +85,14 @@ class SpecDecoder:
     def _collect_requests(self, step: Step) -> dict[int, DraftRequest]:
         """By sequence id. A sequence that is backing off counts this step off instead."""
         requests = {}
-        for sequence_id, max_draft_tokens in step.max_draft_tokens.items():
+        for sequence_id, num_lookahead_tokens in step.num_lookahead_tokens.items():
             state = self._states[sequence_id]
             if state.backoff_steps:
                 state.backoff_steps -= 1
                 continue
-            slot = self._slot_table.sequences[sequence_id].slot
-            requests[sequence_id] = DraftRequest(slot, state.context, max_tokens=min(max_draft_tokens, state.draft_len))
+            if max_tokens := min(num_lookahead_tokens, self._max_draft_tokens, state.draft_len):
+                slot = self._slot_table.sequences[sequence_id].slot
+                requests[sequence_id] = DraftRequest(slot, state.context, max_tokens)
         return requests
 
     def _fit_to_grammar(self, sequence_id: int, draft: list[int]) -> list[int]:
@@ -122,7 +126,7 @@ class SpecDecoder:
         """The same on all ranks: a backoff is set in `propose` or by a step with drafts, which the next step reads."""
         if sum(step.num_scheduled_tokens) >= self.max_step_tokens:
             return False
-        states = map(self._states.get, step.max_draft_tokens)
+        states = map(self._states.get, step.num_lookahead_tokens)
         return any(state is not None and state.backoff_steps == 0 for state in states)
 
     def _read_result(self, in_flight: InFlightStep) -> None:
