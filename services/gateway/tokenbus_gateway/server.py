@@ -13,12 +13,14 @@ from tokenbus_common.bus.heartbeat import Heartbeater
 from tokenbus_common.bus.service_loop import ServiceLoop
 from tokenbus_common.errors import RequestError
 from tokenbus_common.logs import log
+from tokenbus_common.machine import raise_open_file_limit
 from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.app import create_app
-from tokenbus_gateway.http.connections.server import HttpServer, listen
+from tokenbus_gateway.http.connections.server import LISTEN_BACKLOG, HttpServer
+from tokenbus_gateway.listener import listen
 from tokenbus_gateway.sdk_server import serve_sdk
-from tokenbus_gateway.sdk_server.limits import PortLimits, raise_open_file_limit
+from tokenbus_gateway.sdk_server.limits import PortLimits
 
 # A backlog on the bus is read for this long without yielding, so that a client gets its tokens in fewer writes.
 BUS_BURST_SECONDS = 0.005
@@ -31,7 +33,7 @@ def run_gateway(settings: GatewaySettings, address: BusAddress, heartbeater: Hea
 
 
 async def _serve(settings: GatewaySettings, address: BusAddress, heartbeater: Heartbeater) -> None:
-    listener = listen(settings.host, settings.port)
+    listener = listen(settings.host, settings.port, flag="--port", backlog=LISTEN_BACKLOG)
     table = RequestTable(settings, random.SystemRandom(), time.monotonic())
     http_server = HttpServer(create_app(table, settings), listener, settings)
     sdk_limits = PortLimits().fitted_to(raise_open_file_limit() - http_server.max_connections)

@@ -16,7 +16,8 @@ from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway.http.app import create_app
 from tokenbus_gateway.http.connections.limits import ConnectionLimits
-from tokenbus_gateway.http.connections.server import HttpServer, listen
+from tokenbus_gateway.http.connections.server import LISTEN_BACKLOG, HttpServer
+from tokenbus_gateway.listener import listen
 
 TEST_TIMEOUT_SECONDS = 20  # below the default header and body timeouts, so that only a test's own limits can expire
 HEALTH = b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n"
@@ -125,7 +126,7 @@ async def serve(*, finishes=True, settings=None, **limits):
     """Serves an AnsweringTable on a free port. `limits` are fields of ConnectionLimits."""
     settings = settings or GatewaySettings()
     table = AnsweringTable(finishes, settings)
-    listener = listen("127.0.0.1", 0)
+    listener = listen("127.0.0.1", 0, flag="--port", backlog=LISTEN_BACKLOG)
     server = HttpServer(create_app(table, settings), listener, settings, ConnectionLimits(**limits))
     server_task = asyncio.create_task(server.serve_until_stopped())
     frontend = Frontend(table, listener.getsockname()[1])

@@ -1,8 +1,5 @@
 """The limits of the SDK's port. docs/sdk.md says what a client sees past each."""
 
-import os
-import resource
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -52,11 +49,3 @@ class PortLimits:
             with_lease=replace(self.with_lease, max_connections=max_with_lease),
             without_lease=replace(self.without_lease, max_connections=max_without_lease),
         )
-
-
-def raise_open_file_limit() -> int:
-    """Raise the process's limit on open files, often only 1,024, as far as allowed. Returns the new limit."""
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # macOS refuses an unlimited value.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    return os.sysconf("SC_OPEN_MAX")

@@ -117,11 +117,11 @@ async def test_a_burst_of_silent_connections_leaves_only_the_limit_open():
 
 @in_event_loop
 async def test_the_connections_take_only_a_share_of_the_limit_on_open_files(monkeypatch):
-    new_limits = []
-    monkeypatch.setattr(resource, "getrlimit", lambda _: (4, 8))
-    monkeypatch.setattr(resource, "setrlimit", lambda _, limits: new_limits.append(limits))
+    file_limits = [(4, 8)]
+    monkeypatch.setattr(resource, "getrlimit", lambda _: file_limits[-1])
+    monkeypatch.setattr(resource, "setrlimit", lambda _, limits: file_limits.append(limits))
     async with serve() as frontend:
-        assert new_limits == [(8, 8)]
+        assert file_limits == [(4, 8), (8, 8)]
         clients = [await frontend.connect() for _ in range(10)]
         await until(lambda: sum(not client.reader.at_eof() for client in clients) == 6)
 

@@ -69,7 +69,7 @@ class Acceptor:
     async def _connect(self, connection: HttpConnection, sock: socket.socket) -> None:
         handshake_timeout = self._limits.handshake_timeout if self._ssl_context else None
         try:
-            self._set_options(sock)
+            self._set_send_timeout(sock)
             await asyncio.get_running_loop().connect_accepted_socket(
                 lambda: connection, sock, ssl=self._ssl_context, ssl_handshake_timeout=handshake_timeout
             )
@@ -79,7 +79,6 @@ class Acceptor:
         finally:
             del self._handshakes[connection]
 
-    def _set_options(self, sock: socket.socket) -> None:
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    def _set_send_timeout(self, sock: socket.socket) -> None:
         if hasattr(socket, "TCP_USER_TIMEOUT"):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(1000 * self._limits.send_timeout))

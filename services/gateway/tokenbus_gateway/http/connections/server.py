@@ -1,8 +1,7 @@
-"""The listening socket, and uvicorn's server fitted to the gateway's event loop."""
+"""uvicorn's server, fitted to the gateway's event loop."""
 
 import asyncio
 import math
-import resource
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +11,7 @@ from starlette.types import ASGIApp
 
 from tokenbus_common.errors import FatalError
 from tokenbus_common.logs import log
+from tokenbus_common.machine import raise_open_file_limit
 from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway.http.connections.acceptor import Acceptor
 from tokenbus_gateway.http.connections.limits import ConnectionLimits
@@ -24,16 +24,6 @@ OPEN_FILES_SHARE = 0.75  # of the limit on open files; the rest is left to the b
 DEFAULT_LIMITS = ConnectionLimits()
 
 
-def listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    takes_ipv4_too = host == "::" and socket.has_dualstack_ipv6()  # as the SDK's port does
-    try:
-        return socket.create_server((host, port), family=family, backlog=LISTEN_BACKLOG, dualstack_ipv6=takes_ipv4_too)
-    except OSError as error:
-        cause = str(error.strerror).partition(" (")[0]
-        raise FatalError(f"cannot listen on {host}:{port} (--port): {cause}") from None
-
-
 class HttpServer(uvicorn.Server):
     def __init__(
         self,
@@ -44,7 +34,8 @@ class HttpServer(uvicorn.Server):
     ) -> None:
         super().__init__(_load_config(app, settings, limits))
         self._stopped = asyncio.Event()
-        max_connections = _fit_to_open_files(settings.max_concurrent_requests + limits.num_spare_connections)
+        num_wanted_connections = settings.max_concurrent_requests + limits.num_spare_connections
+        max_connections = min(num_wanted_connections, int(OPEN_FILES_SHARE * raise_open_file_limit()))
         if max_connections < settings.max_concurrent_requests:
             log.warning("`ulimit -n` is too low for --max-concurrent-requests", max_http_connections=max_connections)
         self.max_connections = max_connections
@@ -76,20 +67,6 @@ class HttpServer(uvicorn.Server):
                     await asyncio.wait_for(self._stopped.wait(), timeout=1)
         finally:
             self._acceptor.close()
-
-
-def _fit_to_open_files(num_connections: int) -> int:
-    """Raises the soft limit on open files as far as the connections need, and returns how many of them fit."""
-    num_files = math.ceil(num_connections / OPEN_FILES_SHARE)
-    soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft_limit == resource.RLIM_INFINITY or soft_limit >= num_files:
-        return num_connections
-    if hard_limit != resource.RLIM_INFINITY:
-        num_files = min(num_files, hard_limit)
-    with suppress(ValueError, OSError):  # macOS allows less than its hard limit says
-        resource.setrlimit(resource.RLIMIT_NOFILE, (num_files, hard_limit))
-        soft_limit = num_files
-    return int(soft_limit * OPEN_FILES_SHARE)
 
 
 def _load_config(app: ASGIApp, settings: GatewaySettings, limits: ConnectionLimits) -> uvicorn.Config:

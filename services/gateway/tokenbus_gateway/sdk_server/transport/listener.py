@@ -1,7 +1,6 @@
-"""The listening socket of the SDK's port."""
+"""Accepts the connections of the SDK's port, and closes them at shutdown."""
 
 import asyncio
-import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -10,8 +9,8 @@ from pathlib import Path
 from zmq.utils import z85
 
 from tokenbus_common.bus.keys import read_key
-from tokenbus_common.errors import FatalError
 from tokenbus_common.settings import GatewaySettings
+from tokenbus_gateway.listener import listen
 from tokenbus_gateway.sdk_server.limits import PortLimits
 from tokenbus_gateway.sdk_server.transport.connection import Connection, Handler, Pool, Port
 from tokenbus_gateway.sdk_server.transport.zmtp import Mechanism, NullMechanism
@@ -30,9 +29,9 @@ async def listening(settings: GatewaySettings, limits: PortLimits, handler: Hand
         with_lease=Pool(limits.with_lease),
         without_lease=Pool(limits.without_lease),
     )
-    server = await asyncio.get_running_loop().create_server(
-        partial(Connection, port), sock=_listen(settings.host, settings.zmq_port), backlog=LISTEN_BACKLOG
-    )
+    listener = listen(settings.host, settings.zmq_port, flag="--zmq-port", backlog=LISTEN_BACKLOG)
+    loop = asyncio.get_running_loop()
+    server = await loop.create_server(partial(Connection, port), sock=listener, backlog=LISTEN_BACKLOG)
     try:
         yield
     finally:
@@ -41,22 +40,6 @@ async def listening(settings: GatewaySettings, limits: PortLimits, handler: Hand
             for connection in list(port.connections):  # One that was just accepted may join the set late.
                 connection.close()
             await asyncio.sleep(CLOSE_POLL_SECONDS)
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    is_ipv6 = ":" in host
-    try:
-        listener = socket.create_server(
-            (host, port),
-            family=socket.AF_INET6 if is_ipv6 else socket.AF_INET,
-            backlog=LISTEN_BACKLOG,
-            dualstack_ipv6=is_ipv6 and socket.has_dualstack_ipv6(),
-        )
-    except OSError as error:
-        cause = str(error.strerror).partition(" (")[0]  # Python appends the address in parentheses.
-        raise FatalError(f"cannot listen on {host}:{port} (--zmq-port): {cause}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Each accepted connection inherits it.
-    return listener
 
 
 def _mechanism_factory(key_file: Path | None) -> Callable[[], Mechanism]:
