@@ -284,6 +284,12 @@ class Chat(Conversation):
     # What the content must look like. Unlike `structured_outputs`, it leaves room for reasoning and for tool calls.
     response_format: StructuredOutputs | None = None
 
+    @classmethod
+    def of(cls, conversation: Conversation, **overrides: Any) -> "Chat":
+        """The chat within a request body. The fields are validated already, so it is built unchecked."""
+        fields = {name: getattr(conversation, name) for name in Conversation.model_fields}
+        return cls.model_construct(**fields | overrides)
+
 
 Prompt = Annotated[Annotated[StrictStr, Tag("text")] | Annotated[TokenIds, Tag("list")], Discriminator(_text_or_list)]
 

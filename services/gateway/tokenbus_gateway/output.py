@@ -1,5 +1,6 @@
 """The chunks in which the request table hands a reply to the HTTP and SDK frontends."""
 
+import itertools
 from dataclasses import dataclass, field
 
 from tokenbus_common.protocol.output import OutputExtras, PositionLogprobs, ToolCallDelta
@@ -36,6 +37,12 @@ class OutputChunk:
     def opening(self) -> bool:
         """Whether this is the empty chunk that begins a reply."""
         return not self.token_ids and self.usage is None
+
+
+def split_calls(deltas: list[ToolCallDelta]) -> tuple[list[ToolCallDelta], list[ToolCallDelta]]:
+    """Return the deltas that continue an open tool call, and those from the start of the next call on."""
+    continuations = list(itertools.takewhile(lambda delta: not delta.name, deltas))
+    return continuations, deltas[len(continuations) :]
 
 
 def merge_calls(deltas: list[ToolCallDelta]) -> list[ToolCallDelta]:

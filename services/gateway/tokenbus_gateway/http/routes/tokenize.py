@@ -19,11 +19,6 @@ class TokenizeBody(Conversation):
     add_special_tokens: bool = True
     messages: ChatMessages = []  # empty only beside a prompt
 
-    def to_chat(self) -> Chat | None:
-        if not self.messages:
-            return None
-        return Chat.model_construct(**{name: getattr(self, name) for name in Conversation.model_fields})
-
 
 class DetokenizeBody(Schema):
     model: str | None = None
@@ -49,8 +44,9 @@ def add_routes(app: FastAPI, table: RequestTable) -> None:
     @app.post("/tokenize")
     async def tokenize(body: TokenizeBody) -> InferenceResponse:
         check_model(table, body.model)
+        chat = Chat.of(body) if body.messages else None
         request = InferenceRequest(
-            task="tokenize", prompt=body.prompt, chat=body.to_chat(), add_special_tokens=body.add_special_tokens
+            task="tokenize", prompt=body.prompt, chat=chat, add_special_tokens=body.add_special_tokens
         )
         return InferenceResponse(table, [request], TokenizeFormatter(table))
 

@@ -78,26 +78,24 @@ class ToolUseBlock(Block):
         return {"id": self.id, "function": {"name": self.name, "arguments": json.dumps(self.input, ensure_ascii=False)}}
 
 
-def _text_to_blocks(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+def _or_text(blocks_type: Any) -> BeforeValidator:
+    """Lets a string stand for a list of one text block."""
+
+    def to_blocks(content: Any) -> Any:
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+    return BeforeValidator(to_blocks, json_schema_input_type=str | blocks_type)
 
 
 TextBlocks = list[Annotated[TextBlock, Field(discriminator="type")]]
-SystemContent = Annotated[
-    TextBlocks,
-    Field(fail_fast=True),
-    at_most(MAX_MESSAGE_PARTS),
-    BeforeValidator(_text_to_blocks, json_schema_input_type=str | TextBlocks),
-]
+SystemContent = Annotated[TextBlocks, Field(fail_fast=True), at_most(MAX_MESSAGE_PARTS), _or_text(TextBlocks)]
 ResultBlocks = list[Annotated[TextBlock | DocumentBlock | ToolReferenceBlock, Field(discriminator="type")]]
 
 
 class ToolResultBlock(Block):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[
-        ResultBlocks, Field(fail_fast=True), BeforeValidator(_text_to_blocks, json_schema_input_type=str | ResultBlocks)
-    ] = []
+    content: Annotated[ResultBlocks, Field(fail_fast=True), _or_text(ResultBlocks)] = []
     is_error: bool = False
 
     def to_chat_message(self) -> Json:
@@ -123,18 +121,12 @@ class SystemMessage(Schema):
 
 class UserMessage(Schema):
     role: Literal["user"]
-    content: Annotated[
-        UserBlocks, Field(fail_fast=True), BeforeValidator(_text_to_blocks, json_schema_input_type=str | UserBlocks)
-    ]
+    content: Annotated[UserBlocks, Field(fail_fast=True), _or_text(UserBlocks)]
 
 
 class AssistantMessage(Schema):
     role: Literal["assistant"]
-    content: Annotated[
-        AssistantBlocks,
-        Field(fail_fast=True),
-        BeforeValidator(_text_to_blocks, json_schema_input_type=str | AssistantBlocks),
-    ]
+    content: Annotated[AssistantBlocks, Field(fail_fast=True), _or_text(AssistantBlocks)]
 
 
 def _check_num_blocks(messages: Any) -> Any:

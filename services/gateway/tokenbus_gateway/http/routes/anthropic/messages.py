@@ -1,6 +1,5 @@
 """/v1/messages and /v1/messages/count_tokens: the content blocks of a reply, and the events that build them up."""
 
-import itertools
 from collections.abc import Iterator
 
 from fastapi import FastAPI
@@ -14,7 +13,7 @@ from tokenbus_gateway.http.errors import anthropic_error_body
 from tokenbus_gateway.http.response import InferenceResponse, Json, ResponseFormatter, sse_event
 from tokenbus_gateway.http.routes.anthropic.body import CountTokensBody, MessagesBody
 from tokenbus_gateway.http.routes.openai.models import check_model, served_name
-from tokenbus_gateway.output import OutputChunk, Usage
+from tokenbus_gateway.output import OutputChunk, Usage, split_calls
 
 # Some clients send a thinking block back only if it has a signature. Nothing checks it.
 THINKING_SIGNATURE = "unsigned"
@@ -52,8 +51,7 @@ class MessagesFormatter(ResponseFormatter):
             yield from self._add_thinking(chunk.extra.reasoning)
 
         # The rest of an open call goes ahead of any text, because text closes the call's block.
-        continuations = list(itertools.takewhile(lambda delta: not delta.name, chunk.extra.calls))
-        new_calls = chunk.extra.calls[len(continuations) :]
+        continuations, new_calls = split_calls(chunk.extra.calls)
         for delta in continuations:
             yield from self._add_call(delta)
         ends_with_no_block = chunk.usage is not None and self._block_type is None and not new_calls

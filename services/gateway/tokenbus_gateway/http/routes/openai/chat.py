@@ -30,9 +30,11 @@ class ChatBody(ChoicesBody, Conversation):
         """One request for each choice. The fields are validated already, so the requests are built unchecked."""
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs: it needs logprobs to be true")
-        chat_fields = {name: getattr(self, name) for name in Conversation.model_fields}
-        chat_fields["reasoning_effort"] = self.reasoning_effort or self.reasoning.to_effort()
-        chat = Chat.model_construct(**chat_fields, response_format=self.response_format.to_structured_outputs())
+        chat = Chat.of(
+            self,
+            reasoning_effort=self.reasoning_effort or self.reasoning.to_effort(),
+            response_format=self.response_format.to_structured_outputs(),
+        )
         samplings = self.sampling_per_choice(
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,

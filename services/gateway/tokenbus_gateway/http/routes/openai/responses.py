@@ -15,7 +15,7 @@ from tokenbus_gateway.http.routes.openai.custom_input import CustomInputDecoder
 from tokenbus_gateway.http.routes.openai.models import check_model, served_name
 from tokenbus_gateway.http.routes.openai.responses_body import ResponsesBody
 from tokenbus_gateway.http.routes.openai.responses_tools import Hosted, ToolIdentity
-from tokenbus_gateway.output import OutputChunk, Usage, join
+from tokenbus_gateway.output import OutputChunk, Usage, join, split_calls
 
 # The fields of the request that the response repeats.
 ECHOED_FIELDS = {
@@ -105,8 +105,7 @@ class ResponsesFormatter(ResponseFormatter):
             yield from self._add_text("reasoning", chunk.extra.reasoning, logprobs=[])
 
         # The rest of an open call goes ahead of any text, because text closes the call's item.
-        continuations = list(itertools.takewhile(lambda delta: not delta.name, chunk.extra.calls))
-        new_calls = chunk.extra.calls[len(continuations) :]
+        continuations, new_calls = split_calls(chunk.extra.calls)
         for delta in continuations:
             yield from self._add_call(delta)
         ends_with_no_item = chunk.usage is not None and not self._items and not new_calls
