@@ -3,6 +3,7 @@
 import math
 import os
 import resource
+import stat
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -68,6 +69,16 @@ def raise_open_file_limit() -> int:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     soft_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return soft_limit
+
+
+def is_private_folder(folder: Path) -> bool:
+    """Whether this is a folder, and no link to one, that belongs to this user and is closed to all others."""
+    try:
+        status = folder.lstat()
+    except OSError:
+        return False
+    others_have_access = status.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not others_have_access
 
 
 def cgroup_cpu_quota(cgroups: list[Path]) -> float:

@@ -1,8 +1,6 @@
 """The private bus of a `tokenbus serve` with no --bus: creating it, and finding it for the operator's commands."""
 
-import os
 import socket
-import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,6 +8,7 @@ from pathlib import Path
 
 from tokenbus_common.bus.address import BusAddress
 from tokenbus_common.errors import FatalError
+from tokenbus_common.machine import is_private_folder
 from tokenbus_common.settings import BusSettings
 
 PARENT_FOLDER = Path("/tmp")  # not TMPDIR, since a Unix socket's path must be short
@@ -33,22 +32,13 @@ def find_bus(settings: BusSettings) -> BusAddress:
     if settings.bus:
         return BusAddress.parse(settings)
     folders = sorted(PARENT_FOLDER.glob(f"{FOLDER_PREFIX}*"))
-    buses = [f"ipc://{folder}" for folder in folders if _is_private(folder) and _is_listening(folder)]
+    # Any user can make a folder with the prefix, so only one that is this user's alone is trusted.
+    buses = [f"ipc://{folder}" for folder in folders if is_private_folder(folder) and _is_listening(folder)]
     if not buses:
         raise FatalError("no `tokenbus serve` of yours runs on this host with a private bus; name a bus with --bus")
     if len(buses) > 1:
         raise FatalError(f"{len(buses)} servers of yours run on this host; choose with --bus: {', '.join(buses)}")
     return BusAddress.parse(settings.model_copy(update={"bus": buses[0]}))
-
-
-def _is_private(folder: Path) -> bool:
-    """Any user can make a folder with the prefix, so only one that is this user's alone is trusted."""
-    try:
-        status = folder.lstat()
-    except OSError:
-        return False
-    others_have_access = status.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
-    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not others_have_access
 
 
 def _is_listening(folder: Path) -> bool:

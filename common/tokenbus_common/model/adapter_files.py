@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from tokenbus_common.digest import DIGEST_LENGTH
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model.download import fetch_snapshot, local_folder
 from tokenbus_common.protocol.model_info import PLACEHOLDERS, AdapterInfo
@@ -88,7 +89,7 @@ def _digest(name: str, folder: Path) -> str:
         if not isinstance(json.loads(config), dict):
             raise ValueError("it must hold a JSON object")
         with (folder / ADAPTER_WEIGHTS).open("rb") as weights:
-            return hashlib.file_digest(weights, lambda: hashlib.sha256(config)).hexdigest()[:16]
+            return hashlib.file_digest(weights, lambda: hashlib.sha256(config)).hexdigest()[:DIGEST_LENGTH]
     except OSError as error:
         raise FatalError(f"cannot read the adapter {name}: {error}") from None
     except ValueError as error:

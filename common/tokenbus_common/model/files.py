@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
+from tokenbus_common.digest import DIGEST_LENGTH, bytes_digest, json_digest
 from tokenbus_common.errors import FatalError, explain
 from tokenbus_common.model.adapter_files import read_adapters
 from tokenbus_common.model.config import ContextLength, read_context_length, text_config
@@ -154,8 +155,7 @@ class ModelFiles:
         """A hash of the config, the tokenizer and the chat templates."""
         files = [self.folder / name for name in FINGERPRINTED_FILES]
         files += sorted(self.folder.glob(NAMED_CHAT_TEMPLATES))
-        contents = b"".join(file.read_bytes() for file in files if file.exists())
-        return hashlib.sha256(contents).hexdigest()[:16]
+        return bytes_digest(*(file.read_bytes() for file in files if file.exists()))
 
     def file_hashes(self, patterns: list[str]) -> dict[str, str]:
         """The hashes of the small files that match, by their paths in the model's folder."""
@@ -163,7 +163,7 @@ class ModelFiles:
         for pattern in patterns:
             for path in self.folder.glob(pattern):
                 name = path.relative_to(self.folder).as_posix()
-                hashes[name] = hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+                hashes[name] = bytes_digest(path.read_bytes())
         return hashes
 
     def weights_digest(self) -> str:
@@ -175,14 +175,12 @@ class ModelFiles:
                 for sample in range(NUM_WEIGHT_SAMPLES):
                     file.seek(size * sample // NUM_WEIGHT_SAMPLES)
                     digest.update(file.read(WEIGHT_SAMPLE_BYTES))
-        return digest.hexdigest()[:16]
+        return digest.hexdigest()[:DIGEST_LENGTH]
 
     def hub_digest(self) -> str | None:
         """For a Hub model, a hash of its weights and code that needs no download and ignores files such as a README."""
         hashes = {path: blob for path, blob in self._hub_files().items() if path.endswith((".safetensors", ".py"))}
-        if not hashes:
-            return self.commit
-        return hashlib.sha256(json.dumps(hashes, sort_keys=True).encode()).hexdigest()[:16]
+        return json_digest(hashes) if hashes else self.commit
 
     def _hub_files(self) -> dict[str, str]:
         return list_files(self._repo_id, self.commit, self._cache_dir) if self.commit else {}

@@ -1,10 +1,8 @@
 """What every service knows of the served model and its adapters. The scheduler sends it in its welcome."""
 
-import hashlib
-import json
-
 from pydantic import BaseModel, ConfigDict
 
+from tokenbus_common.digest import json_digest
 from tokenbus_common.errors import RequestError, prompt_too_long
 
 # Programs for TGI, and huggingface_hub's client, send these names to mean the served model.
@@ -64,7 +62,7 @@ class ModelInfo(BaseModel):
             self.tool_call_format,
             self.sampling_defaults,
         ]
-        return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
+        return json_digest(identity)
 
     def prompt_too_long(self, num_tokens: int) -> RequestError:
         context = "" if self.is_embedding_model else f"in a context of {self.max_total_tokens}"

@@ -1,6 +1,5 @@
 """A GGUF file, on this host or on the Hub, in the place of a model's folder."""
 
-import hashlib
 import json
 import re
 from functools import cached_property
@@ -9,6 +8,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from tokenbus_common.digest import bytes_digest, json_digest
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model.download import fetch_file
 from tokenbus_common.model.files import ModelFiles, split_hub_quant
@@ -78,10 +78,8 @@ class GgufFiles(ModelFiles):
     def fingerprint(self) -> str:
         """It covers the tensors' types too, so that one quantization is never taken for another."""
         types = {name: tensor.type_name for name, tensor in self.file.tensors.items()}
-        digest = hashlib.sha256(json.dumps([self._config, types], sort_keys=True).encode())
-        for key, value in sorted(self.file.raw_values("tokenizer.").items()):
-            digest.update(key.encode() + value)
-        return digest.hexdigest()[:16]
+        vocabulary = [key.encode() + value for key, value in sorted(self.file.raw_values("tokenizer.").items())]
+        return bytes_digest(json.dumps([self._config, types], sort_keys=True).encode(), *vocabulary)
 
     def file_hashes(self, patterns: list[str]) -> dict[str, str]:
         return {"the GGUF file's metadata": self.fingerprint()}
@@ -91,8 +89,7 @@ class GgufFiles(ModelFiles):
         if not self.commit:
             return None
         hashes = self._hub_files()
-        identity = [hashes.get(name, f"{self.commit}/{name}") for name in self._hub_names]
-        return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
+        return json_digest([hashes.get(name, f"{self.commit}/{name}") for name in self._hub_names])
 
     @cached_property
     def _vocabulary(self) -> GgufVocabulary:

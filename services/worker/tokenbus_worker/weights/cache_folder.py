@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import stat
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from tokenbus_common.logs import log
+from tokenbus_common.machine import is_private_folder
 from tokenbus_worker.weights.cache_entry import PREAMBLE, EntryReader, write_entry
 
 T = TypeVar("T")
@@ -83,9 +83,7 @@ class CacheFolder:
 def _make_private_folder(folder: Path) -> None:
     """Entries hold a model's weights, and the kernels trust their sizes, so no other user may read or write them."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    status = folder.lstat()
-    is_open_to_others = status.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or is_open_to_others:
+    if not is_private_folder(folder):
         raise OSError(f"{folder} must be a folder of this user, with mode 700")
 
 
