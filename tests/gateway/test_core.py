@@ -186,3 +186,16 @@ def test_a_reply_outlives_a_restart_only_if_the_model_has_the_same_content(table
     table.reset(0)
     table.receive("", WELCOME.model_copy(update={"model": WELCOME.model.model_copy(update=change)}), 0)
     assert [error.code for error in events] == error_codes
+
+
+@pytest.mark.parametrize(("truncation", "error_codes"), [(-1, ["unavailable"]), (50, []), (None, [])])
+def test_a_reply_ends_if_another_context_length_would_cut_its_prompt_elsewhere(table, truncation, error_codes):
+    events = []
+    table.open(InferenceRequest(prompt="Hello", sampling={"truncate_prompt_tokens": truncation}), events.append, 0)
+    start_reply(table)
+    events.clear()
+    shorter = WELCOME.model.model_copy(update={"max_input_tokens": 99, "max_total_tokens": 100})
+    for model, expected in ((WELCOME.model, []), (shorter, error_codes)):
+        table.reset(0)
+        table.receive("", WELCOME.model_copy(update={"model": model}), 0)
+        assert [error.code for error in events] == expected

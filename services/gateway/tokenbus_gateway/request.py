@@ -9,7 +9,7 @@ from tokenbus_common.errors import RequestError
 from tokenbus_common.protocol.control import Role
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.records import Route
-from tokenbus_common.protocol.request import DEFAULT_COMPLETION_TOKENS, InferenceRequest
+from tokenbus_common.protocol.request import DEFAULT_COMPLETION_TOKENS, TRUNCATE_TO_FIT, InferenceRequest
 from tokenbus_common.tracing import Span
 from tokenbus_gateway.output import OutputChunk
 
@@ -53,6 +53,10 @@ class Request:
         """Whether the new model may continue the reply that the old model began."""
         if not self.output_token_ids:
             return True
+        is_cut_to_fit = self.inputs.sampling.truncate_prompt_tokens == TRUNCATE_TO_FIT
+        has_same_lengths = old.max_input_tokens == new.max_input_tokens and old.max_total_tokens == new.max_total_tokens
+        if is_cut_to_fit and not has_same_lengths:  # The prompt would be cut at another token.
+            return False
         adapter_name = self.inputs.model
         return old.digest == new.digest and old.adapter_digest(adapter_name) == new.adapter_digest(adapter_name)
 
