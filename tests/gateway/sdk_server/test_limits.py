@@ -262,3 +262,19 @@ def test_a_client_that_does_not_read_cannot_hold_up_the_shutdown():
         send_large_tokens(port, attempt, ["x" * MIB] * 24)
         port.stop()
         assert not port.table.requests
+
+
+@pytest.mark.parametrize(
+    ("request_fields", "code"),
+    [
+        ({"prompt": "a", "sampling": {"top_p": 2}}, "invalid_request"),
+        ({"prompt": "a" * 5 * MIB}, "too_large"),
+        ({"prompt": "a", "model": "other"}, "unknown_model"),
+    ],
+    ids=["field", "size", "admission"],
+)
+def test_a_refused_request_is_counted_once(request_fields, code):
+    with running_port() as port:
+        assert port.dealer().exchange(generate(**request_fields))["code"] == code
+        metrics = port.table.metrics.render(port.table.cluster, num_open_requests=0).decode()
+    assert f'tokenbus_requests_total{{outcome="{code}"}} 1.0' in metrics

@@ -132,12 +132,17 @@ class SdkServer:
     def _on_generate(self, client: _Client, command: Generate, num_bytes: int) -> Reply:
         if command.id in client.requests:
             return error_reply(None, "protocol", f"the id {command.id} is that of an open request")
-        listener = partial(self._on_output, client, command.id)
         try:
             self._table.admission.check_size(num_bytes, self._table.model)
             caller = Caller(client.tenant, parse_traceparent(command))
-            request = self._table.open(parse_request(command), listener, client.last_command_time, caller)
+            inputs = parse_request(command)
         except RequestError as error:
+            self._table.record_refusal(error)
+            return error_reply(command.id, error.code, str(error))
+        listener = partial(self._on_output, client, command.id)
+        try:
+            request = self._table.open(inputs, listener, client.last_command_time, caller)
+        except RequestError as error:  # The table has recorded this refusal.
             return error_reply(command.id, error.code, str(error))
         client.requests[command.id] = request
         return {"type": "opened", "id": command.id}
