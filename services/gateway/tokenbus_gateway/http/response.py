@@ -51,6 +51,10 @@ class ResponseFormatter:
         """The body of a response that is not streamed, from the complete output of each choice."""
         raise NotImplementedError
 
+    def serialize(self, body: Any) -> str | bytes:
+        """The JSON of a `whole_body`."""
+        return _to_json(body)
+
     def chunk_events(self, choice: int, chunk: OutputChunk) -> Iterable[str]:
         """The server-sent events for one chunk of a stream."""
         raise NotImplementedError
@@ -169,9 +173,8 @@ class InferenceResponse(Response):
         for choice, chunk in self._unsent:
             chunks_by_choice[choice].append(chunk)
         outputs = [self._formatter.join_chunks(chunks) for chunks in chunks_by_choice]
-        return Response(
-            _to_json(self._formatter.whole_body(outputs)), headers=self.headers, media_type="application/json"
-        )
+        body = self._formatter.serialize(self._formatter.whole_body(outputs))
+        return Response(body, headers=self.headers, media_type="application/json")
 
     async def _send_stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + self.raw_headers})

@@ -1,10 +1,12 @@
-"""/v1/embeddings and the SDK's `embed`, with a real sentence-transformers model."""
+"""/v1/embeddings and the SDK's `embed`."""
 
 import pytest
 import torch
 import transformers
 
+from tests.gateway.http.serving import in_event_loop, serve
 from tokenbus import Client
+from tokenbus_gateway.output import OutputChunk, Usage
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = ["A cat.", "Rain fell all day. " * 40, "A dog barks."] * 8
@@ -36,3 +38,12 @@ def test_an_embedding_is_the_normalized_mean_of_the_hidden_states(processes):
 
     assert "> 256 maximum" in server.http.post("/v1/embeddings", json={"input": "word " * 300}).text
     assert "embeddings, not text" in server.post("Hello").text
+
+
+@in_event_loop
+async def test_every_float_reaches_the_client_exactly():
+    vector = [*torch.linspace(-1, 1, 99).pow(9).tolist(), 1e-45, 3e38]
+    chunk = OutputChunk(finish_reason="stop", usage=Usage(1, 0, 0), vector=vector)
+    async with serve(finishes=False) as frontend:
+        response = await frontend.answered_with("/v1/embeddings", {"input": "a"}, [OutputChunk(), chunk])
+    assert response.json()["data"][0]["embedding"] == vector

@@ -2,9 +2,10 @@
 
 import base64
 import struct
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import FastAPI
+from pydantic_core import to_json
 
 from tokenbus_common.protocol.request import InferenceRequest, PositiveInt32, SamplingParams, Truncation
 from tokenbus_common.protocol.validation import at_most
@@ -47,6 +48,10 @@ class EmbeddingFormatter(ResponseFormatter):
         ]
         usage = {"prompt_tokens": num_tokens, "total_tokens": num_tokens}
         return {"object": "list", "model": served_model(self._table).name, "data": data, "usage": usage}
+
+    def serialize(self, body: Any) -> bytes:
+        """All streams wait meanwhile, and the standard library takes eight times as long over millions of floats."""
+        return to_json(body)
 
     def _encode(self, embedding: list[float]) -> list[float] | str:
         if self._encoding_format == "float":
