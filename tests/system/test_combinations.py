@@ -159,7 +159,7 @@ def test_no_combination_changes_a_token_or_a_logprob(model_of, seed):
     kill_at_turn = rng.choice([None, rng.randint(5, 80)])
 
     combined = Bus(info, limits, **numerics, **features).serve(requests * 2, kill_at_turn)
-    plain = Bus(info, SharedSettings(), **numerics, kv_cache_tokens=2000, multi_step_time=0)
+    plain = Bus(info, SharedSettings(), **numerics, kv_cache_tokens=2000, speculate=0, multi_step_time=0)
     reference = Bus(info, SharedSettings(), **numerics, kv_cache_tokens=2000, backend="reference")
     errors = []
     for index, request in enumerate(requests):

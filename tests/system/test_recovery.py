@@ -3,7 +3,7 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import pytest
@@ -107,8 +107,13 @@ def test_a_forced_call_with_logprobs_outlives_each_service(server):
 
 def test_sigterm_lets_open_streams_finish_and_refuses_new_ones(server, expected):
     def drain():
+        (worker,) = server.pids("worker")
+        os.kill(worker, signal.SIGSTOP)  # so that the streams cannot end before the drain has begun
         server.process.terminate()
         until(lambda: not server.healthy())
+        assert server.post("Hello").json()["error"]["code"] == "draining"
+        with suppress(ProcessLookupError):  # On a slow machine, the supervisor has replaced it by now.
+            os.kill(worker, signal.SIGCONT)
 
     assert texts(server.ready(), drain) == expected
     assert server.process.wait(60) == 0

@@ -26,12 +26,15 @@ def test_members_start_in_any_order_and_are_replaced_under_way(processes, tiny_m
 
     assert texts(second.ready(), lambda: [process.terminate() for process in old]) == expected
     assert [process.wait(60) for process in old] == [0, 0, 0]
+    assert second.metric("tokenbus_recoveries_total") > 0
+    num_tokens_before = second.metric("tokenbus_generation_tokens_total")
 
     with Client([first.sdk, second.sdk], server_key=(tmp_path / "sdk.pub").read_text()) as client:
         stream = client.stream("Hello", seed=0, **FIELDS)
         start = next(stream).text
         first.process.kill()
         assert start + "".join(piece.text for piece in stream) == expected[0]
+    assert 0 < second.metric("tokenbus_generation_tokens_total") - num_tokens_before < FIELDS["max_tokens"]
     with Client(second.sdk, connect_timeout=0) as client, pytest.raises(UnavailableError, match="server_key"):
         client.generate("Hello")
 
