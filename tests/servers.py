@@ -46,6 +46,13 @@ def at_once(function, items):
         return list(threads.map(function, items))
 
 
+def is_alive(process):
+    """A zombie has ended, though nobody has waited for it yet."""
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 class Process(psutil.Popen):
     log = None
 

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -10,7 +9,7 @@ import psutil
 import pytest
 
 import tokenbus
-from tests.servers import until
+from tests.servers import is_alive, until
 
 SMALL = {"device": "cpu", "threads": 1, "kv_cache_tokens": 4096}
 
@@ -18,12 +17,6 @@ SMALL = {"device": "cpu", "threads": 1, "kv_cache_tokens": 4096}
 def process_tree(pid):
     root = psutil.Process(pid)
     return [root, *root.children(recursive=True)]
-
-
-def is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def test_a_launched_server_is_private_takes_flags_and_leaves_no_process(tiny_model, monkeypatch):

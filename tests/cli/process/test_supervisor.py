@@ -4,7 +4,7 @@ import signal
 
 import psutil
 
-from tests.servers import free_ports, until
+from tests.servers import free_ports, is_alive, until
 
 
 def test_a_server_with_a_full_log_disk_serves_and_restarts_a_child(processes, tiny_model):
@@ -17,7 +17,7 @@ def test_a_server_with_a_full_log_disk_serves_and_restarts_a_child(processes, ti
     assert server.process.wait(45) == 0
 
 
-def test_sighup_is_logged_and_every_process_goes_on(processes, tiny_model):
+def test_every_process_outlives_sighup_and_none_outlives_a_killed_supervisor(processes, tiny_model):
     server = processes.gateway("serve", tiny_model, "--device", "cpu").ready()
     children = server.process.children()
     for process in (server.process, *children):
@@ -25,6 +25,10 @@ def test_sighup_is_logged_and_every_process_goes_on(processes, tiny_model):
     until(lambda: server.process.output().count("SIGHUP") == 1 + len(children) or server.process.poll() is not None)
     assert server.choice("a", max_tokens=1)["finish_reason"]
     assert server.process.children() == children
+
+    children[0].suspend()  # A frozen child must end too.
+    server.process.kill()
+    until(lambda: not any(map(is_alive, children)))
 
 
 def test_a_lone_service_outlives_sighup(processes):
@@ -35,18 +39,3 @@ def test_a_lone_service_outlives_sighup(processes):
     until(lambda: "SIGHUP" in service.output() or service.poll() is not None)
     service.terminate()
     assert service.wait(45) == 0
-
-
-def test_no_child_outlives_a_killed_supervisor_not_even_a_frozen_one(processes, tiny_model):
-    server = processes.gateway("serve", tiny_model, "--device", "cpu").ready()
-    children = server.process.children()
-    children[0].suspend()
-    server.process.kill()
-    until(lambda: not any(map(is_alive, children)))
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

@@ -1,13 +1,13 @@
 import signal
 import subprocess
 import sys
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.servers import until
+from tests.servers import is_alive, until
 from tests.tokenizer.sandbox import handlers
 from tokenbus_tokenizer.sandbox.client import Sandbox
 from tokenbus_tokenizer.sandbox.job import Limits
@@ -36,12 +36,6 @@ def run(queue, job_input):
 
 def fork_server(queue):
     return psutil.Process(int(run(queue, b"parent").output))
-
-
-def has_ended(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def test_a_job_takes_and_returns_more_than_a_pipe_holds(queue):
@@ -79,7 +73,7 @@ def test_a_cancel_kills_a_running_job_and_drops_a_waiting_one(queue):
     assert queue.num_bytes == 0
     queue.submit("running", b"again", LIMITS)  # The key is free, though the process may not have ended yet.
     assert until(queue.poll)["running"].output == b"AGAIN"
-    assert has_ended(process)
+    assert not is_alive(process)
     assert not queue.is_busy
 
 
@@ -131,4 +125,4 @@ def test_the_fork_server_and_its_jobs_end_when_their_owner_is_killed():
         (server,) = until(psutil.Process(owner.pid).children)
         (job,) = until(server.children)
         owner.send_signal(signal.SIGKILL)
-        until(lambda: has_ended(server) and has_ended(job))
+        until(lambda: not is_alive(server) and not is_alive(job))
