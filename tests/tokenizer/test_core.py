@@ -6,6 +6,8 @@ import pytest
 from tests.tokenizer.driver import MESSAGES, CoreDriver, ProcessorDriver
 from tokenbus_common.errors import FatalError
 from tokenbus_tokenizer import grammar_validator, prompt_pool
+from tokenbus_tokenizer.sandbox import client as sandbox_client
+from tokenbus_tokenizer.sandbox.job import EXIT_LOST, JobResult
 
 # The kwargs make this template as costly as a test needs.
 TEMPLATE = """
@@ -217,3 +219,12 @@ def test_a_small_tool_schema_that_is_costly_to_expand_leaves_the_main_loop(model
         assert driver.send(chat={"messages": MESSAGES, "tools": tools}, sampling=TRUNCATED) == []
         (failed,) = driver.wait()
         assert "rendering and tokenizing the prompt takes more than the limit" in failed.message
+
+
+def test_a_lost_job_fails_its_request_and_loosens_no_later_schema(driver, model, monkeypatch):
+    tools = [{"function": {"name": "add", "parameters": {"properties": {"lost": {"type": "integer"}}}}}]
+    request = {"chat": {"messages": MESSAGES, "tools": tools}, "sampling": TRUNCATED}
+    with monkeypatch.context() as patch:
+        patch.setattr(sandbox_client, "JobResult", lambda _, output, limits: JobResult(EXIT_LOST, b"", limits))
+        assert driver.answer(**request).code == "internal"
+    assert driver.answer(**request).grammar == ProcessorDriver.for_model(model).process(**request).grammar

@@ -105,6 +105,11 @@ class GrammarValidator:
         outcomes: dict[int, Submit | RequestError] = {}
         for grammar, result in results.items():
             error = _error_in(result)
+            if error and result.was_lost:  # This is no verdict on the grammar, so it must not loosen a schema.
+                for attempt in list(self._waiting[grammar]):
+                    self._remove(attempt)
+                    outcomes[attempt] = error
+                continue
             self._remember(grammar, is_valid=error is None)
             for attempt in list(self._waiting[grammar]):
                 try:
