@@ -93,6 +93,28 @@ def test_a_nearly_full_disk_is_left_alone(tmp_path, monkeypatch):
     assert entries(tmp_path) == []
 
 
+def test_a_nearly_full_disk_evicts_other_models_only_if_that_makes_room(tmp_path, monkeypatch):
+    for seconds, model in enumerate(["first", "second"]):
+        write(CacheFolder(tmp_path, model, max_bytes=1 << 20))
+        os.utime(next(tmp_path.rglob(model)), (seconds, seconds))
+    disk = SimpleNamespace(free=cache_folder.MIN_FREE_DISK_BYTES - ROOM_FOR_TWO)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: disk)
+    write(CacheFolder(tmp_path, "third", max_bytes=1 << 20))
+    assert entries(tmp_path) == ["first/layer", "second/layer"]
+    disk.free = cache_folder.MIN_FREE_DISK_BYTES
+    write(CacheFolder(tmp_path, "third", max_bytes=1 << 20))
+    assert entries(tmp_path) == ["second/layer", "third/layer"]
+
+
+def test_a_user_with_no_home_gets_no_folder_named_tilde(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setattr(os.path, "expanduser", os.fspath)
+    with pytest.raises(OSError, match="no home"):
+        CacheFolder(default_cache_dir(), "model", ROOM_FOR_TWO)
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_a_disk_that_fills_in_mid_write_keeps_no_partial_entry(tmp_path, monkeypatch):
     def open_full_disk(descriptor, mode):
         os.close(descriptor)

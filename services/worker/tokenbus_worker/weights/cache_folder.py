@@ -29,6 +29,8 @@ class CacheFolder:
     def __init__(self, cache_dir: Path, model_key: str, max_bytes: int, num_threads: int = 1) -> None:
         # Eviction deletes only within this folder, so `cache_dir` may be shared with other users and other files.
         self._root = Path(os.path.expanduser(cache_dir)) / f"weights-{os.geteuid()}"
+        if self._root.parts[0] == "~":  # Otherwise a folder named "~" would be made in the working directory.
+            raise OSError("this user has no home folder")
         self._folder = self._root / model_key
         self._max_bytes = max_bytes
         self._num_threads = min(num_threads, MAX_THREADS)
@@ -72,12 +74,14 @@ class CacheFolder:
         own_bytes = usage.pop(self._folder, 0) + num_bytes
         if own_bytes > self._max_bytes:
             raise OSError("the model is larger than --weight-cache-size")
-        while own_bytes + sum(usage.values()) > self._max_bytes or len(usage) >= MAX_MODELS:
+        disk_bytes = shutil.disk_usage(self._root).free + sum(usage.values()) - MIN_FREE_DISK_BYTES
+        if num_bytes > disk_bytes:
+            raise OSError(f"the disk of {self._root} is nearly full")
+        max_other_bytes = min(self._max_bytes - own_bytes, disk_bytes - num_bytes)
+        while sum(usage.values()) > max_other_bytes or len(usage) >= MAX_MODELS:
             oldest = next(iter(usage))
             shutil.rmtree(oldest, ignore_errors=True)
             del usage[oldest]
-        if shutil.disk_usage(self._root).free < num_bytes + MIN_FREE_DISK_BYTES:
-            raise OSError(f"the disk of {self._root} is nearly full")
 
 
 def _make_private_folder(folder: Path) -> None:
