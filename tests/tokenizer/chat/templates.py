@@ -75,3 +75,17 @@ REASONING = (
     )
     + "{% if add_generation_prompt %}<think>{{ '</think>' if enable_thinking is false }}{% endif %}"
 )
+NEEDS_QUERY = (
+    "{% set queries = namespace(count=0) %}"
+    "{% for m in messages if m.role == 'user' and not m.content.startswith('<tool_response>') %}"
+    "{% set queries.count = queries.count + 1 %}{% endfor %}"
+    "{{ raise_exception('no query') if not queries.count }}" + BY_FORMAT["qwen3_xml"]
+)
+CHANNELS = (
+    _TOOLS + "{% for m in messages %}[{{ m.role }}]"
+    "{{ raise_exception('tags') if '<|message|>' in m.content ~ m.thinking }}"
+    "{{ raise_exception('text and thinking beside a call') if m.tool_calls and m.content and m.thinking }}"
+    "{% if m.thinking %}<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}{{ m.content }}"
+    "{% for c in m.tool_calls %} to=functions.{{ c.function.name }}<|channel|>commentary json<|message|>"
+    "{{ c.function.arguments | tojson }}<|call|>{% endfor %}{% endfor %}" + _REPLY
+)

@@ -8,6 +8,7 @@ TEMPLATES = templates.BY_FORMAT | {
     "lists tools": templates.LISTS_TOOLS,
     "alternating": templates.ALTERNATING,
     "reasoning": templates.REASONING,
+    "needs a query": templates.NEEDS_QUERY,
 }
 START = [
     {"role": "system", "content": "Be brief."},
@@ -60,6 +61,43 @@ def test_a_final_message_can_be_continued(render):
 def test_earlier_reasoning_reaches_the_template_under_either_name(with_template, field):
     messages = [*START, *tool_turn("{}", **{field: "Trains first."})]
     assert "<think>Trains first.</think>" in with_template(templates.REASONING).render(chat={"messages": messages})
+
+
+def test_reasoning_goes_into_the_field_that_the_template_reads(with_template):
+    messages = [*START, *tool_turn("{}", content="One moment.", reasoning_content="Trains first.")]
+    prompt = with_template(templates.CHANNELS).render(chat={"messages": messages})
+    assert "<|channel|>analysis<|message|>Trains first.\n\nOne moment.<|end|> to=functions.book" in prompt
+
+
+@pytest.mark.parametrize(
+    ("sent", "meant"),
+    [
+        (
+            {"content": "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes."},
+            {"content": "Yes.", "reasoning": "Hm."},
+        ),
+        (
+            {"content": '<|channel|>analysis<|message|>Hm.<|end|> to=functions.book<|message|>{"city": "Oslo"}'},
+            tool_turn('{"city": "Oslo"}', reasoning="Hm.")[0],
+        ),
+        (
+            {"content": "Yes.", "reasoning": "<|channel|>analysis<|message|>Hm."},
+            {"content": "Yes.", "reasoning": "Hm."},
+        ),
+        ({"content": "Write <|channel|>final<|message|>first."}, {"content": "Write first."}),
+    ],
+    ids=["an answer", "a call", "in the reasoning", "in mid-text"],
+)
+def test_a_message_with_channel_tags_is_taken_apart(with_template, sent, meant):
+    def render(fields):
+        messages = [*START, {"role": "assistant", **fields}, START[-1]]
+        return with_template(templates.CHANNELS).render(chat={"messages": messages})
+
+    assert render(sent) == render(meant)
+
+
+def test_the_only_message_of_the_users_may_be_written_as_a_result(render):
+    assert "Ticket 0." in render([{"role": "user", "content": "<tool_response>\nTicket 0.\n</tool_response>"}])
 
 
 @pytest.mark.parametrize("are_calls_split", [False, True])

@@ -7,23 +7,28 @@ results of its calls, so that a chat's next turn has the same prompt up to the n
 import itertools
 import json
 from collections.abc import Iterator
-from typing import Any
 
 from pydantic_core import from_json
 
 from tokenbus_common.protocol.request import ChatMessage
 from tokenbus_common.text.parsing.calls import CALL_ID_LENGTH, call_id
+from tokenbus_common.text.reasoning import HARMONY_REASONING
 from tokenbus_common.text.tool_formats import TOOL_FORMATS
 from tokenbus_common.text.tool_formats.interface import Call
+from tokenbus_tokenizer.chat.channels import split_channels
 from tokenbus_tokenizer.chat.renderer import Json
 from tokenbus_tokenizer.chat.thinking import with_thinking_block
 from tokenbus_tokenizer.chat.traits import TemplateTraits
 
 # Mistral's templates want an assistant's turn between a tool's result and the user's next message.
 FILLER_ANSWER = "OK."
+RESULT_OPENER = "<tool_response>"
+RESULT_CLOSER = "</tool_response>"
 
 
 def adapt_history(chat_messages: list[ChatMessage], traits: TemplateTraits) -> list[Json]:
+    if traits.thinking.markers == HARMONY_REASONING:
+        chat_messages = list(map(split_channels, chat_messages))
     messages = _adapt_system_messages(list(map(_to_template_message, chat_messages)), traits)
     messages = _join_split_calls(messages)
     _order_results(messages)
@@ -32,7 +37,7 @@ def adapt_history(chat_messages: list[ChatMessage], traits: TemplateTraits) -> l
     _adapt_results(messages, traits)
     if not traits.calls.is_rendered:
         _write_calls_as_text(messages, traits)
-    if traits.needs_user and all(message["role"] != "user" for message in messages):
+    if traits.needs_user and not any(map(_is_users_query, messages)):
         messages.insert(messages[0]["role"] == "system", {"role": "user", "content": ""})
     if traits.needs_alternation:
         messages = _alternate(messages)
@@ -69,6 +74,12 @@ def _parse_arguments(text: str) -> Json:
 
 def _join(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
+
+
+def _is_users_query(message: Json) -> bool:
+    """Qwen's templates take a user's message for a result if it is written as one."""
+    text = message["content"].strip()
+    return message["role"] == "user" and not (text.startswith(RESULT_OPENER) and text.endswith(RESULT_CLOSER))
 
 
 def _adapt_system_messages(messages: list[Json], traits: TemplateTraits) -> list[Json]:
@@ -155,7 +166,7 @@ def _adapt_results(messages: list[Json], traits: TemplateTraits) -> None:
             names_in_order = itertools.cycle([call["function"]["name"] for call in message.get("tool_calls", [])])
         elif not traits.shows_results or not (called_tools or traits.shows_results_without_call):
             message["role"] = "user"
-            message["content"] = f"<tool_response>\n{message['content']}\n</tool_response>"
+            message["content"] = f"{RESULT_OPENER}\n{message['content']}\n{RESULT_CLOSER}"
         elif called_tools:  # A result whose id is missing or unknown answers the call in its place.
             message.setdefault("name", called_tools.get(message.get("tool_call_id"), next(names_in_order)))
 
@@ -200,7 +211,7 @@ def _merge(run: list[Json]) -> Json:
     return merged
 
 
-def _adapt_fields(message: dict[str, Any], traits: TemplateTraits) -> None:
+def _adapt_fields(message: Json, traits: TemplateTraits) -> None:
     calls = message.get("tool_calls", [])
     for call in calls:
         if traits.calls.arguments_as_text:
@@ -210,14 +221,22 @@ def _adapt_fields(message: dict[str, Any], traits: TemplateTraits) -> None:
     if traits.needs_short_call_ids and message["role"] == "tool":
         message["tool_call_id"] = _short_id(message.get("tool_call_id", ""))
 
-    history_form = traits.thinking.history_form
-    if calls and message["content"] and not traits.shows_text_before_calls and history_form == "field":
-        message["reasoning_content"] = _join(message.get("reasoning_content", ""), message["content"])
-        message["content"] = ""
-    if history_form == "block" and "reasoning_content" in message:
-        message["content"] = with_thinking_block(message.pop("reasoning_content"), message["content"])
+    _adapt_reasoning(message, traits)
     if calls and not message["content"] and traits.needs_null_beside_calls:
         message["content"] = None
+
+
+def _adapt_reasoning(message: Json, traits: TemplateTraits) -> None:
+    history_field = traits.thinking.history_field
+    if history_field and "tool_calls" in message and message["content"] and not traits.shows_text_before_calls:
+        message["reasoning_content"] = _join(message.get("reasoning_content", ""), message["content"])
+        message["content"] = ""
+    if "reasoning_content" not in message:
+        return
+    if history_field:
+        message[history_field] = message.pop("reasoning_content")
+    elif traits.thinking.takes_thinking_block:
+        message["content"] = with_thinking_block(message.pop("reasoning_content"), message["content"])
 
 
 def _short_id(text: str) -> str:

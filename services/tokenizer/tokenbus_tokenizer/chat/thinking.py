@@ -12,6 +12,7 @@ from tokenbus_tokenizer.chat.renderer import Json
 
 # Where a prompt leaves the model: free to open a reasoning block, inside one, or past it.
 ThinkingState = Literal["possible", "begun", "over"]
+_REASONING_FIELDS = ("thinking", "reasoning_content", "reasoning")  # of a message
 _EFFORTS: tuple[ReasoningEffort, ...] = get_args(ReasoningEffort)
 
 
@@ -28,29 +29,26 @@ def with_thinking_block(thought: str, content: str) -> list[Json]:
 @dataclass(frozen=True)
 class Thinking:
     markers: ReasoningMarkers | None
-    history_form: Literal["field", "block"] | None  # how the template takes the reasoning of an earlier message
+    # The template takes an earlier message's reasoning from this field, or from a part of the content, or not at all.
+    history_field: str | None
+    takes_thinking_block: bool
     has_switch: bool
     efforts: tuple[ReasoningEffort, ...]  # that the template accepts
 
     @classmethod
     def find(cls, probe: Probe) -> "Thinking":
-        with_field = probe.render([USER, *probe.tool_turn(reasoning_content=THOUGHT)], [TOOL])
-        last_answer = message("assistant", ANSWER, reasoning_content=THOUGHT)
-        with_field += probe.render([USER, last_answer], add_generation_prompt=False)
+        with_field = {name: _render_with_field(probe, name) for name in _REASONING_FIELDS}
         with_block = probe.render([USER, message("assistant", with_thinking_block(THOUGHT, ANSWER)), USER])
         prompt_on = probe.render([USER], **thinking_switch(True))
         prompt_off = probe.render([USER], **thinking_switch(False))
-        markers = _find_markers(probe, with_field + with_block + prompt_on + prompt_off)
+        markers = _find_markers(probe, "".join(with_field.values()) + with_block + prompt_on + prompt_off)
 
-        history_form: Literal["field", "block"] | None = None
-        if THOUGHT in with_field:
-            history_form = "field"
-        elif markers and markers.opener + THOUGHT in with_block:
-            history_form = "block"
+        history_field = next((name for name, prompts in with_field.items() if THOUGHT in prompts), None)
+        takes_block = not history_field and markers is not None and markers.opener + THOUGHT in with_block
         efforts = tuple(effort for effort in _EFFORTS if probe.render([USER], reasoning_effort=effort))
         if markers == HARMONY_REASONING:  # Its template takes any word, but the model knows only these.
             efforts = ("low", "medium", "high")
-        return cls(markers, history_form, has_switch=prompt_on != prompt_off, efforts=efforts)
+        return cls(markers, history_field, takes_block, has_switch=prompt_on != prompt_off, efforts=efforts)
 
     def template_kwargs(self, effort: ReasoningEffort) -> Json:
         """The template gets the nearest effort that it accepts."""
@@ -89,6 +87,13 @@ class Thinking:
         return self.markers.closer + self.markers.after_closer
 
 
+def _render_with_field(probe: Probe, field_name: str) -> str:
+    """Most templates show reasoning only beside a call, or only in the last message."""
+    reasoning: Json = {field_name: THOUGHT}
+    beside_call = probe.render([USER, *probe.tool_turn(**reasoning)], [TOOL])
+    return beside_call + probe.render([USER, message("assistant", ANSWER, **reasoning)], add_generation_prompt=False)
+
+
 def _find_markers(probe: Probe, prompts: str) -> ReasoningMarkers | None:
     """Markers that the template writes, or by which it cuts the reasoning out of an earlier message."""
     for markers in REASONING_MARKERS:
@@ -98,7 +103,7 @@ def _find_markers(probe: Probe, prompts: str) -> ReasoningMarkers | None:
         prompt = probe.render([USER, earlier, USER, message("assistant", "Probe."), USER])
         if ANSWER in prompt and THOUGHT not in prompt:
             return markers
-    for field_name in ("thinking", "reasoning_content", "reasoning"):
+    for field_name in _REASONING_FIELDS:
         openers = declared_markers(probe.tokenizer, field_name, "open")
         closers = declared_markers(probe.tokenizer, field_name, "close")
         if openers and closers and openers[0].strip() and closers[0].strip():

@@ -20,6 +20,7 @@ from tokenbus_tokenizer.chat.probe import (
     Probe,
     message,
 )
+from tokenbus_tokenizer.chat.renderer import Json
 from tokenbus_tokenizer.chat.thinking import Thinking
 
 
@@ -48,12 +49,14 @@ class TemplateTraits:
     def find(cls, probe: Probe, format_flag: str | None) -> "TemplateTraits":
         calls = find_call_format(probe, format_flag)
         probe.arguments_as_text = calls.arguments_as_text
+        thinking = Thinking.find(probe)
         tools_source = _find_tools_source(probe)
         first_city, second_city = (call.arguments["city"] for call in CALLS)
         turn = probe.tool_turn()
         with_null = probe.render([USER, *probe.tool_turn(content=None)], [TOOL])
         with_long_id = probe.tool_turn([replace(CALLS[0], id="call_with_a_long_id")])
-        with_text = probe.tool_turn(content=ANSWER, reasoning_content=THOUGHT)
+        reasoning: Json = {thinking.history_field: THOUGHT} if thinking.history_field else {}
+        with_text = probe.tool_turn(content=ANSWER, **reasoning)
         with_both_calls = [USER, *probe.tool_turn(CALLS)]
         undescribed = {"type": "function", "function": {"name": "probe_tool", "parameters": {"type": "object"}}}
         several_systems = [SYSTEM, message("system", "Probe 2."), USER, ASSISTANT, message("system", "Probe 3."), USER]
@@ -61,7 +64,7 @@ class TemplateTraits:
         knows_tools = calls.is_rendered or tools_source is not None
         return cls(
             calls=calls,
-            thinking=Thinking.find(probe),
+            thinking=thinking,
             tools_source=tools_source,
             needs_description=not probe.shows([USER], tools=[undescribed]),
             shows_results=knows_tools and probe.shows([USER, *turn], RESULTS[0]),
