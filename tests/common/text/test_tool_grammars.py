@@ -1,14 +1,20 @@
 """Each format's grammar, held against its own parser and against jsonschema."""
 
+import datetime
+import enum
+import json
 import random
+from typing import Annotated, Literal
 
 import jsonschema
+import pydantic
 import pytest
 
 from tests.common.text.grammars import OTHER_TOKEN, vocabulary
 from tests.common.text.parsing import THINK, parse
 from tokenbus_common.errors import RequestError
 from tokenbus_common.protocol.request import StructuredOutputs
+from tokenbus_common.text.grammars.schema_cleanup import MAX_RECORD_CHARS, clean_schema
 from tokenbus_common.text.grammars.tool_schema import ToolSchema
 from tokenbus_common.text.reasoning import HARMONY_REASONING
 from tokenbus_common.text.tool_formats import TOOL_FORMATS
@@ -262,3 +268,71 @@ def test_a_string_may_hold_unicode_escapes(name):
     text = model.call(city="Tromsø", seats=1).replace("ø", r"\u00f8")
     assert model.vocabulary.allows(model.matcher(), text)
     assert model.parse(text).loaded_calls == [("book", {"city": "Tromsø", "seats": 1})]
+
+
+@pytest.mark.parametrize("pattern", ["^.+$", "^[^A-Z]*$", "r", r"^[a-zø\s]+$"])
+def test_a_string_with_a_pattern_cannot_begin_an_escape_that_only_a_control_character_would_finish(pattern):
+    model = Model("hermes", has_tokens=True)
+    schema = {"properties": {"a": {"type": "string", "pattern": pattern}}}
+    matcher = model.matcher([ToolSchema.of("book", schema, strict=True)])
+    text = model.call(a="tromsø")
+    assert model.vocabulary.allows(matcher, text)
+    token_ids = model.vocabulary.tokenizer.encode(text.partition("ø")[0] + r"\u").ids
+    assert matcher.validate_tokens(token_ids) < len(token_ids)
+
+
+def test_a_pattern_with_no_control_characters_leaves_other_strings_their_escapes():
+    model = Model("hermes", has_tokens=True)
+    properties = {"city": {"type": "string"}, "code": {"type": "string", "pattern": r"^\d+\.\d$"}}
+    matcher = model.matcher(structured=StructuredOutputs(json={"type": "object", "properties": properties}))
+    assert model.vocabulary.allows(matcher, r'{"city": "Troms\u00f8"}')
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3_xml"])
+@pytest.mark.parametrize(
+    ("format_name", "right", "wrong"),
+    [
+        ("email", "ada@example.com", ".ada@example.com"),
+        ("duration", "P1DT2H", "P1W2D"),
+        ("hostname", "a-1.example.com", "a" * 64),
+        ("hostname", "a." * 126 + "a", "a." * 127 + "a"),
+        ("emoji", "🚂👍🏽", "1"),
+    ],
+    ids=["email", "duration", "a hostname's label", "a hostname's length", "emoji"],
+)
+def test_a_format_that_zod_restates_with_look_ahead_is_enforced(name, format_name, right, wrong):
+    model = Model(name, has_tokens=True)
+    schema = {"properties": {"a": {"type": "string", "format": format_name, "pattern": "^(?=.).*$"}}}
+    matcher = model.matcher([ToolSchema.of("book", schema, strict=True)])
+    assert model.vocabulary.allows(matcher, model.call(a=right))
+    assert not model.vocabulary.allows(matcher, model.call(a=wrong))
+
+
+class Colour(enum.Enum):
+    RED = "red"
+
+
+@pytest.mark.parametrize(
+    ("key_type", "right", "wrong"),
+    [
+        (Colour, "red", "blue"),
+        (Literal["red"], "red", "blue"),
+        (datetime.date, "2024-02-29", "2023-02-29"),
+        (Annotated[str, pydantic.Field(min_length=1, max_length=3)], "red", "blue"),
+    ],
+    ids=["an enum", "a constant", "a format", "a length"],
+)
+def test_the_keys_of_a_record_are_enforced(key_type, right, wrong):
+    model = Model("hermes", has_tokens=True)
+    schema = pydantic.create_model("Book", a=dict[key_type, int]).model_json_schema()
+    matcher = model.matcher([ToolSchema.of("book", schema, strict=True)])
+    assert model.vocabulary.allows(matcher, model.call(a={right: 1}))
+    assert not model.vocabulary.allows(matcher, model.call(a={wrong: 1}))
+    assert not model.vocabulary.allows(matcher, model.call(a={right: "one"}))
+
+
+def test_nested_records_do_not_grow_exponentially():
+    schema = {"type": "integer"}
+    for _ in range(7):
+        schema = {"type": "object", "propertyNames": {"enum": list("abcdefgh")}, "additionalProperties": schema}
+    assert len(json.dumps(clean_schema(schema, strict=False))) < 2 * MAX_RECORD_CHARS

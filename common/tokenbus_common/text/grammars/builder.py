@@ -9,6 +9,7 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from tokenbus_common.errors import RequestError
+from tokenbus_common.text.grammars.patterns import may_match_control_char
 from tokenbus_common.text.grammars.tokenizer import HiddenTokens
 from tokenbus_common.text.grammars.tool_schema import ToolSchema
 
@@ -19,6 +20,8 @@ MAX_ERROR_CHARS = 500
 FIXED_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Some models were trained on calls in compact JSON.
 OPTIONAL_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+_PATTERN = re.compile(r'"pattern(?:": |Properties": \{)("(?:[^"\\]|\\.)*")')  # in a schema's JSON text
 
 ANY_TEXT = "/(?s:.*)/"
 COMMA = "/, ?/"
@@ -59,6 +62,17 @@ def client_grammar(text: str) -> str:
         raise RequestError(f"the grammar has no Lark rule `start`, and is not valid GBNF: {cause}") from None
     # Its rules may repeat each other. The option comes last, where it overrides any that the client has set.
     return f"{lark}\n{_NO_FORCING}"
+
+
+def _escape_options(schema: dict[str, Any]) -> dict[str, Any]:
+    """By default llguidance lets a model begin `\\u00e9`, and then forces it to write a control character.
+
+    It can allow every such escape only in a string with no pattern. Beside a pattern the model must write the `é`.
+    """
+    patterns = map(json.loads, _PATTERN.findall(json.dumps(schema)))
+    if any(map(may_match_control_char, patterns)):
+        return {"json_allowed_escapes": 'nrbtf"\\'}
+    return {"json_allow_general_unicode_escapes": True}
 
 
 class GrammarBuilder:
@@ -110,8 +124,7 @@ class GrammarBuilder:
         return self._names[key]
 
     def json(self, schema: dict[str, Any], *, strict: bool, spacing: dict[str, Any] = OPTIONAL_SPACING) -> str:
-        # By default llguidance lets a model begin `\u00e9`, and then forces it to write a control character.
-        options = {**spacing, "lenient": not strict, "json_allow_general_unicode_escapes": True}
+        options = {**spacing, **_escape_options(schema), "lenient": not strict}
         return self.rule("%json " + json.dumps({**schema, "x-guidance": options}, ensure_ascii=False))
 
     def marker(self, text: str) -> str:

@@ -1,4 +1,4 @@
-"""Rewrites a schema's pattern, as JavaScript or Python takes it, for the stricter syntax of llguidance's Rust."""
+"""Reads a schema's pattern as JavaScript or Python does, and rewrites it for llguidance's stricter Rust."""
 
 import re
 
@@ -8,11 +8,19 @@ _CLASS = r"\[\^?\]?(?:\[:\w+:\]|\\.|[^\]\\])*\]?"  # One that is never closed ta
 _BRACES = r"\{(?:\d+(?:,\d*)?|,\d+)\}|\{"
 _PART = re.compile(f"{_ESCAPE}|{_ANY_CHAR}|{_CLASS}|{_BRACES}", re.DOTALL)
 _CLASS_PART = re.compile(rf"\[:\w+:\]|\\[dswDSW]-|{_ESCAPE}|[\[&~]", re.DOTALL)
+_OPEN_PARTS = {".", "[^", *(f"\\{letter}" for letter in "sSDWPxunrtfv")}
 _SPELLINGS = {r"\0": r"\x00", r"\<": "<", r"\>": ">", r"\Z": "$", "{": r"\{", "[^]": r"[\s\S]"}
 
 
 def to_rust_syntax(pattern: str) -> str:
     return _PART.sub(_rewrite_part, pattern)
+
+
+def may_match_control_char(pattern: str) -> bool:
+    """An estimate, which errs towards yes."""
+    is_anchored = pattern.startswith("^") and pattern.endswith("$")
+    parts = re.findall(r"\\.|\[\^|\.", pattern)
+    return not is_anchored or not _OPEN_PARTS.isdisjoint(parts)
 
 
 def _rewrite_part(match: re.Match[str]) -> str:

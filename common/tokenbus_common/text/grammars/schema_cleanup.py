@@ -1,7 +1,9 @@
 """Rewrites a client's JSON schema into a form that llguidance compiles."""
 
+import json
 import re
 from typing import Any
+from urllib.parse import unquote
 
 from tokenbus_common.text.grammars.patterns import to_rust_syntax
 
@@ -38,12 +40,27 @@ KEYWORDS_WITH_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "defi
 _IRREGULAR = re.compile(r"\(\?<?[=!]|(?<!\\)(\\\\)*\\[1-9bBk]")
 _MAX_BOUND = 9 * 10**18  # llguidance takes a number's bounds as 64-bit integers.
 _PYDANTIC_DECIMAL = r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"
+_SHORT_LABEL = r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
+_EMOJI_PARTS = r"[\p{Extended_Pictographic}\p{Emoji_Component}]*"
+# zod repeats these formats as patterns with look-ahead. The keywords here take the place of such a pattern.
+_RESTATED_FORMATS: dict[str, Json] = {
+    "email": {"pattern": f"^{FORMAT_PATTERNS['email']}$"},
+    "duration": {"pattern": f"^{FORMAT_PATTERNS['duration']}$"},
+    "hostname": {"pattern": rf"^{_SHORT_LABEL}(\.{_SHORT_LABEL})*$", "maxLength": 253},
+    "emoji": {"pattern": rf"^{_EMOJI_PARTS}[\p{{Extended_Pictographic}}\p{{Regional_Indicator}}\u20E3]{_EMOJI_PARTS}$"},
+}
+# Each listed key of a record gets a copy of the value's schema, so nested records would grow exponentially.
+MAX_RECORD_CHARS = 256 << 10  # of those copies, in one schema
 
 
 def clean_schema(schema: Any, *, strict: bool) -> Any:
     """With `strict`, the result allows nothing that the schema forbids. Without, it drops what would be refused."""
+    return _clean(schema, strict, _Records(schema))
+
+
+def _clean(schema: Any, strict: bool, records: "_Records") -> Any:
     if isinstance(schema, list):
-        return [clean_schema(entry, strict=strict) for entry in schema]
+        return [_clean(entry, strict, records) for entry in schema]
     if not isinstance(schema, dict):
         return schema
     if schema.get("not") == {}:  # zod's way to write `never`
@@ -53,16 +70,16 @@ def clean_schema(schema: Any, *, strict: bool) -> Any:
         if value is None and keyword != "const":  # Go writes an empty list or map as null.
             continue
         if keyword in _KEYWORDS_WITH_SCHEMAS:
-            cleaned[keyword] = clean_schema(value, strict=strict)
+            cleaned[keyword] = _clean(value, strict, records)
         elif keyword in KEYWORDS_WITH_NAMED_SCHEMAS and isinstance(value, dict):
-            cleaned[keyword] = {name: clean_schema(entry, strict=strict) for name, entry in value.items()}
+            cleaned[keyword] = {name: _clean(entry, strict, records) for name, entry in value.items()}
         elif keyword not in _ANNOTATIONS:
             cleaned[keyword] = value
     _update_old_keywords(cleaned)
     _clean_bounds(cleaned, strict)
     _clean_string_keywords(cleaned, strict)
     _require_discriminator(cleaned)
-    _rewrite_property_names(cleaned)
+    records.rewrite(cleaned)
     if cleaned.get("uniqueItems") is False:
         del cleaned["uniqueItems"]
     if not strict and not str(cleaned.get("$ref", "#")).startswith("#") and "://" in str(cleaned["$ref"]):
@@ -94,7 +111,8 @@ def _clean_bounds(schema: Json, strict: bool) -> None:
 
 
 def _clean_string_keywords(schema: Json, strict: bool) -> None:
-    if str(schema.get("format")) not in FORMAT_PATTERNS:
+    format_name = str(schema.get("format"))
+    if format_name not in FORMAT_PATTERNS:
         schema.pop("format", None)
     pattern = schema.get("pattern")
     if not isinstance(pattern, str):
@@ -103,8 +121,9 @@ def _clean_string_keywords(schema: Json, strict: bool) -> None:
         schema["pattern"] = to_rust_syntax(pattern)
     elif pattern == _PYDANTIC_DECIMAL:
         schema["pattern"] = r"^[+-]?[0-9]+(\.[0-9]+)?$"
-    elif schema.get("format") == "email":  # zod repeats the format as a pattern with look-ahead.
-        schema["pattern"] = f"^{FORMAT_PATTERNS['email']}$"
+    elif format_name in _RESTATED_FORMATS:
+        del schema["pattern"]
+        schema.update(_RESTATED_FORMATS[format_name] | schema)
     elif not strict:
         del schema["pattern"]
 
@@ -119,19 +138,67 @@ def _require_discriminator(schema: Json) -> None:
         schema["required"] = required if tag in required else [*required, tag]
 
 
-def _rewrite_property_names(schema: Json) -> None:
-    """A record's keys may be any string, one of a list, or those of a pattern."""
-    names = schema.get("propertyNames")
-    if not isinstance(names, dict):
-        return
-    constraints = names.keys() - {"type"}
-    is_record = not schema.get("properties") and "patternProperties" not in schema
-    if is_record and constraints == {"enum"} and isinstance(names["enum"], list):
-        schema["properties"] = dict.fromkeys(map(str, names["enum"]), schema.get("additionalProperties", True))
+class _Records:
+    """Rewrites `propertyNames`, which llguidance lacks, in the records of one schema."""
+
+    def __init__(self, root: Any) -> None:
+        self._root = root
+        self._num_copied_chars = 0
+
+    def rewrite(self, schema: Json) -> None:
+        """A record's keys may be any string, one of a list, or those of a pattern, a format or a length."""
+        if not isinstance(schema.get("propertyNames"), dict):
+            return
+        names = {keyword: value for keyword, value in schema["propertyNames"].items() if keyword != "type"}
+        if not names:
+            del schema["propertyNames"]
+            return
+        if schema.get("properties") or "patternProperties" in schema:
+            return
+        value_schema = schema.get("additionalProperties", True)
+        if pattern := _key_pattern(names):
+            schema["patternProperties"] = {pattern: value_schema}
+        elif properties := self._listed_properties(names, value_schema):
+            schema["properties"] = properties
+        else:
+            return
         schema["additionalProperties"] = False
-    elif is_record and constraints == {"pattern"}:
-        schema["patternProperties"] = {str(names["pattern"]): schema.get("additionalProperties", True)}
-        schema["additionalProperties"] = False
-    elif constraints:
-        return
-    del schema["propertyNames"]
+        del schema["propertyNames"]
+
+    def _listed_properties(self, names: Json, value_schema: Any) -> Json | None:
+        if self._num_copied_chars > MAX_RECORD_CHARS:
+            return None
+        if names.keys() == {"$ref"}:  # pydantic's way to write `dict[Enum, ...]`
+            target = resolve_reference(self._root, str(names["$ref"]))
+            if not isinstance(target, dict):
+                return None
+            self._num_copied_chars += len(target)
+            names = {keyword: target[keyword] for keyword in target.keys() - _ANNOTATIONS - {"type"}}
+        keys = [names["const"]] if "const" in names else names.get("enum")
+        if len(names) != 1 or not isinstance(keys, list):
+            return None
+        self._num_copied_chars += len(json.dumps(keys)) + len(keys) * len(json.dumps(value_schema))
+        return dict.fromkeys(map(str, keys), value_schema) if self._num_copied_chars <= MAX_RECORD_CHARS else None
+
+
+def _key_pattern(names: Json) -> str | None:
+    if names.keys() - {"format"} == {"pattern"}:
+        return str(names["pattern"])
+    if names.keys() == {"format"}:
+        return f"^({FORMAT_PATTERNS[names['format']]})$"
+    if names.keys() <= {"minLength", "maxLength"}:
+        return rf"^[\s\S]{{{names.get('minLength', 0)},{names.get('maxLength', '')}}}$"
+    return None
+
+
+def resolve_reference(root: Any, reference: str) -> Any:
+    """The part of the schema that a local `$ref` points to, or None."""
+    start, *steps = unquote(reference).split("/")
+    node: Any = root if start == "#" else None
+    try:
+        for step in steps:
+            key = step.replace("~1", "/").replace("~0", "~")
+            node = node[int(key)] if isinstance(node, list) else node[key]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return node

@@ -3,9 +3,8 @@
 import itertools
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import unquote
 
-from tokenbus_common.text.grammars.schema_cleanup import KEYWORDS_WITH_NAMED_SCHEMAS, clean_schema
+from tokenbus_common.text.grammars.schema_cleanup import KEYWORDS_WITH_NAMED_SCHEMAS, clean_schema, resolve_reference
 from tokenbus_common.text.parsing.typed_value import json_type
 
 Json = dict[str, Any]
@@ -90,14 +89,7 @@ class ToolSchema:
             return []
 
     def _resolve(self, reference: str) -> Any:
-        start, *steps = unquote(reference).split("/")
-        node: Any = self.parameters if start == "#" else None
-        try:
-            for step in steps:
-                key = step.replace("~1", "/").replace("~0", "~")
-                node = node[int(key)] if isinstance(node, list) else node[key]
-        except (LookupError, TypeError, ValueError):
-            node = None
+        node = resolve_reference(self.parameters, reference)
         if node is None:
             raise UnsupportedSchemaError(f"the reference {reference[:100]}")
         return node
