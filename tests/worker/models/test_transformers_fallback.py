@@ -12,6 +12,7 @@ from structlog.testing import capture_logs
 
 from tests.models import (
     TINY,
+    cpu,
     exact_cpu_backend,
     loader_for,
     make_batch,
@@ -25,6 +26,7 @@ from tokenbus_common.errors import FatalError
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.protocol.steps import BLOCK_SIZE
 from tokenbus_worker.backends.batch import NO_ADAPTER
+from tokenbus_worker.backends.cpu import CpuBackend
 from tokenbus_worker.models import FAMILIES, read_model_config
 from tokenbus_worker.startup.selfcheck import check_kernels
 from tokenbus_worker.weights.checkpoint import RandomCheckpoint
@@ -194,7 +196,15 @@ def test_tensor_parallelism_is_refused(olmo, backend):
         config.build(replace(loader, parallel_group=SimpleNamespace(world_size=2)))
 
 
-def test_a_model_that_mixes_tokens_outside_attention_fails_the_eager_check(olmo, backend, monkeypatch):
+def test_a_deep_model_passes_the_eager_check_where_products_are_rounded(tmp_path):
+    folder = save_tiny_model(tmp_path, "olmo2", num_hidden_layers=12, hidden_size=256, initializer_range=0.02)
+    config, loader = loader_for(folder, CpuBackend(cpu(1)), quantize="int4")
+    assert config.build(loader).vocab_size == TINY["vocab_size"]
+
+
+@pytest.mark.parametrize("has_precise_inputs", [True, False])
+def test_a_model_that_mixes_tokens_outside_attention_fails_the_eager_check(olmo, has_precise_inputs, monkeypatch):
+    backend = CpuBackend(cpu(1), has_precise_inputs=has_precise_inputs)
     mlp_class = transformers.models.olmo2.modeling_olmo2.Olmo2MLP
     monkeypatch.setattr(mlp_class, "forward", lambda self, x: x.cumsum(1))
     with pytest.raises(FatalError, match="its logits differ"):

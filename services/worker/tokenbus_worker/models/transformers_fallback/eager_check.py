@@ -14,6 +14,8 @@ from tokenbus_worker.models.transformers_fallback.model import TransformersModel
 NUM_SEQS = 2
 SEQ_LEN = 8  # A sequence must fit in one block.
 MAX_RELATIVE_ERROR = {torch.float32: 2e-3, torch.float16: 5e-2, torch.bfloat16: 2e-1}
+# Where linear layers round their inputs, the least difference changes some roundings, and every layer adds more.
+ROUNDED_PRODUCTS_ERROR = 1e-1
 MASKED_LOGIT = torch.finfo(torch.float16).min  # A model forbids a token with a logit this low, or lower.
 
 
@@ -28,7 +30,9 @@ def check_against_eager(model: TransformersModel, loader: WeightLoader) -> None:
     expected = torch.stack([model.eager_logits(sequence) for sequence in token_ids])
     actual = _paged_logits(model, loader, token_ids, block_tables)
     error = _relative_error(actual, expected)
-    if not error < MAX_RELATIVE_ERROR[loader.backend.dtype]:  # This form of the test also fails for a NaN.
+    backend = loader.backend
+    max_error = MAX_RELATIVE_ERROR[backend.dtype] + (ROUNDED_PRODUCTS_ERROR if backend.rounds_products else 0)
+    if not error < max_error:  # This form of the test also fails for a NaN.
         raise FatalError(f"over the paged cache, its logits differ by {error:.2%} from those of its own attention")
 
 
