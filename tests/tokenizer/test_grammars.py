@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 import transformers
+from structlog.testing import capture_logs
 
 from tests.tokenizer.driver import MESSAGES, CoreDriver, ProcessorDriver, allowed_token_ids
 from tokenbus_common.errors import RequestError
@@ -103,9 +104,10 @@ def test_a_tool_whose_schema_does_not_compile_keeps_its_name_and_takes_any_argum
     sampling = {"truncate_prompt_tokens": 8}
     planned = ProcessorDriver.for_model(tiny_model).process(chat=chat(strict=False), sampling=sampling)
     driver = CoreDriver(tiny_model)
-    with closing(driver.core):
+    with closing(driver.core), capture_logs() as logs:
         for attempt in range(2):  # The second request finds the verdicts on both grammars remembered.
             submit = driver.answer(attempt=attempt, chat=chat(strict=False), sampling=sampling)
             assert submit.grammar == planned.fallback_grammar != planned.grammar
             assert submit.fallback_grammar is None
         assert "cannot be used" in driver.answer(attempt=2, chat=chat(strict=True), sampling=sampling).message
+    assert [entry["cause"] for entry in logs if "any arguments" in entry["event"]] == ["a schema is invalid"]

@@ -7,6 +7,7 @@ from hashlib import sha256
 from typing import cast
 
 from tokenbus_common.errors import RequestError
+from tokenbus_common.logs import log
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.protocol.codec import InvalidAttemptError, decode, encode
 from tokenbus_common.protocol.model_info import ModelInfo
@@ -119,7 +120,14 @@ class GrammarValidator:
                     continue
                 if error and not submit.fallback_grammar:
                     outcomes[attempt] = error
-                elif validated := self.validate(submit):  # It cannot overflow the queue that it has just left.
+                    continue
+                if error:
+                    log.warning(
+                        "the tools' schemas did not compile, so those that are not strict take any arguments",
+                        request=submit.route.request_id,
+                        cause="a schema is invalid" if result.succeeded else str(error),
+                    )
+                if validated := self.validate(submit):  # It cannot overflow the queue that it has just left.
                     outcomes[attempt] = validated
         return outcomes
 
