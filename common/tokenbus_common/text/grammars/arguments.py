@@ -54,8 +54,6 @@ def parameters_grammar(tool: ToolSchema, object_grammar: Callable[[Json], str]) 
         for variant in tool.variants(schema):
             check_keywords(tool, variant)
             expressions.append(object_grammar({"additionalProperties": False, **variant}) or '""')
-        if not expressions:
-            raise UnsupportedSchemaError("a schema that allows no value")
         return one_of(*expressions)
 
     return loosened_on_failure(tool, grammar, tool.parameters, {"type": "object", "additionalProperties": True})

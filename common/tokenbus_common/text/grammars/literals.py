@@ -54,10 +54,7 @@ class LiteralGrammar(ABC):
     def _variants(self, schema: Any) -> str:
         if schema is not True and len(self._rules) > MAX_VALUE_RULES:
             raise UnsupportedSchemaError(f"a schema of over {MAX_VALUE_RULES} values")
-        variants = self.tool.variants(schema)
-        if not variants:
-            raise UnsupportedSchemaError("a schema that allows no value")
-        return one_of(*map(self._variant, variants))
+        return one_of(*map(self._variant, self.tool.variants(schema)))
 
     def _variant(self, variant: Json) -> str:
         check_keywords(self.tool, variant)

@@ -31,9 +31,12 @@ class ToolSchema:
         """Schemas of which a value must match one. Each has a single `type`, and no reference or combination."""
         try:
             expanded = self._expand(schema, itertools.count())
-            return [variant for plain in expanded for variant in _split_by_type(plain)]
+            variants = [variant for plain in expanded for variant in _split_by_type(plain)]
         except (TypeError, AttributeError, KeyError, ValueError, RecursionError):
             raise UnsupportedSchemaError("a malformed or circular schema") from None
+        if not variants:
+            raise UnsupportedSchemaError("a schema that allows no value")
+        return variants
 
     def parameter_types(self) -> dict[str, list[str]]:
         """The JSON types of each parameter whose schema restricts them."""

@@ -14,7 +14,7 @@ from tokenbus_common.text.grammars.arguments import (
 )
 from tokenbus_common.text.grammars.builder import SPACE, GrammarBuilder, literal, one_of
 from tokenbus_common.text.grammars.members import members_grammar
-from tokenbus_common.text.grammars.tool_schema import JSON_TYPES, Json, ToolSchema, UnsupportedSchemaError
+from tokenbus_common.text.grammars.tool_schema import JSON_TYPES, Json, ToolSchema
 from tokenbus_common.text.parsing.calls import CallCollector
 from tokenbus_common.text.parsing.json_text import copy_json_value
 from tokenbus_common.text.parsing.stream import Parse, TextStream
@@ -132,8 +132,6 @@ class XmlCalls(MarkedFormat):
     def _value_grammar(self, builder: GrammarBuilder, tool: ToolSchema, schema: Any) -> str:
         """A value and the tag that closes it."""
         variants = tool.variants(schema)
-        if not variants:
-            raise UnsupportedSchemaError("a schema that allows no value")
         if len(variants) == len(JSON_TYPES) and all(variant.keys() == {"type"} for variant in variants):
             variants = [{"type": "string"}]  # Any value is allowed, so any text is.
         strings = [variant for variant in variants if variant["type"] == "string"]
