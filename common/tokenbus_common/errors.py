@@ -18,6 +18,7 @@ ErrorCode = Literal[
     "internal",
 ]
 MAX_PROBLEMS_SHOWN = 3
+MAX_CAUSE_CHARS = 500  # of a library's message inside an error, since it may quote the whole input
 MAX_FIELD_PATH_CHARS = 200
 PROMPT_TOO_LONG = "prompt is too long"  # begins the message of every overflow
 

@@ -8,14 +8,13 @@ from typing import Any
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
-from tokenbus_common.errors import RequestError
+from tokenbus_common.errors import MAX_CAUSE_CHARS, RequestError
 from tokenbus_common.text.grammars.patterns import may_match_control_char
 from tokenbus_common.text.grammars.tokenizer import HiddenTokens
 from tokenbus_common.text.grammars.tool_schema import ToolSchema
 
 # A grammar travels to a worker with its sequence, and stays in that worker's cache. The largest `choice` fits.
 MAX_GRAMMAR_CHARS = 2 << 20
-MAX_ERROR_CHARS = 500
 # JSON has no free whitespace, because a model at a high temperature may write it for ever.
 FIXED_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Some models were trained on calls in compact JSON.
@@ -58,7 +57,7 @@ def client_grammar(text: str) -> str:
     except MemoryError:
         raise
     except Exception as error:  # The converter raises plain Exceptions.
-        cause = str(error)[:MAX_ERROR_CHARS]
+        cause = str(error)[:MAX_CAUSE_CHARS]
         raise RequestError(f"the grammar has no Lark rule `start`, and is not valid GBNF: {cause}") from None
     # Its rules may repeat each other. The option comes last, where it overrides any that the client has set.
     return f"{lark}\n{_NO_FORCING}"

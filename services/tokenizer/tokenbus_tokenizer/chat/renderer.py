@@ -6,7 +6,7 @@ from typing import Any
 import jinja2
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
-from tokenbus_common.errors import RequestError
+from tokenbus_common.errors import MAX_CAUSE_CHARS, RequestError
 
 Json = dict[str, Any]
 
@@ -26,5 +26,5 @@ class Renderer:
                 messages, tools or None, chat_template=self._template, tokenize=False, **kwargs
             )
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
-            raise RequestError(f"the chat template refuses these messages: {str(error)[:500]}") from None
+            raise RequestError(f"the chat template refuses these messages: {str(error)[:MAX_CAUSE_CHARS]}") from None
         return str(prompt)

@@ -2,7 +2,7 @@
 
 from llguidance import LLMatcher
 
-MAX_ERROR_CHARS = 500
+from tokenbus_common.errors import MAX_CAUSE_CHARS
 
 
 class GrammarState:
@@ -53,5 +53,5 @@ class GrammarState:
         bitmask = matcher.compute_bitmask()
         if matcher.is_error() and self.failed_position is None:
             self.failed_position = position
-            self.error_message = f"the grammar cannot go on: {matcher.get_error()[:MAX_ERROR_CHARS]}"
+            self.error_message = f"the grammar cannot go on: {matcher.get_error()[:MAX_CAUSE_CHARS]}"
         return bitmask
