@@ -20,6 +20,10 @@ INLINE void dot_accumulate(VecI32& sums, VecI16 a, VecI16 b) {
     asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
 }
 
+INLINE void dot_accumulate(VecI32& sums, InEveryLane a, VecI16 b) {
+    asm("vpdpwssd %1%{1to16%}, %2, %0" : "+v"(sums) : "m"(a.bytes()), "v"(b));
+}
+
 constexpr long index_in_dot_vector(long lane, long k) {
     return 2 * lane + k;
 }
@@ -27,6 +31,11 @@ constexpr long index_in_dot_vector(long lane, long k) {
 template <bool FITS_16_BITS>
 INLINE void byte_dot_accumulate(VecI32& sums, VecI32 inputs, VecU8 values) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(values), "v"(inputs));
+}
+
+template <bool FITS_16_BITS>
+INLINE void byte_dot_accumulate(VecI32& sums, InEveryLane inputs, VecU8 values) {
+    asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(values), "m"(inputs.bytes()));
 }
 
 template <bool FITS_16_BITS>

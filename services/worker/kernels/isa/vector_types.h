@@ -40,3 +40,12 @@ INLINE Vector load(const void* from) {
     std::memcpy(&value, from, sizeof value);
     return value;
 }
+
+// Four bytes of memory, as a vector that has them in every lane. Some instructions read such an operand directly.
+struct InEveryLane {
+    const void* address;
+
+    INLINE operator VecI32() const { return load<int32_t>(address) - VecI32{}; }
+    INLINE operator VecI16() const { return (VecI16)(load<int32_t>(address) - VecI32{}); }
+    INLINE const auto& bytes() const { return *static_cast<const char (*)[4]>(address); }
+};

@@ -6,6 +6,7 @@
 
 #include "linear/int12.h"
 #include "linear/totals.h"
+#include "simd/prefetch.h"
 
 constexpr int MAX_INT14_CODE = 8191;
 static_assert(Int12Weight::GROUP_SIZE * Int12Weight::MAX_CODE * MAX_INT14_CODE <= INT32_MAX);
@@ -21,10 +22,7 @@ struct Int14Inputs {
         return {codes + index * Int12Weight::GROUP_SIZE, scales + index, num_rows};
     }
 
-    // Two neighbouring inputs, in every lane.
-    INLINE VecI16 broadcast_pair(long row, long k) const {
-        return (VecI16)(load<int32_t>(codes + row * Int12Weight::GROUP_SIZE + k) - VecI32{});
-    }
+    InEveryLane pair(long row, long k) const { return {codes + row * Int12Weight::GROUP_SIZE + k}; }
 };
 
 inline Int14Inputs prepare_inputs(ThreadPool& pool, Rows x, const std::vector<RowBlock>& blocks,
@@ -84,13 +82,13 @@ struct Int12Tile {
     }
 };
 
-// Multiplies the packed codes, and with KEEPS_CODES also writes them to `unpacked` for the other tiles.
+// Multiplies the packed codes, and also writes them to `unpacked` for the other tiles.
 // `prefetch` covers the first panel, and advances with each quad.
-template <int NUM_ROWS, int NUM_PANELS, bool KEEPS_CODES>
+template <int NUM_ROWS>
 NOINLINE void multiply_packed_tile(Int14Inputs x, const Int12Group& group, Prefetch prefetch, UnpackedGroup* unpacked,
                                    float* totals) {
-    constexpr long LINES_PER_QUAD = ceil_div(sizeof(Quad), CACHE_LINE_BYTES);
-    constexpr long NUM_PREFETCHES = KEEPS_CODES ? ceil_div(LINES_PER_QUAD, 2) : LINES_PER_QUAD;
+    constexpr int NUM_PANELS = FULL_TILE_PANELS;
+    constexpr long NUM_PREFETCHES = ceil_div(sizeof(Quad), 2 * CACHE_LINE_BYTES);  // two or more tiles share the work
     const Int12Group weights = group;
     Int12Tile<NUM_ROWS, NUM_PANELS> tile;
     for (long quad = 0; quad < weights.size / Quad::NUM_COLUMNS; quad++) {
@@ -99,17 +97,17 @@ NOINLINE void multiply_packed_tile(Int14Inputs x, const Int12Group& group, Prefe
             const char* upcoming = prefetch.bytes() + quad * prefetch.stride + panel * weights.panel_bytes;
 #pragma GCC unroll 4
             for (int line = 0; line < NUM_PREFETCHES; line++) {
-                __builtin_prefetch(upcoming + line * CACHE_LINE_BYTES);
+                prefetch_to_l2(upcoming + line * CACHE_LINE_BYTES);
             }
             VecI16 codes[4];
             weights.quads(panel)[quad].unpack(codes);
 #pragma GCC unroll 4
             for (int i = 0; i < 4; i++) {
-                if constexpr (KEEPS_CODES) unpacked[panel].vecs[4 * quad + i] = codes[i];
+                unpacked[panel].vecs[4 * quad + i] = codes[i];
                 long k = quad * Quad::NUM_COLUMNS + i / VECS_PER_PANEL * 2;
 #pragma GCC unroll 8
                 for (int row = 0; row < NUM_ROWS; row++) {
-                    dot_accumulate(tile.sums[row][panel][i % VECS_PER_PANEL], x.broadcast_pair(row, k), codes[i]);
+                    dot_accumulate(tile.sums[row][panel][i % VECS_PER_PANEL], VecI16(x.pair(row, k)), codes[i]);
                 }
             }
         }
@@ -128,7 +126,7 @@ NOINLINE void multiply_unpacked_tile(Int14Inputs x, const Int12Group& group, Pre
     for (long first_k = 0; first_k < weights.size; first_k += 4) {
 #pragma GCC unroll 4
         for (int panel = 0; panel < NUM_PANELS; panel++) {
-            __builtin_prefetch(upcoming + panel * weights.panel_bytes);
+            prefetch_to_l2(upcoming + panel * weights.panel_bytes);
         }
         upcoming += 2 * prefetch.stride;
         __builtin_prefetch(x.starting_at(NUM_ROWS).codes + first_k * MAX_TILE_ROWS);  // the next tile's inputs
@@ -142,7 +140,7 @@ NOINLINE void multiply_unpacked_tile(Int14Inputs x, const Int12Group& group, Pre
             }
 #pragma GCC unroll 8
             for (int row = 0; row < NUM_ROWS; row++) {
-                VecI16 inputs = x.broadcast_pair(row, k);
+                VecI16 inputs = x.pair(row, k);
 #pragma GCC unroll 16
                 for (int v = 0; v < NUM_PANELS * VECS_PER_PANEL; v++) {
                     dot_accumulate(tile.sums[row][v / VECS_PER_PANEL][v % VECS_PER_PANEL], inputs, codes[v]);
@@ -153,27 +151,31 @@ NOINLINE void multiply_unpacked_tile(Int14Inputs x, const Int12Group& group, Pre
     tile.add_to(totals, x, weights);
 }
 
-// What is read after `group` of the panel from `n` on, where `num_panels` panels are read side by side.
-inline const char* next_group_data(const Int12Weight& matrix, long n, long num_panels, long group) {
-    if (group + 1 < matrix.num_groups()) return matrix.group_data(n, group + 1);
-    return matrix.group_data(n + num_panels * PANEL_WIDTH, 0);
-}
-
-// Few rows, as in decode, are bound by memory. The codes are unpacked in registers, and the next group is prefetched.
-template <int NUM_ROWS, int NUM_PANELS>
-void multiply_few_rows(Int14Inputs x, const Int12Weight& matrix, long n, float* totals) {
-    for (long group = 0; group < matrix.num_groups(); group++) {
-        Int12Group weights{matrix.group_data(n, group), matrix.panel_bytes(), matrix.group_size(group)};
-        const char* upcoming = next_group_data(matrix, n, NUM_PANELS, group);
-        // A short group also prefetches what its missing quads would have.
-        long num_first_bytes = Int12Weight::GROUP_BYTES - weights.size * Int12Weight::COLUMN_BYTES;
-        for (long byte = 0; byte < num_first_bytes; byte += CACHE_LINE_BYTES) {
-            for (int panel = 0; panel < NUM_PANELS; panel++) {
-                __builtin_prefetch(upcoming + panel * weights.panel_bytes + byte);
+// Few rows, as in decode, are bound by memory, which is fastest as one sequential stream. So this reads one panel after
+// the other, and unpacks the codes in registers.
+template <int NUM_ROWS>
+NOINLINE void multiply_few_rows(Int14Inputs x, const Int12Weight& matrix, long n, float* totals) {
+    constexpr auto prefetch = NUM_ROWS == 1 ? prefetch_stream : prefetch_stream_through_l2;
+    const char* packed = matrix.group_data(n, 0);
+    for (long group = 0; group < matrix.num_groups(); group++, packed += Int12Weight::GROUP_BYTES) {
+        Int12Group weights{packed, matrix.panel_bytes(), matrix.group_size(group)};
+        Int14Inputs inputs = x.starting_at(0, group);
+        prefetch(packed, Int12Weight::SCALE_BYTES);
+        Int12Tile<NUM_ROWS, 1> tile;
+        for (long quad = 0; quad < weights.size / Quad::NUM_COLUMNS; quad++) {
+            prefetch(weights.quads(0) + quad, sizeof(Quad));
+            VecI16 codes[4];
+            weights.quads(0)[quad].unpack(codes);
+#pragma GCC unroll 4
+            for (int i = 0; i < 4; i++) {
+                long k = quad * Quad::NUM_COLUMNS + i / VECS_PER_PANEL * 2;
+#pragma GCC unroll 8
+                for (int row = 0; row < NUM_ROWS; row++) {
+                    dot_accumulate(tile.sums[row][0][i % VECS_PER_PANEL], inputs.pair(row, k), codes[i]);
+                }
             }
         }
-        multiply_packed_tile<NUM_ROWS, NUM_PANELS, /*KEEPS_CODES=*/false>(
-            x.starting_at(0, group), weights, {upcoming + num_first_bytes, sizeof(Quad)}, nullptr, totals);
+        tile.add_to(totals, inputs, weights);
     }
 }
 
@@ -189,10 +191,11 @@ inline void multiply_many_rows(Int14Inputs x, long num_rows, const Int12Weight& 
         long bytes_per_pair = ceil_div(Int12Weight::GROUP_BYTES, num_tiles * num_pairs);
         for (long n = first_n; n < first_n + BLOCK_N; n += FULL_TILE_PANELS * PANEL_WIDTH) {
             Int12Group weights{matrix.group_data(n, group), matrix.panel_bytes(), matrix.group_size(group)};
-            const char* upcoming = next_group_data(matrix, n, PANELS_PER_BLOCK_N, group);
+            bool is_last_group = group + 1 == matrix.num_groups();
+            const char* upcoming = is_last_group ? matrix.group_data(n + BLOCK_N, 0) : matrix.group_data(n, group + 1);
             float* tile_totals = totals + (n - first_n);
-            multiply_packed_tile<FIRST_TILE_ROWS, FULL_TILE_PANELS, /*KEEPS_CODES=*/true>(
-                x.starting_at(0, group), weights, {upcoming, bytes_per_pair * PAIRS_PER_QUAD}, unpacked, tile_totals);
+            multiply_packed_tile<FIRST_TILE_ROWS>(x.starting_at(0, group), weights,
+                                                  {upcoming, bytes_per_pair * PAIRS_PER_QUAD}, unpacked, tile_totals);
             for_each_tile(num_rows - FIRST_TILE_ROWS, [&](long later_row, auto tile_rows) {
                 long row = FIRST_TILE_ROWS + later_row;
                 upcoming += bytes_per_pair * num_pairs;
@@ -206,22 +209,19 @@ inline void multiply_many_rows(Int14Inputs x, long num_rows, const Int12Weight& 
 inline void multiply_panel(Int14Inputs x, long num_rows, const Int12Weight& matrix, Rows out, long n) {
     Totals totals(num_rows, PANEL_WIDTH);
     for_each_tile<MAX_PACKED_TILE_ROWS>(num_rows, [&](long row, auto tile_rows) {
-        multiply_few_rows<tile_rows, 1>(x.starting_at(row), matrix, n, totals[row]);
+        multiply_few_rows<tile_rows>(x.starting_at(row), matrix, n, totals[row]);
     });
     totals.write(out, matrix.bias, n);
 }
 
 inline void multiply_block(Int14Inputs x, long num_rows, const Int12Weight& matrix, Rows out, long first_n) {
-    Totals totals(num_rows, BLOCK_N);
-    if (num_rows > MAX_PACKED_TILE_ROWS) {
-        multiply_many_rows(x, num_rows, matrix, first_n, totals[0]);
-    } else {
-        dispatch_tile_rows<MAX_PACKED_TILE_ROWS>(num_rows, [&](auto tile_rows) {
-            constexpr int NUM_PANELS = num_tile_panels(tile_rows, MAX_PACKED_TILE_ROWS);
-            for (long n = 0; n < BLOCK_N; n += NUM_PANELS * PANEL_WIDTH) {
-                multiply_few_rows<tile_rows, NUM_PANELS>(x, matrix, first_n + n, totals[0] + n);
-            }
-        });
+    if (num_rows <= MAX_PACKED_TILE_ROWS) {
+        for (long n = first_n; n < first_n + BLOCK_N; n += PANEL_WIDTH) {
+            multiply_panel(x, num_rows, matrix, out, n);
+        }
+        return;
     }
+    Totals totals(num_rows, BLOCK_N);
+    multiply_many_rows(x, num_rows, matrix, first_n, totals[0]);
     totals.write(out, matrix.bias, first_n);
 }

@@ -42,7 +42,7 @@ inline long count_row_blocks(const ThreadPool& pool, long num_rows, long out_fea
 // there are, the slower they are.
 inline bool splits_into_panels(const ThreadPool& pool, const std::vector<RowBlock>& blocks, long out_features) {
     long max_rows = std::ranges::max(blocks, {}, &RowBlock::num_rows).num_rows;
-    float relative_speed = max_rows <= 2 ? 0.98f : max_rows <= MAX_PACKED_TILE_ROWS ? 0.85f : 0.7f;
+    float relative_speed = max_rows <= MAX_FEW_ROWS ? 0.98f : max_rows <= MAX_PACKED_TILE_ROWS ? 0.85f : 0.7f;
     long num_blocks = blocks.size() * out_features / BLOCK_N;
     return relative_speed * occupancy(pool, num_blocks * PANELS_PER_BLOCK_N) > occupancy(pool, num_blocks);
 }

@@ -5,7 +5,7 @@
 
 struct RoundedGroup {
     float scale;
-    float sum;  // of the rounded values, which are the codes times the scale
+    int32_t code_sum;
 };
 
 // Rounds `size` values, a multiple of NUM_LANES, to codes of magnitude up to `max_code`.
@@ -17,7 +17,7 @@ INLINE RoundedGroup round_group(const float* values, long size, int max_code, Co
     float scale = std::max(abs_max_or_nan(values, size) * (1.0f / max_code), MIN_SCALE);
     if (!std::isfinite(scale)) {
         std::fill_n(codes, size, 0);
-        return {.scale = scale, .sum = 0};
+        return {.scale = scale, .code_sum = 0};
     }
     float inverse_scale = 1 / scale;
     VecF32 sums{};  // exact, since they are integers below 2^24
@@ -27,5 +27,5 @@ INLINE RoundedGroup round_group(const float* values, long size, int max_code, Co
         std::memcpy(codes + i, &narrowed, sizeof narrowed);
         sums += to_float(rounded);
     }
-    return {.scale = scale, .sum = reduce_sum(sums) * scale};
+    return {.scale = scale, .code_sum = int32_t(reduce_sum(sums))};
 }

@@ -17,13 +17,19 @@ constexpr long VECS_PER_PACKET = PACKET_COLUMNS / COLUMNS_PER_VEC;
 template <bool FITS_16_BITS>
 struct ByteDot {
     using Input = int8_t;
+    using InputVec = VecI32;
     static constexpr int NUM_PARTS = 1;
 
     static constexpr long byte_index(long lane, long k) { return COLUMNS_PER_VEC * lane + k; }
     static INLINE VecU8 part(VecU8 values, int) { return values; }
-    static INLINE VecI32 total(VecI32 sums) { return byte_dot_total<FITS_16_BITS>(sums); }
+    static INLINE VecI32 start(int32_t initial) { return (FITS_16_BITS ? 0 : initial) - VecI32{}; }
 
-    static INLINE void accumulate(VecI32& sums, VecI32 inputs, VecU8 part) {
+    // Sums of 16 bits have no room for `initial`, so they get it at the end.
+    static INLINE VecI32 total(VecI32 sums, int32_t initial) {
+        return byte_dot_total<FITS_16_BITS>(sums) + (FITS_16_BITS ? initial : 0);
+    }
+
+    static INLINE void accumulate(VecI32& sums, auto inputs, VecU8 part) {
         byte_dot_accumulate<FITS_16_BITS>(sums, inputs, part);
     }
 };
@@ -32,17 +38,19 @@ struct ByteDot {
 // The low bytes of a vector's words are one part, with two columns, and the high bytes are the other.
 struct WordDot {
     using Input = int16_t;
+    using InputVec = VecI16;
     static constexpr int NUM_PARTS = 2;
 
     static constexpr long byte_index(long lane, long k) { return 2 * index_in_dot_vector(lane, k % 2) + k / 2; }
-    static INLINE VecI32 total(VecI32 sums) { return sums; }
+    static INLINE VecI32 start(int32_t initial) { return initial - VecI32{}; }
+    static INLINE VecI32 total(VecI32 sums, int32_t) { return sums; }
 
     static INLINE VecU8 part(VecU8 values, int part) {
         return (VecU8)(part == 0 ? (VecU16)values & 0xff : (VecU16)values >> 8);
     }
 
-    static INLINE void accumulate(VecI32& sums, VecI32 inputs, VecU8 part) {
-        dot_accumulate(sums, (VecI16)inputs, (VecI16)part);
+    static INLINE void accumulate(VecI32& sums, auto inputs, VecU8 part) {
+        dot_accumulate(sums, inputs, (VecI16)part);
     }
 };
 

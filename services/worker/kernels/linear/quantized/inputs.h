@@ -12,16 +12,21 @@ inline long step_columns(const QuantizedWeight& matrix) {
     return std::min(matrix.format.group_size, PACKET_COLUMNS);
 }
 
+// One row's part of one step.
+struct InputStep {
+    float scale;
+    float sum;             // of the rounded inputs, which meets the weights' offset
+    int32_t zero_product;  // of the inputs' codes and minus the weights' zero, with which the dot product starts
+};
+
 // One row's part of one chunk.
 template <class Input>
 struct InputChunk {
     Input codes[CHUNK_COLUMNS];
-    RoundedGroup steps[CHUNK_COLUMNS / MIN_GROUP_SIZE];
+    InputStep steps[CHUNK_COLUMNS / MIN_GROUP_SIZE];
 
-    // The inputs that meet one part of a vector of values, in every lane.
-    INLINE VecI32 broadcast(long vec, int part) const {
-        return load<int32_t>(codes + vec * COLUMNS_PER_VEC + part * 2) - VecI32{};
-    }
+    // The inputs that meet one part of a vector of values.
+    InEveryLane broadcast(long vec, int part) const { return {codes + vec * COLUMNS_PER_VEC + part * 2}; }
 };
 
 // For precise inputs, each row of x becomes two terms: its rounded values, and what the rounding has left over.
@@ -53,7 +58,12 @@ void round_row(const float* x, const QuantizedWeight& matrix, const Columns& col
         for (long term = 0; term < to.terms_per_row; term++) {
             InputChunk<Input>& rounded = to.terms_of<Input>(chunk)[term];
             for (long k = 0; k < size; k += STEP_COLUMNS) {
-                rounded.steps[k / STEP_COLUMNS] = round_group(values + k, STEP_COLUMNS, MAX_CODE, rounded.codes + k);
+                auto [scale, code_sum] = round_group(values + k, STEP_COLUMNS, MAX_CODE, rounded.codes + k);
+                rounded.steps[k / STEP_COLUMNS] = {
+                    .scale = scale,
+                    .sum = code_sum * scale,
+                    .zero_product = -code_sum * matrix.format.common_zero(),
+                };
             }
             for (long k = 0; term + 1 < to.terms_per_row && k < size; k++) {
                 buffer[k] = values[k] - rounded.codes[k] * rounded.steps[k / STEP_COLUMNS].scale;

@@ -9,12 +9,14 @@
 #include "linear/quantized/inputs.h"
 #include "linear/quantized/packing.h"
 #include "linear/totals.h"
+#include "simd/prefetch.h"
 
 constexpr int MAX_FEW_ROWS = 4;  // So few rows, as in decode, are bound by memory.
 constexpr int STRIPS_PER_TILE = FULL_TILE_PANELS * VECS_PER_PANEL;
 
-INLINE VecF32 add_step(VecF32 total, VecI32 sums, const GroupParams& weights, RoundedGroup inputs) {
-    total = fma(weights.offset, broadcast(inputs.sum), total);
+INLINE VecF32 add_step(VecF32 total, VecI32 sums, const GroupParams& weights, bool has_offsets,
+                       const InputStep& inputs) {
+    if (has_offsets) total = fma(weights.offset, broadcast(inputs.sum), total);
     return fma(to_float(sums), weights.scale * inputs.scale, total);
 }
 
@@ -27,16 +29,14 @@ inline int steps_per_group_log2(const QuantizedWeight& matrix) {
 template <int NUM_ROWS, class Codes, long STEP_COLUMNS>
 NOINLINE void multiply_strip(QuantizedInputs x, const QuantizedWeight& matrix, long n, VecU8 codebook, float* totals) {
     using Dot = typename Codes::template Dot<STEP_COLUMNS>;
-    constexpr long PREFETCH_BYTES = 2048;
     constexpr long VECS_PER_STEP = STEP_COLUMNS / COLUMNS_PER_VEC;
     constexpr long STEPS_PER_PACKET = PACKET_COLUMNS / STEP_COLUMNS;
     int group_shift = steps_per_group_log2(matrix);
+    bool has_offsets = matrix.format.has_offsets();
     for (long chunk = 0; chunk < matrix.num_chunks; chunk++) {
         const ChunkLayout& layout = matrix.layout(chunk);
         const char* packed = matrix.chunk_data(n, chunk);
-        for (long byte = 0; byte < layout.packets; byte += CACHE_LINE_BYTES) {
-            __builtin_prefetch(packed + PREFETCH_BYTES + byte);
-        }
+        prefetch_stream_through_l2(packed, layout.packets);
         ChunkParams params;
         decode_params(matrix.format, layout, packed, params);
         const auto* inputs = x.terms_of<typename Dot::Input>(chunk);
@@ -48,14 +48,15 @@ NOINLINE void multiply_strip(QuantizedInputs x, const QuantizedWeight& matrix, l
         auto packet = reinterpret_cast<const VecU16*>(packed + layout.packets);
         long num_steps = layout.num_columns / STEP_COLUMNS;
         for (long first_step = 0; first_step < num_steps; first_step += STEPS_PER_PACKET, packet += Codes::BITS) {
-#pragma GCC unroll 8
-            for (size_t byte = 0; byte < Codes::BITS * sizeof(VecU16); byte += CACHE_LINE_BYTES) {
-                __builtin_prefetch(reinterpret_cast<const char*>(packet) + PREFETCH_BYTES + byte);
-            }
+            prefetch_stream_through_l2(packet, Codes::BITS * sizeof(VecU16));
 #pragma GCC unroll 2
             for (int step_in_packet = 0; step_in_packet < STEPS_PER_PACKET; step_in_packet++) {
                 long step = first_step + step_in_packet;
-                VecI32 sums[NUM_ROWS] = {};
+                VecI32 sums[NUM_ROWS];
+#pragma GCC unroll 4
+                for (int row = 0; row < NUM_ROWS; row++) {
+                    sums[row] = Dot::start(inputs[row].steps[step].zero_product);
+                }
 #pragma GCC unroll 8
                 for (int vec = 0; vec < VECS_PER_STEP; vec++) {
                     VecU8 values = Codes::values(packet, step_in_packet * VECS_PER_STEP + vec, codebook);
@@ -63,7 +64,7 @@ NOINLINE void multiply_strip(QuantizedInputs x, const QuantizedWeight& matrix, l
                     for (int part = 0; part < Dot::NUM_PARTS; part++) {
 #pragma GCC unroll 4
                         for (int row = 0; row < NUM_ROWS; row++) {
-                            VecI32 row_inputs = inputs[row].broadcast(step * VECS_PER_STEP + vec, part);
+                            InEveryLane row_inputs = inputs[row].broadcast(step * VECS_PER_STEP + vec, part);
                             Dot::accumulate(sums[row], row_inputs, Dot::part(values, part));
                         }
                     }
@@ -71,7 +72,9 @@ NOINLINE void multiply_strip(QuantizedInputs x, const QuantizedWeight& matrix, l
                 const GroupParams& group = params[step >> group_shift];
 #pragma GCC unroll 4
                 for (int row = 0; row < NUM_ROWS; row++) {
-                    row_totals[row] = add_step(row_totals[row], Dot::total(sums[row]), group, inputs[row].steps[step]);
+                    const InputStep& row_step = inputs[row].steps[step];
+                    VecI32 row_sums = Dot::total(sums[row], row_step.zero_product);
+                    row_totals[row] = add_step(row_totals[row], row_sums, group, has_offsets, row_step);
                 }
             }
         }
@@ -91,22 +94,30 @@ struct UnpackedStrips {
     long strip_bytes;  // of the packed matrix
 };
 
-// `prefetch` covers the first strip, and advances with each vector of values.
-template <int NUM_ROWS, class Dot>
+// `prefetch` covers the first strip, and advances with each step.
+template <int NUM_ROWS, class Dot, bool HAS_OFFSETS>
 NOINLINE void multiply_unpacked_strips(const InputChunk<typename Dot::Input>* inputs, const UnpackedStrips& weights,
                                        Prefetch prefetch, float* totals) {
-    const char* upcoming = prefetch.bytes();
-    long strip_bytes = weights.strip_bytes;
     long vec = 0;
     for (long step = 0; step < weights.num_steps; step++) {
-        VecI32 sums[NUM_ROWS][STRIPS_PER_TILE] = {};
-        long end_vec = vec + weights.vecs_per_step;
-        do {
+        for (long byte = 0; byte < prefetch.stride; byte += CACHE_LINE_BYTES) {
 #pragma GCC unroll 4
             for (int strip = 0; strip < STRIPS_PER_TILE; strip++) {
-                __builtin_prefetch(upcoming + strip * strip_bytes);
+                prefetch_to_l2(prefetch.bytes() + step * prefetch.stride + byte + strip * weights.strip_bytes);
             }
-            upcoming += prefetch.stride;
+        }
+        auto zero_product = [&](int row) { return HAS_OFFSETS ? 0 : inputs[row].steps[step].zero_product; };
+        VecI32 sums[NUM_ROWS][STRIPS_PER_TILE];
+#pragma GCC unroll 8
+        for (int row = 0; row < NUM_ROWS; row++) {
+#pragma GCC unroll 4
+            for (int strip = 0; strip < STRIPS_PER_TILE; strip++) {
+                sums[row][strip] = Dot::start(zero_product(row));
+            }
+        }
+
+        long end_vec = vec + weights.vecs_per_step;
+        do {
 #pragma GCC unroll 2
             for (int part = 0; part < Dot::NUM_PARTS; part++) {
                 VecU8 values[STRIPS_PER_TILE];
@@ -116,7 +127,7 @@ NOINLINE void multiply_unpacked_strips(const InputChunk<typename Dot::Input>* in
                 }
 #pragma GCC unroll 8
                 for (int row = 0; row < NUM_ROWS; row++) {
-                    VecI32 row_inputs = inputs[row].broadcast(vec, part);
+                    typename Dot::InputVec row_inputs = inputs[row].broadcast(vec, part);
 #pragma GCC unroll 4
                     for (int strip = 0; strip < STRIPS_PER_TILE; strip++) {
                         Dot::accumulate(sums[row][strip], row_inputs, values[strip]);
@@ -125,15 +136,16 @@ NOINLINE void multiply_unpacked_strips(const InputChunk<typename Dot::Input>* in
             }
         } while (++vec < end_vec);
 
-        long group = step >> weights.group_shift;
-#pragma GCC unroll 8
-        for (int row = 0; row < NUM_ROWS; row++) {
-            RoundedGroup row_step = inputs[row].steps[step];
 #pragma GCC unroll 4
-            for (int strip = 0; strip < STRIPS_PER_TILE; strip++) {
+        for (int strip = 0; strip < STRIPS_PER_TILE; strip++) {
+            const GroupParams params = weights.strips[strip].params[step >> weights.group_shift];
+#pragma GCC unroll 8
+            for (int row = 0; row < NUM_ROWS; row++) {
                 float* total = totals + row * BLOCK_N + strip * NUM_LANES;
-                const GroupParams& params = weights.strips[strip].params[group];
-                store(total, add_step(load(total), Dot::total(sums[row][strip]), params, row_step));
+                VecI32 row_sums = Dot::total(sums[row][strip], zero_product(row));
+                store(total, add_step(load(total), row_sums, params, HAS_OFFSETS, inputs[row].steps[step]));
+                // Without this barrier, the compiler moves the totals to registers, and spills the sums.
+                asm volatile("" ::: "memory");
             }
         }
     }
@@ -154,8 +166,8 @@ NOINLINE void multiply_many_rows(QuantizedInputs x, long num_rows, const Quantiz
     weights.strip_bytes = matrix.strip_bytes();
     for (long chunk = 0; chunk < matrix.num_chunks; chunk++) {
         long num_vecs = matrix.layout(chunk).num_columns / COLUMNS_PER_VEC;
-        long bytes_per_vec = ceil_div(matrix.full_chunk.end, num_tiles * num_vecs);
         weights.num_steps = num_vecs / weights.vecs_per_step;
+        long bytes_per_step = ceil_div(matrix.full_chunk.end, num_tiles * weights.num_steps);
         for (long n = first_n; n < first_n + BLOCK_N; n += STRIPS_PER_TILE * NUM_LANES) {
             for (int strip = 0; strip < STRIPS_PER_TILE; strip++) {
                 unpack(matrix, n + strip * NUM_LANES, chunk, codebook, weights.strips[strip]);
@@ -163,10 +175,11 @@ NOINLINE void multiply_many_rows(QuantizedInputs x, long num_rows, const Quantiz
             bool is_last_chunk = chunk + 1 == matrix.num_chunks;
             const char* upcoming = is_last_chunk ? matrix.chunk_data(n + BLOCK_N, 0) : matrix.chunk_data(n, chunk + 1);
             for_each_tile(num_rows, [&](long row, auto tile_rows) {
-                multiply_unpacked_strips<tile_rows, Dot>(x.terms_of<typename Dot::Input>(chunk) + row, weights,
-                                                         {upcoming, bytes_per_vec},
-                                                         totals + row * BLOCK_N + (n - first_n));
-                upcoming += bytes_per_vec * num_vecs;
+                auto multiply = matrix.format.has_offsets() ? multiply_unpacked_strips<tile_rows, Dot, true>
+                                                            : multiply_unpacked_strips<tile_rows, Dot, false>;
+                multiply(x.terms_of<typename Dot::Input>(chunk) + row, weights, {upcoming, bytes_per_step},
+                         totals + row * BLOCK_N + (n - first_n));
+                upcoming += bytes_per_step * weights.num_steps;
             });
         }
     }

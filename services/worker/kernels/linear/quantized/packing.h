@@ -96,7 +96,8 @@ inline void read_weight_row(const QuantizedWeight& matrix, long n, float* out) {
             long input = matrix.columns.input_index(chunk * CHUNK_COLUMNS + k);
             const GroupParams& params = unpacked.params[k / matrix.format.group_size];
             float value = unpacked.values[k / COLUMNS_PER_VEC][byte_index(lane, k % COLUMNS_PER_VEC)];
-            if (input >= 0) out[input] = params.scale[lane] * value + params.offset[lane];
+            float offset = matrix.format.has_offsets() ? params.offset[lane] : 0;
+            if (input >= 0) out[input] = params.scale[lane] * (value - matrix.format.common_zero()) + offset;
         }
     }
 }

@@ -1,7 +1,7 @@
 // The packed layout of weight matrices whose codes are integers or indices into a codebook.
 //
 // However a format stores a group's parameters, they decode to a scale and an offset, and a weight is
-// scale * value + offset. So one kernel serves them all.
+// scale * (value - common_zero) + offset. So one kernel serves them all. A format has either that zero or offsets.
 #pragma once
 
 #include "linear/columns.h"
@@ -21,14 +21,17 @@ struct QuantizedFormat {
     OffsetType offset_type;
     long group_size;
     const uint8_t* codebook;  // 16 values, or null
-    float value_zero;         // the zero of every group, with OffsetType::NONE
+    int32_t value_zero;       // the zero of every group, with OffsetType::NONE
     float value_unit;         // a factor of every scale
     bool has_precise_inputs;  // whether inputs get 16 bits where they would get 8
+
+    bool has_offsets() const { return offset_type != OffsetType::NONE; }
+    int32_t common_zero() const { return has_offsets() ? 0 : value_zero; }
 
     long scale_bytes() const { return scale_type == ScaleType::FP32 ? 4 : scale_type == ScaleType::FP16 ? 2 : 1; }
 
     long offset_bytes() const {
-        if (offset_type == OffsetType::NONE) return 0;
+        if (!has_offsets()) return 0;
         return offset_type == OffsetType::ZERO ? sizeof(Float16) : scale_bytes();
     }
 
@@ -94,7 +97,7 @@ struct QuantizedWeight {
 
 struct GroupParams {
     VecF32 scale;
-    VecF32 offset;
+    VecF32 offset;  // not set for a format without offsets
 };
 
 using ChunkParams = GroupParams[CHUNK_COLUMNS / MIN_GROUP_SIZE];
@@ -107,18 +110,14 @@ INLINE void decode_groups(const QuantizedFormat& format, const ChunkLayout& layo
     OffsetType offset_type = format.offset_type;
     VecF32 scale_factor = super_scale * format.value_unit;
     VecF32 min_factor = -super_min;
-    float minus_zero = -format.value_zero;
     for (long group = 0, num_groups = layout.num_groups; group < num_groups; group++) {
         VecF32 scale = load_scale(scales, group) * scale_factor;
-        VecF32 offset;
+        params[group].scale = scale;
         if (offset_type == OffsetType::MIN) {
-            offset = load_scale(offsets, group) * min_factor;
+            params[group].offset = load_scale(offsets, group) * min_factor;
         } else if (offset_type == OffsetType::ZERO) {
-            offset = -scale * fp16_to_fp32(load<HalfVecU16>(offsets + group * sizeof(HalfVecU16)));
-        } else {
-            offset = scale * minus_zero;
+            params[group].offset = -scale * fp16_to_fp32(load<HalfVecU16>(offsets + group * sizeof(HalfVecU16)));
         }
-        params[group] = {scale, offset};
     }
 }
 
