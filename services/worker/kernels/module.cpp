@@ -47,6 +47,7 @@ void bind_enums(nb::module_& module) {
         .value("MIN", OffsetType::MIN);
     nb::enum_<KVCacheType>(module, "KVCacheType")
         .value("FP16", KVCacheType::FP16)
+        .value("INT16", KVCacheType::INT16)
         .value("INT8", KVCacheType::INT8)
         .value("FP8", KVCacheType::FP8);
     nb::enum_<Activation>(module, "Activation")

@@ -292,6 +292,7 @@ int main() {
     run_quantized("linear-wide-codebook", CodeType::WIDE_CODEBOOK, 4);
     run_fp8();
     run_attention<Float16>("attention-fp16", {.scale = 0.1, .sliding_window = 1000});
+    run_attention<int16_t>("attention-int16", {.scale = 0.1, .sliding_window = 1000});
     run_attention<int8_t>("attention-int8", {.scale = 0.1, .sliding_window = 70, .softcap = 2});
     run_attention<Float8>("attention-fp8", {.scale = 0.1, .sliding_window = 9});
     run_norm(/*bias=*/nullptr);

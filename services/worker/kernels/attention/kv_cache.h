@@ -7,11 +7,11 @@
 
 static_assert(BLOCK_SIZE == PANEL_WIDTH, "a block of keys is one panel");
 
-// An 8-bit cache has a scale for each token's key and value in each head.
+// All caches but fp16 have a scale for each token's key and value in each head.
 template <class Element>
-constexpr bool HAS_KV_SCALES = sizeof(Element) == 1;
+constexpr bool HAS_KV_SCALES = !std::is_same_v<Element, Float16>;
 
-// Keys and values are both stored as panels, so that both of attention's products use the linear layers' tile.
+// Keys and values are both stored as panels, so that both of attention's products are ordinary tiles.
 // A page is one KV head's part of one block.
 template <class Element>
 struct KVCache {
@@ -28,6 +28,12 @@ struct KVCache {
     Element* page_values(long page) const { return values + page * padded_head_dim() * BLOCK_SIZE; }
     float* key_scales(long page) const { return scales + page * 2 * BLOCK_SIZE; }
     float* value_scales(long page) const { return key_scales(page) + BLOCK_SIZE; }
+
+    // Where the panel of a page's values from `column` on begins. Past the end of a head this repeats the last panel,
+    // which fills up a tile. Nothing reads the sums from a repeat.
+    long value_panel_offset(long column) const {
+        return std::min(column, padded_head_dim() - PANEL_WIDTH) * BLOCK_SIZE;
+    }
 };
 
 // Chooses the scale of one 8-bit key or value, and writes it to `stored_scale`. Returns the factor that brings `x` into

@@ -5,9 +5,9 @@
 // rows of the batch nor on which thread computed which split.
 #pragma once
 
-#include "attention/kv_cache.h"
+#include "attention/float_products.h"
+#include "attention/int16_products.h"
 #include "runtime/thread_pool.h"
-#include "simd/tile.h"
 
 struct AttentionParams {
     float scale;
@@ -47,12 +47,10 @@ public:
     }
 
 private:
-    static constexpr long SPLIT_SIZE = 256;  // positions
-    static constexpr long PAGES_PER_SPLIT = SPLIT_SIZE / BLOCK_SIZE;
+    using Products = std::conditional_t<std::is_same_v<Element, int16_t>, Int16Products, FloatProducts<Element>>;
+
     static constexpr long MAX_BLOCK_QUERIES = 48;
     static constexpr long MIN_TASKS_PER_THREAD = 4;
-    static constexpr long PREFETCH_DISTANCE = 4;  // pages
-    static constexpr long PANEL_ROW_BYTES = PANEL_WIDTH * sizeof(Element);
 
     // The queries that read one KV head, of neighbouring tokens of one sequence: [token][queries_per_kv].
     struct QueryBlock {
@@ -61,15 +59,6 @@ private:
         long kv_head;
         long first_split;
         long num_splits;
-    };
-
-    // The pages of one split that a tile of queries reads.
-    struct Pages {
-        const long* indices;
-        long count;
-
-        // Past the end this repeats the last page, which fills up a tile. Nothing reads the sums from a repeat.
-        long clamped(long i) const { return indices[std::min(i, count - 1)]; }
     };
 
     // A partial result is one query's attention over some splits, not yet divided by the sum of its weights:
@@ -111,8 +100,9 @@ private:
     void run_by_query_block(ThreadPool& pool, const std::vector<QueryBlock>& blocks, long partials_size) const {
         pool.parallel_for(blocks.size(), [&](long block) {
             Rows partials{thread_scratch<PartialsTag>(partials_size), partial_stride};
+            Products products = prepare_queries(blocks[block]);
             merge_splits(blocks[block], [&](long split) {
-                attend_split(blocks[block], split, partials);
+                attend_split(blocks[block], products, split, partials);
                 return partials;
             });
         });
@@ -129,31 +119,33 @@ private:
         pool.parallel_for(num_blocks * max_splits, [&](long task) {
             long block = task / max_splits;
             long split = task % max_splits;
-            if (split < blocks[block].num_splits) attend_split(blocks[block], split, partials_of(block, split));
+            if (split >= blocks[block].num_splits) return;
+            attend_split(blocks[block], prepare_queries(blocks[block]), split, partials_of(block, split));
         });
         pool.parallel_for(num_blocks, [&](long block) {
             merge_splits(blocks[block], [&](long split) { return partials_of(block, split); });
         });
     }
 
-    // Writes each query's partial result over one split, which is counted from the block's first.
-    void attend_split(const QueryBlock& block, long split, Rows partials) const {
-        Rows queries{thread_scratch<struct ScaledQueries>(block.num_queries * tiled_head_dim), tiled_head_dim};
+    Products prepare_queries(const QueryBlock& block) const {
+        Products products(cache, block.num_queries);
         for (long query = 0; query < block.num_queries; query++) {
-            const float* head = head_in(qkv, block, query);
-            for (long i = 0; i < cache.head_dim; i++) {
-                queries[query][i] = head[i] * params.scale;
-            }
+            products.set_query(query, head_in(qkv, block, query), params.scale);
         }
+        return products;
+    }
+
+    // Writes each query's partial result over one split, which is counted from the block's first.
+    void attend_split(const QueryBlock& block, const Products& products, long split, Rows partials) const {
         for_each_tile(block.num_queries, [&](long first_query, auto tile_rows) {
-            attend_tile<tile_rows>(block, block.first_split + split, first_query, queries.starting_at(first_query),
+            attend_tile<tile_rows>(block, products, block.first_split + split, first_query,
                                    partials.starting_at(first_query));
         });
     }
 
     // Here `split` is counted from position 0.
     template <int NUM_ROWS>
-    NOINLINE void attend_tile(const QueryBlock& block, long split, long first_query, Rows queries,
+    NOINLINE void attend_tile(const QueryBlock& block, const Products& products, long split, long first_query,
                               Rows partials) const {
         auto row_of = [&](long query) { return block.first_row + (first_query + query) / queries_per_kv; };
         auto index_in_split = [&](long position) { return std::clamp(position - split * SPLIT_SIZE, 0L, SPLIT_SIZE); };
@@ -163,50 +155,17 @@ private:
             long kv_block = batch.block_table(block.first_row)[split * SPLIT_SIZE / BLOCK_SIZE + i];
             page_indices[i] = cache.page_index(kv_block, block.kv_head);
         }
-        Pages pages{page_indices, num_pages};
+        Pages pages{.indices = page_indices, .count = num_pages, .are_cold = first_query == 0};
 
         alignas(CACHE_LINE_BYTES) float score_buffer[NUM_ROWS * SPLIT_SIZE];
         Rows scores{score_buffer, SPLIT_SIZE};
-        multiply_keys<NUM_ROWS>(queries, pages, scores);
-        apply_kv_scales<NUM_ROWS>(scores, pages, [&](long page) { return cache.key_scales(page); });
+        products.template multiply_keys<NUM_ROWS>(first_query, pages, scores);
         for (long query = 0; query < NUM_ROWS; query++) {
             long visible_start = index_in_split(first_visible_position(row_of(query)));
             long visible_end = index_in_split(batch.positions[row_of(query)] + 1);
             softmax(scores[query], visible_start, visible_end, num_pages * BLOCK_SIZE, partials[query]);
         }
-        apply_kv_scales<NUM_ROWS>(scores, pages, [&](long page) { return cache.value_scales(page); });
-        multiply_values<NUM_ROWS>(scores, pages, partials);
-    }
-
-    // scores = queries * keys^T. The last pages of keys prefetch the first pages of values.
-    template <int NUM_ROWS>
-    INLINE void multiply_keys(Rows queries, Pages pages, Rows scores) const {
-        constexpr long NUM_PANELS = num_tile_panels(NUM_ROWS);
-        for (long first_page = 0; first_page < pages.count; first_page += NUM_PANELS) {
-            PanelInput<Element> panels[NUM_PANELS];
-            for (long page = first_page; page < first_page + NUM_PANELS; page++) {
-                const Element* upcoming = page + PREFETCH_DISTANCE < pages.count
-                                              ? cache.page_keys(pages.clamped(page + PREFETCH_DISTANCE))
-                                              : cache.page_values(pages.clamped(page % PREFETCH_DISTANCE));
-                panels[page - first_page] = {cache.page_keys(pages.clamped(page)), {upcoming, PANEL_ROW_BYTES}};
-            }
-            Tile<NUM_ROWS, NUM_PANELS> tile;
-            tile.accumulate(queries, cache.head_dim, [&](long panel) { return panels[panel]; });
-            tile.store_to(scores.starting_at(0, first_page * BLOCK_SIZE));
-        }
-    }
-
-    // The scales of an 8-bit cache belong to positions, so they are applied to the scores, not to keys and values.
-    template <int NUM_ROWS>
-    INLINE void apply_kv_scales(Rows scores, Pages pages, const auto& scales_of) const {
-        if constexpr (HAS_KV_SCALES<Element>) {
-            for (long row = 0; row < NUM_ROWS; row++) {
-                for (long i = 0; i < pages.count * BLOCK_SIZE; i += NUM_LANES) {
-                    const float* scales = scales_of(pages.indices[i / BLOCK_SIZE]) + i % BLOCK_SIZE;
-                    store(scores[row] + i, load(scores[row] + i) * load(scales));
-                }
-            }
-        }
+        products.template multiply_values<NUM_ROWS>(scores, pages, partials);
     }
 
     // Turns one query's scores into unnormalized weights in place, and writes their row_max and row_sum to `partial`.
@@ -232,25 +191,6 @@ private:
         }
         row_max(partial) = max_score;
         row_sum(partial) = reduce_sum(sums);
-    }
-
-    // partials = weights * values. Past the end of a head, its last panel fills up the tile; nothing reads those sums.
-    template <int NUM_ROWS>
-    INLINE void multiply_values(Rows weights, Pages pages, Rows partials) const {
-        constexpr long NUM_PANELS = num_tile_panels(NUM_ROWS);
-        for (long column = 0; column < cache.head_dim; column += NUM_PANELS * PANEL_WIDTH) {
-            Tile<NUM_ROWS, NUM_PANELS> tile;
-            for (long page = 0; page < pages.count; page++) {
-                const Element* values = cache.page_values(pages.clamped(page));
-                const Element* upcoming = cache.page_values(pages.clamped(page + PREFETCH_DISTANCE));
-                tile.accumulate(weights.starting_at(0, page * BLOCK_SIZE), BLOCK_SIZE, [&](long panel) {
-                    long last_panel_column = cache.padded_head_dim() - PANEL_WIDTH;
-                    long offset = std::min(column + panel * PANEL_WIDTH, last_panel_column) * BLOCK_SIZE;
-                    return PanelInput<Element>{values + offset, {upcoming + offset, PANEL_ROW_BYTES}};
-                });
-            }
-            tile.store_to(partials.starting_at(0, column));
-        }
     }
 
     // Merges a block's splits in order, with the online softmax, and writes the result to `out`.

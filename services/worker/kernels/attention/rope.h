@@ -1,7 +1,7 @@
 // Rotary position embedding, fused with the norms of queries and keys and with the write to the KV cache.
 #pragma once
 
-#include "attention/kv_cache.h"
+#include "attention/int16_cache.h"
 #include "ops/norm.h"
 
 struct RopeParams {

@@ -36,7 +36,7 @@ struct MatrixArgs {
     }
 };
 
-enum class KVCacheType { FP16, INT8, FP8 };
+enum class KVCacheType { FP16, INT16, INT8, FP8 };
 
 // One layer's KV cache. KVCache says what the fields hold.
 struct KVCacheArgs {
@@ -58,6 +58,8 @@ struct KVCacheArgs {
         switch (type) {
             case KVCacheType::FP16:
                 return body(as<Float16>());
+            case KVCacheType::INT16:
+                return body(as<int16_t>());
             case KVCacheType::INT8:
                 return body(as<int8_t>());
             case KVCacheType::FP8:

@@ -84,12 +84,12 @@ inline float abs_max(const float* x, long size) {
     return reduce_max(maxima);
 }
 
-// The same for a multiple of NUM_LANES, but NaN if any value is. As integers, NaNs are larger than all other floats.
+// The same, but NaN if any value is. As integers, NaNs are larger than all other floats.
 INLINE float abs_max_or_nan(const float* x, long size) {
     auto larger = [](VecF32 a, VecF32 b) { return (VecF32)((VecI32)a > (VecI32)b ? (VecI32)a : (VecI32)b); };
     VecF32 maxima{};
     for (long i = 0; i < size; i += NUM_LANES) {
-        maxima = larger(abs(load(x + i)), maxima);
+        maxima = larger(abs(load(x + i, size - i)), maxima);
     }
     return reduce(maxima, larger, LANE_INDICES);
 }

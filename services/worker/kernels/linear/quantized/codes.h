@@ -49,9 +49,7 @@ struct WordDot {
         return (VecU8)(part == 0 ? (VecU16)values & 0xff : (VecU16)values >> 8);
     }
 
-    static INLINE void accumulate(VecI32& sums, auto inputs, VecU8 part) {
-        dot_accumulate(sums, inputs, (VecI16)part);
-    }
+    static INLINE void accumulate(VecI32& sums, auto inputs, VecU8 part) { dot_accumulate(sums, inputs, (VecI16)part); }
 };
 
 // A packet takes BITS vectors. Codes of 3, 5 or 6 bits are cut into a plane of low bits and one of high bits, so that

@@ -1,4 +1,4 @@
-"""The Backend over the C++ kernels. Activations are fp32, and the KV cache is fp16 or 8-bit.
+"""The Backend over the C++ kernels. Activations are fp32, and the KV cache has 16 or 8 bits.
 
 bf16 and fp16 weights are rounded to 12-bit integers, and fp32 weights keep their values.
 A row gives the same bits alone and in any batch, with any number of threads.
@@ -14,7 +14,7 @@ from tokenbus_worker.arithmetic import round_up
 from tokenbus_worker.backends.batch import Batch
 from tokenbus_worker.backends.cpu.arguments import ArgumentBuilder, Struct
 from tokenbus_worker.backends.cpu.extension import instruction_sets, load_kernels
-from tokenbus_worker.backends.cpu.kv_cache import CpuKVCache, allocate_kv_cache
+from tokenbus_worker.backends.cpu.kv_cache import CpuKVCache, allocate_kv_cache, kv_cache_type
 from tokenbus_worker.backends.cpu.memory import ActivationPool
 from tokenbus_worker.backends.cpu.packing import CpuMatrix, WeightPacker
 from tokenbus_worker.backends.interface import (
@@ -37,7 +37,8 @@ from tokenbus_worker.weights.quantization.weight import Weight
 class CpuBackend(Backend):
     """`instruction_set` is one of `instruction_sets()`, and by default the fastest.
 
-    With `has_precise_inputs`, quantized weights of few bits meet inputs of 16 bits, and not of 8.
+    With `has_precise_inputs`, quantized weights of few bits meet inputs of 16 bits, and not of 8. Attention is then
+    computed in fp32, and not in 16-bit integers.
     """
 
     dtype = torch.float32
@@ -67,7 +68,8 @@ class CpuBackend(Backend):
         return self._packer.pack(weights, bias=None)
 
     def allocate_kv_cache(self, num_blocks: int, heads: HeadConfig, kv_cache_dtype: KVCacheDtype) -> KVCache:
-        return allocate_kv_cache(self._kernels, self._device, num_blocks, heads, kv_cache_dtype)
+        cache_type = kv_cache_type(kv_cache_dtype, self.rounds_products)
+        return allocate_kv_cache(self._kernels, self._device, num_blocks, heads, cache_type)
 
     def gather_token_ids(self, batch: Batch) -> Tensor:
         token_ids = self._activations.allocate(1, batch.num_tokens)[0].view(torch.int32)

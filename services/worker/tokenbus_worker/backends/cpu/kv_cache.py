@@ -11,8 +11,8 @@ from tokenbus_worker.backends.cpu.arguments import Struct, address
 from tokenbus_worker.backends.interface import HeadConfig, KVCache, KVCacheDtype
 from tokenbus_worker.devices.interface import Device
 
-STORAGE_DTYPES = {"auto": torch.float16, "int8": torch.int8, "fp8": torch.uint8}
-KV_CACHE_TYPES = {"auto": "FP16", "int8": "INT8", "fp8": "FP8"}  # members of the kernels' KVCacheType
+# By the members of the kernels' KVCacheType.
+STORAGE_DTYPES = {"FP16": torch.float16, "INT16": torch.int16, "INT8": torch.int8, "FP8": torch.uint8}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,18 +20,25 @@ class CpuKVCache(KVCache):
     args: Struct  # the kernels' KVCacheArgs, which points into this cache's tensors
 
 
+def kv_cache_type(kv_cache_dtype: KVCacheDtype, rounds_products: bool) -> str:
+    """The member of the kernels' KVCacheType. Only with INT16 is attention computed in integers."""
+    if kv_cache_dtype == "auto":
+        return "INT16" if rounds_products else "FP16"
+    return kv_cache_dtype.upper()
+
+
 def allocate_kv_cache(
-    kernels: ModuleType, device: Device, num_blocks: int, heads: HeadConfig, kv_cache_dtype: KVCacheDtype
+    kernels: ModuleType, device: Device, num_blocks: int, heads: HeadConfig, cache_type: str
 ) -> CpuKVCache:
     padded_head_dim = round_up(heads.head_dim, kernels.PANEL_WIDTH)
     shape = (num_blocks, heads.num_kv_heads, BLOCK_SIZE * padded_head_dim)
-    keys = device.zeros(shape, STORAGE_DTYPES[kv_cache_dtype])
-    values = device.zeros(shape, STORAGE_DTYPES[kv_cache_dtype])
+    keys = device.zeros(shape, STORAGE_DTYPES[cache_type])
+    values = device.zeros(shape, STORAGE_DTYPES[cache_type])
     scales = None
-    if kv_cache_dtype != "auto":
+    if cache_type != "FP16":
         scales = device.zeros((num_blocks, heads.num_kv_heads, 2, BLOCK_SIZE), torch.float32)
     args = kernels.KVCacheArgs(
-        type=kernels.KVCacheType[KV_CACHE_TYPES[kv_cache_dtype]],
+        type=kernels.KVCacheType[cache_type],
         keys=keys.data_ptr(),
         values=values.data_ptr(),
         scales=address(scales),
