@@ -113,21 +113,23 @@ class FakeWorker(Core):
         if self.queued:
             step = self.queued.popleft()
             if step.max_steps == 1:
-                result = self.run_step(step)
+                result = StepResult(number=step.number, sequence_ids=[], token_ids=[], stopped_ids=[])
+                self.run_step(step, result)
                 return [(HUB, result)] if self.registration.rank == 0 else []
             self.multi_step = MultiStep(step)
         if self.multi_step:
-            if not self.multi_step.add(self.run_step(self.multi_step.next_step)):
+            self.run_step(self.multi_step.next_step, self.multi_step.result)
+            if not self.multi_step.advance():
                 return self.end_multi_step()
             self.coverage["went on in a multi-step"] += 1
         return []
 
     def end_multi_step(self):
-        result = self.multi_step.merged_result()
+        result = self.multi_step.final_result()
         self.multi_step = None
         return [(HUB, result)]
 
-    def run_step(self, step):
+    def run_step(self, step, result):
         num_step_tokens = sum(step.num_scheduled_tokens)
         require_valid(num_step_tokens <= self.capacity.max_batch_tokens, "it has too many tokens")
         if step.max_steps > 1:
@@ -146,13 +148,11 @@ class FakeWorker(Core):
                 self.check_lookahead(sequence, num_tokens, step.num_lookahead_tokens[sequence_id])
 
         max_draft_tokens = self.capacity.max_draft_tokens if num_step_tokens < self.capacity.draft_rows else 0
-        result = StepResult(number=step.number, sequence_ids=[], token_ids=[], stopped_ids=[], num_draft_tokens={})
         for sequence_id in step.sequence_ids:
             sequence = self.sequence(sequence_id)
             if sequence.num_computed_tokens == len(sequence.token_ids):
                 num_lookahead_tokens = step.num_lookahead_tokens.get(sequence_id, 0)
                 self.decode(sequence, min(num_lookahead_tokens, max_draft_tokens), result)
-        return result
 
     def sequence(self, sequence_id):
         require_valid(sequence_id in self.sequences, "it names a sequence that the worker does not hold")
@@ -229,7 +229,7 @@ class FakeWorker(Core):
         num_drafted = self.all_or_some(max_draft_tokens)
         num_accepted = self.all_or_some(num_drafted)
         if num_drafted:
-            result.num_draft_tokens[new.sequence_id] = num_drafted
+            result.num_draft_tokens[new.sequence_id] = result.num_draft_tokens.get(new.sequence_id, 0) + num_drafted
         # Rejected draft tokens leave their KV behind.
         for position in range(sequence.num_computed_tokens, sequence.num_computed_tokens + num_drafted):
             self.block_at(sequence, position)[position % BLOCK_SIZE] = GARBAGE_KV

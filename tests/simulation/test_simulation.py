@@ -72,9 +72,9 @@ def schedule_without_priorities(self):
     return sorted(self.running.values(), key=lambda sequence: sequence.num_unscheduled_tokens > 1)
 
 
-def go_on_without_lookahead(self, result, add=MultiStep.add):
-    add(self, result)
-    return len(self._results) < self._max_steps and not result.stopped_ids
+def go_on_without_lookahead(self, advance=MultiStep.advance):
+    advance(self)
+    return self._num_steps < self._max_steps and not self.result.stopped_ids
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def go_on_without_lookahead(self, result, add=MultiStep.add):
         (GroupScheduler, "_preempt", preempt_the_youngest, Fault.WRONG_VICTIM, ""),
         # A victim that is older than the sequence which preempts it is in the step already.
         (GroupScheduler, "_running_in_order", schedule_without_priorities, Fault.INVALID_STEP, "does not hold"),
-        (MultiStep, "add", go_on_without_lookahead, Fault.INVALID_STEP, "past its lookahead"),
+        (MultiStep, "advance", go_on_without_lookahead, Fault.INVALID_STEP, "past its lookahead"),
     ],
 )
 def test_a_planted_bug_is_found_for_its_own_reason(monkeypatch, owner, name, bug, fault, detail):

@@ -74,7 +74,8 @@ class Bus:
                 self.worker_inbox.append(sent.model_copy(deep=True))
             elif isinstance(sent, Tokens):
                 for row, attempt in enumerate(sent.attempts):
-                    self.replies[attempt].append((sent.token_ids[row], sent.logprobs[row].logprob))
+                    logprob = sent.logprobs[row].logprob if row in sent.logprobs else None
+                    self.replies[attempt].append((sent.token_ids[row], logprob))
             elif isinstance(sent, MetricEvent):
                 features_seen.update({sent.event: 1, "accepted": sent.num_accepted_tokens})
                 if sent.attempt in self.attempts_with_grammar:
@@ -170,6 +171,26 @@ def test_no_combination_changes_a_token_or_a_logprob(model_of, seed):
         errors.append(first_token_error(reference, request, alone))
     tolerance = 0.15 if numerics["kv_cache_dtype"] == "fp8" else 0.03
     assert torch.tensor(errors).median() < tolerance
+
+
+@pytest.mark.parametrize("seed", range(NUM_SEEDS))
+def test_sampling_inside_a_graph_changes_no_token(model_of, seed):
+    """A sequence that asks for logprobs is sampled outside the graph."""
+    rng = random.Random(seed)
+    family = sorted(FAMILY_SETTINGS)[seed % len(FAMILY_SETTINGS)]
+    model = model_of(family)
+    adapters = rng.choice([None, f"a={model.parent / '2'},b={model.parent / '5'}"])
+    info = ModelFiles(str(model), None).model_info("model", ModelSettings(max_total_tokens=160, lora_adapters=adapters))
+    bus = Bus(info, SharedSettings(max_batch_size=3), kv_cache_tokens=240)
+    requests = [draw_request(rng, [5, 6, 7] * 20, adapters) for _ in range(6)]
+
+    def token_ids(**fields):
+        fields |= {"watermark": False, "presence_penalty": 0}
+        unprocessed = {"grammar": None, "bad_word_token_ids": []}
+        changed = [{**each, **unprocessed, "sampling": each["sampling"].model_copy(update=fields)} for each in requests]
+        return [[token_id for token_id, _ in reply] for reply in bus.serve(changed)]
+
+    assert token_ids(logprobs=None) == token_ids(logprobs=0)
 
 
 def first_token_error(reference, request, reply):

@@ -48,27 +48,11 @@ class Worker(Core):
         self._last_launch_time = 0.0
         self._max_tokens_after_oom: int | None = None
 
-    @torch.inference_mode()
     def receive(self, sender: str, message: Message, now: float) -> Outbox:
-        try:
-            match message:
-                case Step():
-                    self._queue_step(message)
-                case Welcome():
-                    return [(HUB, self._load(message))]
-                case InitProcessGroup():
-                    return [(HUB, Ready(capacity=self._init_process_group(message)))]
-                case Profile() if self._loaded:
-                    return self._profiler.start(sender, message, self._loaded.welcome.settings, now)
-                case CancelProfile():
-                    return self._profiler.cancel(sender)
-        except torch.OutOfMemoryError as error:
-            summary = " ".join(str(error).split(". ")[:3])  # torch's later sentences are about tuning its allocator
-            raise FatalError(
-                f"the model does not fit: {summary}. Lower --max-batch-tokens, "
-                "--max-batch-size or --kv-cache-tokens, or raise --tensor-parallel"
-            ) from None
-        return []
+        if isinstance(message, Step):
+            self._queue_step(message)
+            return []
+        return self._on_control_message(sender, message, now)
 
     def tick(self, now: float) -> Outbox:
         return [*self._run_steps(now), *self._profiler.tick(now)]
@@ -87,6 +71,26 @@ class Worker(Core):
             if self._parallel_group.world_size > 1:
                 self._loaded.runner.clear_graphs()  # the graphs hold the collectives of the old process group
         self._parallel_group.destroy()
+
+    @torch.inference_mode()
+    def _on_control_message(self, sender: str, message: Message, now: float) -> Outbox:
+        try:
+            match message:
+                case Welcome():
+                    return [(HUB, self._load(message))]
+                case InitProcessGroup():
+                    return [(HUB, Ready(capacity=self._init_process_group(message)))]
+                case Profile() if self._loaded:
+                    return self._profiler.start(sender, message, self._loaded.welcome.settings, now)
+                case CancelProfile():
+                    return self._profiler.cancel(sender)
+        except torch.OutOfMemoryError as error:
+            summary = " ".join(str(error).split(". ")[:3])  # torch's later sentences are about tuning its allocator
+            raise FatalError(
+                f"the model does not fit: {summary}. Lower --max-batch-tokens, "
+                "--max-batch-size or --kv-cache-tokens, or raise --tensor-parallel"
+            ) from None
+        return []
 
     def _load(self, welcome: Welcome) -> RegisterRank:
         if self._loaded is None:
@@ -134,18 +138,19 @@ class Worker(Core):
         return self._collect_result(now)
 
     def _advance_multi_step(self, multi_step: MultiStep) -> Outbox:
-        goes_on = multi_step.add(self._launch(multi_step.next_step).wait_result())
-        return [] if goes_on else self._end_multi_step(multi_step)
+        in_flight = self._launch(multi_step.next_step)
+        assert isinstance(in_flight, InFlightStep)
+        in_flight.add_to_result(multi_step.result)
+        return [] if multi_step.advance() else self._end_multi_step(multi_step)
 
     def _end_multi_step(self, multi_step: MultiStep) -> Outbox:
         self._multi_step = None
-        return [(HUB, multi_step.merged_result())]
+        return [(HUB, multi_step.final_result())]
 
-    @torch.inference_mode()
     def _launch(self, step: Step) -> InFlightStep | FinishedStep:
         assert self._loaded
         try:
-            with self._profiler.record_step(step):
+            with torch.inference_mode(), self._profiler.record_step(step):
                 return self._loaded.runner.launch(step)
         except torch.OutOfMemoryError:
             # The scheduler counts this step's blocks as written, so the whole KV cache must go. Rejoining does that.

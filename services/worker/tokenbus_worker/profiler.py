@@ -9,7 +9,7 @@ import gzip
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -85,12 +85,14 @@ class Profiler:
         self._part = None
         self._trace = None
 
-    @contextmanager
-    def record_step(self, step: Step) -> Iterator[None]:
+    def record_step(self, step: Step) -> AbstractContextManager[None]:
         """Record the block as this step, if a trace is wanted."""
-        trace = self._trace
-        part = self._current_part(trace) if trace else None
-        if trace is None or part is None:
+        return self._record_step(step, self._trace) if self._trace else nullcontext()
+
+    @contextmanager
+    def _record_step(self, step: Step, trace: _Trace) -> Iterator[None]:
+        part = self._current_part(trace)
+        if part is None:
             yield
             return
         start_time = time.monotonic()

@@ -18,18 +18,21 @@ from tokenbus_worker.batching.grammar_state import GrammarState
 from tokenbus_worker.devices.interface import Device
 
 
-@dataclass
+@dataclass(eq=False)
 class Sequence:
     """What the host knows of a running sequence."""
 
     id: int
     slot: int
     num_prompt_tokens: int
+    num_initial_tokens: int  # the prompt and any earlier output; only the positions after those are sampled
+    num_computed_tokens: int
     num_blocks: int
     sampling: SamplingParams
     wants_prompt_logprobs: bool
     stop_token_ids: frozenset[int]
     bad_word_token_ids: list[list[int]]
+    needs_logits: bool = False  # for a logits processor or for logprobs
     stopped: bool = False
     grammar: GrammarState | None = None
 
@@ -45,9 +48,6 @@ class SlotTable:
         self.padding_slot = num_slots  # one extra slot, for the rows that pad a batch to the size of a graph
 
         num_rows = num_slots + 1
-        self.num_computed_tokens = np.zeros(num_rows, np.int64)
-        # A sequence arrives with its prompt and any earlier output. Only the positions after those are sampled.
-        self.num_initial_tokens = np.zeros(num_rows, np.int64)
         self.adapter_indices = np.full(num_rows, NO_ADAPTER)
         self.state_slots = np.zeros(num_rows, np.int64)
 
@@ -88,20 +88,22 @@ class SlotTable:
 
     def build_batch(self, slots: Ints, num_computed_tokens: Ints, query_lens: Ints) -> Tensor:
         """The packed batch that computes the next `query_lens` tokens of these slots. See `Batch.from_packed`."""
-        adapter_indices = self.adapter_indices[slots]
-        state_slots = self.state_slots[slots]
-        return self._device.upload(pack_batch(slots, num_computed_tokens, query_lens, adapter_indices, state_slots))
+        return self._device.upload(self.pack_batch(slots, num_computed_tokens, query_lens))
+
+    def pack_batch(self, slots: Ints, num_computed_tokens: Ints, query_lens: Ints) -> Ints:
+        """As `build_batch`, on the host."""
+        return pack_batch(slots, num_computed_tokens, query_lens, self.adapter_indices[slots], self.state_slots[slots])
 
     def _add_sequence(self, new: NewSequence) -> Sequence:
         slot = self._free_slots.pop()
-        self.num_computed_tokens[slot] = new.num_computed_tokens
-        self.num_initial_tokens[slot] = len(new.token_ids)
         self.adapter_indices[slot] = NO_ADAPTER if new.adapter_index is None else new.adapter_index
         self.state_slots[slot] = new.state_slot
         sequence = Sequence(
             id=new.sequence_id,
             slot=slot,
             num_prompt_tokens=new.num_prompt_tokens,
+            num_initial_tokens=len(new.token_ids),
+            num_computed_tokens=new.num_computed_tokens,
             num_blocks=len(new.block_table),
             sampling=new.sampling,
             wants_prompt_logprobs=new.wants_prompt_logprobs,
@@ -119,6 +121,10 @@ class SlotTable:
             indices.append(sequence.slot * self._row_stride + self._block_table_offset + sequence.num_blocks)
             sequence.num_blocks += 1
         return indices
+
+
+def slots_of(sequences: list[Sequence]) -> Ints:
+    return np.array([sequence.slot for sequence in sequences])
 
 
 def _consecutive_writes(start: int, values: list[int]) -> Ints:

@@ -22,6 +22,11 @@ class Download:
     wait: Callable[[], list[Any]]
     """Block until the copy has finished, and return the tensor's values as a list."""
 
+    @classmethod
+    def finished(cls, values: list[Any]) -> "Download":
+        """For values that are on the host already."""
+        return cls(done=lambda: True, wait=lambda: values)
+
 
 class Device(ABC):
     """The hardware that one worker process runs on. The defaults suit one in-order queue and no graphs."""

@@ -42,6 +42,7 @@ class Decoder:
         self, loader: WeightLoader, config: EmbeddingConfig, blocks: list[ResidualBlock], final_norm: NormParams
     ) -> None:
         self.vocab_size = config.vocab_size
+        self.has_capturable_logits = not config.logit_softcap
         self._config = config
         self._blocks = blocks
         self._final_norm = final_norm

@@ -15,6 +15,7 @@ class Model(Protocol):
     vocab_size: int
     # A graph can capture the forward pass only if it computes through the backend and the parallel group alone.
     capturable: bool
+    has_capturable_logits: bool  # the same, for `logits`
 
     def allocate(self, num_blocks: int, num_state_slots: int) -> CacheTensors:
         """Allocate the KV cache and the state cache, in place of any earlier ones."""

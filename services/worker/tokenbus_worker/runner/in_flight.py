@@ -6,7 +6,6 @@ from functools import cached_property
 
 from tokenbus_common.protocol.records import Logprobs
 from tokenbus_common.protocol.steps import StepResult
-from tokenbus_worker.backends.batch import Ints
 from tokenbus_worker.batching.slots import Sequence
 from tokenbus_worker.devices.interface import Download
 from tokenbus_worker.sampling.logprobs import PendingLogprobs
@@ -24,8 +23,7 @@ class InFlightStep:
 
     number: int
     sequences: list[Sequence]  # by row
-    slots: Ints  # by row
-    positions: Ints  # by row
+    positions: list[int]  # by row
     draft_token_ids: dict[int, list[int]]  # by sequence id
     pending_grammar_rows: list[int] = field(init=False)  # whose tokens their grammars have yet to consume
     token_ids: Download = field(init=False)  # by row
@@ -60,6 +58,8 @@ class InFlightStep:
 
     def advance_grammars(self) -> None:
         """Give each grammar its accepted tokens, once. Waits for the device if a row has a grammar."""
+        if not self.pending_grammar_rows:
+            return
         token_ids_by_grammar = defaultdict(list)
         for row in self.pending_grammar_rows:
             grammar = self.sequences[row].grammar
@@ -71,13 +71,14 @@ class InFlightStep:
         self.pending_grammar_rows = []
 
     def wait_result(self) -> StepResult:
-        result = StepResult(
-            number=self.number,
-            sequence_ids=[],
-            token_ids=[],
-            stopped_ids=[],
-            num_draft_tokens={sequence_id: len(draft) for sequence_id, draft in self.draft_token_ids.items()},
-        )
+        result = StepResult(number=self.number, sequence_ids=[], token_ids=[], stopped_ids=[])
+        self.add_to_result(result)
+        return result
+
+    def add_to_result(self, result: StepResult) -> None:
+        """Append this step's rows to those that the result has. Waits for the device."""
+        for sequence_id, draft in self.draft_token_ids.items():
+            result.num_draft_tokens[sequence_id] = result.num_draft_tokens.get(sequence_id, 0) + len(draft)
         logprobs_by_row = self._wait_logprobs()
         for row, token_id in self.accepted_token_ids.items():
             sequence = self.sequences[row]
@@ -97,7 +98,6 @@ class InFlightStep:
                 result.stopped_ids.append(sequence.id)
         for chunk in self.prompt_logprobs:
             result.prompt_logprobs.setdefault(chunk.sequence_id, []).extend(chunk.logprobs.wait())
-        return result
 
     def _wait_logprobs(self) -> dict[int, Logprobs]:
         if self.logprobs is None:

@@ -7,15 +7,18 @@ from tokenbus_common.protocol.steps import Step
 from tokenbus_common.settings import SharedSettings
 from tokenbus_common.text.grammars.compiler import GrammarCompiler
 from tokenbus_worker.backends.batch import Ints
+from tokenbus_worker.backends.cpu import CpuBackend
 from tokenbus_worker.batching.block_copier import BlockCopier
 from tokenbus_worker.batching.grammar_state import GrammarState
 from tokenbus_worker.batching.graphs import GraphRunner
 from tokenbus_worker.batching.layout import StepLayout, lay_out_step
-from tokenbus_worker.batching.slots import Sequence, SlotTable
+from tokenbus_worker.batching.slots import Sequence, SlotTable, slots_of
+from tokenbus_worker.devices.interface import Download
 from tokenbus_worker.layers.interface import CacheTensors
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models.interface import Model
 from tokenbus_worker.runner.in_flight import InFlightStep, PromptLogprobsChunk
+from tokenbus_worker.runner.sampling_graphs import SamplingGraphs
 from tokenbus_worker.runner.spec_decode.decoder import SpecDecoder
 from tokenbus_worker.sampling.logprobs import PendingLogprobs
 from tokenbus_worker.sampling.sampler import Sampler
@@ -36,6 +39,7 @@ class ModelRunner:
         self.spec_decoder: SpecDecoder | None = None
         self._target_runner = GraphRunner(loader.backend, self.slot_table, model)
         self._draft_runner: GraphRunner | None = None
+        self._sampling_graphs: SamplingGraphs | None = None
         self._previous_step: InFlightStep | None = None
 
     def add_draft_model(self, model: Model) -> GraphRunner:
@@ -45,9 +49,9 @@ class ModelRunner:
 
     def allocate_cache(self, num_blocks: int, num_state_slots: int = 0, num_host_blocks: int = 0) -> CacheTensors:
         """Allocate what the scheduler may give out, and one extra block and state slot for padding rows."""
+        self.clear_graphs()
         cache = CacheTensors()
         for graph_runner in self._graph_runners():
-            graph_runner.clear()
             cache += graph_runner.model.allocate(num_blocks + 1, num_state_slots + 1)
         padding_slot = self.slot_table.padding_slot
         self.slot_table.block_tables[padding_slot] = num_blocks
@@ -58,8 +62,12 @@ class ModelRunner:
     def capture_graphs(self, sizes: list[int]) -> None:
         for graph_runner in self._graph_runners():
             graph_runner.capture(sizes)
+        is_one_graph = self._model.has_capturable_logits and self._draft_runner is None
+        if sizes and is_one_graph and isinstance(self._backend, CpuBackend):
+            self._sampling_graphs = SamplingGraphs(self._backend, self.slot_table, self._model, self.sampler.tensors)
 
     def clear_graphs(self) -> None:
+        self._sampling_graphs = None
         for graph_runner in self._graph_runners():
             graph_runner.clear()
 
@@ -71,40 +79,59 @@ class ModelRunner:
 
     def launch(self, step: Step) -> InFlightStep:
         """Queue all of the step's work on the device. Only drafts and watermarks may leave the device idle."""
-        in_flight, logits = self.compute(step)
-        # A bitmask depends on the previous step's token. With this forward pass queued, that wait leaves no gap.
-        if self._previous_step:
-            self._previous_step.advance_grammars()
-        self._previous_step = in_flight
-        if logits is None:
-            token_ids = self.slot_table.token_ids[0, :0]  # empty, but its download tells when the step is done
+        layout, in_flight = self._prepare(step)
+        needs_logits = any(sequence.needs_logits for sequence in in_flight.sequences)
+        if self._sampling_graphs and layout.samples_every_token and not needs_logits:
+            token_ids = self._sampling_graphs.decode(in_flight.sequences, in_flight.positions)
+            in_flight.token_ids = Download.finished(token_ids)
+            self._follow_previous_step(in_flight)
         else:
-            output = self.sampler.sample(logits, in_flight.sequences, in_flight.slots, in_flight.positions)
-            token_ids = output.token_ids
-            in_flight.logprob_rows = output.logprob_rows
-            in_flight.logprobs = output.logprobs
-        in_flight.token_ids = self._device.download(token_ids)
+            logits = self._compute_logits(layout, in_flight)
+            self._follow_previous_step(in_flight)
+            self._sample(logits, in_flight)
         if self.spec_decoder:
             self.spec_decoder.track(in_flight)
         return in_flight
 
     def compute(self, step: Step) -> tuple[InFlightStep, Tensor | None]:
-        """Run the model. The logits have a row for every token to be sampled, and are None if there is none."""
+        """Run the model, and sample nothing."""
+        layout, in_flight = self._prepare(step)
+        return in_flight, self._compute_logits(layout, in_flight)
+
+    def _prepare(self, step: Step) -> tuple[StepLayout, InFlightStep]:
         self._update_states(step)
         draft_token_ids = self.spec_decoder.propose(step) if self.spec_decoder else {}
         layout = lay_out_step(step, self.slot_table, draft_token_ids)
         in_flight = InFlightStep(
             number=step.number,
-            sequences=[layout.sequences[index] for index in layout.sample_seq_indices],
-            slots=layout.slots[layout.sample_seq_indices],
+            sequences=layout.sample_sequences,
             positions=layout.sample_positions,
             draft_token_ids=draft_token_ids,
         )
-        num_samples = len(in_flight.sequences)
-        samples_every_token = num_samples == layout.query_lens.sum()
-        if samples_every_token and self._target_runner.has_decode_graph(num_samples):
-            return in_flight, self._compute_decode(in_flight)
-        return in_flight, self._compute_mixed(layout, in_flight)
+        return layout, in_flight
+
+    def _compute_logits(self, layout: StepLayout, in_flight: InFlightStep) -> Tensor | None:
+        """A row for every token to be sampled, or None if there is none."""
+        if layout.samples_every_token and self._target_runner.has_decode_graph(len(in_flight.sequences)):
+            return self._compute_decode(in_flight)
+        return self._compute_mixed(layout, in_flight)
+
+    def _follow_previous_step(self, in_flight: InFlightStep) -> None:
+        """A bitmask depends on the previous step's token. With this forward pass queued, that wait leaves no gap."""
+        if self._previous_step:
+            self._previous_step.advance_grammars()
+        self._previous_step = in_flight
+
+    def _sample(self, logits: Tensor | None, in_flight: InFlightStep) -> None:
+        if logits is None:
+            token_ids = self.slot_table.token_ids[0, :0]  # empty, but its download tells when the step is done
+        else:
+            sequences = in_flight.sequences
+            output = self.sampler.sample(logits, sequences, slots_of(sequences), np.array(in_flight.positions))
+            token_ids = output.token_ids
+            in_flight.logprob_rows = output.logprob_rows
+            in_flight.logprobs = output.logprobs
+        in_flight.token_ids = self._device.download(token_ids)
 
     def _update_states(self, step: Step) -> None:
         """Apply what has changed since the last step: sequences, block tables, swaps and state copies."""
@@ -121,25 +148,26 @@ class ModelRunner:
 
     def _compute_decode(self, in_flight: InFlightStep) -> Tensor:
         """Every token runs as a sequence of its own, draft tokens too, which is the shape of a decode graph."""
-        num_computed_tokens = in_flight.positions - 1
-        query_lens = np.ones_like(in_flight.slots)
-        return self._model.logits(self._forward(in_flight.slots, num_computed_tokens, query_lens))
+        slots = slots_of(in_flight.sequences)
+        num_computed_tokens = np.array(in_flight.positions) - 1
+        return self._model.logits(self._forward(slots, num_computed_tokens, query_lens=np.ones_like(slots)))
 
     def _compute_mixed(self, layout: StepLayout, in_flight: InFlightStep) -> Tensor | None:
         """Any mix of prefill and decode. Prompt logprobs go into `in_flight`."""
-        hidden_states = self._forward(layout.slots, layout.num_computed_tokens, layout.query_lens)
+        slots = slots_of(layout.sequences)
+        hidden_states = self._forward(slots, np.array(layout.num_computed_tokens), np.array(layout.query_lens))
         for index, sequence in enumerate(layout.sequences):
             if sequence.wants_prompt_logprobs:
-                first_row = layout.query_lens[:index].sum()
+                first_row = sum(layout.query_lens[:index])
                 sequence_states = hidden_states[first_row : first_row + layout.query_lens[index]]
-                first_position = int(layout.num_computed_tokens[index])
+                first_position = layout.num_computed_tokens[index]
                 in_flight.prompt_logprobs += self._prompt_logprobs(sequence, sequence_states, first_position)
 
         num_samples = len(in_flight.sequences)
         if num_samples == 0:
             return None
         if num_samples < len(hidden_states):
-            hidden_states = hidden_states.index_select(0, self._device.upload(layout.logits_indices()))
+            hidden_states = hidden_states.index_select(0, self._device.upload(np.array(layout.logits_indices)))
         return self._model.logits(hidden_states)
 
     def _forward(self, slots: Ints, num_computed_tokens: Ints, query_lens: Ints) -> Tensor:

@@ -32,7 +32,7 @@ class Sampler:
         self._slot_table = slot_table
         self.configure(settings)
         # These three are indexed by slot.
-        self._sampling_tensors = SamplingTensors(slot_table.num_slots, vocab_size)
+        self.tensors = SamplingTensors(slot_table.num_slots, vocab_size)
         self._uses_processor = np.zeros((slot_table.num_slots, len(self._processors)), bool)
         self._num_top_logprobs = np.full(slot_table.num_slots, NO_LOGPROBS)
 
@@ -42,13 +42,14 @@ class Sampler:
 
     def add_sequence(self, sequence: Sequence) -> None:
         sampling = sequence.sampling
-        self._sampling_tensors.add_sequence(sequence.slot, sampling)
+        self.tensors.add_sequence(sequence.slot, sampling)
         for index, processor in enumerate(self._processors):
             applies = processor.applies_to(sequence)
             self._uses_processor[sequence.slot, index] = applies
             if applies:
                 processor.add_sequence(sequence)
         self._num_top_logprobs[sequence.slot] = NO_LOGPROBS if sampling.logprobs is None else sampling.logprobs
+        sequence.needs_logits = sampling.logprobs is not None or bool(self._uses_processor[sequence.slot].any())
 
     def sample(self, logits: Tensor, sequences: list[Sequence], slots: Ints, positions: Ints) -> SamplerOutput:
         """Sample a token from every row of `logits`. The other arguments have an entry for every row.
@@ -70,7 +71,7 @@ class Sampler:
 
     def sample_into_slots(self, logits: Tensor, slots: Ints, positions: Ints) -> Tensor:
         """Sample with no logits processor, and write the token ids to these positions of these slots."""
-        params = self._device.upload(self._sampling_tensors.gather(slots, positions))
+        params = self._device.upload(self.tensors.gather(slots, positions))
         token_ids = self._backend.sample(logits, params)
         self._parallel_group.broadcast(token_ids)
         self._slot_table.write_token_ids(slots, positions, token_ids)

@@ -9,6 +9,7 @@ sequence can continue on any worker from its tokens alone.
 """
 
 from hashlib import blake2b
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,10 @@ TEMPERATURE_COLUMN = 0
 UNIFORM_COLUMN = 4
 MIN_TEMPERATURE = 1e-5  # below this, only the best token has a weight in fp32
 FLOAT32_SIGNIFICAND_BITS = 24
+UNIFORM_STEP = 2.0**-FLOAT32_SIGNIFICAND_BITS  # so `uniform` lies in [0, 1)
+UINT64_MASK = (1 << 64) - 1
+
+Uint64 = TypeVar("Uint64", int, NDArray[Any])
 
 
 class SamplingTensors:
@@ -42,14 +47,18 @@ class SamplingTensors:
         """The rows for `Backend.sample`, for the tokens at these positions of these slots."""
         params = self._params[slots]
         if params[:, TEMPERATURE_COLUMN].any():
-            params[:, UNIFORM_COLUMN] = _uniform(self._seed_hashes[slots], positions)
+            bits = _random_bits(self._seed_hashes[slots], positions.astype(np.uint64))
+            params[:, UNIFORM_COLUMN] = bits * UNIFORM_STEP
         return params
 
+    def uniform(self, slot: int, position: int) -> float:
+        """One row's `uniform`, which is quicker than `gather` for a few rows."""
+        return _random_bits(self._seed_hashes.item(slot), position) * UNIFORM_STEP
 
-def _uniform(seeds: NDArray[np.uint64], positions: Ints) -> NDArray[np.float32]:
-    """Numbers in [0, 1): for every seed, the output of SplitMix64 at the given position."""
-    bits = seeds + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
-    top_bits = bits >> (64 - FLOAT32_SIGNIFICAND_BITS)
-    return np.asarray(top_bits * 2.0**-FLOAT32_SIGNIFICAND_BITS, np.float32)
+
+def _random_bits(seed: Uint64, position: Uint64) -> Uint64:
+    """The top bits of SplitMix64's output at this position, for one seed or for an array of them."""
+    bits = (seed + position * 0x9E3779B97F4A7C15) & UINT64_MASK
+    bits = ((bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9) & UINT64_MASK
+    bits = ((bits ^ (bits >> 27)) * 0x94D049BB133111EB) & UINT64_MASK
+    return bits >> (64 - FLOAT32_SIGNIFICAND_BITS)

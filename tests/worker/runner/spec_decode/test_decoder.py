@@ -48,7 +48,7 @@ class UnfinishedStep:
     ],
 )
 def test_a_step_waits_only_if_a_sequence_may_draft(num_misses, num_tokens, should_wait):
-    slot_table = SimpleNamespace(sequences={0: SimpleNamespace(slot=0)}, num_computed_tokens=[0])
+    slot_table = SimpleNamespace(sequences={0: SimpleNamespace(slot=0, num_computed_tokens=0)})
     decoder = SpecDecoder(
         device=None, slot_table=slot_table, drafter=None, max_draft_tokens=4, max_step_tokens=MAX_STEP_TOKENS
     )

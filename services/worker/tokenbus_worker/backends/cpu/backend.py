@@ -5,6 +5,7 @@ A row gives the same bits alone and in any batch, with any number of threads.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -283,18 +284,26 @@ class CpuBackend(Backend):
         return [1]  # padding a batch costs arithmetic on a CPU, so every other size is captured on its first use
 
     def capture(self, forward: Forward) -> Forward:
-        graph = self._kernels.Graph()
-        self._engine.begin_capture(graph)
-        try:
-            output = self._copy_to_graph_output(forward())
-        finally:
-            self._engine.end_capture()
+        replay_kernels, output = self._capture(lambda: self._copy_to_graph_output(forward()))
 
         def replay() -> Tensor:
-            self._engine.replay(graph)
+            replay_kernels()
             return output
 
         return replay
+
+    def capture_sampling(self, compute_logits: Forward, params: Tensor) -> tuple[Callable[[], None], Tensor]:
+        """A function that computes the logits and samples from them, and the tensor that it writes the token ids to."""
+        return self._capture(lambda: self.sample(compute_logits(), params))
+
+    def _capture(self, forward: Forward) -> tuple[Callable[[], None], Tensor]:
+        graph = self._kernels.Graph()
+        self._engine.begin_capture(graph)
+        try:
+            output = forward()
+        finally:
+            self._engine.end_capture()
+        return partial(self._engine.replay, graph), output
 
     def count_tasks(self, work: Callable[[], object]) -> list[int]:
         """Calls `work`, and returns the number of tasks in each loop that the threads shared. A loop is a barrier."""

@@ -37,6 +37,7 @@ class _SubmodelCall:
 
 class TransformersModel:
     capturable = False
+    has_capturable_logits = False
 
     def __init__(self, skeleton: Any, loader: WeightLoader) -> None:
         """Loads the weights into `skeleton`, and traces one forward pass to learn the model's structure."""

@@ -142,5 +142,4 @@ class SpecDecoder:
         for sequence_id, draft in in_flight.draft_token_ids.items():
             num_accepted = num_new_tokens[sequence_id] - 1  # a sequence gets one token even if its draft is rejected
             self._states[sequence_id].adapt(num_drafted=len(draft), num_accepted=num_accepted)
-            slot = self._slot_table.sequences[sequence_id].slot
-            self._slot_table.num_computed_tokens[slot] -= len(draft) - num_accepted
+            self._slot_table.sequences[sequence_id].num_computed_tokens -= len(draft) - num_accepted
