@@ -32,26 +32,34 @@ def fetch_snapshot(
 ) -> Path:
     """The folder, named after its commit, that holds the files that match `patterns` or `optional`.
 
+    The first pattern is the config file.
     With no Hub in reach the cache answers, and the files of `optional` may then be missing.
     """
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import IncompleteSnapshotError
+    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub.errors import IncompleteSnapshotError, LocalEntryNotFoundError
     from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
     if cache_dir:
         cache_dir = cache_dir.expanduser().resolve()  # other processes are told the folder
 
+    def snapshot(revision: str | None, allow_patterns: list[str]) -> str:
+        return snapshot_download(repo_id, revision=revision, allow_patterns=allow_patterns, cache_dir=cache_dir)
+
     def download() -> str:
         try:
-            return snapshot_download(
-                repo_id, revision=revision, allow_patterns=[*patterns, *optional], cache_dir=cache_dir
-            )
+            return snapshot(revision, [*patterns, *optional])
         except IncompleteSnapshotError as error:
             if not optional:
                 raise
-            folder = snapshot_download(repo_id, revision=revision, allow_patterns=patterns, cache_dir=cache_dir)
+            folder = snapshot(revision, patterns)
             log.warning("going on with the files that are cached", cause=str(error))
             return folder
+        except LocalEntryNotFoundError as error:
+            if not patterns or not _is_missing_listing(error):
+                raise
+            # A mirror can name a newer commit than it holds. As in transformers, the config's own commit then counts.
+            config = hf_hub_download(repo_id, patterns[0], revision=revision, cache_dir=cache_dir)
+            return snapshot(Path(config).parent.name, [*patterns, *optional])
 
     with warnings.catch_warnings(action="ignore"):  # HF_HUB_DISABLE_PROGRESS_BARS overrules these switches, and warns
         disable_progress_bars()
@@ -112,6 +120,11 @@ def _http_response(error: BaseException | None) -> Any:
             return response
         error = error.__cause__
     return None
+
+
+def _is_missing_listing(error: BaseException) -> bool:
+    response = _http_response(error)
+    return response is not None and response.status_code == 404 and "/tree/" in response.url.path
 
 
 def _retry_after(response: Any) -> int:

@@ -59,8 +59,9 @@ class Handler(BaseHTTPRequestHandler):
             ]
             return 200, json.dumps(tree).encode()
         if path.startswith("/api/"):
+            commit = self.server.announced_commit or self.server.commit
             siblings = [{"rfilename": name} for name in files]
-            return 200, json.dumps({"id": "our/model", "sha": self.server.commit, "siblings": siblings}).encode()
+            return 200, json.dumps({"id": "our/model", "sha": commit, "siblings": siblings}).encode()
         _revision, _, name = unquote(path).partition("/resolve/")[2].partition("/")
         return 200, files.get(name, b"")
 
@@ -74,6 +75,7 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tiny_model, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.commit = COMMIT
+        server.announced_commit = None  # what the API names, where that differs from the files' commit
         server.requested = []
         server.errors = {}  # by a part of the path: the statuses that its next requests get
         server.files = {file.name: file.read_bytes() for file in tiny_model.iterdir()}
@@ -225,6 +227,14 @@ def test_a_missing_repository_is_not_tried_again(hub, tmp_path, pauses):
     with pytest.raises(FatalError, match="404"):
         fetch_all(tmp_path)
     assert not pauses
+
+
+def test_a_mirror_that_names_a_commit_it_lacks_serves_the_one_it_holds(hub, tmp_path):
+    hub.announced_commit = "d" * 40
+    hub.errors[hub.announced_commit] = [404] * 100
+    info, paths = fetch_all(tmp_path)
+    assert (info.commit, info.adapters[0].commit) == (COMMIT, COMMIT)
+    assert paths[0].read_bytes() == hub.files["model.safetensors"]
 
 
 @pytest.fixture
