@@ -13,8 +13,8 @@ BLOCKS_PER_SEQ = 40
 TOKEN_IDS = torch.randint(TINY["vocab_size"], (600,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
-def runner_for(folder, backend, graph_sizes=()):
-    config, loader = loader_for(folder, backend)
+def runner_for(folder, backend, graph_sizes=(), **loader_options):
+    config, loader = loader_for(folder, backend, **loader_options)
     runner = ModelRunner(loader, config.build(loader), MAX_BATCH_SIZE, SharedSettings())
     runner.allocate_cache(num_blocks=MAX_BATCH_SIZE * BLOCKS_PER_SEQ, num_state_slots=MAX_BATCH_SIZE)
     runner.capture_graphs(graph_sizes)
