@@ -9,6 +9,8 @@ from tests.gguf_files import SIZES_WITH_WHOLE_BLOCKS, convert, save_storable_mod
 from tests.models import FAMILY_SETTINGS, logits_of, save_tiny_model
 from tests.published import CONFIGS, publish
 from tests.worker.workers import start_new_worker
+from tokenbus_worker.backends import cpu as cpu_backend
+from tokenbus_worker.backends.cpu.extension import SLOWER_BUILDS
 from tokenbus_worker.layers.weight_cache import WeightCache
 from tokenbus_worker.startup import weight_cache
 from tokenbus_worker.startup.builder import ModelBuilder
@@ -104,6 +106,17 @@ def test_other_settings_weights_or_code_meet_no_stale_entry(load, tmp_path, monk
     file.write_bytes(file.read_bytes()[:-2] + b"\0\0")
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert hits() == 0
+
+
+def test_the_kernels_count_as_code_wherever_they_are_installed(tmp_path, monkeypatch):
+    """An editable install has them in site-packages, and the Python files in the checkout."""
+    monkeypatch.setattr(cpu_backend, "__path__", [*cpu_backend.__path__, str(tmp_path)])
+    monkeypatch.setitem(SLOWER_BUILDS, "other", [])
+    digests = set()
+    for contents in (b"one layout", b"another"):
+        (tmp_path / "_other.so").write_bytes(contents)
+        digests.add(weight_cache._digest_worker_code())
+    assert len(digests) == 2
 
 
 def test_a_size_of_zero_or_an_unusable_folder_only_turns_the_cache_off(load, tiny_model, cache_dir):

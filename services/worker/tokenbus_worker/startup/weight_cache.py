@@ -8,6 +8,7 @@ import torch
 from tokenbus_common.logs import log
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.settings import WorkerSettings
+from tokenbus_worker.backends.cpu.extension import kernel_files
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.layers.weight_cache import WeightCache, hash_key
 from tokenbus_worker.startup.memory import GIB
@@ -15,10 +16,10 @@ from tokenbus_worker.weights.cache_folder import CacheFolder, default_cache_dir
 
 
 def _digest_worker_code() -> str:
+    python_files = sorted(Path(__file__).parents[1].rglob("*.py"))
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*")):
-        if path.suffix in (".py", ".so"):
-            digest.update(path.read_bytes())
+    for path in [*python_files, *kernel_files()]:
+        digest.update(path.read_bytes())
     return digest.hexdigest()
 
 
