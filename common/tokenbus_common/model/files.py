@@ -43,6 +43,7 @@ HUB_QUANT = re.compile(r"(\w[\w.-]*/[\w.-]+):([^:]+)")
 class ModelFiles:
     """A model's folder on this host. From the Hub, the weights are downloaded only when they are asked for."""
 
+    config_name = "config.json"  # for messages
     small_files = SMALL_FILES
     optional_files: tuple[str, ...] = OPTIONAL_FILES
 
@@ -98,7 +99,7 @@ class ModelFiles:
         except (OSError, UnicodeError) as error:
             raise FatalError(f"cannot read a file of {name}: {error}") from None
         except ValidationError as error:
-            raise FatalError(f"the config.json of {name} is broken: {explain(error)}") from None
+            raise FatalError(f"the {self.config_name} of {name} is broken: {explain(error)}") from None
 
     def config(self) -> dict[str, Any]:
         """The text model's part of config.json."""

@@ -10,6 +10,10 @@ Json = dict[str, Any]
 T = TypeVar("T")
 
 GEMMA3_27B_NUM_LAYERS = 62
+# A worker allocates by these sizes before it compares them with the tensors. The limits are far above any model's.
+MAX_CONTEXT_LENGTH = 1 << 24
+MAX_WIDTH = 1 << 18  # of a layer
+MAX_SMALL_SIZE = 1 << 12  # a head's or a convolution's size, or a number of heads or experts
 # By field of generation_config.json.
 SAMPLING_KEYS: dict[str, tuple[str, type]] = {
     "temperature": ("general.sampling.temp", float),
@@ -30,9 +34,9 @@ class _Model:
         self.num_layers = self.require("block_count", int) - (self.get("nextn_predict_layers", int) or 0)
         if not 0 < self.num_layers <= len(file.tensors):
             raise FatalError(f"{file.path} is no whole model: {len(file.tensors)} tensors for {self.num_layers} layers")
-        self.hidden_size = self.size("embedding_length")
-        self.num_heads = self.size("attention.head_count")
-        self.head_dim = self.get("attention.key_length", int) or max(1, self.hidden_size // self.num_heads)
+        self.hidden_size = self.size("embedding_length", MAX_WIDTH)
+        self.num_heads = self.size("attention.head_count", min(MAX_SMALL_SIZE, self.hidden_size))
+        self.head_dim = self.size("attention.key_length", default=self.hidden_size // self.num_heads)
 
     def get(self, key: str, kind: type[T]) -> T | None:
         return self.file.get(f"{self._architecture}.{key}", kind)
@@ -40,13 +44,15 @@ class _Model:
     def require(self, key: str, kind: type[T]) -> T:
         return self.file.require(f"{self._architecture}.{key}", kind)
 
-    def size(self, key: str, default: int | None = None) -> int:
-        """A positive number. A file may list it by layer, with 0 for the layers that lack the part."""
+    def size(self, key: str, limit: int = MAX_SMALL_SIZE, default: int | None = None) -> int:
+        """A number from 1 to `limit`. A file may list it by layer, with 0 for the layers that lack the part."""
         value = self.get(key, object) or default or self.require(key, object)
         sizes = set(value) - {0} if isinstance(value, list) else {value}
         size = sizes.pop() if len(sizes) == 1 else None
         if not isinstance(size, int) or size < 1:
             raise FatalError(f"{self.file.path} cannot be served: its {key} must be one positive number for all layers")
+        if size > limit:
+            raise FatalError(f"{self.file.path} is broken: its {key} is {size}, and the limit is {limit}")
         return size
 
     def has_in_any_layer(self, suffix: str) -> bool:
@@ -80,7 +86,7 @@ def read_config(file: GgufFile) -> Json:
         "hidden_size": model.hidden_size,
         "num_hidden_layers": model.num_layers,
         "num_attention_heads": model.num_heads,
-        "max_position_embeddings": model.size("context_length"),
+        "max_position_embeddings": model.size("context_length", MAX_CONTEXT_LENGTH),
         "tie_word_embeddings": "output.weight" not in file.tensors,
     }
     if types := {tensor.type_name for tensor in file.tensors.values()}.intersection(QUANTIZED_TYPES):
@@ -95,7 +101,7 @@ def read_generation_config(file: GgufFile) -> Json:
 def _llama_like(model: _Model, model_type: str) -> Json:
     return {
         "model_type": model_type,
-        "intermediate_size": model.size("feed_forward_length"),
+        "intermediate_size": model.size("feed_forward_length", MAX_WIDTH),
         "num_key_value_heads": model.size("attention.head_count_kv", default=model.num_heads),
         "head_dim": model.head_dim,
         "rms_norm_eps": model.require("attention.layer_norm_rms_epsilon", float),
@@ -155,7 +161,7 @@ def _llama(model: _Model) -> Json:
 
 
 def _qwen3_moe(model: _Model) -> Json:
-    expert_size = {"moe_intermediate_size": model.size("expert_feed_forward_length")}
+    expert_size = {"moe_intermediate_size": model.size("expert_feed_forward_length", MAX_WIDTH)}
     return _llama_like(model, "qwen3_moe") | _experts(model) | expert_size
 
 
@@ -165,7 +171,7 @@ def _qwen3_5(model: _Model) -> Json:
         "layer_types": model.layer_types("ssm_a", "linear_attention"),
         "linear_conv_kernel_dim": model.size("ssm.conv_kernel"),
         "linear_key_head_dim": model.size("ssm.state_size"),
-        "linear_value_head_dim": model.size("ssm.inner_size") // num_value_heads,
+        "linear_value_head_dim": model.size("ssm.inner_size", MAX_WIDTH) // num_value_heads,
         "linear_num_key_heads": model.size("ssm.group_count"),
         "linear_num_value_heads": num_value_heads,
     }
@@ -211,8 +217,8 @@ def _lfm2(model: _Model) -> Json:
 def _gpt2(model: _Model) -> Json:
     return {
         "model_type": "gpt2",
-        "n_positions": model.size("context_length"),
-        "n_inner": model.size("feed_forward_length"),
+        "n_positions": model.size("context_length", MAX_CONTEXT_LENGTH),
+        "n_inner": model.size("feed_forward_length", MAX_WIDTH),
         "layer_norm_epsilon": model.require("attention.layer_norm_epsilon", float),
     }
 

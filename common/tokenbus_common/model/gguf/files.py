@@ -24,6 +24,7 @@ MAX_NAMES_SHOWN = 40
 class GgufFiles(ModelFiles):
     """The metadata and the weights are in one file, so every service that reads the model downloads all of it."""
 
+    config_name = "metadata"
     # huggingface_hub warns if a request matches no file, and every repository has one of these.
     small_files: list[str] = []
     optional_files = (".gitattributes", "README.md")

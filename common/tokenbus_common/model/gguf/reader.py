@@ -30,6 +30,7 @@ VERSIONS = (2, 3)
 MAX_HEADER_BYTES = 256 << 20  # A vocabulary of 262,144 tokens with its merges takes 16 MB.
 MAX_ENTRIES = 1 << 16  # of keys, and of tensors
 MAX_STRINGS = 1 << 22  # in one array
+MAX_DIMS = 4  # of a tensor
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,8 @@ class GgufFile:
             value = float(value)
         if value is not None and not isinstance(value, kind):
             raise FatalError(f"{self.path} is broken: its {key} must be of the type {kind.__name__}")
+        if isinstance(value, float) and not math.isfinite(value):
+            raise FatalError(f"{self.path} is broken: its {key} is {value}")
         return value
 
     def require(self, key: str, kind: type[T]) -> T:
@@ -183,19 +186,30 @@ class _Reader(GGUFReader):
         return offset
 
     def _build_tensors(self, start_offs: int, fields: list[ReaderField]) -> None:
-        for field in fields:
-            *_, dims, raw_type, offset = field.parts
-            tensor_type = self._served_type(field.name, int(raw_type[0]))
-            shape = tuple(reversed(dims.tolist()))
-            block_size, block_bytes = GGML_QUANT_SIZES[tensor_type]
-            if not shape or 0 in shape or shape[-1] % block_size != 0:
-                raise ValueError(f"{field.name} has the shape {shape}, which its type {tensor_type.name} cannot have")
-            start = int(start_offs) + int(offset[0])
-            num_bytes = math.prod(shape) // block_size * block_bytes
-            self.listed_tensors.append(GgufTensor(self._path, field.name, tensor_type.name, shape, start, num_bytes))
-        end = max((tensor.start + tensor.num_bytes for tensor in self.listed_tensors), default=0)
+        """As in llama.cpp, tensors must follow each other. That shows up a damaged offset, type or shape."""
+        self.listed_tensors = [self._describe_tensor(field, int(start_offs)) for field in fields]
+        if not self.listed_tensors:  # The first part of a split file may have the metadata alone.
+            return
+        end = int(start_offs)
+        for tensor in self.listed_tensors:
+            expected_start = end + -end % int(self.alignment)
+            if tensor.start != expected_start:
+                raise ValueError(f"{tensor.name} begins at byte {tensor.start}, and should at {expected_start}")
+            end = tensor.start + tensor.num_bytes
         if end > len(self.data):
             raise FatalError(f"{self._path} is cut short: it has {len(self.data)} bytes, and its tensors need {end}")
+
+    def _describe_tensor(self, field: ReaderField, data_start: int) -> GgufTensor:
+        *_, dims, raw_type, offset = field.parts
+        if len(dims) > MAX_DIMS:
+            raise ValueError(f"{field.name} claims {len(dims)} dimensions, and the limit is {MAX_DIMS}")
+        tensor_type = self._served_type(field.name, int(raw_type[0]))
+        shape = tuple(reversed(dims.tolist()))
+        block_size, block_bytes = GGML_QUANT_SIZES[tensor_type]
+        if not shape or 0 in shape or shape[-1] % block_size != 0:
+            raise ValueError(f"{field.name} has the shape {shape}, which its type {tensor_type.name} cannot have")
+        num_bytes = math.prod(shape) // block_size * block_bytes
+        return GgufTensor(self._path, field.name, tensor_type.name, shape, data_start + int(offset[0]), num_bytes)
 
     def _served_type(self, tensor_name: str, number: int) -> GGMLQuantizationType:
         is_known = number in GGML_QUANT_SIZES

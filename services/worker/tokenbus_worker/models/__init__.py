@@ -48,4 +48,4 @@ def read_model_config(
 
         return read_transformers_config(files, rope_overrides or {}, use_remote_code)
     except ValidationError as error:
-        raise FatalError(f"the config.json of {files.source} cannot be served: {explain(error)}") from None
+        raise FatalError(f"the {files.config_name} of {files.source} cannot be served: {explain(error)}") from None

@@ -91,6 +91,33 @@ def test_a_damaged_header_raises_nothing_but_a_fatal_error(contents, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("field_offset", "message"),
+    [(20, "begins at byte"), (24, r"blk\.0\.ffn_up\.weight begins at byte")],
+    ids=["F16 for F32", "offset"],
+)
+def test_one_wrong_bit_in_the_list_of_tensors_is_refused(contents, tmp_path, field_offset, message):
+    """After a matrix's name come 20 bytes of dimensions, 4 of its type and 8 of its offset."""
+    path = contents.write(tmp_path / "model.gguf")
+    data = bytearray(path.read_bytes())
+    name = b"blk.0.ffn_up.weight"
+    data[data.index(name) + len(name) + field_offset] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(FatalError, match=f"is broken: .*{message}"):
+        info_of(path)
+
+
+def test_a_tensor_has_four_dimensions_at_most(contents, tmp_path):
+    tensors = contents.tensors | {"other": np.zeros([1] * 5, np.float32)}
+    with pytest.raises(FatalError, match="other claims 5 dimensions"):
+        info_of(replace(contents, tensors=tensors).write(tmp_path / "model.gguf"))
+
+
+def test_the_first_part_of_a_split_file_may_have_no_tensors(contents, tmp_path):
+    contents.write(tmp_path / "model.gguf", split_max_tensors=15, small_first_shard=True)
+    assert GgufFile(min(tmp_path.iterdir())).tensors.keys() == contents.tensors.keys()
+
+
+@pytest.mark.parametrize(
     ("data", "message"),
     [
         (None, "there is no file"),
@@ -116,6 +143,10 @@ def test_a_foreign_file_is_refused(tmp_path, data, message):
         ({"llama.context_length": None}, "has no llama.context_length"),
         ({"llama.block_count": "2"}, "llama.block_count must be of the type int"),
         ({"llama.attention.head_count": [6, 3]}, "head_count must be one positive number"),
+        ({"llama.context_length": 1 << 30}, "context_length is 1073741824, and the limit is"),
+        ({"llama.attention.key_length": 1 << 16}, "key_length is 65536, and the limit is"),
+        ({"llama.attention.head_count": 96}, "head_count is 96, and the limit is 72"),
+        ({"llama.rope.scaling.factor": float("nan")}, "rope.scaling.factor is nan"),
         ({"llama.rope.scaling.type": "other"}, "rope.scaling.type is other"),
         ({"tokenizer.ggml.model": "t5"}, "tokenizer of the kind t5"),
         ({"tokenizer.ggml.pre": "viking"}, "the pre-tokenizer viking"),
