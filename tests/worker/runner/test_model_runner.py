@@ -23,7 +23,7 @@ def test_logits_have_the_same_bits_in_any_batch_chunking_and_graph(tiny_model, i
         new_sequences.append(new_sequence(0, TOKEN_IDS[:prompt_len]))
         other_chunk_lens = {other_id: 1 if graph_sizes else other_id for other_id in other_ids}
         for chunk_len in chunk_lens:
-            _, logits = runner.compute(make_step({**other_chunk_lens, 0: chunk_len}, new_sequences))
+            logits = runner.compute(make_step({**other_chunk_lens, 0: chunk_len}, new_sequences))
             new_sequences = []
         return logits[-1]
 

@@ -62,8 +62,10 @@ class ModelRunner:
     def capture_graphs(self, sizes: list[int]) -> None:
         for graph_runner in self._graph_runners():
             graph_runner.capture(sizes)
-        is_one_graph = self._model.has_capturable_logits and self._draft_runner is None
-        if sizes and is_one_graph and isinstance(self._backend, CpuBackend):
+        # A sampling graph does not hold the draft model, whose KV cache needs every token too.
+        fits_in_one_graph = self._model.has_capturable_logits and self._draft_runner is None
+        # `sizes` is empty for several CPU ranks, so no graph needs to gather logits or broadcast tokens.
+        if sizes and fits_in_one_graph and isinstance(self._backend, CpuBackend):
             self._sampling_graphs = SamplingGraphs(self._backend, self.slot_table, self._model, self.sampler.tensors)
 
     def clear_graphs(self) -> None:
@@ -93,10 +95,10 @@ class ModelRunner:
             self.spec_decoder.track(in_flight)
         return in_flight
 
-    def compute(self, step: Step) -> tuple[InFlightStep, Tensor | None]:
-        """Run the model, and sample nothing."""
+    def compute(self, step: Step) -> Tensor | None:
+        """The logits of the tokens that `launch` would sample, or None if there are none."""
         layout, in_flight = self._prepare(step)
-        return in_flight, self._compute_logits(layout, in_flight)
+        return self._compute_logits(layout, in_flight)
 
     def _prepare(self, step: Step) -> tuple[StepLayout, InFlightStep]:
         self._update_states(step)

@@ -5,6 +5,8 @@ microseconds. These graphs keep their inputs while the batch stays the same, and
 memoryviews.
 """
 
+from typing import cast
+
 import numpy as np
 import torch
 
@@ -28,7 +30,7 @@ class _SamplingGraph:
         self.packed_batch = packed_batch.numpy()
         self.positions = batch.positions.numpy().data
         self.params = params.numpy()
-        self.uniforms = self.params[:, UNIFORM_COLUMN].data
+        self.uniforms = cast("memoryview[float]", self.params[:, UNIFORM_COLUMN].data)
         self.sequences: list[Sequence] = []  # by row: those that `packed_batch` and `params` were last filled for
 
 

@@ -61,4 +61,5 @@ def _random_bits(seed: Uint64, position: Uint64) -> Uint64:
     bits = (seed + position * 0x9E3779B97F4A7C15) & UINT64_MASK
     bits = ((bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9) & UINT64_MASK
     bits = ((bits ^ (bits >> 27)) * 0x94D049BB133111EB) & UINT64_MASK
-    return bits >> (64 - FLOAT32_SIGNIFICAND_BITS)
+    top_bits: Uint64 = bits >> (64 - FLOAT32_SIGNIFICAND_BITS)
+    return top_bits

@@ -125,6 +125,6 @@ def _decode_logits(config: ModelConfig, loader: WeightLoader) -> Tensor:
     runner.allocate_cache(num_blocks=NUM_BLOCKS, num_state_slots=NUM_BLOCKS)
     prefill, decode = dummy_steps(PROMPT_LENS, vocab_size=VOCAB_SIZE, num_blocks=NUM_BLOCKS)
     runner.compute(prefill)
-    _, logits = runner.compute(decode)
+    logits = runner.compute(decode)
     assert logits is not None
     return logits
