@@ -1,5 +1,6 @@
 """Tiny random models that transformers saves, and the logits that tokenbus and transformers compute for them."""
 
+import copy
 import math
 
 import numpy as np
@@ -33,39 +34,104 @@ TINY = {
     "initializer_range": 0.15,
     "eos_token_id": 332,
 }
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.1, "logits_scaling": 2.0}
+GROUPED_MOE = {
+    "n_routed_experts": 9,
+    "n_group": 3,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 40,
+    "n_shared_experts": 2,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 1.5,
+}
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+}
+SHORT_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 64.0, "original_max_position_embeddings": 64}
 # The settings, on top of TINY, that turn on the features particular to a family.
 FAMILY_SETTINGS = {
+    "deepseek_v3": {
+        **GROUPED_MOE,
+        "num_key_value_heads": 6,
+        "head_dim": 8,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 20,
+        "v_head_dim": 12,
+        "kv_lora_rank": 36,
+        "q_lora_rank": 28,
+        "attention_bias": True,
+        "rope_parameters": {**SHORT_YARN, "mscale": 1.0, "mscale_all_dim": 0.5},
+    },
     "gemma3_text": {
         "layer_types": ["sliding_attention", "full_attention"],
         "sliding_window": 20,
         "query_pre_attn_scalar": 30,
         "final_logit_softcapping": 3.0,
     },
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": 20,
+        "global_head_dim": 40,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "vocab_size_per_layer_input": 333,
+        "hidden_size_per_layer_input": 10,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 40,
+        "final_logit_softcapping": 3.0,
+    },
+    "glm4_moe": {**GROUPED_MOE, "use_qk_norm": True, "attention_bias": True},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True, "bos_token_id": 0},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 20, "rope_parameters": SHORT_YARN},
+    "granite": GRANITE,
+    "granitemoe": {**GRANITE, "num_local_experts": 4},
+    "granitemoehybrid": {
+        **GRANITE,
+        "layer_types": ["mamba", "attention"],
+        "mamba_n_heads": 9,
+        "mamba_d_state": 10,
+        "mamba_proj_bias": True,
+        "num_local_experts": 4,
+        "shared_intermediate_size": 50,
+    },
+    "granitemoeshared": {**GRANITE, "num_local_experts": 4, "shared_intermediate_size": 50},
     "lfm2": {"layer_types": ["conv", "full_attention"], "conv_bias": True, "block_multiple_of": 32},
     "llama": {},
+    "ministral3": {"rope_parameters": {**SHORT_YARN, "llama_4_scaling_beta": 0.3}},
     "mistral": {"sliding_window": 37},
     "mixtral": {"num_local_experts": 4, "sliding_window": 270},
     "phi3": {"pad_token_id": 0, "partial_rotary_factor": 0.75},
     "qwen2": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
     "qwen3": {"num_key_value_heads": 1, "attention_bias": True},
-    "qwen3_5_text": {
-        "layer_types": ["linear_attention", "full_attention"],
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-        "linear_key_head_dim": 12,
-        "linear_value_head_dim": 20,
+    "qwen3_5_moe_text": {
+        **DELTA_NET,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 40,
+        "shared_expert_intermediate_size": 50,
     },
+    "qwen3_5_text": DELTA_NET,
     "qwen3_moe": {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40, "mlp_only_layers": [0]},
+    "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 20, "pad_token_id": 0},
 }
 
 
 def save_tiny_model(folder, family="llama", dtype=torch.bfloat16, shard_size="1GB", seed=0, **settings):
     """Save a random model of the model type `family`, with a tokenizer. Returns `folder`."""
     torch.manual_seed(seed)
-    hf_config = transformers.AutoConfig.for_model(family, **{**TINY, **settings})
+    hf_config = transformers.AutoConfig.for_model(family, **copy.deepcopy(TINY | settings))
     model = transformers.AutoModelForCausalLM.from_config(hf_config).requires_grad_(False)
-    for parameter in model.parameters():
+    for parameter in model.state_dict().values():
         if parameter.dim() == 1:  # The initial ones and zeros would hide a norm or a bias that is never applied.
             parameter += torch.randn_like(parameter) / 4
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 FP8_MAX = 448
+E2M1_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 AWQ_PACK_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 PER_CHANNEL = -1  # The group_size that makes a whole row one group.
 
@@ -45,6 +46,15 @@ CONFIGS = {
     "compressed-int4": compressed_int_config(4, strategy="group", group_size=32, symmetric=False),
     "compressed-int4-act-order": compressed_int_config(4, strategy="group", group_size=16, actorder="group"),
     "compressed-int8": compressed_int_config(8, strategy="channel"),
+    "compressed-w8a8": compressed_config("int-quantized", type="int", num_bits=8, strategy="channel"),
+    "compressed-w8a8-zeros": compressed_config(
+        "int-quantized", num_bits=8, type="int", strategy="channel", symmetric=False
+    ),
+    "compressed-nvfp4": compressed_config(
+        "nvfp4-pack-quantized", type="float", num_bits=4, strategy="tensor_group", group_size=16
+    ),
+    "modelopt-fp8": {"quant_method": "modelopt", "quant_algo": "FP8"},
+    "modelopt-nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
 }
 
 
@@ -60,11 +70,24 @@ def publish(source: Path, quantized_folder: Path, dequantized_folder: Path, quan
         else:
             quantized[name] = tensor
             dequantized[name] = tensor.float()
-    _copy_with_weights(source, quantized_folder, quantized)
+    _copy_with_weights(source, quantized_folder, quantized, quantization_config)
     _copy_with_weights(source, dequantized_folder, dequantized)
-    config = json.loads((source / "config.json").read_text())
-    config["quantization_config"] = quantization_config
-    (quantized_folder / "config.json").write_text(json.dumps(config))
+
+
+def publish_mxfp4_experts(source: Path, quantized_folder: Path, dequantized_folder: Path):
+    """Copy a saved gpt-oss twice: with random MXFP4 experts, and with what transformers dequantizes them to."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    quantized = load_file(source / "model.safetensors")
+    dequantized = dict(quantized)
+    for name in [name for name in quantized if name.endswith("_proj")]:
+        num_experts, in_features, out_features = quantized.pop(name).shape
+        grid = (num_experts, out_features, in_features // 32)
+        blocks = quantized[f"{name}_blocks"] = torch.randint(256, (*grid, 16), dtype=torch.uint8)
+        scales = quantized[f"{name}_scales"] = torch.randint(121, 124, grid, dtype=torch.uint8)
+        dequantized[name] = convert_moe_packed_tensors(blocks, scales).contiguous()
+    _copy_with_weights(source, quantized_folder, quantized, {"quant_method": "mxfp4"})
+    _copy_with_weights(source, dequantized_folder, dequantized)
 
 
 def quantize(weight, quantization_config):
@@ -75,15 +98,19 @@ def quantize(weight, quantization_config):
         "fp8": _write_fp8,
         "fbgemm_fp8": _write_fbgemm_fp8,
         "compressed-tensors": _write_compressed_tensors,
+        "modelopt": _write_modelopt,
     }
     write = writers[quantization_config["quant_method"]]
     tensors, dequantized = write(weight.float(), quantization_config)
     return {suffix: tensor.contiguous() for suffix, tensor in tensors.items()}, dequantized.contiguous()
 
 
-def _copy_with_weights(source, target, tensors):
+def _copy_with_weights(source, target, tensors, quantization_config=None):
     shutil.copytree(source, target, dirs_exist_ok=True)
     save_file(tensors, target / "model.safetensors", {"format": "pt"})
+    if quantization_config:
+        config = json.loads((source / "config.json").read_text())
+        (target / "config.json").write_text(json.dumps(config | {"quantization_config": quantization_config}))
 
 
 @dataclass(frozen=True)
@@ -141,6 +168,18 @@ def _quantize_fp8(weight, block_shape):
     return _Fp8Weight(qweight=qweight, scales=scales, dequantized=dequantized)
 
 
+def _quantize_nvfp4(weight):
+    """Returns the packed codes, the groups' scales in fp8, the global scale, and the dequantized weight."""
+    groups = weight.unflatten(1, (-1, 16))
+    global_scale = 2 ** (weight.abs().max() / (6 * FP8_MAX)).log2().ceil()  # A power of two has an exact inverse.
+    group_scales = (groups.abs().amax(2) / (6 * global_scale)).to(torch.float8_e4m3fn)
+    levels = E2M1_VALUES * (group_scales.float() * global_scale)[..., None]
+    codes = (groups[..., None] - levels[:, :, None]).abs().argmin(3)
+    dequantized = levels.gather(2, codes).flatten(1)
+    codes = codes.flatten(1).byte()
+    return codes[:, 0::2] + 16 * codes[:, 1::2], group_scales, global_scale, dequantized
+
+
 def _pack(values, bits, order=None):
     """Pack every row into int32 words. `order` lists which of a word's values go in its fields, lowest first."""
     pack_factor = 32 // bits
@@ -194,8 +233,33 @@ def _write_fbgemm_fp8(weight, config):
     return {"weight": quantized.qweight, "weight_scale": quantized.scales}, quantized.dequantized
 
 
+def _write_modelopt(weight, config):
+    if config["quant_algo"] == "FP8":
+        return _write_fp8(weight, config)
+    packed, group_scales, global_scale, dequantized = _quantize_nvfp4(weight)
+    return {"weight": packed, "weight_scale": group_scales, "weight_scale_2": global_scale}, dequantized
+
+
+def _write_compressed_w8a8(weight, scheme):
+    symmetric = scheme.get("symmetric", True)
+    quantized = _quantize_int(weight, bits=8, group_size=PER_CHANNEL, symmetric=symmetric)
+    tensors = {"weight": (quantized.qweight - 128).char(), "weight_scale": quantized.scales}
+    if not symmetric:
+        tensors["weight_zero_point"] = (quantized.zeros - 128).char()
+    return tensors, quantized.dequantized
+
+
 def _write_compressed_tensors(weight, config):
     scheme = config["config_groups"]["group_0"]["weights"]
+    if config["format"] == "int-quantized":
+        return _write_compressed_w8a8(weight, scheme)
+    if config["format"] == "nvfp4-pack-quantized":
+        packed, group_scales, global_scale, dequantized = _quantize_nvfp4(weight)
+        return {
+            "weight_packed": packed,
+            "weight_scale": group_scales,
+            "weight_global_scale": 1 / global_scale[None],
+        }, dequantized
     if scheme["type"] == "float":
         return _write_compressed_fp8(weight, scheme)
     return _write_compressed_int(weight, scheme)

@@ -34,7 +34,9 @@ SMALL_FILES = [
     "special_tokens_map.json",
     SHARD_INDEX,
 ]
-OPTIONAL_FILES = (NAMED_CHAT_TEMPLATES, MODEL_CONFIG)  # a cache that an earlier release filled lacks them
+MODELOPT_CONFIG = "hf_quant_config.json"  # where older checkpoints of Model Optimizer have their quantization_config
+# A cache that an earlier release filled lacks these.
+OPTIONAL_FILES = (NAMED_CHAT_TEMPLATES, MODEL_CONFIG, MODELOPT_CONFIG)
 NUM_WEIGHT_SAMPLES = 256  # of each file, for its digest
 WEIGHT_SAMPLE_BYTES = 4096
 HUB_QUANT = re.compile(r"(\w[\w.-]*/[\w.-]+):([^:]+)")
@@ -103,7 +105,11 @@ class ModelFiles:
 
     def config(self) -> dict[str, Any]:
         """The text model's part of config.json."""
-        return text_config(self.json("config.json"))
+        config = text_config(self.json("config.json"))
+        modelopt = self.json(MODELOPT_CONFIG).get("quantization")
+        if isinstance(modelopt, dict) and modelopt.get("quant_algo") and not config.get("quantization_config"):
+            config["quantization_config"] = {**modelopt, "quant_method": "modelopt"}
+        return config
 
     def json(self, name: str) -> dict[str, Any]:
         """The contents of a JSON file. A missing file counts as an empty object."""

@@ -14,9 +14,11 @@
 #include "ops/causal_conv1d.h"
 #include "ops/gated_delta_rule.h"
 #include "ops/gather_token_ids.h"
+#include "ops/head_matrix_ids.h"
 #include "ops/moe.h"
 #include "ops/norm.h"
 #include "ops/sampling.h"
+#include "ops/selective_scan.h"
 #include "runtime/cpu_features.h"
 
 namespace {
@@ -56,7 +58,8 @@ void bind_enums(nb::module_& module) {
         .value("SIGMOID", Activation::SIGMOID)
         .value("RELU", Activation::RELU)
         .value("GELU", Activation::GELU)
-        .value("GELU_TANH", Activation::GELU_TANH);
+        .value("GELU_TANH", Activation::GELU_TANH)
+        .value("SWIGLU_OAI", Activation::SWIGLU_OAI);
 }
 
 // clang-format off
@@ -115,11 +118,24 @@ void bind_structs(nb::module_& module) {
         field("rotary_dim", &RopeParams::rotary_dim),
         field("q_norm_weight", &RopeParams::q_norm_weight),
         field("k_norm_weight", &RopeParams::k_norm_weight),
-        field("epsilon", &RopeParams::epsilon));
+        field("v_norm_weight", &RopeParams::v_norm_weight),
+        field("epsilon", &RopeParams::epsilon),
+        field("q_scales", &RopeParams::q_scales));
     bind_struct(module, "AttentionParams",
         field("scale", &AttentionParams::scale),
         field("sliding_window", &AttentionParams::sliding_window),
-        field("softcap", &AttentionParams::softcap));
+        field("softcap", &AttentionParams::softcap),
+        field("sinks", &AttentionParams::sinks),
+        field("is_bidirectional", &AttentionParams::is_bidirectional));
+    bind_struct(module, "RoutingParams",
+        field("num_experts", &RoutingParams::num_experts),
+        field("top_k", &RoutingParams::top_k),
+        field("renormalize", &RoutingParams::renormalize),
+        field("has_sigmoid_scores", &RoutingParams::has_sigmoid_scores),
+        field("selection_bias", &RoutingParams::selection_bias),
+        field("expert_scales", &RoutingParams::expert_scales),
+        field("num_groups", &RoutingParams::num_groups),
+        field("top_k_groups", &RoutingParams::top_k_groups));
     bind_struct(module, "Conv1dParams",
         field("weight", &Conv1dParams::weight),
         field("bias", &Conv1dParams::bias),
@@ -134,6 +150,14 @@ void bind_structs(nb::module_& module) {
         field("key_dim", &DeltaNetParams::key_dim),
         field("value_dim", &DeltaNetParams::value_dim),
         field("states", &DeltaNetParams::states));
+    bind_struct(module, "ScanParams",
+        field("decay_rates", &ScanParams::decay_rates),
+        field("dt_bias", &ScanParams::dt_bias),
+        field("skip", &ScanParams::skip),
+        field("num_heads", &ScanParams::num_heads),
+        field("state_dim", &ScanParams::state_dim),
+        field("head_dim", &ScanParams::head_dim),
+        field("states", &ScanParams::states));
 }
 
 void bind_kernels(nb::class_<Engine>& engine) {
@@ -147,24 +171,28 @@ void bind_kernels(nb::class_<Engine>& engine) {
         "x", "num_rows", "matrix", "out");
     bind_kernel(engine, "grouped_linear", dispatch::grouped_linear,
         "x", "top_k", "matrix_indices", "num_rows", "stack", "out");
-    bind_kernel(engine, "topk_softmax", topk_softmax,
-        "logits", "num_rows", "num_experts", "top_k", "renormalize", "topk_ids", "topk_weights");
+    bind_kernel(engine, "head_matrix_ids", head_matrix_ids,
+        "adapter_indices", "num_rows", "num_heads", "ids");
+    bind_kernel(engine, "select_experts", select_experts,
+        "logits", "num_rows", "params", "topk_ids", "topk_weights");
     bind_kernel(engine, "moe_combine", moe_combine,
         "x", "topk_weights", "num_rows", "top_k", "width", "out");
     bind_kernel(engine, "add", add,
-        "x", "update", "num_rows", "width");
+        "x", "update", "num_rows", "width", "update_scale", "sum_scale");
     bind_kernel(engine, "norm", norm,
         "residual", "update", "num_rows", "width", "params", "out");
     bind_kernel(engine, "activate", activate,
         "x", "factor", "num_rows", "width", "activation", "out");
     bind_kernel(engine, "rope_and_cache", dispatch::rope_and_cache,
-        "batch", "qkv", "rope", "cache");
+        "batch", "qkv", "has_kv", "rope", "cache");
     bind_kernel(engine, "paged_attention", dispatch::paged_attention,
         "batch", "qkv", "cache", "params", "out");
     bind_kernel(engine, "causal_conv1d", causal_conv1d,
         "batch", "x", "params", "out");
     bind_kernel(engine, "gated_delta_rule", gated_delta_rule,
         "batch", "qkv", "gates", "params", "out");
+    bind_kernel(engine, "selective_scan", selective_scan,
+        "batch", "xbc", "dt", "params", "out");
     bind_kernel(engine, "apply_token_bitmask", apply_token_bitmask,
         "logits", "row_indices", "num_rows", "vocab_size", "bitmask", "bitmask_stride");
     bind_kernel(engine, "sample", sample,

@@ -3,6 +3,7 @@
 This is a program of its own, because the process of the other tests has Triton's interpreter turned on.
 """
 
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -14,7 +15,15 @@ from triton.compiler import ASTSource
 from tests.gguf_blocks import random_gguf_weight
 from tokenbus_common.settings import WorkerSettings
 from tokenbus_worker.backends.batch import Batch, pack_batch
-from tokenbus_worker.backends.interface import AttentionParams, DeltaNetParams, HeadConfig, NormParams, RopeParams
+from tokenbus_worker.backends.interface import (
+    AttentionParams,
+    DeltaNetParams,
+    HeadConfig,
+    NormParams,
+    RopeParams,
+    RoutingParams,
+    ScanParams,
+)
 from tokenbus_worker.backends.triton import TritonBackend
 from tokenbus_worker.devices.cpu import CpuDevice
 from tokenbus_worker.weights.quantization.weight import QuantizedWeight
@@ -85,13 +94,15 @@ class Launcher:
     def activations(self, num_tokens, width):
         return torch.zeros(num_tokens, width, dtype=self.backend.dtype)
 
-    def attention(self, params, num_tokens, head_dim, rotary_dim, kv_cache_dtype):
+    def attention(self, params, num_tokens, head_dim, rotary_dim, kv_cache_dtype, is_latent=False):
         batch = batch_of_one_sequence(num_tokens)
-        heads = HeadConfig(num_heads=8, num_kv_heads=2, head_dim=head_dim)
-        qkv = self.activations(num_tokens, (heads.num_heads + 2 * heads.num_kv_heads) * head_dim)
+        heads = HeadConfig(num_heads=8, num_kv_heads=1 if is_latent else 2, head_dim=head_dim, is_latent=is_latent)
+        qkv = self.activations(num_tokens, heads.qkv_size)
         cache = self.backend.allocate_kv_cache(1, heads, kv_cache_dtype)
         norm_weight = torch.ones(head_dim)
         rope = RopeParams(torch.zeros(1, rotary_dim), norm_weight, norm_weight, 1e-6) if rotary_dim else RopeParams()
+        if params.sinks is not None:
+            rope = replace(rope, v_norm_weight=norm_weight, q_scales=norm_weight)
         self.backend.rope_and_cache(batch, qkv, rope, cache)
         self.backend.paged_attention(batch, qkv, cache, params)
 
@@ -112,7 +123,9 @@ class Launcher:
         ones = torch.ones(width)
         self.backend.norm(x, x, NormParams(ones, 1e-6, ones if bias else None))
         self.backend.activate(x, x if gated else None, activation)
-        _, topk_weights = self.backend.topk_softmax(x, top_k=1, normalize=normalize)
+        routing = RoutingParams(1, normalize, "sigmoid", ones, ones, 8, 4) if bias else RoutingParams(1, normalize)
+        _, topk_weights = self.backend.select_experts(x, routing)
+        self.backend.selective_scan(batch, x, x, ScanParams(ones, ones, ones), torch.zeros(1, 2, 128, 64))
         self.backend.moe_combine(x, topk_weights, top_k=1)
         conv_states = torch.zeros(1, 3, width)
         self.backend.causal_conv1d(batch, x, torch.ones(4, width), ones if bias else None, conv_states)
@@ -142,9 +155,13 @@ def compile_for_sm_80():
     launcher = Launcher(80, torch.float16)
     windowed = AttentionParams(scale=1.0, sliding_window=100)
     softcapped = AttentionParams(scale=1.0, sliding_window=100, softcap=30.0)
+    plain = AttentionParams(scale=1.0)
+    with_sinks = AttentionParams(scale=1.0, sinks=torch.zeros(8))
     with compile_instead_of_launching(80):
         launcher.attention(windowed, num_tokens=1, head_dim=80, rotary_dim=20, kv_cache_dtype="fp8")
         launcher.attention(softcapped, num_tokens=2, head_dim=16, rotary_dim=16, kv_cache_dtype="auto")
+        launcher.attention(plain, num_tokens=1, head_dim=576, rotary_dim=64, kv_cache_dtype="fp8", is_latent=True)
+        launcher.attention(with_sinks, num_tokens=2, head_dim=512, rotary_dim=512, kv_cache_dtype="auto")
         launcher.linear_and_embed(quantized_weight("fp8", group_size=128, permuted=True), num_tokens=1)
         launcher.grouped_linear(random_gguf_weight("IQ4_XS", OUT_FEATURES, IN_FEATURES), num_tokens=1)
         launcher.linear_and_embed(random_gguf_weight("Q5_K", OUT_FEATURES, IN_FEATURES), num_tokens=64)
@@ -158,11 +175,14 @@ def compile_for_sm_90():
     with compile_instead_of_launching(90):
         launcher.attention(plain, num_tokens=2, head_dim=128, rotary_dim=128, kv_cache_dtype="auto")
         launcher.attention(plain, num_tokens=1, head_dim=256, rotary_dim=0, kv_cache_dtype="int8")
+        launcher.attention(plain, num_tokens=1, head_dim=576, rotary_dim=64, kv_cache_dtype="auto", is_latent=True)
+        bidirectional = replace(plain, is_bidirectional=True)
+        launcher.attention(bidirectional, num_tokens=2, head_dim=32, rotary_dim=0, kv_cache_dtype="auto")
         launcher.linear_and_embed(quantized_weight("int4", group_size=32, permuted=False), num_tokens=64)
         launcher.grouped_linear(random_gguf_weight("MXFP4", OUT_FEATURES, IN_FEATURES), num_tokens=1)
         launcher.grouped_linear(random_gguf_weight("Q3_K", OUT_FEATURES, IN_FEATURES), num_tokens=1)
         launcher.grouped_linear(quantized_weight("int8", group_size=128, permuted=True), num_tokens=1)
-        launcher.other_operations(num_tokens=2, activation="silu", bias=False, gated=True, normalize=False)
+        launcher.other_operations(num_tokens=2, activation="swiglu_oai", bias=False, gated=True, normalize=False)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@
 #include "ops/moe.h"
 #include "ops/norm.h"
 #include "ops/sampling.h"
+#include "ops/selective_scan.h"
 
 static ThreadPool pool(2);
 static std::mt19937 generator;
@@ -178,7 +179,7 @@ void run_attention(const char* name, AttentionParams params) {
     Batch batch = prefill_batch(NUM_TOKENS);
     Rows qkv = random_rows(NUM_TOKENS, (NUM_HEADS + 2) * HEAD_DIM);
     Rows out = random_rows(NUM_TOKENS, NUM_HEADS * HEAD_DIM);
-    rope_and_cache(pool, batch, qkv, rope, cache);
+    rope_and_cache(pool, batch, qkv, /*has_kv=*/true, rope, cache);
     PagedAttention(batch, qkv, cache, params, out).run(pool);
     print(name, out, NUM_TOKENS);
 }
@@ -199,7 +200,7 @@ void run_activations() {
     Rows x = random_rows(NUM_ROWS, WIDTH + 1);
     Rows factor = random_rows(NUM_ROWS, WIDTH + 2);
     Rows out = random_rows(NUM_ROWS, WIDTH);
-    for (Activation activation : {IDENTITY, SILU, SIGMOID, RELU, GELU, GELU_TANH}) {
+    for (Activation activation : {IDENTITY, SILU, SIGMOID, RELU, GELU, GELU_TANH, SWIGLU_OAI}) {
         activate(pool, x, factor, NUM_ROWS, WIDTH, activation, out);
         print("activate", out, NUM_ROWS);
     }
@@ -239,6 +240,25 @@ void run_gated_delta_rule() {
     print("gated_delta_rule", out, NUM_ROWS);
 }
 
+void run_selective_scan() {
+    constexpr long STATE_DIM = 20;
+    float half = 0.5;
+    ScanParams params{
+        .decay_rates = &half,
+        .dt_bias = &half,
+        .skip = &half,
+        .num_heads = 1,
+        .state_dim = STATE_DIM,
+        .head_dim = WIDTH,
+        .states = random_floats(STATE_DIM * WIDTH),
+    };
+    Rows xbc = random_rows(NUM_ROWS, WIDTH + 2 * STATE_DIM);
+    Rows dt = random_rows(NUM_ROWS, 1);
+    Rows out = random_rows(NUM_ROWS, WIDTH);
+    selective_scan(pool, prefill_batch(NUM_ROWS), xbc, dt, params, out);
+    print("selective_scan", out, NUM_ROWS);
+}
+
 void run_moe() {
     constexpr long NUM_EXPERTS = 45;
     constexpr long TOP_K = 2;
@@ -246,9 +266,11 @@ void run_moe() {
     float topk_weights[NUM_ROWS * TOP_K];
     Rows logits = random_rows(NUM_ROWS, NUM_EXPERTS);
     Rows out = random_rows(NUM_ROWS, WIDTH);
-    topk_softmax(pool, logits, NUM_ROWS, NUM_EXPERTS, TOP_K, /*renormalize=*/true, topk_ids, topk_weights);
+    RoutingParams routing{
+        .num_experts = NUM_EXPERTS, .top_k = TOP_K, .renormalize = true, .num_groups = 5, .top_k_groups = 2};
+    select_experts(pool, logits, NUM_ROWS, routing, topk_ids, topk_weights);
     moe_combine(pool, random_rows(NUM_ROWS * TOP_K, WIDTH), topk_weights, NUM_ROWS, TOP_K, WIDTH, out);
-    add(pool, out, random_rows(NUM_ROWS, WIDTH), NUM_ROWS, WIDTH);
+    add(pool, out, random_rows(NUM_ROWS, WIDTH), NUM_ROWS, WIDTH, /*update_scale=*/0.5, /*sum_scale=*/2);
     print("moe", out, NUM_ROWS);
 }
 
@@ -300,6 +322,7 @@ int main() {
     run_activations();
     run_causal_conv1d();
     run_gated_delta_rule();
+    run_selective_scan();
     run_moe();
     run_apply_token_bitmask();
     run_sample();

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from tests.models import cpu, our_logits, save_tiny_model
+from tests.models import FAMILY_SETTINGS, cpu, our_logits, save_tiny_model
 from tests.worker.models.helpers import LLAMA3_ROPE, assert_logits_match_transformers, copy_with_config, edit_config
 from tokenbus_common.errors import FatalError
 from tokenbus_worker.backends.reference import ReferenceBackend
@@ -19,14 +19,22 @@ REQUIRED_SETTINGS = {
     "max_position_embeddings": 64,
 }
 # tokenbus holds these settings in another form than transformers does, so their values cannot be compared.
-NORMALIZED_SETTINGS = {"dtype", "intermediate_size", "layer_types", "rope_parameters", "activation_function"}
+NORMALIZED_SETTINGS = {
+    "dtype",
+    "intermediate_size",
+    "layer_types",
+    "no_rope_layers",
+    "rope_parameters",
+    "activation_function",
+}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_defaults_match_transformers(family):
     config = FAMILIES[family].model_validate(REQUIRED_SETTINGS)
     hf_config = transformers.AutoConfig.for_model(family, **REQUIRED_SETTINGS)
-    for name in type(config).model_fields.keys() - NORMALIZED_SETTINGS:
+    hf_config.allow_global_per_layer_attribute_access = True
+    for name in type(config).model_fields.keys() - NORMALIZED_SETTINGS - config.ignored_settings:
         hf_default = getattr(hf_config, name, None)
         if hf_default not in (None, []):
             assert getattr(config, name) == hf_default, name
@@ -76,6 +84,13 @@ def test_a_legacy_gemma_config_is_read_as_transformers_reads_it(tmp_path):
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"model_type": "qwen3", "layer_types": ["full_attention"]}, "layer_types"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"model_type": "gpt_oss", "swiglu_limit": 5.0}, "swiglu_limit"),
+        ({"model_type": "deepseek_v3", "scoring_func": "softmax"}, "scoring_func"),
+        ({"model_type": "glm4_moe", "n_group": 3}, "n_group"),
+        ({"model_type": "granitemoehybrid", "mamba_n_heads": 9, "mamba_n_groups": 3}, "mamba_n_groups"),
+        ({"model_type": "granitemoehybrid", "mamba_n_heads": 9, "time_step_limit": [0, 1]}, "time_step_limit"),
+        ({"model_type": "gemma4_text", "num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        ({"model_type": "gemma4_text", "per_layer_config": {"0": {"intermediate_size": 8}}}, "per_layer_config"),
         ({"hidden_size": None}, "hidden_size"),
         ({"num_key_value_heads": 4}, "multiple"),
         ({"num_hidden_layers": 3}, "lack model.layers.2"),
@@ -86,3 +101,9 @@ def test_an_unsupported_config_is_refused_with_the_cause(tiny_model, tmp_path, c
     folder = copy_with_config(tiny_model, tmp_path / "model", **changes)
     with pytest.raises(FatalError, match=message):
         our_logits(folder, ReferenceBackend(cpu(), torch.float32), [1, 2])
+
+
+def test_gemma_4_s_global_heads_are_read_from_the_settings_that_published_models_have(tmp_path):
+    save_tiny_model(tmp_path, "gemma4_text", **FAMILY_SETTINGS["gemma4_text"])
+    edit_config(tmp_path, per_layer_config=None, global_head_dim=40, num_global_key_value_heads=1)
+    assert_logits_match_transformers(tmp_path)

@@ -88,15 +88,17 @@ def hf_logits(hf_model):
             id="sliding-window-and-softcaps",
         ),
         pytest.param(
-            "granite",
-            {"logits_scaling": 3.0, "attention_multiplier": 0.3, "tie_word_embeddings": True},
+            "cohere",
+            {"logit_scale": 0.3, "tie_word_embeddings": True},
             id="multipliers-and-tied-embeddings",
         ),
         pytest.param("phi", {}, id="lm-head-with-bias"),
         pytest.param("opt", {"ffn_dim": 64, "word_embed_proj_dim": 48}, id="learned-positions-and-nested-base-model"),
         pytest.param("phimoe", {**MOE, "sliding_window": 9}, id="renamed-experts-and-window-only-in-the-mask"),
-        pytest.param("granitemoe", MOE, id="fused-experts"),
-        pytest.param("deepseek_v3", {**MLA, "num_key_value_heads": 6}, id="keys-wider-than-values"),
+        pytest.param("flex_olmo", {"num_experts": 4, "num_experts_per_tok": 2, "pad_token_id": 0}, id="fused-experts"),
+        pytest.param(
+            "deepseek_v2", {**MLA, "first_k_dense_replace": 2, "num_key_value_heads": 6}, id="keys-wider-than-values"
+        ),
     ],
 )
 def test_logits_match_transformers(tmp_path, backend, model_type, settings):
@@ -177,7 +179,6 @@ def test_the_weight_count_the_kernel_self_check_and_random_weights_work(olmo, ba
         ({"model_type": "unheard_of"}, "knows it"),
         ({"model_type": "bloom"}, "ALiBi.*attention interface"),
         ({"model_type": "mamba"}, "recurrent or convolutional state"),
-        ({"model_type": "gpt_oss", **MOE}, "attention sinks"),
         ({"model_type": "llama4_text"}, "chunked attention"),
         ({"is_causal": False}, "not causal"),
         ({"num_hidden_layers": 3}, "lack model.layers.2"),

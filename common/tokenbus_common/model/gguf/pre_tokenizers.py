@@ -18,6 +18,17 @@ GPT4O = (
     rf"{LEAD}{UPPER}*{LOWER}+{CONTRACTION}?|{LEAD}{UPPER}+{LOWER}*{CONTRACTION}?"
     rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}"
 )
+DEEPSEEK3 = (
+    r"\p{N}{1,3}",
+    "[一-龥\u3040-\u309f\u30a0-\u30ff]+",
+    rf"[!-/:-@\[-`{{-~][A-Za-z]+|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+| ?[\p{{P}}\p{{S}}]+[\r\n]*|{SPACES}",
+)
+UPPER_NOT_HAN = rf"[{UPPER}&&[^\p{{Han}}]]"
+LOWER_NOT_HAN = rf"[{LOWER}&&[^\p{{Han}}]]"
+KIMI_K2 = (
+    rf"\p{{Han}}+|{LEAD}{UPPER_NOT_HAN}*{LOWER_NOT_HAN}+{CONTRACTION}?|{LEAD}{UPPER_NOT_HAN}+{LOWER_NOT_HAN}*{CONTRACTION}?"
+    rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}"
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,9 @@ _BY_NAMES = {
     "smollm starcoder refact minerva-7b": PreTokenizer((r"\p{N}", GPT2)),
     "llama3 llama-v3 llama-bpe falcon3 pixtral lfm2": PreTokenizer((LLAMA3,), ignore_merges=True, adds_bos=True),
     "dbrx smaug-bpe": PreTokenizer((LLAMA3,)),
+    "glm4": PreTokenizer((LLAMA3,), ignore_merges=True),
+    "deepseek-v3": PreTokenizer(DEEPSEEK3),
+    "kimi-k2": PreTokenizer((KIMI_K2,), ignore_merges=True),
     "qwen2 deepseek-r1-qwen": PreTokenizer((QWEN2,), nfc=True),
     "qwen35": PreTokenizer((QWEN35,), nfc=True),
     "tekken": PreTokenizer((TEKKEN,), ignore_merges=True, adds_bos=True),

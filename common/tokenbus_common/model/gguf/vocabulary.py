@@ -14,8 +14,9 @@ SPACE = "▁"  # as SentencePiece writes it
 END_TOKENS = (
     *("<|im_end|>", "<|endoftext|>", "<|end|>"),
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
-    *("<end_of_turn>", "<eos>"),
+    *("<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>"),
 )
+HARMONY_END_TOKENS = ("<|return|>", "<|call|>", "<|endoftext|>")  # There, <|end|> only ends a part of a reply.
 ADDED_TYPES = frozenset(map(int, (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)))
 PHI3_UNSTRIPPED_TOKENS = ("<unk>", "<s>", "<|endoftext|>")
 
@@ -30,7 +31,9 @@ class GgufVocabulary:
 
     def eos_token_ids(self) -> list[int]:
         stated = [self._token_id(role) for role in ("eos", "eot", "eom")]
-        named = [token_id for token_id in self._added_ids if self._tokens[token_id] in END_TOKENS]
+        is_harmony = self._file.get("general.architecture", str) == "gpt-oss"
+        end_tokens = HARMONY_END_TOKENS if is_harmony else END_TOKENS
+        named = [token_id for token_id in self._added_ids if self._tokens[token_id] in end_tokens]
         return [token_id for token_id in dict.fromkeys(stated + named) if token_id is not None]
 
     def tokenizer_config(self) -> dict[str, Any]:
@@ -57,10 +60,12 @@ class GgufVocabulary:
     def _find_pre_tokenizer(self) -> PreTokenizer | None:
         file = self._file
         model = file.require("tokenizer.ggml.model", str)
-        if model == "llama":
+        if model in ("llama", "gemma4"):
             return None
         if model != "gpt2":
-            raise FatalError(f"{file.path} has a tokenizer of the kind {model[:200]}; gpt2 and llama are served")
+            raise FatalError(
+                f"{file.path} has a tokenizer of the kind {model[:200]}; gpt2, llama and gemma4 are served"
+            )
         name = file.get("tokenizer.ggml.pre", str) or "default"
         if name == "default" and file.get("general.architecture", str) == "gpt2":  # Older files have no name.
             name = "gpt-2"
@@ -70,8 +75,9 @@ class GgufVocabulary:
         return PRE_TOKENIZERS[name]
 
     def _byte_level(self, pre_tokenizer: PreTokenizer) -> Tokenizer:
-        merges = [tuple(merge.split(" ", 1)) for merge in self._file.get("tokenizer.ggml.merges", list) or []]
-        tokenizer = Tokenizer(models.BPE(self._vocab(), merges, ignore_merges=pre_tokenizer.ignore_merges))
+        tokenizer = Tokenizer(
+            models.BPE(self._vocab(), self._stored_merges(), ignore_merges=pre_tokenizer.ignore_merges)
+        )
         if pre_tokenizer.nfc:
             tokenizer.normalizer = normalizers.NFC()
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre_tokenizer.patterns]
@@ -83,7 +89,8 @@ class GgufVocabulary:
     def _sentencepiece(self) -> Tokenizer:
         vocab = self._vocab()
         unknown = next((self._tokens[each] for each in self._added_ids if self._types[each] == TokenType.UNKNOWN), None)
-        merges = self._merges_by_score(vocab)
+        has_scores = self._file.get("tokenizer.ggml.model", str) == "llama"
+        merges = self._merges_by_score(vocab) if has_scores else self._stored_merges()
         tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
         normalizer_steps: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]
         decoder_steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
@@ -93,6 +100,9 @@ class GgufVocabulary:
         tokenizer.normalizer = normalizers.Sequence(normalizer_steps)
         tokenizer.decoder = decoders.Sequence(decoder_steps)
         return tokenizer
+
+    def _stored_merges(self) -> list[tuple[str, str]]:
+        return [tuple(merge.split(" ", 1)) for merge in self._file.get("tokenizer.ggml.merges", list) or []]
 
     def _merges_by_score(self, vocab: dict[str, int]) -> list[tuple[str, str]]:
         """SentencePiece joins the two neighbours that make the token with the best score, and stores no merges."""

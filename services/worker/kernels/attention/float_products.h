@@ -17,6 +17,18 @@ public:
         }
     }
 
+    // Must be called for a split before its tiles. A latent cache's pages are then copied into the values' layout.
+    void begin_split(Pages pages) {
+        if (!cache.is_latent()) return;
+        long page_size = cache.padded_head_dim() * BLOCK_SIZE;
+        latent_values = thread_scratch<struct LatentValues, Element>(pages.count * page_size);
+        for (long page = 0; page < pages.count; page++) {
+            for (long offset = 0; offset < page_size; offset += PANEL_WIDTH * BLOCK_SIZE) {
+                transpose(cache.page_keys(pages.indices[page]) + offset, latent_values + page * page_size + offset);
+            }
+        }
+    }
+
     // scores = queries * keys^T
     template <int NUM_ROWS>
     INLINE void multiply_keys(long first_query, Pages pages, Rows scores) const {
@@ -42,7 +54,8 @@ public:
         for (long column = 0; column < cache.head_dim; column += NUM_PANELS * PANEL_WIDTH) {
             Tile<NUM_ROWS, NUM_PANELS> tile;
             for (long page = 0; page < pages.count; page++) {
-                const Element* values = cache.page_values(pages.indices[page]);
+                const Element* values = cache.is_latent() ? latent_values + page * cache.padded_head_dim() * BLOCK_SIZE
+                                                          : cache.page_values(pages.indices[page]);
                 const Element* upcoming = pages.after_values(cache, page);
                 tile.accumulate(weights.starting_at(0, page * BLOCK_SIZE), BLOCK_SIZE, [&](long panel) {
                     long offset = cache.value_panel_offset(column + panel * PANEL_WIDTH);
@@ -55,6 +68,15 @@ public:
 
 private:
     static constexpr long PANEL_ROW_BYTES = PANEL_WIDTH * sizeof(Element);
+
+    // [PANEL_WIDTH][BLOCK_SIZE] to [BLOCK_SIZE][PANEL_WIDTH]
+    static void transpose(const Element* __restrict from, Element* __restrict to) {
+        for (long dim = 0; dim < PANEL_WIDTH; dim++) {
+            for (long position = 0; position < BLOCK_SIZE; position++) {
+                to[position * PANEL_WIDTH + dim] = from[dim * BLOCK_SIZE + position];
+            }
+        }
+    }
 
     // The scales of an 8-bit cache belong to positions, so they are applied to the scores, not to keys and values.
     template <int NUM_ROWS>
@@ -71,4 +93,5 @@ private:
 
     KVCache<Element> cache;
     Rows queries;
+    Element* latent_values = nullptr;  // [page of the split] in the thread's scratch memory
 };

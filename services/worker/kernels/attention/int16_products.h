@@ -20,6 +20,8 @@ public:
         query_scales[query] = round_head(head, cache.head_dim, norm, MAX_NORM, codes) * scale;
     }
 
+    void begin_split(Pages) {}
+
     // scores = queries * keys^T
     template <int NUM_ROWS>
     INLINE void multiply_keys(long first_query, Pages pages, Rows scores) const {

@@ -22,6 +22,9 @@ struct KVCache {
     long num_kv_heads;
     long head_dim;
 
+    // In a latent cache the keys are also the values, and are stored once, in the keys' layout. It is never int16.
+    bool is_latent() const { return values == keys; }
+
     long padded_head_dim() const { return round_up(head_dim, PANEL_WIDTH); }
     long page_index(long block, long kv_head) const { return block * num_kv_heads + kv_head; }
     Element* page_keys(long page) const { return keys + page * padded_head_dim() * BLOCK_SIZE; }
@@ -67,6 +70,7 @@ void write_kv(const float* key, const float* value, const KVCache<Element>& cach
         for (int lane = 0; lane < NUM_LANES; lane++) {
             keys[(i + lane) * BLOCK_SIZE + block_offset] = converted[lane];
         }
+        if (cache.is_latent()) continue;
         convert_to(converted, load(value + i, head_dim - i) * value_factor);
         long panel_row = i / PANEL_WIDTH * BLOCK_SIZE + block_offset;
         std::copy_n(converted, NUM_LANES, values + panel_row * PANEL_WIDTH + i % PANEL_WIDTH);

@@ -1,4 +1,4 @@
-// Causal attention over the paged KV cache, with the same arithmetic for prefill and for decode.
+// Attention over the paged KV cache, with the same arithmetic for prefill and for decode.
 //
 // As in flash-decoding, the keys are cut into splits. Each split gets a softmax by itself, and the partial results are
 // merged. The splits begin at fixed positions and are merged in order, so a query's bits depend neither on the other
@@ -11,8 +11,10 @@
 
 struct AttentionParams {
     float scale;
-    long sliding_window;  // a token sees this many positions, itself included
-    float softcap;        // or 0
+    long sliding_window;    // a token sees this many positions, itself included
+    float softcap;          // or 0
+    const float* sinks;     // [num_heads] of a further score, whose value is zero; or null
+    bool is_bidirectional;  // whether a token also sees the later rows of its sequence
 };
 
 // One call of the kernel. A row of `qkv` begins with the queries, which rope_and_cache has rotated.
@@ -27,7 +29,13 @@ public:
           out(out),
           queries_per_kv(cache.num_heads / cache.num_kv_heads),
           tiled_head_dim(round_up(cache.head_dim, MAX_TILE_PANELS * PANEL_WIDTH)),
-          partial_stride(tiled_head_dim + PANEL_WIDTH) {}
+          partial_stride(tiled_head_dim + PANEL_WIDTH),
+          last_visible_positions(batch.positions, batch.positions + batch.num_tokens) {
+        if (!params.is_bidirectional) return;
+        for (RowRange rows : batch.sequence_ranges(batch.num_tokens)) {
+            std::fill_n(&last_visible_positions[rows.start], rows.end - rows.start, batch.positions[rows.end - 1]);
+        }
+    }
 
     void run(ThreadPool& pool) const {
         std::vector<QueryBlock> blocks = make_query_blocks();
@@ -71,10 +79,23 @@ private:
         return std::max(0L, batch.positions[row] + 1 - params.sliding_window);
     }
 
+    long row_of(const QueryBlock& block, long query) const { return block.first_row + query / queries_per_kv; }
+
+    long head_of(const QueryBlock& block, long query) const {
+        return block.kv_head * queries_per_kv + query % queries_per_kv;
+    }
+
     // A query's head in `qkv` or in `out`.
     float* head_in(Rows rows, const QueryBlock& block, long query) const {
-        long head = block.kv_head * queries_per_kv + query % queries_per_kv;
-        return rows[block.first_row + query / queries_per_kv] + head * cache.head_dim;
+        return rows[row_of(block, query)] + head_of(block, query) * cache.head_dim;
+    }
+
+    static long index_in_split(long position, long split) {
+        return std::clamp(position - split * SPLIT_SIZE, 0L, SPLIT_SIZE);
+    }
+
+    long count_visible_pages(long row, long split) const {
+        return ceil_div(index_in_split(last_visible_positions[row] + 1, split), BLOCK_SIZE);
     }
 
     std::vector<QueryBlock> make_query_blocks() const {
@@ -83,7 +104,7 @@ private:
         for (long kv_head = 0; kv_head < cache.num_kv_heads; kv_head++) {
             for (RowRange rows : ranges) {
                 long first_split = first_visible_position(rows.start) / SPLIT_SIZE;
-                long last_split = batch.positions[rows.end - 1] / SPLIT_SIZE;
+                long last_split = last_visible_positions[rows.end - 1] / SPLIT_SIZE;
                 blocks.push_back({
                     .first_row = rows.start,
                     .num_queries = (rows.end - rows.start) * queries_per_kv,
@@ -102,7 +123,7 @@ private:
             Rows partials{thread_scratch<PartialsTag>(partials_size), partial_stride};
             Products products = prepare_queries(blocks[block]);
             merge_splits(blocks[block], [&](long split) {
-                attend_split(blocks[block], products, split, partials);
+                attend_split(blocks[block], products, blocks[block].first_split + split, partials);
                 return partials;
             });
         });
@@ -120,7 +141,8 @@ private:
             long block = task / max_splits;
             long split = task % max_splits;
             if (split >= blocks[block].num_splits) return;
-            attend_split(blocks[block], prepare_queries(blocks[block]), split, partials_of(block, split));
+            Products products = prepare_queries(blocks[block]);
+            attend_split(blocks[block], products, blocks[block].first_split + split, partials_of(block, split));
         });
         pool.parallel_for(num_blocks, [&](long block) {
             merge_splits(blocks[block], [&](long split) { return partials_of(block, split); });
@@ -135,34 +157,34 @@ private:
         return products;
     }
 
-    // Writes each query's partial result over one split, which is counted from the block's first.
-    void attend_split(const QueryBlock& block, const Products& products, long split, Rows partials) const {
+    // Writes each query's partial result over one split, which is counted from position 0.
+    void attend_split(const QueryBlock& block, Products& products, long split, Rows partials) const {
+        long num_pages = count_visible_pages(row_of(block, block.num_queries - 1), split);
+        long page_indices[PAGES_PER_SPLIT];
+        for (long i = 0; i < num_pages; i++) {
+            long kv_block = batch.block_table(block.first_row)[split * PAGES_PER_SPLIT + i];
+            page_indices[i] = cache.page_index(kv_block, block.kv_head);
+        }
+        products.begin_split({.indices = page_indices, .count = num_pages, .are_cold = true});
         for_each_tile(block.num_queries, [&](long first_query, auto tile_rows) {
-            attend_tile<tile_rows>(block, products, block.first_split + split, first_query,
+            attend_tile<tile_rows>(block, products, split, page_indices, first_query,
                                    partials.starting_at(first_query));
         });
     }
 
-    // Here `split` is counted from position 0.
     template <int NUM_ROWS>
-    NOINLINE void attend_tile(const QueryBlock& block, const Products& products, long split, long first_query,
-                              Rows partials) const {
-        auto row_of = [&](long query) { return block.first_row + (first_query + query) / queries_per_kv; };
-        auto index_in_split = [&](long position) { return std::clamp(position - split * SPLIT_SIZE, 0L, SPLIT_SIZE); };
-        long num_pages = ceil_div(index_in_split(batch.positions[row_of(NUM_ROWS - 1)] + 1), BLOCK_SIZE);
-        long page_indices[PAGES_PER_SPLIT];
-        for (long i = 0; i < num_pages; i++) {
-            long kv_block = batch.block_table(block.first_row)[split * SPLIT_SIZE / BLOCK_SIZE + i];
-            page_indices[i] = cache.page_index(kv_block, block.kv_head);
-        }
+    NOINLINE void attend_tile(const QueryBlock& block, const Products& products, long split, const long* page_indices,
+                              long first_query, Rows partials) const {
+        long num_pages = count_visible_pages(row_of(block, first_query + NUM_ROWS - 1), split);
         Pages pages{.indices = page_indices, .count = num_pages, .are_cold = first_query == 0};
 
         alignas(CACHE_LINE_BYTES) float score_buffer[NUM_ROWS * SPLIT_SIZE];
         Rows scores{score_buffer, SPLIT_SIZE};
         products.template multiply_keys<NUM_ROWS>(first_query, pages, scores);
         for (long query = 0; query < NUM_ROWS; query++) {
-            long visible_start = index_in_split(first_visible_position(row_of(query)));
-            long visible_end = index_in_split(batch.positions[row_of(query)] + 1);
+            long row = row_of(block, first_query + query);
+            long visible_start = index_in_split(first_visible_position(row), split);
+            long visible_end = index_in_split(last_visible_positions[row] + 1, split);
             softmax(scores[query], visible_start, visible_end, num_pages * BLOCK_SIZE, partials[query]);
         }
         products.template multiply_values<NUM_ROWS>(scores, pages, partials);
@@ -218,7 +240,9 @@ private:
         }
         for (long query = 0; query < block.num_queries; query++) {
             float* head = head_in(out, block, query);
-            float inverse_sum = 1 / row_sum(totals[query]);
+            float sum = row_sum(totals[query]);
+            if (params.sinks) sum += std::exp(params.sinks[head_of(block, query)] - row_max(totals[query]));
+            float inverse_sum = 1 / sum;
             for (long i = 0; i < cache.head_dim; i++) {
                 head[i] = totals[query][i] * inverse_sum;
             }
@@ -233,4 +257,5 @@ private:
     long queries_per_kv;
     long tiled_head_dim;  // head_dim, rounded up to the widest tile
     long partial_stride;
+    std::vector<int32_t> last_visible_positions;  // [row]
 };

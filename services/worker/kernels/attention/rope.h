@@ -9,7 +9,9 @@ struct RopeParams {
     long rotary_dim;             // the length of a row of cos_sin_cache; the rest of a head is not rotated
     const float* q_norm_weight;  // [head_dim] of an RMSNorm over each head ahead of the rotation, or null
     const float* k_norm_weight;
+    const float* v_norm_weight;
     float epsilon;
+    const float* q_scales;  // [position] of a factor for the queries, or null
 };
 
 // In the style of GPT-NeoX: element i is paired with element i + rotary_dim / 2.
@@ -26,26 +28,32 @@ inline void apply_rope(float* head, const float* cos_sin, long rotary_dim) {
     }
 }
 
-// A row of `qkv` is [queries | keys | values]. The queries and keys are rotated in place.
+// A row of `qkv` is [queries | keys | values], which are changed in place. For a latent cache it has no values.
+// Without `has_kv` it has the queries alone, and nothing is cached.
 template <class Element>
-void rope_and_cache(ThreadPool& pool, const Batch& batch, Rows qkv, const RopeParams& rope,
+void rope_and_cache(ThreadPool& pool, const Batch& batch, Rows qkv, bool has_kv, const RopeParams& rope,
                     const KVCache<Element>& cache) {
     long head_dim = cache.head_dim;
-    long qkv_width = (cache.num_heads + 2 * cache.num_kv_heads) * head_dim;
+    long num_kv_heads = has_kv ? cache.num_kv_heads : 0;
+    long qkv_width = (cache.num_heads + 2 * num_kv_heads) * head_dim;
+    auto normalize_head = [&](float* head, const float* weight) {
+        if (weight) normalize_row(head, {.weight = weight, .bias = nullptr, .epsilon = rope.epsilon}, head_dim, head);
+    };
     parallel_for_rows(pool, batch.num_tokens, qkv_width, [&](long row) {
         long position = batch.positions[row];
         long block = batch.block_table(row)[position / BLOCK_SIZE];
-        for (long head = 0; head < cache.num_heads + cache.num_kv_heads; head++) {
+        for (long head = 0; head < cache.num_heads + num_kv_heads; head++) {
             float* x = qkv[row] + head * head_dim;
-            const float* norm_weight = head < cache.num_heads ? rope.q_norm_weight : rope.k_norm_weight;
-            if (norm_weight) {
-                normalize_row(x, {.weight = norm_weight, .bias = nullptr, .epsilon = rope.epsilon}, head_dim, x);
-            }
+            normalize_head(x, head < cache.num_heads ? rope.q_norm_weight : rope.k_norm_weight);
             apply_rope(x, rope.cos_sin_cache + position * rope.rotary_dim, rope.rotary_dim);
         }
-        for (long kv_head = 0; kv_head < cache.num_kv_heads; kv_head++) {
-            const float* key = qkv[row] + (cache.num_heads + kv_head) * head_dim;
-            const float* value = key + cache.num_kv_heads * head_dim;
+        for (long i = 0; rope.q_scales && i < cache.num_heads * head_dim; i++) {
+            qkv[row][i] *= rope.q_scales[position];
+        }
+        for (long kv_head = 0; kv_head < num_kv_heads; kv_head++) {
+            float* key = qkv[row] + (cache.num_heads + kv_head) * head_dim;
+            float* value = cache.is_latent() ? key : key + num_kv_heads * head_dim;
+            normalize_head(value, rope.v_norm_weight);
             write_kv(key, value, cache, cache.page_index(block, kv_head), position % BLOCK_SIZE);
         }
     });

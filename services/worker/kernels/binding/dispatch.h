@@ -94,8 +94,8 @@ inline void grouped_linear(ThreadPool& pool, Rows x, long top_k, const int32_t* 
     stack.visit([&](auto typed) { ::grouped_linear(pool, x, top_k, matrix_indices, num_rows, typed, out); });
 }
 
-inline void rope_and_cache(ThreadPool& pool, Batch batch, Rows qkv, RopeParams rope, KVCacheArgs cache) {
-    cache.visit([&](auto typed) { ::rope_and_cache(pool, batch, qkv, rope, typed); });
+inline void rope_and_cache(ThreadPool& pool, Batch batch, Rows qkv, bool has_kv, RopeParams rope, KVCacheArgs cache) {
+    cache.visit([&](auto typed) { ::rope_and_cache(pool, batch, qkv, has_kv, rope, typed); });
 }
 
 inline void paged_attention(ThreadPool& pool, Batch batch, Rows qkv, KVCacheArgs cache, AttentionParams params,

@@ -1,9 +1,7 @@
 // The recurrence of Gated DeltaNet. Tokens are taken one by one, so any chunking gives the same bits.
 #pragma once
 
-#include "runtime/batch.h"
-#include "runtime/thread_pool.h"
-#include "simd/vec.h"
+#include "ops/recurrent_state.h"
 
 // Neighbouring value heads share a key head.
 struct DeltaNetParams {
@@ -28,11 +26,6 @@ inline void l2_normalize(const float* x, long size, float scale, float* out) {
     }
 }
 
-INLINE float softplus(float x) {
-    constexpr float LINEAR_FROM = 20;  // above this, softplus(x) is x in fp32, and exp(x) could overflow
-    return x > LINEAR_FROM ? x : std::log1p(std::exp(x));
-}
-
 // One token of one value head.
 struct DeltaRuleInputs {
     const float* q;  // [key_dim]
@@ -42,9 +35,6 @@ struct DeltaRuleInputs {
     float decay;
 };
 
-constexpr int VECS_PER_STRIP = 4;  // enough independent sums to hide the latency of a multiply-add
-constexpr long STRIP_WIDTH = VECS_PER_STRIP * NUM_LANES;
-
 // For up to STRIP_WIDTH columns of the state:
 // delta = beta * (v - decay * k * state); state = decay * state + k^T * delta; out = q * state
 INLINE void delta_rule_strip(const DeltaRuleInputs& token, long key_dim, long first_column, long width, Rows state,
@@ -52,39 +42,24 @@ INLINE void delta_rule_strip(const DeltaRuleInputs& token, long key_dim, long fi
     VecF32 predicted[VECS_PER_STRIP] = {};
     VecF32 delta[VECS_PER_STRIP] = {};
     VecF32 result[VECS_PER_STRIP] = {};
-    auto for_each_vec = [&](const auto& body) {
-#pragma GCC unroll 4
-        for (int vec = 0; vec < VECS_PER_STRIP; vec++) {
-            long num_remaining = width - vec * NUM_LANES;
-            if (num_remaining > 0) body(vec, first_column + vec * NUM_LANES, num_remaining);
-        }
-    };
     for (long i = 0; i < key_dim; i++) {
-        for_each_vec([&](int vec, long column, long num_remaining) {
+        for_each_vec(first_column, width, [&](int vec, long column, long num_remaining) {
             predicted[vec] = fma(broadcast(token.k[i]), load(state[i] + column, num_remaining), predicted[vec]);
         });
     }
-    for_each_vec([&](int vec, long column, long num_remaining) {
+    for_each_vec(first_column, width, [&](int vec, long column, long num_remaining) {
         delta[vec] = (load(token.v + column, num_remaining) - predicted[vec] * token.decay) * token.beta;
     });
     for (long i = 0; i < key_dim; i++) {
-        for_each_vec([&](int vec, long column, long num_remaining) {
+        for_each_vec(first_column, width, [&](int vec, long column, long num_remaining) {
             VecF32 decayed = load(state[i] + column, num_remaining) * token.decay;
             VecF32 updated = fma(broadcast(token.k[i]), delta[vec], decayed);
             store(state[i] + column, updated, num_remaining);
             result[vec] = fma(broadcast(token.q[i]), updated, result[vec]);
         });
     }
-    for_each_vec([&](int vec, long column, long num_remaining) { store(out + column, result[vec], num_remaining); });
-}
-
-// A full strip's width is a compile-time constant, which leaves no branch in its loops.
-INLINE void delta_rule_step(const DeltaRuleInputs& token, long key_dim, long value_dim, Rows state, float* out) {
-    long column = 0;
-    for (; column + STRIP_WIDTH <= value_dim; column += STRIP_WIDTH) {
-        delta_rule_strip(token, key_dim, column, STRIP_WIDTH, state, out);
-    }
-    if (column < value_dim) delta_rule_strip(token, key_dim, column, value_dim - column, state, out);
+    for_each_vec(first_column, width,
+                 [&](int vec, long column, long num_remaining) { store(out + column, result[vec], num_remaining); });
 }
 
 // A row of `qkv` is [queries | keys | values], and a row of `gates` is [b | a], with one of each for a value head.
@@ -108,7 +83,9 @@ inline void gated_delta_rule(ThreadPool& pool, Batch batch, Rows qkv, Rows gates
             float beta = 1 / (1 + std::exp(-gates[row][head]));
             float dt = softplus(gates[row][params.num_value_heads + head] + params.dt_bias[head]);
             float decay = std::exp(-params.decay_rates[head] * dt);
-            delta_rule_step({q, k, v, beta, decay}, key_dim, value_dim, state, out[row] + head * value_dim);
+            for_each_strip(value_dim, [&](long column, auto width) {
+                delta_rule_strip({q, k, v, beta, decay}, key_dim, column, width, state, out[row] + head * value_dim);
+            });
         }
     });
 }

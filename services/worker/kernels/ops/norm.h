@@ -38,9 +38,13 @@ inline void add_row(float* x, const float* update, long width) {
     }
 }
 
-// x += update
-inline void add(ThreadPool& pool, Rows x, Rows update, long num_rows, long width) {
-    parallel_for_rows(pool, num_rows, width, [&](long row) { add_row(x[row], update[row], width); });
+// x = (x + update * update_scale) * sum_scale
+inline void add(ThreadPool& pool, Rows x, Rows update, long num_rows, long width, float update_scale, float sum_scale) {
+    parallel_for_rows(pool, num_rows, width, [=](long row) {
+        for (long i = 0; i < width; i++) {
+            x[row][i] = (x[row][i] + update[row][i] * update_scale) * sum_scale;
+        }
+    });
 }
 
 // residual += update, if there is an update; then out = norm(residual)

@@ -16,9 +16,13 @@ from tokenbus_worker.backends.batch import Batch
 from tokenbus_worker.weights.quantization.weight import QuantType, Weight
 
 Forward = Callable[[], Tensor]
-Activation = Literal["identity", "silu", "sigmoid", "relu", "gelu", "gelu_tanh"]
+Activation = Literal["identity", "silu", "sigmoid", "relu", "gelu", "gelu_tanh", "swiglu_oai"]
 KVCacheDtype = Literal["auto", "int8", "fp8"]
 KV_CACHE_MAX = {"int8": 127.0, "fp8": 448.0}  # a head's largest value is stored as this
+# With "swiglu_oai", gpt-oss's activation, x and the factor are clamped to the limit. The result is then
+# x * sigmoid(alpha * x) * (factor + 1).
+SWIGLU_OAI_LIMIT = 7.0
+SWIGLU_OAI_ALPHA = 1.702
 BITMASK_CHUNK_ROWS = 32  # keeps the unpacked bitmasks small, since the profile run reserves no memory for them
 
 
@@ -74,6 +78,17 @@ class HeadConfig:
     num_heads: int
     num_kv_heads: int
     head_dim: int
+    # As in multi-head latent attention (MLA), one KV head whose key is also its value. A row of qkv has no values then.
+    is_latent: bool = False
+
+    @property
+    def q_size(self) -> int:
+        return self.num_heads * self.head_dim
+
+    @property
+    def qkv_size(self) -> int:
+        kv_size = self.num_kv_heads * self.head_dim
+        return self.q_size + (kv_size if self.is_latent else 2 * kv_size)
 
 
 @dataclass(frozen=True)
@@ -81,13 +96,14 @@ class KVCache:
     """One layer's KV cache. The first dimension is the block, and the others are in the backend's own layout."""
 
     keys: Tensor
-    values: Tensor
+    values: Tensor  # In a latent cache, this is `keys`.
     heads: HeadConfig
     scales: Tensor | None = None  # of 8-bit keys and values: [block, kv head, keys | values, position] in fp32
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [tensor for tensor in (self.keys, self.values, self.scales) if tensor is not None]
+        values = None if self.heads.is_latent else self.values
+        return [tensor for tensor in (self.keys, values, self.scales) if tensor is not None]
 
 
 @dataclass(frozen=True)
@@ -96,13 +112,37 @@ class RopeParams:
     q_norm_weight: Tensor | None = None  # the weights of an RMSNorm over each head, applied before rope
     k_norm_weight: Tensor | None = None
     epsilon: float = 0.0
+    v_norm_weight: Tensor | None = None
+    q_scales: Tensor | None = None  # [position]: a factor for the queries
 
 
 @dataclass(frozen=True)
 class AttentionParams:
+    """A latent cache takes the scale alone, and bidirectional attention takes no window."""
+
     scale: float
     sliding_window: int | None = None  # a token attends to this many positions, its own included
     softcap: float | None = None  # a score becomes softcap * tanh(score / softcap)
+    sinks: Tensor | None = None  # [num_heads]: a further score in every softmax, whose value is zero
+    is_bidirectional: bool = False  # whether a token also attends to the later rows of its sequence, as in an encoder
+
+
+@dataclass(frozen=True)
+class RoutingParams:
+    """How a router's logits become a token's experts and their weights.
+
+    The logits become scores. The `top_k` experts with the highest sums of score and `selection_bias` are chosen.
+    Their weights are their scores, renormalized if so asked, times their `expert_scales`.
+    """
+
+    top_k: int
+    renormalize: bool  # whether the chosen scores are scaled to sum to 1
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    selection_bias: Tensor | None = None  # [num_experts]
+    expert_scales: Tensor | None = None  # [num_experts]
+    # Adjacent experts form groups, which are ranked by the sum of their best two. Only the best groups are chosen from.
+    num_groups: int = 1
+    top_k_groups: int = 1
 
 
 @dataclass(frozen=True)
@@ -112,6 +152,18 @@ class DeltaNetParams:
     num_key_heads: int
     decay_rates: Tensor  # [num_value_heads]: a state decays by exp(-rate * softplus(a + dt_bias))
     dt_bias: Tensor  # [num_value_heads]
+
+
+@dataclass(frozen=True)
+class ScanParams:
+    """Mamba-2's parameters, each as [num_heads]. With dt = softplus(input + dt_bias), a token does this to a head:
+
+    state = exp(-decay_rate * dt) * state + outer(b, dt * x); out = c @ state + skip * x
+    """
+
+    decay_rates: Tensor
+    dt_bias: Tensor
+    skip: Tensor
 
 
 class Backend(ABC):
@@ -166,16 +218,27 @@ class Backend(ABC):
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
     @abstractmethod
-    def topk_softmax(self, logits: Tensor, top_k: int, normalize: bool) -> tuple[Tensor, Tensor]:
-        """The `top_k` largest of each row's softmax, as int32 ids and fp32 weights, both [num_rows * top_k]."""
+    def head_matrix_ids(self, batch: Batch, num_heads: int, by_adapter: bool) -> Tensor:
+        """For `grouped_linear`, an id for every head of every token: the head's index.
+
+        With `by_adapter`, the stack has `num_heads` matrices for every adapter, and a token without one gets -1.
+        """
+
+    @abstractmethod
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        """The parts side by side, contiguous."""
+
+    @abstractmethod
+    def select_experts(self, logits: Tensor, params: RoutingParams) -> tuple[Tensor, Tensor]:
+        """Every row's experts, as int32 ids and fp32 weights, both [num_rows * top_k]."""
 
     @abstractmethod
     def moe_combine(self, x: Tensor, topk_weights: Tensor, top_k: int) -> Tensor:
         """The weighted sum of every `top_k` adjacent rows."""
 
     @abstractmethod
-    def add(self, x: Tensor, update: Tensor) -> None:
-        """Add `update` to `x`, in place."""
+    def add(self, x: Tensor, update: Tensor, update_scale: float = 1.0, sum_scale: float = 1.0) -> None:
+        """x = (x + update * update_scale) * sum_scale, in place."""
 
     @abstractmethod
     def norm(self, residual: Tensor, update: Tensor | None, params: NormParams) -> Tensor:
@@ -187,11 +250,14 @@ class Backend(ABC):
 
     @abstractmethod
     def rope_and_cache(self, batch: Batch, qkv: Tensor, params: RopeParams, cache: KVCache) -> None:
-        """Apply rope, in place to the queries, and write keys and values to their blocks."""
+        """Apply rope, in place to the queries, and write keys and values to their blocks.
+
+        A layer that reads another layer's cache passes the queries alone, and nothing is written.
+        """
 
     @abstractmethod
     def paged_attention(self, batch: Batch, qkv: Tensor, cache: KVCache, params: AttentionParams) -> Tensor:
-        """Causal attention of every row's queries over its sequence's KV cache."""
+        """Attention of every row's queries over its sequence's KV cache."""
 
     @abstractmethod
     def causal_conv1d(self, batch: Batch, x: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
@@ -207,6 +273,13 @@ class Backend(ABC):
         """The gated delta rule. A row of `gates` is [b | a], with one b and one a for every value head.
 
         `states` is [state slot, value head, key dim, value dim] in fp32, and is updated. The result is contiguous.
+        """
+
+    @abstractmethod
+    def selective_scan(self, batch: Batch, xbc: Tensor, dt: Tensor, params: ScanParams, states: Tensor) -> Tensor:
+        """Mamba-2's recurrence. A row of `xbc` is [x of every head | b | c], and one of `dt` has an entry for a head.
+
+        `states` is [state slot, head, state dim, head dim] in fp32, and is updated. The result is contiguous.
         """
 
     def apply_token_bitmask(self, logits: Tensor, rows: Tensor, bitmasks: Tensor) -> None:

@@ -14,6 +14,8 @@ from tokenbus_worker.arithmetic import cdiv
 from tokenbus_worker.backends.batch import Batch
 from tokenbus_worker.backends.interface import (
     KV_CACHE_MAX,
+    SWIGLU_OAI_ALPHA,
+    SWIGLU_OAI_LIMIT,
     Activation,
     AttentionParams,
     Backend,
@@ -24,6 +26,8 @@ from tokenbus_worker.backends.interface import (
     Matrix,
     NormParams,
     RopeParams,
+    RoutingParams,
+    ScanParams,
 )
 from tokenbus_worker.devices.interface import Device
 from tokenbus_worker.weights.quantization.weight import QuantizedWeight, Weight
@@ -38,6 +42,9 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "swiglu_oai": lambda x: (
+        x.clamp(max=SWIGLU_OAI_LIMIT) * (SWIGLU_OAI_ALPHA * x.clamp(max=SWIGLU_OAI_LIMIT)).sigmoid()
+    ),
 }
 
 
@@ -69,7 +76,9 @@ class ReferenceBackend(Backend):
         scales = None
         if kv_cache_dtype != "auto":
             scales = self.device.zeros((num_blocks, heads.num_kv_heads, 2, BLOCK_SIZE), torch.float32)
-        return KVCache(self.device.zeros(shape, dtype), self.device.zeros(shape, dtype), heads, scales)
+        keys = self.device.zeros(shape, dtype)
+        values = keys if heads.is_latent else self.device.zeros(shape, dtype)
+        return KVCache(keys, values, heads, scales)
 
     def gather_token_ids(self, batch: Batch) -> Tensor:
         return batch.token_ids[batch.slots, batch.positions]
@@ -91,18 +100,40 @@ class ReferenceBackend(Backend):
             out[rows] = F.linear(x[rows], stack.weight[matrix_id])
         return out
 
-    def topk_softmax(self, logits: Tensor, top_k: int, normalize: bool) -> tuple[Tensor, Tensor]:
-        topk_weights, topk_ids = logits.float().softmax(1).topk(top_k)
-        if normalize:
-            topk_weights = topk_weights / topk_weights.sum(1, keepdim=True)
+    def head_matrix_ids(self, batch: Batch, num_heads: int, by_adapter: bool) -> Tensor:
+        heads = torch.arange(num_heads, dtype=torch.int32, device=self.device.place)
+        if not by_adapter:
+            return heads.repeat(batch.num_tokens)
+        return (batch.adapter_indices[:, None] * num_heads + heads).clamp_(min=-1).flatten()
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), dim=1)
+
+    def select_experts(self, logits: Tensor, params: RoutingParams) -> tuple[Tensor, Tensor]:
+        scores = logits.float().sigmoid() if params.scoring == "sigmoid" else logits.float().softmax(1)
+        priorities = scores if params.selection_bias is None else scores + params.selection_bias
+        if params.top_k_groups < params.num_groups:
+            groups = priorities.unflatten(1, (params.num_groups, -1))
+            group_scores = groups.topk(2).values.sum(2)
+            worst_groups = group_scores.topk(params.num_groups - params.top_k_groups, largest=False).indices
+            penalties = torch.zeros_like(group_scores).scatter_(1, worst_groups, -torch.inf)
+            priorities = (groups + penalties[:, :, None]).flatten(1)
+        topk_ids = priorities.topk(params.top_k).indices
+        topk_weights = scores.gather(1, topk_ids)
+        if params.renormalize:
+            topk_weights = topk_weights / (topk_weights.sum(1, keepdim=True) + 1e-20)
+        if params.expert_scales is not None:
+            topk_weights = topk_weights * params.expert_scales[topk_ids]
         return topk_ids.int().flatten(), topk_weights.flatten()
 
     def moe_combine(self, x: Tensor, topk_weights: Tensor, top_k: int) -> Tensor:
         weighted = x * topk_weights[:, None]
         return weighted.reshape(-1, top_k, x.shape[1]).sum(1).to(self.dtype)
 
-    def add(self, x: Tensor, update: Tensor) -> None:
-        x += update
+    def add(self, x: Tensor, update: Tensor, update_scale: float = 1.0, sum_scale: float = 1.0) -> None:
+        x.add_(update, alpha=update_scale)
+        if sum_scale != 1:
+            x *= sum_scale
 
     def norm(self, residual: Tensor, update: Tensor | None, params: NormParams) -> Tensor:
         if update is not None:
@@ -114,14 +145,27 @@ class ReferenceBackend(Backend):
 
     def activate(self, x: Tensor, factor: Tensor | None, activation: Activation) -> Tensor:
         activated = ACTIVATIONS[activation](x)
-        return activated if factor is None else activated * factor
+        if factor is None:
+            return activated
+        if activation == "swiglu_oai":
+            factor = factor.clamp(-SWIGLU_OAI_LIMIT, SWIGLU_OAI_LIMIT) + 1
+        return activated * factor
 
     def rope_and_cache(self, batch: Batch, qkv: Tensor, params: RopeParams, cache: KVCache) -> None:
         heads = cache.heads
         by_head = qkv.unflatten(1, (-1, heads.head_dim))  # [row, head, dim]
-        queries, keys, values = by_head.split([heads.num_heads, heads.num_kv_heads, heads.num_kv_heads], dim=1)
+        queries = by_head[:, : heads.num_heads]
         queries.copy_(_norm_and_rope(queries, batch.positions, params, params.q_norm_weight))
+        if params.q_scales is not None:
+            queries *= params.q_scales[batch.positions, None, None]
+        if qkv.shape[1] == heads.q_size:
+            return
+
+        keys = by_head[:, heads.num_heads : heads.num_heads + heads.num_kv_heads]
+        values = by_head[:, -heads.num_kv_heads :]  # In a latent cache, these are the keys.
         keys.copy_(_norm_and_rope(keys, batch.positions, params, params.k_norm_weight))
+        if params.v_norm_weight is not None:
+            values.copy_(_rms_norm(values.float(), params.v_norm_weight, params.epsilon))
 
         block_ids = batch.block_tables[batch.slots, batch.positions // BLOCK_SIZE]
         offsets = batch.positions % BLOCK_SIZE
@@ -144,7 +188,9 @@ class ReferenceBackend(Backend):
             keys = _gather_kv(cache, KEYS, block_table)[:, :seq_len].to(qkv.dtype)
             values = _gather_kv(cache, VALUES, block_table)[:, :seq_len].to(qkv.dtype)
             distances = batch.positions[sequence.rows, None] - torch.arange(seq_len, device=qkv.device)
-            visible = (distances >= 0) & (distances < (params.sliding_window or seq_len))
+            visible = distances < (params.sliding_window or seq_len)
+            if not params.is_bidirectional:
+                visible &= distances >= 0
             output = _attention(queries[:, sequence.rows], keys, values, visible, params)
             outputs.append(output.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
@@ -185,6 +231,24 @@ class ReferenceBackend(Backend):
                 delta = (values[row, :, None] - keys[row, :, None] @ state) * betas[row, :, None, None]
                 state += keys[row, :, :, None] * delta
                 out[row] = (queries[row, :, None] @ state)[:, 0] * key_dim**-0.5
+        return out.flatten(1).to(self.dtype)
+
+    def selective_scan(self, batch: Batch, xbc: Tensor, dt: Tensor, params: ScanParams, states: Tensor) -> Tensor:
+        _, num_heads, state_dim, head_dim = states.shape
+        x, b, c = xbc.float().split([num_heads * head_dim, state_dim, state_dim], dim=1)
+        x = x.unflatten(1, (num_heads, head_dim))
+        steps = F.softplus(dt.float() + params.dt_bias)
+        decays = torch.exp(-params.decay_rates * steps)
+
+        out = (x * params.skip[:, None]).contiguous()
+        for sequence in _sequence_spans(batch):
+            state = states[sequence.state_slot]
+            if sequence.first_position == 0:
+                state.zero_()
+            for row in range(sequence.rows.start, sequence.rows.stop):
+                state *= decays[row, :, None, None]
+                state += b[row, :, None] * (steps[row, :, None] * x[row])[:, None]
+                out[row] += c[row] @ state
         return out.flatten(1).to(self.dtype)
 
     def sample(self, logits: Tensor, params: Tensor) -> Tensor:
@@ -250,15 +314,21 @@ def _gather_kv(cache: KVCache, part: int, block_table: Tensor) -> Tensor:
 
 def _attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, params: AttentionParams) -> Tensor:
     """One sequence's attention. The tensors are [head, token, dim], and `visible` is [query, key]."""
-    if not params.softcap:
+    if not params.softcap and params.sinks is None:
         return F.scaled_dot_product_attention(
             queries[None], keys[None], values[None], visible, scale=params.scale, enable_gqa=True
         )[0]
     queries_per_kv = len(queries) // len(keys)
     keys = keys.repeat_interleave(queries_per_kv, 0)
     values = values.repeat_interleave(queries_per_kv, 0)
-    scores = torch.tanh(queries @ keys.mT * (params.scale / params.softcap)) * params.softcap
-    return scores.masked_fill(~visible, -torch.inf).softmax(2) @ values
+    scores = (queries @ keys.mT).float() * params.scale
+    if params.softcap:
+        scores = torch.tanh(scores / params.softcap) * params.softcap
+    scores = scores.masked_fill(~visible, -torch.inf)
+    log_sums = scores.logsumexp(2, keepdim=True)
+    if params.sinks is not None:
+        log_sums = torch.logaddexp(log_sums, params.sinks[:, None, None])
+    return (scores - log_sums).exp().to(values.dtype) @ values
 
 
 def _sample_row(logits: Tensor, temperature: float, top_k: float, top_p: float, min_p: float, uniform: float) -> Tensor:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tokenbus_worker.backends.batch import Batch
-from tokenbus_worker.backends.interface import AttentionParams, HeadConfig, RopeParams
+from tokenbus_worker.backends.interface import AttentionParams, HeadConfig, KVCache, RopeParams
 from tokenbus_worker.layers.interface import CacheTensors, Layer
 from tokenbus_worker.layers.linear import Linear
 from tokenbus_worker.layers.loader import WeightLoader
@@ -19,12 +19,18 @@ class Attention(Layer):
     o_proj: Linear
     rope: RopeParams
     params: AttentionParams
+    kv_source: "Attention | None" = (
+        None  # An earlier layer whose KV cache this one reads. `qkv_proj` then gives q alone.
+    )
 
     def __post_init__(self) -> None:
-        self._qkv_size = (self.heads.num_heads + 2 * self.heads.num_kv_heads) * self.heads.head_dim
+        self._qkv_size = self.heads.qkv_size
         self._has_output_gate = self.qkv_proj.out_features > self._qkv_size
 
     def allocate(self, num_blocks: int, num_state_slots: int) -> CacheTensors:
+        if self.kv_source:
+            self._kv_cache: KVCache = self.kv_source._kv_cache
+            return CacheTensors()
         self._kv_cache = self.loader.backend.allocate_kv_cache(num_blocks, self.heads, self.loader.kv_cache_dtype)
         return CacheTensors(blocks=self._kv_cache.tensors)
 

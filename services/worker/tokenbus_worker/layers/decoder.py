@@ -8,6 +8,7 @@ from tokenbus_worker.backends.batch import Batch
 from tokenbus_worker.backends.interface import Matrix, NormParams
 from tokenbus_worker.layers.interface import CacheTensors, Layer
 from tokenbus_worker.layers.loader import WeightLoader
+from tokenbus_worker.layers.per_layer_inputs import PerLayerEmbedding
 from tokenbus_worker.weights.sharding import WeightSlice
 
 
@@ -15,9 +16,11 @@ from tokenbus_worker.weights.sharding import WeightSlice
 class ResidualBlock:
     """`residual += post_norm(layer(pre_norm(residual)))`. A decoder layer has two: attention, and the MLP."""
 
-    pre_norm: NormParams
+    pre_norm: NormParams | None
     layer: Layer
     post_norm: NormParams | None = None
+    update_scale: float = 1.0  # A factor for what is added to the residual.
+    sum_scale: float = 1.0  # A factor for the residual after that.
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class EmbeddingConfig:
     embed_tokens_name: str = "model.embed_tokens"
     embed_scale: float = 1.0
     embed_positions: Matrix | None = None  # Learned position embeddings, for a family without rope.
+    per_layer_embedding: PerLayerEmbedding | None = None
     logit_softcap: float | None = None
 
 
@@ -70,17 +74,28 @@ class Decoder:
         # A rank gives zeros for the tokens outside its shard, so the sum over the ranks is the whole embedding.
         residual = backend.embed(token_ids, self._embed_tokens, self._vocab_start, self._config.embed_scale)
         residual = self._parallel_group.all_reduce(residual)
+        if self._config.per_layer_embedding:
+            self._config.per_layer_embedding.compute(token_ids, residual, batch)
 
-        # `backend.norm` is a fused add and norm: it first adds `hidden_states` to `residual`, in place.
-        hidden_states = None
+        update = None  # what has yet to be added to the residual, so that the next norm can do both in one kernel
         if self._config.embed_positions:
-            hidden_states = backend.embed(batch.positions, self._config.embed_positions)
+            update = backend.embed(batch.positions, self._config.embed_positions)
         for block in self._blocks:
-            hidden_states = backend.norm(residual, hidden_states, block.pre_norm)
-            hidden_states = block.layer(hidden_states, batch)
+            update = block.layer(self._add_and_norm(residual, update, block.pre_norm), batch)
             if block.post_norm:
-                hidden_states = backend.norm(hidden_states, None, block.post_norm)
-        return backend.norm(residual, hidden_states, self._final_norm)
+                update = backend.norm(update, None, block.post_norm)
+            if block.update_scale != 1 or block.sum_scale != 1:
+                backend.add(residual, update, block.update_scale, block.sum_scale)
+                update = None
+        return self._add_and_norm(residual, update, self._final_norm)
+
+    def _add_and_norm(self, residual: Tensor, update: Tensor | None, norm: NormParams | None) -> Tensor:
+        """Changes `residual` in place."""
+        if norm:
+            return self._backend.norm(residual, update, norm)
+        if update is not None:
+            self._backend.add(residual, update)
+        return residual
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         logits = self._backend.logits(hidden_states, self._lm_head)

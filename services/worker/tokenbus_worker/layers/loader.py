@@ -49,7 +49,7 @@ class WeightLoader:
         """A small tensor, such as a bias or a norm's weight, in fp32 on the device. `rows` selects a shard."""
         tensor = self.checkpoint.tensor(name, shape)
         if rows is not None:
-            tensor = torch.cat([tensor[span.start : span.stop] for span in rows])
+            tensor = torch.cat([tensor[span.start : span.stop : span.step] for span in rows])
         return tensor.to(self.device.place, torch.float32, copy=True)
 
     def cos_sin_cache(self, rope: RopeConfig, head_dim: int) -> Tensor:
@@ -69,9 +69,22 @@ class WeightLoader:
 
         return self.cached(("embedding", weight_slice, hidden_size), pack)[0]
 
-    def replicated(self, name: str, out_features: int, in_features: int) -> Matrix:
+    def replicated(self, name: str, out_features: int, in_features: int, bias: bool = False) -> Matrix:
         """A small matrix, such as an MoE router, that every rank holds in full and that `quantize` leaves alone."""
-        return self.backend.pack_matrix(self.checkpoint.linear(name, out_features, in_features), None)
+        weight = self.checkpoint.linear(name, out_features, in_features)
+        return self.backend.pack_matrix(weight, self.parameter(f"{name}.bias", out_features) if bias else None)
+
+    def dense_shard(self, weight_slice: WeightSlice, in_shard: Shard) -> Tensor:
+        """A matrix that a layer rearranges before packing it, and that therefore cannot stay quantized."""
+        weight = self._load_shard(weight_slice, in_shard)
+        return weight.dequantize().to(self.checkpoint.dtype) if isinstance(weight, QuantizedWeight) else weight
+
+    def fused_bias(self, slices: list[WeightSlice]) -> Tensor:
+        biases = []
+        for weight_slice in slices:
+            bias = self.parameter(f"{weight_slice.name}.bias", weight_slice.out_features, rows=weight_slice.rows)
+            biases.append(bias)
+        return torch.cat(biases)
 
     def column_parallel(self, slices: list[WeightSlice], in_features: int, bias: bool = False) -> Linear:
         """Fuse layers that share an input into one layer. Every rank computes a shard of the output features."""
@@ -120,15 +133,8 @@ class WeightLoader:
     def _pack_linear(self, slices: list[WeightSlice], in_shard: Shard, bias: bool) -> list[Matrix]:
         weights = self._load_fused_parts(slices, in_shard)
         sizes = [weight.shape[0] for weight in weights]
-        biases = self._load_fused_bias(slices).split(sizes) if bias else [None] * len(weights)
+        biases = self.fused_bias(slices).split(sizes) if bias else [None] * len(weights)
         return [self.backend.pack_matrix(weight, part_bias) for weight, part_bias in zip(weights, biases, strict=True)]
-
-    def _load_fused_bias(self, slices: list[WeightSlice]) -> Tensor:
-        biases = []
-        for weight_slice in slices:
-            bias = self.parameter(f"{weight_slice.name}.bias", weight_slice.out_features, rows=weight_slice.rows)
-            biases.append(bias)
-        return torch.cat(biases)
 
     def _load_fused_parts(self, slices: list[WeightSlice], in_shard: Shard) -> list[Weight]:
         """One weight, unless the slices are stored in unlike types."""

@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tokenbus_worker.backends.batch import Batch
-from tokenbus_worker.backends.interface import Activation, DeltaNetParams, NormParams
+from tokenbus_worker.backends.interface import Activation, DeltaNetParams, NormParams, ScanParams
 from tokenbus_worker.layers.interface import CacheTensors, Layer
 from tokenbus_worker.layers.linear import Linear
 from tokenbus_worker.layers.loader import WeightLoader
-from tokenbus_worker.weights.sharding import WeightSlice
+from tokenbus_worker.weights.sharding import Shard, WeightSlice
 
 
 class CausalConv1d(Layer):
@@ -83,3 +84,38 @@ class GatedDeltaNet(Layer):
         by_head = attn_output.view(-1, self.value_head_dim)
         normed = backend.norm(by_head, None, self.norm).view(attn_output.shape)
         return self.out_proj(backend.activate(z, normed, "silu"), batch)
+
+
+@dataclass
+class Mamba2(Layer):
+    """A selective state-space layer. A sequence's state is a matrix for every head."""
+
+    loader: WeightLoader
+    channels: Shard  # The features of this rank's heads.
+    in_proj: Linear  # Gives [z | x | b | c | dt], where z gates the output.
+    conv1d: CausalConv1d
+    activation: Activation
+    params: ScanParams
+    state_dim: int
+    norm: NormParams  # An RMSNorm over the features of all ranks.
+    out_proj: Linear
+
+    def allocate(self, num_blocks: int, num_state_slots: int) -> CacheTensors:
+        num_heads = len(self.params.decay_rates)
+        shape = (num_state_slots, num_heads, self.state_dim, len(self.channels.local) // num_heads)
+        self._recurrent_states = self.loader.device.zeros(shape, torch.float32)
+        return self.conv1d.allocate(num_blocks, num_state_slots) + CacheTensors(states=[self._recurrent_states])
+
+    def __call__(self, hidden_states: Tensor, batch: Batch) -> Tensor:
+        backend = self.loader.backend
+        local = self.channels.local
+        num_heads = len(self.params.decay_rates)
+        z, xbc, dt = self.in_proj(hidden_states, batch).tensor_split([len(local), -num_heads], dim=1)
+        xbc = backend.activate(self.conv1d(xbc, batch), None, self.activation)
+        scanned = backend.selective_scan(batch, xbc, dt, self.params, self._recurrent_states)
+        gated = backend.activate(z, scanned, "silu")
+        if len(local) < self.channels.size:  # Every rank adds its features to zeros, which gathers them.
+            padded = F.pad(gated, (local.start, self.channels.size - local.stop))
+            gated = self.loader.parallel_group.all_reduce(padded)
+        normed = backend.norm(gated, None, self.norm)
+        return self.out_proj(normed[:, local.start : local.stop], batch)

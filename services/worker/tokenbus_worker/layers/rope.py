@@ -25,10 +25,13 @@ class _BaseRope(BaseModel):
 
     def cos_sin_cache(self, head_dim: int, max_seq_len: int) -> Tensor:
         """[max_seq_len, rotary_dim], where a row is [cos | sin]."""
-        rotary_dim = int(head_dim * self.partial_rotary_factor)
+        rotary_dim = self.rotary_dim(head_dim)
         inv_freq = 1 / self.rope_theta ** (torch.arange(0, rotary_dim, 2) / rotary_dim)
         angles = torch.arange(max_seq_len)[:, None] * self.scale_inv_freq(inv_freq, max_seq_len)
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self.attention_scaling()
+
+    def rotary_dim(self, head_dim: int) -> int:
+        return int(head_dim * self.partial_rotary_factor)
 
     def scale_inv_freq(self, inv_freq: Tensor, max_seq_len: int) -> Tensor:
         """Takes and gives [rotary_dim / 2] in radians per position, the highest frequency first."""
@@ -49,6 +52,20 @@ class LinearRope(_BaseRope):
 
     def scale_inv_freq(self, inv_freq: Tensor, max_seq_len: int) -> Tensor:
         return inv_freq / self.factor
+
+
+class ProportionalRope(_BaseRope):
+    """Has the frequencies of a whole head, of which `partial_rotary_factor` keeps the highest and stops the others."""
+
+    rope_type: Literal["proportional"]
+    factor: PositiveFloat = 1
+
+    def rotary_dim(self, head_dim: int) -> int:
+        return head_dim
+
+    def scale_inv_freq(self, inv_freq: Tensor, max_seq_len: int) -> Tensor:
+        num_kept = int(self.partial_rotary_factor * len(inv_freq))
+        return inv_freq * (torch.arange(len(inv_freq)) < num_kept) / self.factor
 
 
 class DynamicNtkRope(_BaseRope):
@@ -150,5 +167,6 @@ class LongRope(_AttentionScaledRope):
 
 
 RopeConfig = Annotated[
-    DefaultRope | LinearRope | DynamicNtkRope | Llama3Rope | YarnRope | LongRope, Field(discriminator="rope_type")
+    DefaultRope | LinearRope | ProportionalRope | DynamicNtkRope | Llama3Rope | YarnRope | LongRope,
+    Field(discriminator="rope_type"),
 ]

@@ -7,22 +7,56 @@ from pydantic import ValidationError
 from tokenbus_common.errors import FatalError, explain
 from tokenbus_common.logs import log
 from tokenbus_common.model.files import ModelFiles
-from tokenbus_worker.models import gemma3, gpt2, lfm2, llama, mistral, mixtral, phi3, qwen2, qwen3, qwen3_5, qwen3_moe
+from tokenbus_worker.models import (
+    deepseek_v3,
+    gemma3,
+    gemma4,
+    glm4_moe,
+    gpt2,
+    gpt_oss,
+    granite,
+    granite_hybrid,
+    lfm2,
+    llama,
+    ministral3,
+    mistral,
+    mixtral,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_5_moe,
+    qwen3_moe,
+    smollm3,
+)
 from tokenbus_worker.models.interface import ModelConfig
 
 FAMILIES: dict[str, type[ModelConfig]] = {
+    "deepseek_v3": deepseek_v3.DeepseekV3Config,
     "gemma3_text": gemma3.Gemma3Config,
+    "gemma4_text": gemma4.Gemma4Config,
+    "glm4_moe": glm4_moe.Glm4MoeConfig,
     "gpt2": gpt2.Gpt2Config,
+    "gpt_oss": gpt_oss.GptOssConfig,
+    "granite": granite.GraniteConfig,
+    "granitemoe": granite.GraniteMoeConfig,
+    "granitemoehybrid": granite_hybrid.GraniteHybridConfig,
+    "granitemoeshared": granite.GraniteMoeSharedConfig,
     "lfm2": lfm2.Lfm2Config,
     "llama": llama.LlamaConfig,
+    "ministral3": ministral3.Ministral3Config,
     "mistral": mistral.MistralConfig,
     "mixtral": mixtral.MixtralConfig,
     "phi3": phi3.Phi3Config,
     "qwen2": qwen2.Qwen2Config,
     "qwen3": qwen3.Qwen3Config,
+    "qwen3_5_moe_text": qwen3_5_moe.Qwen35MoeConfig,
     "qwen3_5_text": qwen3_5.Qwen35Config,
     "qwen3_moe": qwen3_moe.Qwen3MoeConfig,
+    "smollm3": smollm3.SmolLm3Config,
 }
+# For text, the three axes of Qwen3-VL's M-RoPE have the same position, so it is Qwen3's rope.
+MODEL_TYPE_ALIASES = {"kimi_k2": "deepseek_v3", "qwen3_vl_text": "qwen3"}
 
 
 def read_model_config(
@@ -34,6 +68,7 @@ def read_model_config(
     """
     raw_config = files.config()
     model_type = str(raw_config.get("model_type"))
+    model_type = MODEL_TYPE_ALIASES.get(model_type, model_type)
     use_remote_code = trust_remote_code and "AutoModelForCausalLM" in str(raw_config.get("auto_map"))
     try:
         if model_type in FAMILIES:

@@ -17,7 +17,7 @@ from tokenbus_worker.weights.sharding import Shard
 Json = dict[str, Any]
 
 # A null turns these settings off. For any other setting, a null selects the default.
-NULLABLE_SETTINGS = {"sliding_window", "block_ffn_dim_multiplier"}
+NULLABLE_SETTINGS = {"sliding_window", "q_lora_rank", "block_ffn_dim_multiplier"}
 ACTIVATION_ALIASES = {
     "swish": "silu",
     "gelu_new": "gelu_tanh",

@@ -13,12 +13,13 @@ from tokenbus_worker.models.config import HiddenAct, Json, merge_rope_parameters
 from tokenbus_worker.models.llama import LayerTypesConfig
 
 
-class Gemma3Config(LayerTypesConfig):
+class GemmaConfig(LayerTypesConfig):
+    """What Gemma 4 keeps of Gemma 3."""
+
     ignored_settings = {"mlp_bias"}
     rope_defaults = {"rope_theta": 1e6}
     qk_norm_names = ("self_attn.q_norm", "self_attn.k_norm")
 
-    vocab_size: PositiveInt = 262208
     num_attention_heads: PositiveInt = 8
     num_key_value_heads: PositiveInt = 4
     head_dim: PositiveInt = 256
@@ -26,10 +27,8 @@ class Gemma3Config(LayerTypesConfig):
     hidden_act: HiddenAct = Field("gelu_tanh", validation_alias="hidden_activation")
     layer_types: tuple[Literal["full_attention", "sliding_attention"], ...]
     local_rope: RopeConfig  # The sliding-window layers use this rope, and the others use `rope_parameters`.
-    sliding_window: PositiveInt | None = 4096
-    query_pre_attn_scalar: PositiveFloat = 256
+    sliding_window: PositiveInt | None
     final_logit_softcapping: PositiveFloat | None = None
-    use_bidirectional_attention: Literal[False] = False
 
     @classmethod
     def normalize_config(cls, config: Json, rope_overrides: Json) -> Json:
@@ -63,6 +62,19 @@ class Gemma3Config(LayerTypesConfig):
             ResidualBlock(pre_norm=pre_feedforward_layernorm, layer=mlp, post_norm=post_feedforward_layernorm),
         ]
 
+    def layer_sliding_window(self, layer_idx: int) -> int | None:
+        return self.sliding_window if self.layer_types[layer_idx] == "sliding_attention" else None
+
+    def layer_rope(self, layer_idx: int) -> RopeConfig:
+        return self.local_rope if self.layer_types[layer_idx] == "sliding_attention" else self.rope_parameters
+
+
+class Gemma3Config(GemmaConfig):
+    vocab_size: PositiveInt = 262208
+    sliding_window: PositiveInt | None = 4096
+    query_pre_attn_scalar: PositiveFloat = 256
+    use_bidirectional_attention: Literal[False] = False
+
     def build_norm(self, loader: WeightLoader, name: str, size: int | None = None) -> NormParams:
         """The checkpoint stores a norm's weight minus 1."""
         stored = super().build_norm(loader, name, size)
@@ -70,9 +82,3 @@ class Gemma3Config(LayerTypesConfig):
 
     def attention_scale(self) -> float:
         return float(self.query_pre_attn_scalar**-0.5)
-
-    def layer_sliding_window(self, layer_idx: int) -> int | None:
-        return self.sliding_window if self.layer_types[layer_idx] == "sliding_attention" else None
-
-    def layer_rope(self, layer_idx: int) -> RopeConfig:
-        return self.local_rope if self.layer_types[layer_idx] == "sliding_attention" else self.rope_parameters

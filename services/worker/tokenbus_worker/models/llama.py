@@ -52,8 +52,10 @@ class LlamaConfig(DecoderConfig):
         blocks = []
         for layer_idx in range(self.num_hidden_layers):
             blocks += self.build_layer(loader, f"model.layers.{layer_idx}", layer_idx)
-        final_norm = self.build_norm(loader, self.final_norm_name)
-        return Decoder(loader, self.embedding_config(), blocks, final_norm)
+        return Decoder(loader, self.embedding_config(), blocks, self.build_final_norm(loader))
+
+    def build_final_norm(self, loader: WeightLoader) -> NormParams:
+        return self.build_norm(loader, self.final_norm_name)
 
     def embedding_config(self) -> EmbeddingConfig:
         return EmbeddingConfig(
@@ -75,14 +77,15 @@ class LlamaConfig(DecoderConfig):
     def build_attention(self, loader: WeightLoader, prefix: str, layer_idx: int) -> Layer:
         """The layer that mixes tokens. A hybrid family returns a recurrent layer for some values of `layer_idx`."""
         shards = self.shard_attention(loader)
-        qkv_proj = loader.column_parallel(self.qkv_slices(prefix, shards), self.hidden_size, bias=self.has_qkv_bias())
+        qkv_slices = self.qkv_slices(prefix, layer_idx, shards)
+        qkv_proj = loader.column_parallel(qkv_slices, self.hidden_size, bias=self.has_qkv_bias())
         o_proj_name = f"{prefix}.{self.o_proj_name}"
-        o_proj = loader.row_parallel(o_proj_name, self.hidden_size, shards.q, bias=self.attention_bias)
+        o_proj = loader.row_parallel(o_proj_name, self.hidden_size, shards.q, bias=self.has_o_proj_bias())
         rope = self.build_rope(loader, prefix, layer_idx)
-        params = AttentionParams(self.attention_scale(), self.layer_sliding_window(layer_idx))
+        params = self.attention_params(loader, prefix, layer_idx)
         return Attention(loader, shards.heads, qkv_proj=qkv_proj, o_proj=o_proj, rope=rope, params=params)
 
-    def qkv_slices(self, prefix: str, shards: AttentionShards) -> list[WeightSlice]:
+    def qkv_slices(self, prefix: str, layer_idx: int, shards: AttentionShards) -> list[WeightSlice]:
         """The stored layers that are fused into `qkv_proj`."""
         return [
             WeightSlice.sharded(f"{prefix}.self_attn.q_proj", shards.q),
@@ -92,6 +95,12 @@ class LlamaConfig(DecoderConfig):
 
     def has_qkv_bias(self) -> bool:
         return self.attention_bias
+
+    def has_o_proj_bias(self) -> bool:
+        return self.attention_bias
+
+    def attention_params(self, loader: WeightLoader, prefix: str, layer_idx: int) -> AttentionParams:
+        return AttentionParams(self.attention_scale(), self.layer_sliding_window(layer_idx))
 
     def attention_scale(self) -> float:
         return float(self.head_dim**-0.5)
@@ -117,6 +126,16 @@ class LlamaConfig(DecoderConfig):
         gate_up_proj = loader.column_parallel(self.gate_up_slices(prefix, shard), self.hidden_size, bias=self.mlp_bias)
         down_proj = loader.row_parallel(f"{prefix}.{self.down_proj_name}", self.hidden_size, shard, bias=self.mlp_bias)
         return MLP(gate_up_proj=gate_up_proj, down_proj=down_proj, activation=self.hidden_act)
+
+    def build_gated_mlp(self, loader: WeightLoader, name: str, intermediate_size: int) -> MLP:
+        """An MLP without biases whose layers have the usual names, such as a shared expert."""
+        shard = loader.shard(intermediate_size)
+        gate_up = [WeightSlice.sharded(f"{name}.gate_proj", shard), WeightSlice.sharded(f"{name}.up_proj", shard)]
+        return MLP(
+            gate_up_proj=loader.column_parallel(gate_up, self.hidden_size),
+            down_proj=loader.row_parallel(f"{name}.down_proj", self.hidden_size, shard),
+            activation=self.hidden_act,
+        )
 
     def gate_up_slices(self, prefix: str, shard: Shard) -> list[WeightSlice]:
         """The stored layers that are fused into `gate_up_proj`."""

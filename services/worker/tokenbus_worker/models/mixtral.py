@@ -12,6 +12,7 @@ from tokenbus_worker.models.moe import MoeConfig
 class MixtralConfig(MoeConfig, MistralConfig):
     ignored_settings = {*MistralConfig.ignored_settings, "layer_types", "norm_topk_prob"}
     rope_defaults = {"rope_theta": 1e6}
+    expert_layer_names = ("w1", "w3", "w2")
 
     num_key_value_heads: PositiveInt = 8
     rms_norm_eps: float = 1e-5
@@ -27,4 +28,4 @@ class MixtralConfig(MoeConfig, MistralConfig):
         return config
 
     def build_mlp(self, loader: WeightLoader, prefix: str, layer_idx: int) -> Layer:
-        return self.build_moe(loader, f"{prefix}.block_sparse_moe", gate_name="w1", up_name="w3", down_name="w2")
+        return self.build_moe(loader, f"{prefix}.block_sparse_moe")

@@ -1,16 +1,25 @@
 """The settings and the layer that the mixture-of-experts (MoE) families share."""
 
-from typing import Self
+from dataclasses import replace
+from typing import ClassVar, Self
 
 from pydantic import AliasChoices, Field, PositiveInt, model_validator
 
+from tokenbus_worker.backends.interface import Activation, RoutingParams
 from tokenbus_worker.layers.loader import WeightLoader
-from tokenbus_worker.layers.mlp import MoE
+from tokenbus_worker.layers.mlp import MLP
+from tokenbus_worker.layers.moe import ExpertLinear, MoE, Router
 from tokenbus_worker.models.llama import LlamaConfig
 from tokenbus_worker.weights.sharding import Shard, WeightSlice
 
 
 class MoeConfig(LlamaConfig):
+    """In the methods, `name` is the MoE module's name in the checkpoint."""
+
+    router_name: ClassVar[str] = "gate"
+    expert_layer_names: ClassVar[tuple[str, str, str]] = ("gate_proj", "up_proj", "down_proj")
+    has_moe_bias: ClassVar[bool] = False  # in the router and in the experts
+
     num_experts: PositiveInt = Field(validation_alias=AliasChoices("num_experts", "num_local_experts"))
     num_experts_per_tok: PositiveInt
     moe_intermediate_size: PositiveInt
@@ -18,12 +27,12 @@ class MoeConfig(LlamaConfig):
 
     @model_validator(mode="after")
     def _check_num_experts(self) -> Self:
-        if self.num_experts_per_tok > self.num_experts:
+        if 0 < self.num_experts < self.num_experts_per_tok:
             raise ValueError("num_experts_per_tok is more than there are experts")
         return self
 
-    def build_moe(self, loader: WeightLoader, name: str, *, gate_name: str, up_name: str, down_name: str) -> MoE:
-        """`name` is the MoE module's name in the checkpoint. The other names are relative to an expert."""
+    def build_moe(self, loader: WeightLoader, name: str, shared_expert: MLP | None = None) -> MoE:
+        gate_name, up_name, down_name = self.expert_layer_names
         shard = loader.shard(self.moe_intermediate_size)
         gate_up_slices = []
         down_slices = []
@@ -34,22 +43,34 @@ class MoeConfig(LlamaConfig):
             down_proj = WeightSlice.whole(f"{expert}.{down_name}", self.hidden_size)
             gate_up_slices.append([gate_proj, up_proj])
             down_slices.append([down_proj])
+        router_matrix = loader.replicated(
+            f"{name}.{self.router_name}", self.num_experts, self.hidden_size, bias=self.has_moe_bias
+        )
+        adds_down_bias = self.has_moe_bias and loader.parallel_group.rank == 0  # The sum must contain it only once.
+        if shared_expert:
+            shared_expert.down_proj = replace(shared_expert.down_proj, reduce_group=None)
         return MoE(
             loader,
-            router=loader.replicated(f"{name}.gate", out_features=self.num_experts, in_features=self.hidden_size),
-            gate_up_proj=loader.experts(gate_up_slices, Shard.whole(self.hidden_size)),
-            down_proj=loader.experts(down_slices, shard),
-            activation=self.hidden_act,
-            top_k=self.num_experts_per_tok,
-            renormalize=self.norm_topk_prob,
+            router=Router(loader.backend, router_matrix, self.routing_params(loader, name)),
+            gate_up_proj=ExpertLinear(loader, gate_up_slices, Shard.whole(self.hidden_size), bias=self.has_moe_bias),
+            down_proj=ExpertLinear(loader, down_slices, shard, bias=adds_down_bias),
+            activation=self.expert_activation(),
+            shared_expert=shared_expert,
         )
+
+    def routing_params(self, loader: WeightLoader, name: str) -> RoutingParams:
+        return RoutingParams(top_k=self.num_experts_per_tok, renormalize=self.norm_topk_prob)
+
+    def expert_activation(self) -> Activation:
+        return self.hidden_act
 
     def num_weights(self) -> int:
         """Counts a layer's experts as one wide MLP."""
-        dense_config = self.model_copy(update={"intermediate_size": self.num_experts * self.moe_intermediate_size})
-        return LlamaConfig.num_weights(dense_config)
+        mlp_size = self.num_experts * self.moe_intermediate_size or self.intermediate_size
+        return LlamaConfig.num_weights(self.model_copy(update={"intermediate_size": mlp_size}))
 
     def tiny_config(self, vocab_size: int) -> Self:
         """Every token of the tiny model uses all experts, so that a rounding error cannot change the routing."""
-        sizes = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
+        num_experts = min(self.num_experts, 3)
+        sizes = {"num_experts": num_experts, "num_experts_per_tok": num_experts, "moe_intermediate_size": 48}
         return super().tiny_config(vocab_size).model_copy(update=sizes)

@@ -26,7 +26,7 @@ class Phi3Config(MistralConfig):
             rope["rope_type"] = "longrope"
         return config
 
-    def qkv_slices(self, prefix: str, shards: AttentionShards) -> list[WeightSlice]:
+    def qkv_slices(self, prefix: str, layer_idx: int, shards: AttentionShards) -> list[WeightSlice]:
         return [WeightSlice.sharded(f"{prefix}.self_attn.qkv_proj", shards.q, shards.kv, shards.kv)]
 
     def gate_up_slices(self, prefix: str, shard: Shard) -> list[WeightSlice]:

@@ -46,9 +46,9 @@ class Qwen35Config(LayerTypesConfig):
         stored = super().build_norm(loader, name, size)
         return NormParams(1 + stored.weight, self.rms_norm_eps)
 
-    def qkv_slices(self, prefix: str, shards: AttentionShards) -> list[WeightSlice]:
+    def qkv_slices(self, prefix: str, layer_idx: int, shards: AttentionShards) -> list[WeightSlice]:
         """The stored q_proj has [query | gate] for every head, but `Attention` takes [q | k | v | gate]."""
-        q_proj, k_proj, v_proj = super().qkv_slices(prefix, shards)
+        q_proj, k_proj, v_proj = super().qkv_slices(prefix, layer_idx, shards)
         head_dim = self.head_dim
         q_and_gate = shards.q.scaled(2)
         head_starts = q_and_gate.local[:: 2 * head_dim]

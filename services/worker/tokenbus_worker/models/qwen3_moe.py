@@ -30,4 +30,4 @@ class Qwen3MoeConfig(Qwen3Config, MoeConfig):
         is_moe_layer = layer_idx not in self.mlp_only_layers and (layer_idx + 1) % self.decoder_sparse_step == 0
         if not is_moe_layer:
             return super().build_mlp(loader, prefix, layer_idx)
-        return self.build_moe(loader, f"{prefix}.mlp", gate_name="gate_proj", up_name="up_proj", down_name="down_proj")
+        return self.build_moe(loader, f"{prefix}.mlp")

@@ -11,7 +11,12 @@ from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models.interface import ModelConfig
 
 GIB = 1 << 30
-MIN_BYTES_PER_QUANTIZED_WEIGHT = {"int4": 0.53, "int8": 1.03, "fp8": 1.03}  # with the weight's share of a scale
+MIN_BYTES_PER_QUANTIZED_WEIGHT = {
+    "int4": 0.53,
+    "fp4": 0.53,
+    "int8": 1.03,
+    "fp8": 1.03,
+}  # with the weight's share of a scale
 MIN_STATE_SLOTS = 2  # one for a running sequence and one for a snapshot
 NUM_EXTRA_SNAPSHOTS = 8  # beyond one snapshot for every running sequence
 

@@ -47,6 +47,9 @@ class _RandomQuantizedCheckpoint(RandomCheckpoint):
         weight = self.tensor(f"{name}.weight", (out_features, in_features))
         if out_features == VOCAB_SIZE:  # published checkpoints leave the embedding and the LM head unquantized
             return weight
+        if self.quant_type == "fp4":  # The codes of int4 will do as random indices, and its scales fit them.
+            integers = quantize_rtn(weight, "int4")
+            return replace(integers, quant_type="fp4", scales=integers.scales.float(), zeros=None)
         if self.quant_type != "fp8":
             return quantize_rtn(weight, self.quant_type)
         group_size = max(GROUP_SIZES)

@@ -16,6 +16,7 @@ from tokenbus_worker.weights.names import canonical_name, is_skipped_tensor
 from tokenbus_worker.weights.quantization.formats import choose_format
 from tokenbus_worker.weights.quantization.weight import QuantizedWeight, QuantType, Weight
 from tokenbus_worker.weights.safetensors_file import FLOAT_DTYPES, TensorInfo, list_tensors
+from tokenbus_worker.weights.stacked_experts import STACK_NAME, ExpertTensor, split_stacks
 
 QUANTIZATION_SUFFIXES = ("qweight", "weight_packed", "scales")  # Only a quantized layer stores these tensors.
 RANDOM_PARAMETER_STD = 0.1  # The standard deviation of the random tensors that are not matrices.
@@ -58,7 +59,8 @@ class SafetensorsCheckpoint:
     ) -> None:
         self._format = choose_format(quantization_config) if quantization_config else None
         self.quant_type = self._format.quant_type if self._format else None
-        self._tensors = _index_tensors(paths)
+        stored_tensors = _index_tensors(paths)
+        self._tensors: dict[str, TensorInfo | ExpertTensor] = {**split_stacks(stored_tensors), **stored_tensors}
         self._heap_trimmer = HeapTrimmer()
         self._check_no_stray_quantization()
 
@@ -99,10 +101,11 @@ class SafetensorsCheckpoint:
         for name, info in self._tensors.items():
             layer_name, _, suffix = name.rpartition(".")
             is_matrix = len(info.shape) == 2 and suffix == "weight"
-            is_fused_experts = len(info.shape) == 3 and layer_name.endswith("experts")
+            if STACK_NAME.fullmatch(name):  # Its experts are counted one by one.
+                continue
             if self._format and info is self._find_qweight(layer_name):
                 total += math.prod(info.shape) * self._format.pack_factor
-            elif is_matrix or is_fused_experts:
+            elif is_matrix:
                 total += math.prod(info.shape)
         return total
 
@@ -134,7 +137,7 @@ class SafetensorsCheckpoint:
         """The stored tensors decide, because configs list the unquantized layers in too many different ways."""
         return self._find_qweight(layer_name) is not None
 
-    def _find_qweight(self, layer_name: str) -> TensorInfo | None:
+    def _find_qweight(self, layer_name: str) -> TensorInfo | ExpertTensor | None:
         if self._format is None:
             return None
         info = self._tensors.get(canonical_name(f"{layer_name}.{self._format.qweight_suffix}"))

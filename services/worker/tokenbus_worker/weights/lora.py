@@ -121,7 +121,7 @@ class _LoraAdapter:
         lora_b = stored.lora_b * self._config.scaling(key_a.removesuffix(".lora_A.weight"), stored.lora_rank)
         return LoraWeights(
             lora_a=stored.lora_a[:, in_shard.local.start : in_shard.local.stop],
-            lora_b=torch.cat([lora_b[span.start : span.stop] for span in weight_slice.rows]),
+            lora_b=torch.cat([lora_b[span.start : span.stop : span.step] for span in weight_slice.rows]),
         )
 
 

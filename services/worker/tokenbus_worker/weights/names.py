@@ -6,7 +6,16 @@ PREFIX_REPLACEMENTS = {
     "language_model.lm_head.": "lm_head.",
     "transformer.": "",  # GPT-2 is published without this prefix, but transformers saves it with the prefix.
 }
-SKIPPED_MODULES = {"visual", "vision_tower", "vision_model", "audio_tower", "multi_modal_projector", "mtp"}
+SKIPPED_MODULES = {
+    "visual",
+    "vision_tower",
+    "vision_model",
+    "audio_tower",
+    "multi_modal_projector",
+    "embed_vision",
+    "embed_audio",
+    "mtp",
+}
 
 
 def canonical_name(name: str) -> str:

@@ -1,5 +1,7 @@
 """Rope, the KV cache and paged attention."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
 import torch
@@ -28,49 +30,76 @@ def random_cos_sin_cache(rotary_dim):
     return torch.cat([angles.cos(), angles.sin()], dim=1) if rotary_dim else None
 
 
-@pytest.mark.parametrize(
-    ("heads", "rotary_dim", "has_qk_norm", "kv_cache_dtype", "sliding_window", "softcap"),
-    [
-        (HeadConfig(6, 2, 24), 24, True, "auto", None, None),
-        (HeadConfig(1, 1, 128), 128, False, "auto", 7, None),  # the window leaves a split out
-        (HeadConfig(17, 1, 80), 20, True, "auto", None, None),
-        (HeadConfig(2, 1, 256), 0, False, "int8", 66, 1.5),  # the window crosses from one split to the next
-        (HeadConfig(4, 2, 40), 40, True, "fp8", None, None),
-    ],
-    ids=str,
-)
-def test_attention_over_mixed_batches_and_block_edges(
-    assert_matches_reference, tested, reference, heads, rotary_dim, has_qk_norm, kv_cache_dtype, sliding_window, softcap
-):
+@dataclass(frozen=True)
+class Case:
+    heads: HeadConfig
+    rotary_dim: int
+    kv_cache_dtype: str = "auto"
+    norms: str = ""  # those of "q", "k" and "v" that have one
+    sliding_window: int | None = None
+    softcap: float | None = None
+    has_sinks: bool = False
+    has_q_scales: bool = False
+    is_bidirectional: bool = False
+
+
+CASES = {
+    "plain": Case(HeadConfig(6, 2, 24), 24, norms="qk"),
+    "window-that-leaves-a-split-out": Case(HeadConfig(1, 1, 128), 128, sliding_window=7),
+    "partial-rope": Case(HeadConfig(17, 1, 80), 20, norms="qk"),
+    "window-across-splits": Case(HeadConfig(2, 1, 256), 0, "int8", sliding_window=66, softcap=1.5),
+    "fp8": Case(HeadConfig(4, 2, 40), 40, "fp8", norms="qkv"),
+    "sinks-and-scaled-queries": Case(HeadConfig(4, 2, 24), 24, has_sinks=True, has_q_scales=True, sliding_window=69),
+    "bidirectional": Case(HeadConfig(2, 2, 24), 0, is_bidirectional=True),
+    "latent": Case(HeadConfig(19, 1, 40, is_latent=True), 8),
+    "latent-in-int8": Case(HeadConfig(3, 1, 24, is_latent=True), 8, "int8"),
+}
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_attention_over_mixed_batches_and_block_edges(assert_matches_reference, tested, reference, case):
+    heads = case.heads
     slot_table = empty_slot_table()
     slot_table[:, MAX_SEQ_LEN : MAX_SEQ_LEN + BLOCKS_PER_SEQ] = torch.randperm(NUM_BLOCKS).view(NUM_SLOTS, -1)
-    cos_sin_cache = random_cos_sin_cache(rotary_dim)
-    q_norm_weight = randn(heads.head_dim) if has_qk_norm else None
-    k_norm_weight = randn(heads.head_dim) if has_qk_norm else None
-    params = AttentionParams(scale=heads.head_dim**-0.5, sliding_window=sliding_window, softcap=softcap)
-    caches = {on: on.backend.allocate_kv_cache(NUM_BLOCKS, heads, kv_cache_dtype) for on in (tested, reference)}
+    rope_tensors = {
+        "cos_sin_cache": random_cos_sin_cache(case.rotary_dim),
+        "q_scales": torch.rand(NUM_POSITIONS) + 0.5 if case.has_q_scales else None,
+        **{f"{part}_norm_weight": randn(heads.head_dim) for part in case.norms},
+    }
+    sinks = 2 + randn(heads.num_heads) if case.has_sinks else None
+    caches = {on: on.backend.allocate_kv_cache(NUM_BLOCKS, heads, case.kv_cache_dtype) for on in (tested, reference)}
     for tensor in caches[tested].tensors:
         tensor.fill_(99)  # what earlier sequences have left in a block must not reach the result
 
     def run_attention(on):
         batch = on.batch(num_computed_tokens, num_scheduled_tokens, slot_table)
-        rope = RopeParams(
-            cos_sin_cache=on.to_device(cos_sin_cache),
-            q_norm_weight=on.to_device(q_norm_weight),
-            k_norm_weight=on.to_device(k_norm_weight),
-            epsilon=1e-6,
+        rope = RopeParams(epsilon=1e-6, **{name: on.to_device(tensor) for name, tensor in rope_tensors.items()})
+        params = AttentionParams(
+            heads.head_dim**-0.5, case.sliding_window, case.softcap, on.to_device(sinks), case.is_bidirectional
         )
         rotated_qkv = on.activations(qkv)
         on.backend.rope_and_cache(batch, rotated_qkv, rope, caches[on])
-        out = on.backend.paged_attention(batch, rotated_qkv, caches[on], params)
-        rotated_queries = rotated_qkv[:, : heads.num_heads * heads.head_dim]
-        return out, rotated_queries
+        return on.backend.paged_attention(batch, rotated_qkv, caches[on], params), rotated_qkv[:, : heads.q_size]
 
+    extra_tolerance = KV_CACHE_TOLERANCE[case.kv_cache_dtype]
     num_computed_tokens = np.zeros(NUM_SLOTS, int)
     for num_scheduled_tokens in steps_for(tested, heads):
-        qkv = randn(sum(num_scheduled_tokens), (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim)
-        assert_matches_reference(run_attention, extra_tolerance=KV_CACHE_TOLERANCE[kv_cache_dtype])
+        qkv = randn(sum(num_scheduled_tokens), heads.qkv_size)
+        assert_matches_reference(run_attention, extra_tolerance=extra_tolerance)
         num_computed_tokens[: len(num_scheduled_tokens)] += num_scheduled_tokens
+
+    # Queries alone read what the last step has cached.
+    num_computed_tokens[: len(num_scheduled_tokens)] -= num_scheduled_tokens
+    qkv = randn(len(qkv), heads.q_size)
+    assert_matches_reference(run_attention, extra_tolerance=extra_tolerance)
+
+
+def test_a_latent_cache_holds_one_vector_for_a_token(tested):
+    def cache_bytes(is_latent):
+        cache = tested.backend.allocate_kv_cache(1, HeadConfig(8, 1, 576, is_latent), "int8")
+        return sum(tensor.nbytes for tensor in cache.tensors)
+
+    assert cache_bytes(is_latent=False) - cache_bytes(is_latent=True) == 16 * 576
 
 
 @pytest.mark.parametrize("kv_cache_dtype", ["int8", "fp8"])

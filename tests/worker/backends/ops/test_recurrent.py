@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.worker.backends.ops.harness import NUM_SLOTS, NUM_STATE_SLOTS, randn
-from tokenbus_worker.backends.interface import DeltaNetParams
+from tokenbus_worker.backends.interface import DeltaNetParams, ScanParams
 
 STEPS = [[19, 1, 2, 35], [1, 1, 1, 1], [2, 5, 1], [1]]  # each sequence's number of tokens in each step
 
@@ -66,4 +66,28 @@ def test_gated_delta_rule_continues_across_steps(
         gates = randn(num_tokens, 2 * num_value_heads)
         gates[2:3, -1] = 100  # exp overflows here, though softplus does not
         assert_matches_reference(gated_delta_rule)
+        num_computed_tokens[: len(num_scheduled_tokens)] += num_scheduled_tokens
+
+
+@pytest.mark.parametrize(("num_heads", "state_dim", "head_dim"), [(3, 12, 10), (1, 128, 70)])
+def test_selective_scan_continues_across_steps(
+    assert_matches_reference, tested, reference, num_heads, state_dim, head_dim
+):
+    params = [torch.rand(num_heads), randn(num_heads), randn(num_heads)]
+    initial_states = stale_states(num_heads, state_dim, head_dim)
+    states = {on: on.to_device(initial_states) for on in (tested, reference)}
+
+    def selective_scan(on):
+        batch = on.batch(num_computed_tokens, num_scheduled_tokens)
+        device_params = ScanParams(*map(on.to_device, params))
+        out = on.backend.selective_scan(batch, on.activations(xbc), on.activations(dt, 1), device_params, states[on])
+        assert out.is_contiguous()
+        return out, states[on].flatten(1)
+
+    steps = [[3, 1], [1, 2]] if tested.is_interpreted else STEPS
+    num_computed_tokens = np.zeros(NUM_SLOTS, int)
+    for num_scheduled_tokens in steps:
+        xbc = randn(sum(num_scheduled_tokens), num_heads * head_dim + 2 * state_dim)
+        dt = randn(len(xbc), num_heads)
+        assert_matches_reference(selective_scan)
         num_computed_tokens[: len(num_scheduled_tokens)] += num_scheduled_tokens

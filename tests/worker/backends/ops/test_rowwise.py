@@ -8,16 +8,22 @@ from tokenbus_worker.backends.interface import NormParams
 from tokenbus_worker.backends.reference import ACTIVATIONS
 
 
-def test_add_works_in_place(assert_matches_reference):
+@pytest.mark.parametrize("scales", [(), (0.25, 2.0)])
+def test_add_works_in_place(assert_matches_reference, scales):
     x = randn(4, 101)
     update = randn(4, 101)
 
     def add(on):
         total = on.activations(x)
-        on.backend.add(total, on.activations(update, margin=1))
+        on.backend.add(total, on.activations(update, margin=1), *scales)
         return total
 
     assert_matches_reference(add)
+
+
+def test_concat(assert_matches_reference):
+    parts = [randn(3, 17), randn(3, 5)]
+    assert_matches_reference(lambda on: on.backend.concat([on.activations(part) for part in parts]))
 
 
 @pytest.mark.parametrize("is_layer_norm", [False, True])
@@ -42,7 +48,7 @@ def test_norm_updates_the_residual_and_normalizes_it(assert_matches_reference, h
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activation(assert_matches_reference, activation, is_gated):
     x = randn(3, 1101) * 4
-    factor = randn(3, 1101) if is_gated else None
+    factor = randn(3, 1101) * 4 if is_gated else None
     x[0, :2] = torch.tensor([-200.0, 200.0])
     x[1] = -x[1].abs() / 2 - 2  # the range in which the two kinds of GELU differ
     x = x.bfloat16().float()

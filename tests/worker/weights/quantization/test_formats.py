@@ -15,7 +15,7 @@ from tokenbus_worker.weights.quantization.formats import choose_format
 
 @pytest.mark.parametrize("variant", CONFIGS)
 def test_a_quantized_layer_is_read_exactly(tmp_path, variant):
-    original = seeded_randn(40, 168)
+    original = seeded_randn(40, 176 if "nvfp4" in variant else 168)  # NVFP4 has whole groups alone.
     original[3] = original[3].abs()  # This row's zeros are 0, which GPTQ stores as -1.
     _, expected = quantize(original, CONFIGS[variant])
     assert (expected - original).norm() < 0.15 * original.norm()
@@ -55,7 +55,9 @@ def test_a_published_model_has_the_values_of_its_dequantized_copy(tmp_path):
         (CONFIGS["compressed-int4"] | {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
         (CONFIGS["compressed-int4"] | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
         (compressed_config("nvfp4-pack-quantized", strategy="channel"), "format"),
-        (compressed_config("naive-quantized", strategy="channel"), "format"),
+        (compressed_config("naive-quantized", strategy="channel", num_bits=4), "format"),
+        (compressed_config("nvfp4-pack-quantized", type="float", num_bits=4, strategy="channel"), "tensor_group"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "quant_algo"),
         (compressed_fp8_config(strategy="block"), "block_structure"),
         (compressed_int_config(2, strategy="channel"), "num_bits"),
     ],

@@ -9,7 +9,15 @@ from typing import Any, get_args
 from torch import Tensor
 
 from tokenbus_worker.backends.batch import Batch
-from tokenbus_worker.backends.interface import Activation, AttentionParams, DeltaNetParams, NormParams, RopeParams
+from tokenbus_worker.backends.interface import (
+    Activation,
+    AttentionParams,
+    DeltaNetParams,
+    NormParams,
+    RopeParams,
+    RoutingParams,
+    ScanParams,
+)
 
 Struct = Any  # an instance of a class that kernels/module.cpp binds
 NULL = 0
@@ -58,7 +66,9 @@ class ArgumentBuilder:
             rotary_dim=0 if cos_sin_cache is None else cos_sin_cache.shape[1],
             q_norm_weight=address(params.q_norm_weight),
             k_norm_weight=address(params.k_norm_weight),
+            v_norm_weight=address(params.v_norm_weight),
             epsilon=params.epsilon,
+            q_scales=address(params.q_scales),
         )
 
     def attention(self, params: AttentionParams) -> Struct:
@@ -66,6 +76,20 @@ class ArgumentBuilder:
             scale=params.scale,
             sliding_window=params.sliding_window or UNLIMITED_WINDOW,
             softcap=params.softcap or 0.0,
+            sinks=address(params.sinks),
+            is_bidirectional=params.is_bidirectional,
+        )
+
+    def routing(self, params: RoutingParams, num_experts: int) -> Struct:
+        return self._kernels.RoutingParams(
+            num_experts=num_experts,
+            top_k=params.top_k,
+            renormalize=params.renormalize,
+            has_sigmoid_scores=params.scoring == "sigmoid",
+            selection_bias=address(params.selection_bias),
+            expert_scales=address(params.expert_scales),
+            num_groups=params.num_groups,
+            top_k_groups=params.top_k_groups,
         )
 
     def conv1d(self, weight: Tensor, bias: Tensor | None, states: Tensor) -> Struct:
@@ -87,5 +111,17 @@ class ArgumentBuilder:
             num_value_heads=num_value_heads,
             key_dim=key_dim,
             value_dim=value_dim,
+            states=states.data_ptr(),
+        )
+
+    def scan(self, params: ScanParams, states: Tensor) -> Struct:
+        _, num_heads, state_dim, head_dim = states.shape
+        return self._kernels.ScanParams(
+            decay_rates=params.decay_rates.data_ptr(),
+            dt_bias=params.dt_bias.data_ptr(),
+            skip=params.skip.data_ptr(),
+            num_heads=num_heads,
+            state_dim=state_dim,
+            head_dim=head_dim,
             states=states.data_ptr(),
         )

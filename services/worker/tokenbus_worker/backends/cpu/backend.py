@@ -13,7 +13,7 @@ from torch import Tensor
 from tokenbus_common.errors import FatalError
 from tokenbus_worker.arithmetic import round_up
 from tokenbus_worker.backends.batch import Batch
-from tokenbus_worker.backends.cpu.arguments import ArgumentBuilder, Struct
+from tokenbus_worker.backends.cpu.arguments import ArgumentBuilder, Struct, address
 from tokenbus_worker.backends.cpu.extension import instruction_sets, load_kernels
 from tokenbus_worker.backends.cpu.kv_cache import CpuKVCache, allocate_kv_cache, kv_cache_type
 from tokenbus_worker.backends.cpu.memory import ActivationPool
@@ -30,6 +30,8 @@ from tokenbus_worker.backends.interface import (
     Matrix,
     NormParams,
     RopeParams,
+    RoutingParams,
+    ScanParams,
 )
 from tokenbus_worker.devices.interface import Device
 from tokenbus_worker.weights.quantization.weight import Weight
@@ -69,7 +71,7 @@ class CpuBackend(Backend):
         return self._packer.pack(weights, bias=None)
 
     def allocate_kv_cache(self, num_blocks: int, heads: HeadConfig, kv_cache_dtype: KVCacheDtype) -> KVCache:
-        cache_type = kv_cache_type(kv_cache_dtype, self.rounds_products)
+        cache_type = kv_cache_type(kv_cache_dtype, heads, self.rounds_products)
         return allocate_kv_cache(self._kernels, self._device, num_blocks, heads, cache_type)
 
     def gather_token_ids(self, batch: Batch) -> Tensor:
@@ -154,15 +156,30 @@ class CpuBackend(Backend):
             offset += part.out_features
         return out[:, :width], destinations
 
-    def topk_softmax(self, logits: Tensor, top_k: int, normalize: bool) -> tuple[Tensor, Tensor]:
+    def head_matrix_ids(self, batch: Batch, num_heads: int, by_adapter: bool) -> Tensor:
+        ids = self._activations.allocate(1, batch.num_tokens * num_heads)[0].view(torch.int32)
+        self._engine.head_matrix_ids(
+            adapter_indices=address(batch.adapter_indices if by_adapter else None),
+            num_rows=batch.num_tokens,
+            num_heads=num_heads,
+            ids=ids.data_ptr(),
+        )
+        return ids
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        widths = [part.shape[1] for part in parts]
+        out = self._activations.allocate(len(parts[0]), sum(widths))
+        for part, destination in zip(parts, out.split(widths, dim=1), strict=True):
+            self._copy(part, destination)
+        return out
+
+    def select_experts(self, logits: Tensor, params: RoutingParams) -> tuple[Tensor, Tensor]:
         num_rows, num_experts = logits.shape
-        topk_ids, topk_weights = self._activations.allocate(2, num_rows * top_k)
-        self._engine.topk_softmax(
+        topk_ids, topk_weights = self._activations.allocate(2, num_rows * params.top_k)
+        self._engine.select_experts(
             logits=self._args.rows(logits),
             num_rows=num_rows,
-            num_experts=num_experts,
-            top_k=top_k,
-            renormalize=normalize,
+            params=self._args.routing(params, num_experts),
             topk_ids=topk_ids.data_ptr(),
             topk_weights=topk_weights.data_ptr(),
         )
@@ -182,9 +199,16 @@ class CpuBackend(Backend):
         )
         return out
 
-    def add(self, x: Tensor, update: Tensor) -> None:
+    def add(self, x: Tensor, update: Tensor, update_scale: float = 1.0, sum_scale: float = 1.0) -> None:
         num_rows, width = x.shape
-        self._engine.add(x=self._args.rows(x), update=self._args.rows(update), num_rows=num_rows, width=width)
+        self._engine.add(
+            x=self._args.rows(x),
+            update=self._args.rows(update),
+            num_rows=num_rows,
+            width=width,
+            update_scale=update_scale,
+            sum_scale=sum_scale,
+        )
 
     def norm(self, residual: Tensor, update: Tensor | None, params: NormParams) -> Tensor:
         num_rows, width = residual.shape
@@ -217,13 +241,14 @@ class CpuBackend(Backend):
         self._engine.rope_and_cache(
             batch=self._args.batch(batch),
             qkv=self._args.rows(qkv),
+            has_kv=qkv.shape[1] > cache.heads.q_size,
             rope=self._args.rope(params),
             cache=cache.args,
         )
 
     def paged_attention(self, batch: Batch, qkv: Tensor, cache: KVCache, params: AttentionParams) -> Tensor:
         assert isinstance(cache, CpuKVCache)
-        out = self._activations.allocate(batch.num_tokens, cache.heads.num_heads * cache.heads.head_dim)
+        out = self._activations.allocate(batch.num_tokens, cache.heads.q_size)
         self._engine.paged_attention(
             batch=self._args.batch(batch),
             qkv=self._args.rows(qkv),
@@ -253,6 +278,18 @@ class CpuBackend(Backend):
             qkv=self._args.rows(qkv),
             gates=self._args.rows(gates),
             params=self._args.delta_net(params, states),
+            out=self._args.rows(out),
+        )
+        return out
+
+    def selective_scan(self, batch: Batch, xbc: Tensor, dt: Tensor, params: ScanParams, states: Tensor) -> Tensor:
+        _, num_heads, _, head_dim = states.shape
+        out = self._activations.allocate(batch.num_tokens, num_heads * head_dim)
+        self._engine.selective_scan(
+            batch=self._args.batch(batch),
+            xbc=self._args.rows(xbc),
+            dt=self._args.rows(dt),
+            params=self._args.scan(params, states),
             out=self._args.rows(out),
         )
         return out
@@ -312,14 +349,17 @@ class CpuBackend(Backend):
 
     def _copy_to_graph_output(self, x: Tensor) -> Tensor:
         """Without this copy, each of hundreds of graphs would hold on to a buffer of the pool for its output."""
+        output = self._activations.graph_output(*x.shape)
+        self._copy(x, output)
+        return output
+
+    def _copy(self, x: Tensor, out: Tensor) -> None:
         num_rows, width = x.shape
-        output = self._activations.graph_output(num_rows, width)
         self._engine.activate(
             x=self._args.rows(x),
             factor=self._args.rows(None),
             num_rows=num_rows,
             width=width,
             activation=self._args.activations["identity"],
-            out=self._args.rows(output),
+            out=self._args.rows(out),
         )
-        return output

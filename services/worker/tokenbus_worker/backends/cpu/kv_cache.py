@@ -20,10 +20,11 @@ class CpuKVCache(KVCache):
     args: Struct  # the kernels' KVCacheArgs, which points into this cache's tensors
 
 
-def kv_cache_type(kv_cache_dtype: KVCacheDtype, rounds_products: bool) -> str:
+def kv_cache_type(kv_cache_dtype: KVCacheDtype, heads: HeadConfig, rounds_products: bool) -> str:
     """The member of the kernels' KVCacheType. Only with INT16 is attention computed in integers."""
     if kv_cache_dtype == "auto":
-        return "INT16" if rounds_products else "FP16"
+        # In int16, keys and values have unlike scales, so one copy cannot serve as both.
+        return "INT16" if rounds_products and not heads.is_latent else "FP16"
     return kv_cache_dtype.upper()
 
 
@@ -33,7 +34,7 @@ def allocate_kv_cache(
     padded_head_dim = round_up(heads.head_dim, kernels.PANEL_WIDTH)
     shape = (num_blocks, heads.num_kv_heads, BLOCK_SIZE * padded_head_dim)
     keys = device.zeros(shape, STORAGE_DTYPES[cache_type])
-    values = device.zeros(shape, STORAGE_DTYPES[cache_type])
+    values = keys if heads.is_latent else device.zeros(shape, STORAGE_DTYPES[cache_type])
     scales = None
     if cache_type != "FP16":
         scales = device.zeros((num_blocks, heads.num_kv_heads, 2, BLOCK_SIZE), torch.float32)

@@ -15,21 +15,34 @@ from tokenbus_worker.backends.interface import (
     AttentionParams,
     DeltaNetParams,
     Forward,
+    HeadConfig,
     KVCache,
     Matrix,
     NormParams,
     QuantParams,
     RopeParams,
+    RoutingParams,
+    ScanParams,
 )
 from tokenbus_worker.backends.reference import ReferenceBackend
 from tokenbus_worker.backends.triton.attention import NUM_PARTIAL_EXTRAS, merge_splits_kernel, paged_attention_kernel
+from tokenbus_worker.backends.triton.latent_attention import latent_attention_kernel
 from tokenbus_worker.backends.triton.matmul import matmul_kernel, quantized_embedding_kernel, sort_rows_kernel
 from tokenbus_worker.backends.triton.packing import QUANTIZED_BLOCK_K, pack_quantized
-from tokenbus_worker.backends.triton.recurrent import causal_conv1d_kernel, gated_delta_rule_kernel
+from tokenbus_worker.backends.triton.recurrent import (
+    causal_conv1d_kernel,
+    gated_delta_rule_kernel,
+    selective_scan_kernel,
+)
 from tokenbus_worker.backends.triton.rope import rope_and_cache_kernel
-from tokenbus_worker.backends.triton.rowwise import activation_kernel, norm_kernel, sum_rows_kernel, topk_softmax_kernel
+from tokenbus_worker.backends.triton.rowwise import (
+    activation_kernel,
+    norm_kernel,
+    select_experts_kernel,
+    sum_rows_kernel,
+)
 from tokenbus_worker.backends.triton.sample import sample_kernel
-from tokenbus_worker.backends.triton.tiling import MAX_KV_SPLITS, attention_tiling, block_for, count_k_splits
+from tokenbus_worker.backends.triton.tiling import MAX_KV_SPLITS, MIN_BLOCK, attention_tiling, block_for, count_k_splits
 from tokenbus_worker.devices.interface import Device
 from tokenbus_worker.weights.quantization.weight import CODE_BITS, QuantizedWeight, Weight
 
@@ -151,19 +164,25 @@ class TritonBackend(ReferenceBackend):
         )
         return _sum_rows(partials, None, num_splits, out) if num_splits > 1 else out
 
-    def topk_softmax(self, logits: Tensor, top_k: int, normalize: bool) -> tuple[Tensor, Tensor]:
+    def select_experts(self, logits: Tensor, params: RoutingParams) -> tuple[Tensor, Tensor]:
+        top_k = params.top_k
         num_rows, num_experts = logits.shape
         topk_ids = logits.new_empty(num_rows * top_k, dtype=torch.int32)
         topk_weights = logits.new_empty(num_rows * top_k, dtype=torch.float32)
-        topk_softmax_kernel[num_rows,](
+        select_experts_kernel[num_rows,](
             logits_ptr=logits,
+            selection_bias_ptr=params.selection_bias,
+            expert_scales_ptr=params.expert_scales,
             topk_ids_ptr=topk_ids,
             topk_weights_ptr=topk_weights,
             LOGITS_STRIDE=logits.stride(0),
             NUM_EXPERTS=num_experts,
             BLOCK_E=block_for(num_experts),
             TOP_K=top_k,
-            NORMALIZE=normalize,
+            RENORMALIZE=params.renormalize,
+            SCORING=params.scoring,
+            NUM_GROUPS=params.num_groups,
+            TOP_K_GROUPS=params.top_k_groups,
             num_warps=1,
         )
         return topk_ids, topk_weights
@@ -209,8 +228,10 @@ class TritonBackend(ReferenceBackend):
 
     def rope_and_cache(self, batch: Batch, qkv: Tensor, params: RopeParams, cache: KVCache) -> None:
         heads = cache.heads
-        block_h = 8
-        num_head_tiles = cdiv(heads.num_heads, block_h) + cdiv(heads.num_kv_heads, block_h)
+        block_h = 8 if heads.head_dim <= 256 else 2
+        num_head_tiles = cdiv(heads.num_heads, block_h)
+        if qkv.shape[1] > heads.q_size:
+            num_head_tiles += cdiv(heads.num_kv_heads, block_h)
         rope_and_cache_kernel[batch.num_tokens, num_head_tiles](
             qkv_ptr=qkv,
             k_cache_ptr=cache.keys,
@@ -219,7 +240,9 @@ class TritonBackend(ReferenceBackend):
             cos_sin_ptr=params.cos_sin_cache,
             q_norm_ptr=params.q_norm_weight,
             k_norm_ptr=params.k_norm_weight,
+            v_norm_ptr=params.v_norm_weight,
             epsilon=params.epsilon,
+            q_scales_ptr=params.q_scales,
             slots_ptr=batch.slots,
             positions_ptr=batch.positions,
             block_tables_ptr=batch.block_tables,
@@ -231,11 +254,14 @@ class TritonBackend(ReferenceBackend):
             ROTARY_DIM=0 if params.cos_sin_cache is None else params.cos_sin_cache.shape[1],
             BLOCK_D=block_for(heads.head_dim),
             BLOCK_H=block_h,
+            IS_LATENT=heads.is_latent,
             num_warps=2,
         )
 
     def paged_attention(self, batch: Batch, qkv: Tensor, cache: KVCache, params: AttentionParams) -> Tensor:
         heads = cache.heads
+        if heads.is_latent:
+            return self._latent_attention(batch, qkv, cache, params.scale)
         is_decode = batch.num_tokens == batch.num_seqs
         tiling = attention_tiling(heads, self.dtype, self.shared_memory_bytes, is_decode)
         block_d = block_for(heads.head_dim)
@@ -244,15 +270,13 @@ class TritonBackend(ReferenceBackend):
         programs_per_split = num_tiles * heads.num_kv_heads
         num_splits = min(MAX_KV_SPLITS, cdiv(tiling.programs_per_sm * self.num_sms, programs_per_split))
 
-        num_queries = batch.num_tokens * heads.num_heads
-        out = qkv.new_empty(batch.num_tokens, heads.num_heads * heads.head_dim)
-        partials_size = num_queries * num_splits * (block_d + NUM_PARTIAL_EXTRAS) if num_splits > 1 else 4
-        partials = qkv.new_empty(partials_size, dtype=torch.float32)
+        out, partials = _allocate_attention_outputs(qkv, heads, num_splits)
         paged_attention_kernel[programs_per_split, num_splits](
             qkv_ptr=qkv,
             k_cache_ptr=cache.keys,
             v_cache_ptr=cache.values,
             kv_scales_ptr=cache.scales,
+            sinks_ptr=params.sinks,
             out_ptr=out,
             partials_ptr=partials,
             slots_ptr=batch.slots,
@@ -262,7 +286,7 @@ class TritonBackend(ReferenceBackend):
             block_table_stride=batch.block_tables.stride(0),
             num_seqs=batch.num_seqs,
             scale=float(params.softcap or params.scale),
-            QKV_ROW_PADDING=qkv.stride(0) - (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim,
+            QKV_ROW_PADDING=qkv.stride(0) - heads.qkv_size,
             NUM_HEADS=heads.num_heads,
             NUM_KV_HEADS=heads.num_kv_heads,
             HEAD_DIM=heads.head_dim,
@@ -272,14 +296,42 @@ class TritonBackend(ReferenceBackend):
             SLIDING_WINDOW=params.sliding_window or None,
             SOFTCAP_SCALE=params.scale / params.softcap if params.softcap else None,
             IS_DECODE=is_decode,
+            IS_BIDIRECTIONAL=params.is_bidirectional,
             num_warps=4,
             num_stages=tiling.num_stages,
         )
-        if num_splits > 1:
-            merge_splits_kernel[num_queries,](
-                partials, out, num_splits, HEAD_DIM=heads.head_dim, BLOCK_D=block_d, MAX_SPLITS=MAX_KV_SPLITS
-            )
-        return out
+        return _merge_splits(out, partials, heads, num_splits)
+
+    def _latent_attention(self, batch: Batch, qkv: Tensor, cache: KVCache, scale: float) -> Tensor:
+        heads = cache.heads
+        num_head_tiles = cdiv(heads.num_heads, MIN_BLOCK)
+        num_splits = min(MAX_KV_SPLITS, cdiv(self.num_sms, batch.num_tokens * num_head_tiles))
+        block_d = block_for(heads.head_dim)
+        block_front = block_for(block_d // 2)
+        out, partials = _allocate_attention_outputs(qkv, heads, num_splits)
+        latent_attention_kernel[batch.num_tokens, num_head_tiles, num_splits](
+            q_ptr=qkv,
+            cache_ptr=cache.keys,
+            kv_scales_ptr=cache.scales,
+            out_ptr=out,
+            partials_ptr=partials,
+            slots_ptr=batch.slots,
+            positions_ptr=batch.positions,
+            block_tables_ptr=batch.block_tables,
+            block_table_stride=batch.block_tables.stride(0),
+            scale=float(scale),
+            Q_STRIDE=qkv.stride(0),
+            NUM_HEADS=heads.num_heads,
+            HEAD_DIM=heads.head_dim,
+            BLOCK_D=block_d,
+            BLOCK_FRONT=block_front,
+            BLOCK_BACK=block_for(max(1, heads.head_dim - block_front)),
+            BLOCK_H=MIN_BLOCK,
+            BLOCK_KV=64 // self.dtype.itemsize,
+            num_warps=4,
+            num_stages=2,
+        )
+        return _merge_splits(out, partials, heads, num_splits)
 
     def causal_conv1d(self, batch: Batch, x: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
         kernel_size, num_channels = weight.shape
@@ -332,6 +384,32 @@ class TritonBackend(ReferenceBackend):
         )
         return out
 
+    def selective_scan(self, batch: Batch, xbc: Tensor, dt: Tensor, params: ScanParams, states: Tensor) -> Tensor:
+        _, num_heads, state_dim, head_dim = states.shape
+        out = xbc.new_empty(batch.num_tokens, num_heads * head_dim)
+        block_d = 16
+        selective_scan_kernel[batch.num_seqs, num_heads, cdiv(head_dim, block_d)](
+            xbc_ptr=xbc,
+            dt_ptr=dt,
+            decay_rates_ptr=params.decay_rates,
+            dt_bias_ptr=params.dt_bias,
+            skip_ptr=params.skip,
+            states_ptr=states,
+            out_ptr=out,
+            positions_ptr=batch.positions,
+            state_slots_ptr=batch.state_slots,
+            query_start_loc_ptr=batch.query_start_loc,
+            XBC_STRIDE=xbc.stride(0),
+            DT_STRIDE=dt.stride(0),
+            NUM_HEADS=num_heads,
+            STATE_DIM=state_dim,
+            HEAD_DIM=head_dim,
+            BLOCK_S=block_for(state_dim),
+            BLOCK_D=block_d,
+            num_warps=1,  # so that the sums need no barrier
+        )
+        return out
+
     def sample(self, logits: Tensor, params: Tensor) -> Tensor:
         num_rows, vocab_size = logits.shape
         out = logits.new_empty(num_rows, dtype=torch.int32)
@@ -358,6 +436,23 @@ def _quant_arguments(quant: QuantParams | None) -> dict[str, object]:
         "CODE_BITS": quant and CODE_BITS[quant.quant_type],
         "GROUP_SIZE": quant and quant.group_size,
     }
+
+
+def _allocate_attention_outputs(qkv: Tensor, heads: HeadConfig, num_splits: int) -> tuple[Tensor, Tensor]:
+    """The result, and room for the partial results of the splits."""
+    num_tokens = qkv.shape[0]
+    partial_size = block_for(heads.head_dim) + NUM_PARTIAL_EXTRAS
+    partials_size = num_tokens * heads.num_heads * num_splits * partial_size if num_splits > 1 else 4
+    return qkv.new_empty(num_tokens, heads.q_size), qkv.new_empty(partials_size, dtype=torch.float32)
+
+
+def _merge_splits(out: Tensor, partials: Tensor, heads: HeadConfig, num_splits: int) -> Tensor:
+    if num_splits > 1:
+        block_d = block_for(heads.head_dim)
+        merge_splits_kernel[out.shape[0] * heads.num_heads,](
+            partials, out, num_splits, HEAD_DIM=heads.head_dim, BLOCK_D=block_d, MAX_SPLITS=MAX_KV_SPLITS
+        )
+    return out
 
 
 def _sort_rows(matrix_ids: Tensor, num_buckets: int) -> tuple[Tensor, Tensor]:

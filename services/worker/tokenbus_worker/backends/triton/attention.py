@@ -87,12 +87,12 @@ def _find_tile_rows(
 @triton.jit(do_not_specialize=["block_table_stride", "num_seqs"])
 def paged_attention_kernel(
     qkv_ptr: tl.tensor, k_cache_ptr: tl.tensor, v_cache_ptr: tl.tensor, kv_scales_ptr: tl.tensor,
-    out_ptr: tl.tensor, partials_ptr: tl.tensor,
+    sinks_ptr: tl.tensor, out_ptr: tl.tensor, partials_ptr: tl.tensor,
     slots_ptr: tl.tensor, positions_ptr: tl.tensor, query_start_loc_ptr: tl.tensor,
     block_tables_ptr: tl.tensor, block_table_stride: tl.tensor, num_seqs: tl.tensor, scale: tl.tensor,
     QKV_ROW_PADDING: tl.constexpr, NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_KV: tl.constexpr,
-    SLIDING_WINDOW: tl.constexpr, SOFTCAP_SCALE: tl.constexpr, IS_DECODE: tl.constexpr,
+    SLIDING_WINDOW: tl.constexpr, SOFTCAP_SCALE: tl.constexpr, IS_DECODE: tl.constexpr, IS_BIDIRECTIONAL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each tile, KV head and split. A tile's BLOCK_M queries are that KV head's, for BLOCK_Q tokens.
 
@@ -126,7 +126,7 @@ def paged_attention_kernel(
     q_offsets = (rows * (NUM_HEADS + 2 * NUM_KV_HEADS) + heads) * HEAD_DIM + rows * QKV_ROW_PADDING
     q = tl.load(qkv_ptr + q_offsets[:, None] + dims, q_mask, other=0)
 
-    seq_len = first_position + num_tokens
+    seq_len = first_position + (end_row - first_row if IS_BIDIRECTIONAL else num_tokens)
     window_start = 0 if SLIDING_WINDOW is None else tl.maximum(first_position + 1 - SLIDING_WINDOW, 0)
     split_len = tl.cdiv(seq_len - window_start, num_splits * BLOCK_KV) * BLOCK_KV
     kv_start = window_start + split * split_len
@@ -138,11 +138,16 @@ def paged_attention_kernel(
     acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     row_max = tl.full((BLOCK_M,), -1e30, tl.float32)
     row_sum = tl.zeros((BLOCK_M,), tl.float32)
+    if sinks_ptr is not None:  # the first split counts the sink
+        row_max = tl.where(split == 0, tl.load(sinks_ptr + heads) * LOG2_E, row_max)
+        row_sum = tl.where(split == 0, 1.0, row_sum)
     k_cache_ptr += kv_head * PAGE_SIZE * HEAD_DIM
     v_cache_ptr += kv_head * PAGE_SIZE * HEAD_DIM
     if kv_scales_ptr is not None:
         kv_scales_ptr += kv_head * 2 * PAGE_SIZE
     q_positions = first_position + tokens
+    if IS_BIDIRECTIONAL:  # every token sees what the last one sees
+        q_positions = tl.zeros_like(tokens) + (seq_len - 1)
     scale *= LOG2_E
     if IS_DECODE:  # decoding is bound by memory, where a single loop gains more than a mask costs
         unmasked_end = kv_start
@@ -188,7 +193,7 @@ def merge_splits_kernel(
     dims = tl.arange(0, BLOCK_D)
     partial_ptrs = partials_ptr + (query * num_splits + splits) * (BLOCK_D + PARTIAL_EXTRAS)
     split_mask = splits < num_splits
-    acc = tl.load(partial_ptrs[:, None] + dims[None, :], split_mask[:, None], other=0)
+    acc = tl.load(partial_ptrs[:, None] + dims[None, :], split_mask[:, None] & (dims < HEAD_DIM)[None, :], other=0)
     row_max = tl.load(partial_ptrs + BLOCK_D, split_mask, other=-1e30)
     row_sum = tl.load(partial_ptrs + BLOCK_D + 1, split_mask, other=0)
     rescale = tl.exp2(row_max - tl.max(row_max))

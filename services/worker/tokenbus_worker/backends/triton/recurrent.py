@@ -1,4 +1,4 @@
-"""The Triton kernels that carry a sequence's state from step to step: the convolution and the gated delta rule."""
+"""The Triton kernels that carry a sequence's state from step to step: the convolution and the recurrences."""
 
 import triton
 import triton.language as tl
@@ -58,6 +58,11 @@ def causal_conv1d_kernel(
 
 
 @triton.jit
+def _softplus(x: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, 0.0) + tl.log(1 + tl.exp(-tl.abs(x)))
+
+
+@triton.jit
 def _load_l2_normalized(ptrs: tl.tensor, mask: tl.tensor) -> tl.tensor:
     x = tl.load(ptrs, mask, other=0).to(tl.float32)
     return x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + 1e-6)
@@ -100,7 +105,7 @@ def gated_delta_rule_kernel(
         v = tl.load(qkv_ptr + 2 * NUM_K_HEADS * K_DIM + v_offsets, v_mask, other=0).to(tl.float32)
         beta = tl.sigmoid(tl.load(gates_ptr).to(tl.float32))
         a = tl.load(gates_ptr + NUM_V_HEADS).to(tl.float32) + dt_bias
-        state *= tl.exp(-decay_rate * (tl.maximum(a, 0.0) + tl.log(1 + tl.exp(-tl.abs(a)))))  # the sum is softplus(a)
+        state *= tl.exp(-decay_rate * _softplus(a))
         delta = (v - tl.sum(state * k, 1, keep_dims=True)) * beta
         state += k * delta
         tl.store(out_ptr + v_offsets, tl.sum(state * q, 1, keep_dims=True) * K_DIM**-0.5, v_mask)
@@ -108,3 +113,46 @@ def gated_delta_rule_kernel(
         gates_ptr += GATES_STRIDE
         out_ptr += NUM_V_HEADS * V_DIM
     tl.store(state_ptrs, state, state_mask)
+
+
+@triton.jit
+def selective_scan_kernel(
+    xbc_ptr: tl.tensor, dt_ptr: tl.tensor, decay_rates_ptr: tl.tensor, dt_bias_ptr: tl.tensor, skip_ptr: tl.tensor,
+    states_ptr: tl.tensor, out_ptr: tl.tensor,
+    positions_ptr: tl.tensor, state_slots_ptr: tl.tensor, query_start_loc_ptr: tl.tensor,
+    XBC_STRIDE: tl.constexpr, DT_STRIDE: tl.constexpr, NUM_HEADS: tl.constexpr,
+    STATE_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program for each sequence, head and tile of BLOCK_D of its dims. `state` is [BLOCK_D, BLOCK_S]."""
+    seq = tl.program_id(0)
+    first_row = tl.load(query_start_loc_ptr + seq)
+    end_row = tl.load(query_start_loc_ptr + seq + 1)
+    head = tl.program_id(1)
+    state_dims = tl.arange(0, BLOCK_S)[None, :]
+    dims = (tl.program_id(2) * BLOCK_D + tl.arange(0, BLOCK_D))[:, None]
+    bc_mask = state_dims < STATE_DIM
+    x_mask = dims < HEAD_DIM
+    state_slot = tl.load(state_slots_ptr + first_row).to(tl.int64)
+    state_ptrs = states_ptr + (((state_slot * NUM_HEADS + head) * STATE_DIM + state_dims) * HEAD_DIM + dims)
+    has_state = tl.load(positions_ptr + first_row) > 0
+    state = tl.load(state_ptrs, bc_mask & x_mask & has_state, other=0)
+    decay_rate = tl.load(decay_rates_ptr + head)
+    dt_bias = tl.load(dt_bias_ptr + head)
+    skip = tl.load(skip_ptr + head)
+
+    x_offsets = head * HEAD_DIM + dims
+    b_offsets = NUM_HEADS * HEAD_DIM + state_dims
+    xbc_ptr += first_row.to(tl.int64) * XBC_STRIDE
+    dt_ptr = dt_ptr + first_row.to(tl.int64) * DT_STRIDE + head
+    out_ptr += first_row.to(tl.int64) * NUM_HEADS * HEAD_DIM
+    for _ in range(first_row, end_row):
+        x = tl.load(xbc_ptr + x_offsets, x_mask, other=0).to(tl.float32)
+        b = tl.load(xbc_ptr + b_offsets, bc_mask, other=0).to(tl.float32)
+        c = tl.load(xbc_ptr + STATE_DIM + b_offsets, bc_mask, other=0).to(tl.float32)
+        dt = _softplus(tl.load(dt_ptr).to(tl.float32) + dt_bias)
+        state = state * tl.exp(-decay_rate * dt) + b * (dt * x)
+        tl.store(out_ptr + x_offsets, tl.sum(state * c, 1, keep_dims=True) + skip * x, x_mask)
+        xbc_ptr += XBC_STRIDE
+        dt_ptr += DT_STRIDE
+        out_ptr += NUM_HEADS * HEAD_DIM
+    tl.store(state_ptrs, state, bc_mask & x_mask)

@@ -59,10 +59,11 @@ def _load_with_rope(
 @triton.jit(do_not_specialize=["block_table_stride"])
 def rope_and_cache_kernel(
     qkv_ptr: tl.tensor, k_cache_ptr: tl.tensor, v_cache_ptr: tl.tensor, kv_scales_ptr: tl.tensor,
-    cos_sin_ptr: tl.tensor, q_norm_ptr: tl.tensor, k_norm_ptr: tl.tensor, epsilon: tl.tensor,
+    cos_sin_ptr: tl.tensor, q_norm_ptr: tl.tensor, k_norm_ptr: tl.tensor, v_norm_ptr: tl.tensor, epsilon: tl.tensor,
+    q_scales_ptr: tl.tensor,
     slots_ptr: tl.tensor, positions_ptr: tl.tensor, block_tables_ptr: tl.tensor, block_table_stride: tl.tensor,
     QKV_STRIDE: tl.constexpr, NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
-    ROTARY_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_H: tl.constexpr,
+    ROTARY_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_H: tl.constexpr, IS_LATENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each token and tile of BLOCK_H heads. The tiles of query heads come before those of KV heads."""
     NUM_Q_TILES: tl.constexpr = (NUM_HEADS + BLOCK_H - 1) // BLOCK_H
@@ -77,10 +78,12 @@ def rope_and_cache_kernel(
         heads = (tile * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
         q_ptrs = row_ptr + heads * HEAD_DIM
         head_mask = heads < NUM_HEADS
-        if ROTARY_DIM == HEAD_DIM:
+        if ROTARY_DIM == HEAD_DIM and q_scales_ptr is None:
             _rope_and_store(q_ptrs, q_ptrs, head_mask, cos_sin_ptr, q_norm_ptr, epsilon, HEAD_DIM, BLOCK_D // 2)
-        elif ROTARY_DIM > 0 or q_norm_ptr is not None:
+        elif (ROTARY_DIM > 0 or q_norm_ptr is not None) or q_scales_ptr is not None:
             q = _load_with_rope(q_ptrs, head_mask, cos_sin_ptr, q_norm_ptr, epsilon, HEAD_DIM, ROTARY_DIM, BLOCK_D)
+            if q_scales_ptr is not None:
+                q *= tl.load(q_scales_ptr + position)
             tl.debug_barrier()  # another warp may not yet have read the dims that this one overwrites
             dims = tl.arange(0, BLOCK_D)[None, :]
             tl.store(q_ptrs + dims, q, head_mask & (dims < HEAD_DIM))
@@ -93,8 +96,8 @@ def rope_and_cache_kernel(
         dims = tl.arange(0, BLOCK_D)[None, :]
         head_mask = heads < NUM_KV_HEADS
         mask = head_mask & (dims < HEAD_DIM)
-        v = tl.load(row_ptr + (NUM_HEADS + NUM_KV_HEADS + heads) * HEAD_DIM + dims, mask)
         k_ptrs = row_ptr + (NUM_HEADS + heads) * HEAD_DIM
+        k_scale_offsets = pages * 2 * PAGE_SIZE + position % PAGE_SIZE
         if ROTARY_DIM == HEAD_DIM and kv_scales_ptr is None:
             k_cache_ptrs = k_cache_ptr + cache_offsets
             _rope_and_store(k_ptrs, k_cache_ptrs, head_mask, cos_sin_ptr, k_norm_ptr, epsilon, HEAD_DIM, BLOCK_D // 2)
@@ -102,9 +105,12 @@ def rope_and_cache_kernel(
             k = _load_with_rope(k_ptrs, head_mask, cos_sin_ptr, k_norm_ptr, epsilon, HEAD_DIM, ROTARY_DIM, BLOCK_D)
             if kv_scales_ptr is not None:
                 k, k_scales = quantize_kv(k, k_cache_ptr.dtype.element_ty)
-                v, v_scales = quantize_kv(tl.where(mask, v.to(tl.float32), 0), v_cache_ptr.dtype.element_ty)
-                k_scale_ptrs = kv_scales_ptr + pages * 2 * PAGE_SIZE + position % PAGE_SIZE
-                tl.store(k_scale_ptrs, k_scales, head_mask)
-                tl.store(k_scale_ptrs + PAGE_SIZE, v_scales, head_mask)
+                tl.store(kv_scales_ptr + k_scale_offsets, k_scales, head_mask)
             tl.store(k_cache_ptr + cache_offsets + dims, k, mask)
-        tl.store(v_cache_ptr + cache_offsets + dims, v, mask)
+        if not IS_LATENT:
+            v_ptrs = k_ptrs + NUM_KV_HEADS * HEAD_DIM
+            v = _load_with_rope(v_ptrs, head_mask, None, v_norm_ptr, epsilon, HEAD_DIM, 0, BLOCK_D)
+            if kv_scales_ptr is not None:
+                v, v_scales = quantize_kv(v, v_cache_ptr.dtype.element_ty)
+                tl.store(kv_scales_ptr + k_scale_offsets + PAGE_SIZE, v_scales, head_mask)
+            tl.store(v_cache_ptr + cache_offsets + dims, v, mask)

@@ -3,6 +3,11 @@
 import triton
 import triton.language as tl
 
+from tokenbus_worker.backends.interface import SWIGLU_OAI_ALPHA, SWIGLU_OAI_LIMIT
+
+OAI_ALPHA = tl.constexpr(SWIGLU_OAI_ALPHA)
+OAI_LIMIT = tl.constexpr(SWIGLU_OAI_LIMIT)
+
 
 @triton.jit
 def norm_kernel(
@@ -52,6 +57,11 @@ def activation_kernel(
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2 * y)
         x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif ACTIVATION == "swiglu_oai":
+        x = tl.minimum(x, OAI_LIMIT)
+        x *= tl.sigmoid(OAI_ALPHA * x)
+        if factor_ptr is not None:
+            factor = tl.minimum(tl.maximum(factor, -OAI_LIMIT), OAI_LIMIT) + 1
     else:
         tl.static_assert(ACTIVATION == "identity")
     if factor_ptr is not None:
@@ -60,29 +70,64 @@ def activation_kernel(
 
 
 @triton.jit
-def topk_softmax_kernel(
-    logits_ptr: tl.tensor, topk_ids_ptr: tl.tensor, topk_weights_ptr: tl.tensor,
-    LOGITS_STRIDE: tl.constexpr, NUM_EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr,
-    TOP_K: tl.constexpr, NORMALIZE: tl.constexpr,
+def _keep_best_groups(
+    priorities: tl.tensor, NUM_EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr,
+    NUM_GROUPS: tl.constexpr, TOP_K_GROUPS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The priorities, with -inf outside the best groups. A group is ranked by its two best experts."""
+    experts = tl.arange(0, BLOCK_E)
+    groups = experts // (NUM_EXPERTS // NUM_GROUPS)
+    group_scores = tl.full((BLOCK_E,), float("-inf"), tl.float32)  # for every expert, that of its group
+    for group in range(NUM_GROUPS):
+        members = tl.where(groups == group, priorities, float("-inf"))
+        best, best_expert = tl.max(members, 0, return_indices=True)
+        second = tl.max(tl.where(experts == best_expert, float("-inf"), members))
+        group_scores = tl.where(groups == group, best + second, group_scores)
+    kept = tl.full((BLOCK_E,), float("-inf"), tl.float32)
+    for _ in range(TOP_K_GROUPS):
+        best_group = tl.min(tl.where(group_scores == tl.max(group_scores), groups, NUM_GROUPS - 1))
+        kept = tl.where(groups == best_group, priorities, kept)
+        group_scores = tl.where(groups == best_group, float("-inf"), group_scores)
+    return kept
+
+
+@triton.jit
+def select_experts_kernel(
+    logits_ptr: tl.tensor, selection_bias_ptr: tl.tensor, expert_scales_ptr: tl.tensor,
+    topk_ids_ptr: tl.tensor, topk_weights_ptr: tl.tensor,
+    LOGITS_STRIDE: tl.constexpr, NUM_EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, TOP_K: tl.constexpr,
+    RENORMALIZE: tl.constexpr, SCORING: tl.constexpr, NUM_GROUPS: tl.constexpr, TOP_K_GROUPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each row."""
     row = tl.program_id(0).to(tl.int64)
-    lanes = tl.arange(0, BLOCK_E)  # a lane is an expert in `logits` and `weights`, and a rank in `topk_*`
-    logits = tl.load(logits_ptr + row * LOGITS_STRIDE + lanes, lanes < NUM_EXPERTS, other=float("-inf")).to(tl.float32)
-    weights = tl.exp(logits - tl.max(logits))
-    row_sum = tl.sum(weights)
+    lanes = tl.arange(0, BLOCK_E)  # a lane is a rank in `topk_*`, and elsewhere an expert
+    is_expert = lanes < NUM_EXPERTS
+    logits = tl.load(logits_ptr + row * LOGITS_STRIDE + lanes, is_expert, other=float("-inf")).to(tl.float32)
+    if SCORING == "sigmoid":
+        scores = tl.sigmoid(logits)
+    else:
+        scores = tl.exp(logits - tl.max(logits))
+        scores /= tl.sum(scores)
+    priorities = tl.where(is_expert, scores, float("-inf"))
+    if selection_bias_ptr is not None:
+        priorities += tl.load(selection_bias_ptr + lanes, is_expert, other=0)
+    if TOP_K_GROUPS < NUM_GROUPS:
+        priorities = _keep_best_groups(priorities, NUM_EXPERTS, BLOCK_E, NUM_GROUPS, TOP_K_GROUPS)
+
     topk_ids = tl.zeros((BLOCK_E,), tl.int32)
     topk_weights = tl.zeros((BLOCK_E,), tl.float32)
     for rank in range(TOP_K):
-        max_weight = tl.max(weights)
         # The last expert is the default, so that the id is valid even if every logit is NaN.
-        expert = tl.min(tl.where(weights == max_weight, lanes, NUM_EXPERTS - 1))
+        expert = tl.min(tl.where(priorities == tl.max(priorities), lanes, NUM_EXPERTS - 1))
         topk_ids = tl.where(lanes == rank, expert, topk_ids)
-        topk_weights = tl.where(lanes == rank, max_weight, topk_weights)
-        weights = tl.where(lanes == expert, -1.0, weights)
+        topk_weights = tl.where(lanes == rank, tl.sum(tl.where(lanes == expert, scores, 0.0)), topk_weights)
+        priorities = tl.where(lanes == expert, float("-inf"), priorities)
+    if RENORMALIZE:
+        topk_weights /= tl.sum(topk_weights) + 1e-20
+    if expert_scales_ptr is not None:
+        topk_weights *= tl.load(expert_scales_ptr + topk_ids, lanes < TOP_K, other=0)
     tl.store(topk_ids_ptr + row * TOP_K + lanes, topk_ids, lanes < TOP_K)
-    weight_ptrs = topk_weights_ptr + row * TOP_K + lanes
-    tl.store(weight_ptrs, topk_weights / (tl.sum(topk_weights) if NORMALIZE else row_sum), lanes < TOP_K)
+    tl.store(topk_weights_ptr + row * TOP_K + lanes, topk_weights, lanes < TOP_K)
 
 
 @triton.jit(do_not_specialize=["num_terms"])

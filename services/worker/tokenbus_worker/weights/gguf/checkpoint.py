@@ -27,7 +27,8 @@ class GgufCheckpoint:
 
     def __init__(self, files: GgufFiles, dtype: torch.dtype | None) -> None:
         self._path = files.file.path
-        self._layout = GgufLayout(files.file, files.config())
+        self._config = files.config()
+        self._layout = GgufLayout(files.file, self._config)
         self._chosen_dtype = dtype
         self._heap_trimmer = HeapTrimmer()
         self._matrices = [tensor for tensor in self._layout.tensors if len(tensor.shape) > 1]
@@ -50,6 +51,8 @@ class GgufCheckpoint:
         return location.restore_values(values.float()) if location.restore_values else values
 
     def linear(self, name: str, out_features: int, in_features: int) -> Weight:
+        if name.endswith(".kv_b_proj") and not self.has(f"{name}.weight"):
+            return self._join_kv_b_proj(name, (out_features, in_features))
         location = self._locate(f"{name}.weight", (out_features, in_features))
         if location.tensor.type_name in FLOAT_DTYPES:
             matrix = self._read_floats(location).view(out_features, in_features)
@@ -76,6 +79,23 @@ class GgufCheckpoint:
             samples.append(unpack(tensor.type_name, self._read_rows(location)))
         return samples
 
+    def _join_kv_b_proj(self, name: str, shape: tuple[int, int]) -> Tensor:
+        """Newer files hold MLA's projections of the keys and of the values apart, by head, and the first transposed."""
+        num_heads = self._config["num_attention_heads"]
+        latent_dim = shape[1]
+        k_b_shape = (num_heads, latent_dim, self._config["qk_nope_head_dim"])
+        v_b_shape = (num_heads, self._config["v_head_dim"], latent_dim)
+        keys = self._read_dense(name.replace("kv_b_proj", "k_b_proj"), k_b_shape)
+        values = self._read_dense(name.replace("kv_b_proj", "v_b_proj"), v_b_shape)
+        return torch.cat([keys.mT, values], dim=1).reshape(shape).to(self.dtype)
+
+    def _read_dense(self, name: str, shape: tuple[int, int, int]) -> Tensor:
+        tensor = self._locate(f"{name}.weight", shape).tensor
+        location = Location(tensor, (shape[0] * shape[1], shape[2]))
+        if tensor.type_name in FLOAT_DTYPES:
+            return self._read_floats(location).float().view(shape)
+        return unpack(tensor.type_name, self._read_rows(location)).dequantize().reshape(shape)
+
     def _quantized_matrices(self) -> list[GgufTensor]:
         return [tensor for tensor in self._matrices if tensor.type_name not in FLOAT_DTYPES]
 
@@ -83,9 +103,7 @@ class GgufCheckpoint:
         location = self._layout.locate(name)
         if location is None:
             raise FatalError(f"{self._path} lacks the tensor for {name}, which its metadata calls for")
-        # The converter drops a convolution's dimension of size 1.
-        is_squeezed = len(shape) == 3 and location.shape == (shape[0], shape[2])
-        if location.shape != shape and not is_squeezed:
+        if _squeezed(location.shape) != _squeezed(shape):  # The converter drops and adds dimensions of size 1.
             raise FatalError(
                 f"{location.tensor.name} has the shape {location.shape} in {self._path}, but its metadata says {shape}"
             )
@@ -114,3 +132,7 @@ class GgufCheckpoint:
             raise FatalError(f"cannot read {tensor.path}: {error}") from None
         rows = mapping[start:].view(num_rows, row_bytes)
         return rows if location.row_order is None else rows.index_select(0, location.row_order)
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]

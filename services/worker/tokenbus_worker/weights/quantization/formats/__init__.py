@@ -7,9 +7,11 @@ from pydantic import ValidationError
 from tokenbus_common.errors import FatalError
 from tokenbus_worker.weights.quantization.formats.awq import AwqFormat
 from tokenbus_worker.weights.quantization.formats.compressed_tensors import CompressedTensorsFormat
+from tokenbus_worker.weights.quantization.formats.fp4 import Mxfp4Format
 from tokenbus_worker.weights.quantization.formats.fp8 import FbgemmFp8Format, Fp8Format
 from tokenbus_worker.weights.quantization.formats.gptq import GptqFormat
 from tokenbus_worker.weights.quantization.formats.interface import QuantFormat
+from tokenbus_worker.weights.quantization.formats.modelopt import ModelOptFormat
 
 FORMATS: dict[str, type[QuantFormat]] = {
     "awq": AwqFormat,
@@ -17,6 +19,8 @@ FORMATS: dict[str, type[QuantFormat]] = {
     "fp8": Fp8Format,
     "fbgemm_fp8": FbgemmFp8Format,
     "compressed-tensors": CompressedTensorsFormat,
+    "modelopt": ModelOptFormat,
+    "mxfp4": Mxfp4Format,
 }
 
 

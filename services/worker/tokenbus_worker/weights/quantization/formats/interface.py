@@ -15,7 +15,7 @@ Unsupported = Annotated[None, BeforeValidator(lambda value: value or None)]
 PER_CHANNEL = -1  # The group_size that makes a whole row one group.
 GroupSize = PositiveInt | Literal[-1]
 
-PACK_FACTORS = {"int4": 8, "int8": 4, "fp8": 1}  # Integers are packed into int32, and fp8 is not packed.
+PACK_FACTORS = {"int4": 8, "int8": 4, "fp4": 2, "fp8": 1}  # Integers are packed into int32, and fp4 into bytes.
 
 
 class StoredLayer(Protocol):
