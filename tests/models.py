@@ -17,6 +17,7 @@ from tokenbus_worker.backends.batch import NO_ADAPTER, Batch, pack_batch
 from tokenbus_worker.backends.cpu import CpuBackend
 from tokenbus_worker.devices.cpu import CpuDevice
 from tokenbus_worker.distributed import ParallelGroup
+from tokenbus_worker.layers.interface import CacheSizes
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models import read_model_config
 from tokenbus_worker.weights.checkpoint import SafetensorsCheckpoint
@@ -197,7 +198,7 @@ def logits_of(model, token_ids, adapter_index=NO_ADAPTER):
     """A built model's logits for every position. The prefill has two chunks, so the second reads the caches."""
     seq_len = len(token_ids)
     num_blocks = math.ceil(seq_len / BLOCK_SIZE)
-    model.allocate(num_blocks, num_state_slots=1)
+    model.allocate(CacheSizes(num_blocks, num_blocks, num_state_slots=1))
     block_table = list(range(num_blocks))
     slot_table = torch.tensor([token_ids + block_table], dtype=torch.int32)
     logits = []

@@ -58,6 +58,11 @@ CONFIGS = {
 }
 
 
+def in_features_for(variant):
+    """A size that ends inside a group, in the formats that allow it."""
+    return 176 if "nvfp4" in variant else 168
+
+
 def publish(source: Path, quantized_folder: Path, dequantized_folder: Path, quantization_config: dict):
     """Copy a saved model twice: with its projections quantized, and with the same values in fp32."""
     quantized = {}

@@ -13,6 +13,7 @@ from tokenbus.errors import (
 )
 from tokenbus.launcher import LaunchedClient, launch
 from tokenbus.piece import Logprob, Piece, ToolCall, Usage
+from tokenbus.ranking import Ranked
 from tokenbus.streams import AsyncStream, Stream
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "Logprob",
     "OverloadedError",
     "Piece",
+    "Ranked",
     "RequestTimeoutError",
     "ServerError",
     "Stream",

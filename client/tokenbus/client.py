@@ -8,6 +8,7 @@ from tokenbus.batch import DEFAULT_MAX_CONCURRENCY, Batch
 from tokenbus.connection import BaseClient, Messages, Prompt, Request, is_chat, request_for
 from tokenbus.errors import TokenbusError
 from tokenbus.piece import Piece, join_pieces
+from tokenbus.ranking import Ranked, rank
 from tokenbus.streams import AsyncStream, Stream
 
 
@@ -79,6 +80,11 @@ class Client(BaseClient):
         """Return the embedding of each input, in order."""
         replies = Batch(self, inputs, fields, task="embed").run()
         return [reply.vector for reply in cast(list[Piece], replies)]
+
+    def rerank(self, query: str, documents: Iterable[str], top_n: int | None = None, **fields: Any) -> list[Ranked]:
+        """Return the documents' indices and scores, the most relevant first: all of them, or the first `top_n`."""
+        replies = Batch(self, documents, {**fields, "query": query}, task="rerank").run()
+        return rank(cast(list[Piece], replies), top_n)
 
     def tokenize(self, text: str | Messages, **fields: Any) -> list[int]:
         reply = self._whole_reply(request_for(text, fields, chat=is_chat(text), task="tokenize"))
@@ -155,6 +161,12 @@ class AsyncClient(BaseClient):
     async def embed(self, inputs: Iterable[Prompt], **fields: Any) -> list[list[float]]:
         replies = await Batch(self, inputs, fields, task="embed").run_async()
         return [reply.vector for reply in cast(list[Piece], replies)]
+
+    async def rerank(
+        self, query: str, documents: Iterable[str], top_n: int | None = None, **fields: Any
+    ) -> list[Ranked]:
+        replies = await Batch(self, documents, {**fields, "query": query}, task="rerank").run_async()
+        return rank(cast(list[Piece], replies), top_n)
 
     async def tokenize(self, text: str | Messages, **fields: Any) -> list[int]:
         reply = await self._whole_reply(request_for(text, fields, chat=is_chat(text), task="tokenize"))

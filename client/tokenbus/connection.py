@@ -39,6 +39,8 @@ def request_for(prompt: Prompt | Messages, fields: dict[str, Any], chat: bool, t
     if chat:
         chat_fields = {name: sampling.pop(name, None) for name in CHAT_FIELDS}
         request["chat"] = {"messages": prompt, **chat_fields}
+    if task == "rerank":
+        request["query"] = sampling.pop("query")
     return {**request, "task": task, "prompt": None if chat else prompt, "sampling": sampling}
 
 

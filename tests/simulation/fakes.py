@@ -2,7 +2,8 @@
 
 The worker's KV really lives in blocks. So a block that is shared wrongly, freed too soon, swapped out of turn or never
 written changes the text. With a state cache, a position's KV is computed from the recurrent state and not from the KV
-before it, so a wrong snapshot changes the text too.
+before it, so a wrong snapshot changes the text too. With sliding-window layers, every position reads its window from
+their blocks, which must hold what the others do.
 """
 
 import random
@@ -60,6 +61,7 @@ class WorkerSequence:
     admitted_as: NewSequence
     token_ids: list[int]
     block_table: list[int]
+    window_block_table: list[int | None]
     num_computed_tokens: int
     stopped: bool = False
 
@@ -87,6 +89,8 @@ class FakeWorker(Core):
     def reset(self, now):
         self.device_blocks = {}
         self.host_blocks = {}
+        self.window_blocks = {}
+        self.host_window_blocks = {}
         self.states = {}
         self.sequences = {}
         self.next_step_number = 0
@@ -167,10 +171,15 @@ class FakeWorker(Core):
                 admitted_as=new,
                 token_ids=new.token_ids,
                 block_table=new.block_table,
+                window_block_table=[None] * new.first_window_block + new.window_block_table,
                 num_computed_tokens=new.num_computed_tokens,
             )
             if self.capacity.num_state_slots and new.num_computed_tokens:
                 self.coverage["resumed from a snapshot"] += 1
+            if new.first_window_block:
+                self.coverage["resumed from a window"] += 1
+        for sequence_id, block in zip(step.new_window_block_owners, step.new_window_blocks, strict=True):
+            self.sequence(sequence_id).window_block_table.append(block)
         for sequence_id, block in zip(step.new_block_owners, step.new_blocks, strict=True):
             self.sequence(sequence_id).block_table.append(block)
         require_valid(len(self.sequences) <= self.capacity.max_batch_size, "it has too many sequences")
@@ -183,6 +192,13 @@ class FakeWorker(Core):
         for host_block, block in step.swaps_in:
             self.device_blocks[block] = list(read(self.host_blocks, host_block, "a host block"))
             self.coverage["swapped in"] += 1
+        self.check_destinations(step.window_swaps_out, self.capacity.num_host_blocks)
+        for block, host_block in step.window_swaps_out:
+            self.host_window_blocks[host_block] = list(read(self.window_blocks, block, "a window block"))
+        self.check_destinations(step.window_swaps_in, self.capacity.num_window_blocks)
+        for host_block, block in step.window_swaps_in:
+            self.window_blocks[block] = list(read(self.host_window_blocks, host_block, "a host block"))
+            self.coverage["swapped a window in"] += 1
         for source, destination in step.state_copies:
             require_valid(destination < self.capacity.num_state_slots, "a state slot is out of range")
             self.states[destination] = read(self.states, source, "a state slot")
@@ -205,6 +221,27 @@ class FakeWorker(Core):
         require_valid(block < self.capacity.num_blocks, "a block is out of range")
         return self.device_blocks.setdefault(block, [GARBAGE_KV] * BLOCK_SIZE)
 
+    def window_block_at(self, sequence, position):
+        table = sequence.window_block_table
+        require_valid(position < len(table) * BLOCK_SIZE, "a position has no window block")
+        block = table[position // BLOCK_SIZE]
+        require_valid(block is not None and block < self.capacity.num_window_blocks, "a window block is out of range")
+        return self.window_blocks.setdefault(block, [GARBAGE_KV] * BLOCK_SIZE)
+
+    def write(self, sequence, position, kv):
+        self.block_at(sequence, position)[position % BLOCK_SIZE] = kv
+        if self.capacity.num_window_blocks:
+            self.window_block_at(sequence, position)[position % BLOCK_SIZE] = kv
+
+    def check_window(self, sequence, position):
+        window_start = max(0, position + 1 - self.capacity.sliding_window)
+        for block_start in range(window_start - window_start % BLOCK_SIZE, position, BLOCK_SIZE):
+            visible = slice(max(0, window_start - block_start), position - block_start)
+            is_intact = (
+                self.window_block_at(sequence, block_start)[visible] == self.block_at(sequence, block_start)[visible]
+            )
+            require(is_intact, Fault.WRONG_WINDOW, f"at position {position}")
+
     def compute(self, sequence, token_id):
         if token_id == toy_model.POISON_TOKEN_ID:
             raise WorkerCrashError
@@ -217,7 +254,9 @@ class FakeWorker(Core):
         else:
             previous_kv = self.block_at(sequence, position - 1)[(position - 1) % BLOCK_SIZE]
         kv = toy_model.compute_kv(previous_kv, token_id)
-        self.block_at(sequence, position)[position % BLOCK_SIZE] = kv
+        if self.capacity.num_window_blocks:
+            self.check_window(sequence, position)
+        self.write(sequence, position, kv)
         self.states[state_slot] = kv
         sequence.num_computed_tokens += 1
 
@@ -232,7 +271,7 @@ class FakeWorker(Core):
             result.num_draft_tokens[new.sequence_id] = result.num_draft_tokens.get(new.sequence_id, 0) + num_drafted
         # Rejected draft tokens leave their KV behind.
         for position in range(sequence.num_computed_tokens, sequence.num_computed_tokens + num_drafted):
-            self.block_at(sequence, position)[position % BLOCK_SIZE] = GARBAGE_KV
+            self.write(sequence, position, GARBAGE_KV)
 
         self.sample(sequence, result)
         for _ in range(num_accepted):

@@ -12,6 +12,7 @@ from tokenbus_gateway.core import RequestTable
 from tokenbus_scheduler.kv_cache.block_pool import BlockPool
 from tokenbus_scheduler.kv_cache.offload import TieredBlockPool
 from tokenbus_scheduler.kv_cache.state_cache import StateCache
+from tokenbus_scheduler.kv_cache.window_cache import WindowCache
 from tokenbus_scheduler.planner.group import GroupScheduler
 from tokenbus_scheduler.sequence import Sequence
 from tokenbus_worker.multi_step import MultiStep
@@ -23,7 +24,7 @@ def test_every_request_ends_once_with_the_right_text_and_nothing_leaks():
     coverage = simulate(range(170))
     failures = {f"lost a {role}" for role in ("gateway", "tokenizer", "scheduler", "worker", "detokenizer")}
     features = {"accepted a draft", "swapped in", "resumed from a snapshot", "reset the cache", "preempted by priority"}
-    features |= {"went on in a multi-step", "cut a multi-step short"}
+    features |= {"went on in a multi-step", "cut a multi-step short", "resumed from a window", "swapped a window in"}
     outcomes = {"stop", "length", "cancelled", "internal"}
     assert set(coverage) == failures | features | outcomes
 
@@ -61,6 +62,13 @@ def resume_from_an_earlier_snapshot(self, sequence, hits, num_cached_blocks, adm
     admit(self, sequence, earlier_hits or hits, num_cached_blocks)
 
 
+def slide_by_uncertain_tokens(self, sequence, slide=WindowCache.slide):
+    known_tokens = sequence.token_ids
+    sequence.token_ids = [0] * (sequence.num_computed_tokens + 1)
+    slide(self, sequence)
+    sequence.token_ids = known_tokens
+
+
 def preempt_the_youngest(self):
     youngest = next(reversed(self.running.values()))
     self.remove(youngest)
@@ -88,6 +96,7 @@ def go_on_without_lookahead(self, advance=MultiStep.advance):
         (BlockPool, "release", leak_the_last_block, Fault.LEAKED_BLOCKS, "on the device"),
         (TieredBlockPool, "_swap_out", swap_out_without_a_copy, Fault.UNWRITTEN_MEMORY, "a host block"),
         (StateCache, "admit", resume_from_an_earlier_snapshot, Fault.WRONG_TOKENS, ""),
+        (WindowCache, "slide", slide_by_uncertain_tokens, Fault.WRONG_WINDOW, ""),
         (GroupScheduler, "_preempt", preempt_the_youngest, Fault.WRONG_VICTIM, ""),
         # A victim that is older than the sequence which preempts it is in the step already.
         (GroupScheduler, "_running_in_order", schedule_without_priorities, Fault.INVALID_STEP, "does not hold"),

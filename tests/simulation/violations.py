@@ -13,6 +13,7 @@ class Fault(Enum):
     LEAKED_BLOCKS = "blocks or state slots stayed in use after the last request"
     WRONG_VICTIM = "a sequence was preempted while a less urgent one ran on"
     INVALID_STEP = "a step broke the protocol or the worker's capacity"
+    WRONG_WINDOW = "a sliding window's blocks did not hold the sequence's KV"
     UNWRITTEN_MEMORY = "a step read a block or a state slot that no step had written"
 
 

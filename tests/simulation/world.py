@@ -71,6 +71,8 @@ def random_capacity(rng, world_size):
     hybrid = {"num_state_slots": max_batch_size + rng.choice([1, 2, 12])}
     features = rng.choice([{}, speculative, hybrid])
     takes_multi_steps = world_size == 1 and features is not hybrid
+    if features is not hybrid and rng.random() < 0.5:
+        features |= {"sliding_window": rng.choice([1, 5, 16, 17, 32]), "num_window_blocks": rng.choice([4, 5, 8, 16])}
     return Capacity(
         num_blocks=rng.choice([8, 8, 10, 16]),
         max_batch_size=max_batch_size,
@@ -289,6 +291,9 @@ class World:
             require(not group.running and not group.waiting, Fault.LEAKED_REQUEST, "a group")
             require(not group.pool.usage().used, Fault.LEAKED_BLOCKS, "on the device")
             require(not group.cache.tiers.host.usage().used, Fault.LEAKED_BLOCKS, "on the host")
+            if window_cache := group.cache.window_cache:
+                require(not window_cache.pool.usage().used, Fault.LEAKED_BLOCKS, "in the window's pool")
+                require(not window_cache.tiers.host.usage().used, Fault.LEAKED_BLOCKS, "on the host")
             if group.cache.state_cache:
                 require(not group.cache.state_cache.pool.usage().used, Fault.LEAKED_BLOCKS, "in the state cache")
 

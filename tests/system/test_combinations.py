@@ -25,8 +25,8 @@ from tokenbus_common.settings import ModelSettings, ModelSource, RankSettings, S
 from tokenbus_scheduler.core import Scheduler
 from tokenbus_worker.core import Worker
 
-NUM_SEEDS = int(os.environ.get("COMBINATIONS", 14))
-RECURRENT_FAMILIES = ["lfm2", "qwen3_5_text"]
+NUM_SEEDS = int(os.environ.get("COMBINATIONS", len(FAMILY_SETTINGS)))
+RECURRENT_FAMILIES = ["granitemoehybrid", "lfm2", "qwen3_5_moe_text", "qwen3_5_text"]
 VOCAB_SIZE = 333
 EOS_TOKEN_ID = 332
 GRAMMARS = [
@@ -90,6 +90,7 @@ class Bus:
             message = self.worker_inbox.popleft()
             if isinstance(message, Step):
                 features_seen.update(swaps_in=len(message.swaps_in), state_copies=len(message.state_copies))
+                features_seen.update(window_swaps_in=len(message.window_swaps_in))
             outbox = self.worker.receive(HUB, message, self.now)
         else:
             assert self.worker.poll_timeout() == 0, "requests are left, and nothing is under way"
@@ -168,7 +169,7 @@ def test_no_combination_changes_a_token_or_a_logprob(model_of, seed):
         (alone,) = plain.serve([request])
         assert combined[index] == alone
         assert combined[index + len(requests)] == alone
-        errors.append(first_token_error(reference, request, alone))
+        errors.append(first_token_error(reference, plain, request))
     tolerance = 0.15 if numerics["kv_cache_dtype"] == "fp8" else 0.03
     assert torch.tensor(errors).median() < tolerance
 
@@ -193,12 +194,11 @@ def test_sampling_inside_a_graph_changes_no_token(model_of, seed):
     assert token_ids(logprobs=None) == token_ids(logprobs=0)
 
 
-def first_token_error(reference, request, reply):
-    """How far the first logprob is from the `reference` backend's. Another token counts as a further 1."""
-    one_token = request["sampling"].model_copy(update={"max_tokens": 1})
-    (reference_reply,) = reference.serve([{**request, "sampling": one_token}])
-    expected_token_id, expected_logprob = reference_reply[0]
-    token_id, logprob = reply[0]
+def first_token_error(reference, tested, request):
+    """How far the first greedy logprob is from the `reference` backend's. Another token counts as a further 1."""
+    one_token = {**request, "sampling": request["sampling"].model_copy(update={"max_tokens": 1, "temperature": 0})}
+    [[(expected_token_id, expected_logprob)]] = reference.serve([one_token])
+    [[(token_id, logprob)]] = tested.serve([one_token])
     error = abs(logprob - expected_logprob)
     return error if token_id == expected_token_id else error + 1
 
@@ -206,5 +206,5 @@ def first_token_error(reference, request, reply):
 def test_the_seeds_above_have_reached_every_feature():
     drafts = ("accepted", "accepted_under_grammar", "rejected_under_grammar")
     multi_steps = ("multi_steps", "multi_steps_with_drafts")
-    for feature in (*drafts, *multi_steps, "swaps_in", "state_copies", "preempted", "recovered"):
+    for feature in (*drafts, *multi_steps, "swaps_in", "window_swaps_in", "state_copies", "preempted", "recovered"):
         assert features_seen[feature], feature

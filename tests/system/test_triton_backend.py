@@ -72,7 +72,12 @@ def test_served_tokens_are_those_of_the_reference_backend(processes, tmp_path, d
         ("gemma3_text", {"kv_cache_dtype": "fp8"}),
         ("lfm2", {"kv_cache_dtype": "int8"}),
         ("mixtral", {"quantize": "int4"}),
-        ("qwen3_5_text", {}),
+        ("qwen3_5_moe_text", {}),
+        ("deepseek_v3", {}),
+        ("gemma4_text", {}),
+        ("gpt_oss", {}),
+        ("granitemoehybrid", {}),
+        ("ministral3", {}),
     ],
 )
 def test_other_layers_agree_with_the_reference_backend(model_type, loader_options, monkeypatch):

@@ -6,17 +6,21 @@ from tests.models import TINY, loader_for
 from tokenbus_common.protocol.request import SamplingParams
 from tokenbus_common.protocol.steps import NewSequence, Step
 from tokenbus_common.settings import SharedSettings
+from tokenbus_worker.layers.interface import CacheSizes
 from tokenbus_worker.runner.model_runner import ModelRunner
 
 MAX_BATCH_SIZE = 4
 BLOCKS_PER_SEQ = 40
 TOKEN_IDS = torch.randint(TINY["vocab_size"], (600,), generator=torch.Generator().manual_seed(0)).tolist()
+CACHE_SIZES = CacheSizes(
+    MAX_BATCH_SIZE * BLOCKS_PER_SEQ, MAX_BATCH_SIZE * BLOCKS_PER_SEQ, num_state_slots=MAX_BATCH_SIZE
+)
 
 
 def runner_for(folder, backend, graph_sizes=(), **loader_options):
     config, loader = loader_for(folder, backend, **loader_options)
     runner = ModelRunner(loader, config.build(loader), MAX_BATCH_SIZE, SharedSettings())
-    runner.allocate_cache(num_blocks=MAX_BATCH_SIZE * BLOCKS_PER_SEQ, num_state_slots=MAX_BATCH_SIZE)
+    runner.allocate_cache(CACHE_SIZES)
     runner.capture_graphs(graph_sizes)
     return runner
 
@@ -29,6 +33,7 @@ def new_sequence(sequence_id, token_ids, stop_token_ids=(), num_prompt_tokens=No
         num_prompt_tokens=num_prompt_tokens or len(token_ids),
         num_computed_tokens=0,
         block_table=list(range(first_block, first_block + BLOCKS_PER_SEQ)),
+        window_block_table=list(range(first_block, first_block + BLOCKS_PER_SEQ)),
         sampling=SamplingParams(**sampling),
         stop_token_ids=stop_token_ids,
         grammar=grammar,

@@ -36,7 +36,10 @@ def print_banner(model: ModelInfo, gateway: GatewaySettings, *, json_output: boo
 
 
 def _example_command(model: ModelInfo, http_url: str, *, needs_key: bool) -> str:
-    if model.is_embedding_model:
+    if model.is_reranker:
+        route = "rerank"
+        body = json.dumps({"query": EXAMPLE_TEXT, "documents": ["Paris is in France.", "Cats sleep a lot."]})
+    elif model.is_embedding_model:
         route = "embeddings"
         body = json.dumps({"input": EXAMPLE_TEXT})
     else:

@@ -40,6 +40,13 @@ def max_input_length(max_positions: int, config: Json, transformer_config: Json,
     return int(min(max_positions, stated_length))
 
 
+def check_has_one_label(name: str, config: Json) -> None:
+    labels = config.get("id2label")
+    num_labels = len(labels) if isinstance(labels, dict) else config.get("num_labels", 2)
+    if num_labels != 1:
+        raise FatalError(f"{name} is a classifier with {num_labels} labels. Only a reranker, which has one, is served")
+
+
 def default_prompt(model_config: Json) -> str:
     """The text that goes ahead of every input."""
     name = model_config.get("default_prompt_name")

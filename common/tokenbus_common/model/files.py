@@ -13,7 +13,12 @@ from tokenbus_common.errors import FatalError, explain
 from tokenbus_common.model.adapter_files import read_adapters
 from tokenbus_common.model.config import ContextLength, read_context_length, text_config
 from tokenbus_common.model.download import fetch_file, fetch_snapshot, list_files, local_folder
-from tokenbus_common.model.embedding_config import MODEL_CONFIG, TRANSFORMER_CONFIG, max_input_length
+from tokenbus_common.model.embedding_config import (
+    MODEL_CONFIG,
+    TRANSFORMER_CONFIG,
+    check_has_one_label,
+    max_input_length,
+)
 from tokenbus_common.model.generation_config import read_sampling_defaults
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.settings import ModelSettings
@@ -92,6 +97,7 @@ class ModelFiles:
                 max_input_tokens=settings.max_input_tokens or max_total_tokens - 1,
                 max_total_tokens=max_total_tokens,
                 is_embedding_model=self._is_embedding_model(),
+                is_reranker=self.is_reranker(),
                 chat_template=settings.chat_template.read_text("utf-8-sig") if settings.chat_template else None,
                 tool_call_format=settings.tool_call_format,
                 sampling_defaults=read_sampling_defaults(generation_config),
@@ -121,6 +127,11 @@ class ModelFiles:
         if not isinstance(contents, dict):
             raise FatalError(f"{file} must hold a JSON object")
         return contents
+
+    def is_reranker(self) -> bool:
+        """Whether the model is a sequence classifier, unless sentence-transformers pools its hidden states instead."""
+        is_classifier = "ForSequenceClassification" in str(self.json("config.json").get("architectures"))
+        return is_classifier and not any(self.folder.glob("*_Pooling"))
 
     def has_tokenizer(self) -> bool:
         return self.has_tokenizer_json()
@@ -215,7 +226,7 @@ class ModelFiles:
         return fetch_snapshot(repo_id, revision, self.small_files, self._cache_dir, optional=self.optional_files)
 
     def _is_embedding_model(self) -> bool:
-        return (self.folder / "modules.json").exists()
+        return (self.folder / "modules.json").exists() or self.is_reranker()
 
     def _context_length(self, name: str, settings: ModelSettings) -> ContextLength:
         if not self._is_embedding_model():
@@ -223,6 +234,8 @@ class ModelFiles:
         if settings.lora_adapters or settings.rope_factor:
             flag = "--lora-adapters" if settings.lora_adapters else "--rope-factor"
             raise FatalError(f"{flag} cannot be used with an embedding model")
+        if self.is_reranker():
+            check_has_one_label(name, self.config())
         max_positions = read_context_length(name, self.config(), settings).default
         max_input_tokens = max_input_length(
             max_positions, self.config(), self.json(TRANSFORMER_CONFIG), self.json("tokenizer_config.json")

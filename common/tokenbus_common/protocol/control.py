@@ -6,7 +6,7 @@ from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.records import Record
 from tokenbus_common.settings import SharedSettings
 
-PROTOCOL = 3  # the version of the bus's messages; the hub refuses a member that has another
+PROTOCOL = 4  # the version of the bus's messages; the hub refuses a member that has another
 MEMBER_ID_LENGTH = 16  # all ids have one length, since ZeroMQ matches subscriptions by prefix
 HUB = "the-scheduler".ljust(MEMBER_ID_LENGTH, "-")  # the id to which members send what is for the scheduler
 Role = Literal["gateway", "tokenizer", "scheduler", "worker", "detokenizer", "operator"]
@@ -56,10 +56,13 @@ class Evict(Record):
 class Capacity(Record):
     """What one worker can hold and run."""
 
-    num_blocks: int  # in the KV cache on the device
+    num_blocks: int  # in the KV cache on the device, for the full-attention layers
     max_batch_size: int
     max_batch_tokens: int
-    num_host_blocks: int = 0  # in host memory, for CPU offload
+    num_host_blocks: int = 0  # in host memory, for CPU offload; as many for each kind of layer
+    num_window_blocks: int = 0  # for the sliding-window layers; 0 if the model has none
+    sliding_window: int = 0  # of those layers, in tokens
+    has_full_attention: bool = True  # without such layers, `num_blocks` take no memory
     num_state_slots: int = 0  # for running sequences and for snapshots; 0 if the model has no recurrent state
     max_draft_tokens: int = 0  # for one sequence in one step
     draft_rows: int = 0  # speculative decoding is used only in steps with fewer tokens than this

@@ -1,5 +1,7 @@
 """What every service knows of the served model and its adapters. The scheduler sends it in its welcome."""
 
+from typing import Literal
+
 from pydantic import BaseModel, ConfigDict
 
 from tokenbus_common.digest import json_digest
@@ -37,12 +39,19 @@ class ModelInfo(BaseModel):
     eos_token_ids: list[int]
     max_input_tokens: int
     max_total_tokens: int
-    is_embedding_model: bool = False  # a sentence-transformers model, which gives a vector and no text
+    is_embedding_model: bool = False  # an embedding model or a reranker, which gives a vector and no text
+    is_reranker: bool = False  # whose vector is one score
     chat_template: str | None = None  # from --chat-template
     tool_call_format: str | None = None  # from --tool-call-format
     sampling_defaults: dict[str, int | float] = {}  # by field of SamplingParams, from generation_config.json
     rope: dict[str, str | int | float] = {}  # the rope parameters of config.json that flags override
     adapters: list[AdapterInfo] = []
+
+    @property
+    def task(self) -> Literal["generate", "embed", "rerank"]:
+        if self.is_reranker:
+            return "rerank"
+        return "embed" if self.is_embedding_model else "generate"
 
     @property
     def weights_version(self) -> str | None:

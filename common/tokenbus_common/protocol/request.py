@@ -302,13 +302,14 @@ def _check_iso_time(text: str) -> str:
 class InferenceRequest(Schema):
     """One request: a prompt or a chat, and the tokens that an earlier attempt generated."""
 
-    task: Literal["generate", "embed", "tokenize", "detokenize"] = "generate"
+    task: Literal["generate", "embed", "rerank", "tokenize", "detokenize"] = "generate"
     model: str | None = None  # an adapter's name, or the model's
     adapter_digest: str | None = None  # of the adapter that gave the output
     model_digest: str | None = None  # the `ModelInfo.digest` of the model that gave the output
     # The time that a chat template sees, in ISO 8601 with its offset, so that every attempt renders the same prompt.
     prompt_time: Annotated[str, Field(max_length=64), AfterValidator(_check_iso_time)] | None = None
     prompt: Prompt | None = None
+    query: str | None = None  # for which a reranker scores the prompt, as a document
     chat: Chat | None = None
     add_special_tokens: bool = True  # to a prompt that is text
     sampling: SamplingParams = SamplingParams()
@@ -321,6 +322,14 @@ class InferenceRequest(Schema):
     def _check_prompt_or_chat(self) -> Self:
         if (self.prompt is None) == (self.chat is None):
             raise ValueError("give either a prompt or a chat")
+        return self
+
+    @model_validator(mode="after")
+    def _check_query(self) -> Self:
+        if (self.task == "rerank") != (self.query is not None) or (
+            self.task == "rerank" and not isinstance(self.prompt, str)
+        ):
+            raise ValueError("query: it goes with the task rerank, and with a prompt that is text")
         return self
 
     @model_validator(mode="after")

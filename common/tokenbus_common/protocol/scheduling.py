@@ -33,6 +33,7 @@ class Submit(Record):
     parser_config: ParserConfig = ParserConfig()
     adapter_index: int | None = None  # into ModelInfo.adapters
     dimensions: int | None = None  # of an embedding
+    num_second_segment_tokens: int = 0  # the last tokens of a reranker's prompt, which have the token type 1
 
 
 class Cancel(Record):

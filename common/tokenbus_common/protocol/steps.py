@@ -19,6 +19,9 @@ class NewSequence(Record):
     num_prompt_tokens: int
     num_computed_tokens: int  # the leading tokens whose KV the blocks already hold
     block_table: list[int]
+    # The sliding-window layers' block table from this index on. The blocks before it are never read.
+    first_window_block: int = 0
+    window_block_table: list[int] = []
     sampling: SamplingParams
     stop_token_ids: list[int]
     bad_word_token_ids: list[list[int]] = []
@@ -26,6 +29,7 @@ class NewSequence(Record):
     wants_prompt_logprobs: bool = False
     adapter_index: int | None = None
     dimensions: int | None = None  # of an embedding
+    num_second_segment_tokens: int = 0  # the last tokens of a reranker's prompt, which have the token type 1
     state_slot: int = 0  # in a hybrid model's state cache. A sequence that starts at position 0 ignores the contents.
 
 
@@ -42,6 +46,11 @@ class Step(Record):
     new_blocks: list[int]
     swaps_out: list[tuple[int, int]] = []  # (block, host block); all are read before any swap in is written
     swaps_in: list[tuple[int, int]] = []  # (host block, block)
+    # The same four, for the blocks of the sliding-window layers.
+    new_window_block_owners: list[int] = []
+    new_window_blocks: list[int] = []
+    window_swaps_out: list[tuple[int, int]] = []
+    window_swaps_in: list[tuple[int, int]] = []
     state_copies: list[tuple[int, int]] = []  # (source slot, target slot), one after the other
 
     sequence_ids: list[int]

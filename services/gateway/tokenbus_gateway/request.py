@@ -74,7 +74,7 @@ def with_defaults(
         seed = rng.getrandbits(63)
 
     max_tokens = inputs.sampling.max_tokens
-    if inputs.task == "embed":
+    if inputs.task in ("embed", "rerank"):
         max_tokens = 1
     elif max_tokens is None and not inputs.chat:
         max_tokens = DEFAULT_COMPLETION_TOKENS

@@ -47,6 +47,7 @@ class Sequence:
         "dimensions",
         "fast_append_until",
         "fast_schedule_until",
+        "first_window_block",
         "grammar",
         "id",
         "is_embedding",
@@ -58,6 +59,7 @@ class Sequence:
         "num_draft_tokens",
         "num_hashed_blocks",
         "num_prompt_tokens",
+        "num_second_segment_tokens",
         "numerics_id",
         "output_snapshot_hash",
         "output_started",
@@ -73,6 +75,7 @@ class Sequence:
         "state_slot",
         "stop_token_ids",
         "token_ids",
+        "window_block_table",
     )
 
     def __init__(self, submit: Submit, arrival_index: int, model: ModelInfo, max_seq_len: int, now: float) -> None:
@@ -88,6 +91,7 @@ class Sequence:
         self.parser_config = submit.parser_config
         self.adapter_index = submit.adapter_index
         self.dimensions = submit.dimensions
+        self.num_second_segment_tokens = submit.num_second_segment_tokens
         self.recovery_timeout = submit.recovery_timeout
         self.num_prompt_tokens = len(submit.prompt_token_ids)
         self.max_len = _max_len(submit, model)
@@ -116,6 +120,8 @@ class Sequence:
         # The state within a group, which every admission sets anew.
         self.id = -1
         self.block_table: list[int] = []
+        self.window_block_table: list[int] = []  # The blocks that it holds for sliding-window layers.
+        self.first_window_block = 0  # The blocks of the sequence that lie before those.
         # This counts the steps in flight and all their lookahead, so it may exceed len(token_ids).
         self.num_computed_tokens = 0
         self.num_hashed_blocks = 0  # Leading blocks of the block table that were given to the prefix cache.
@@ -153,6 +159,11 @@ class Sequence:
         """Known tokens that no step has been sent for. Only a prefill has more than one."""
         return max(0, len(self.token_ids) - self.num_computed_tokens)
 
+    @property
+    def window_table_end(self) -> int:
+        """The first position that has no block for the sliding-window layers."""
+        return (self.first_window_block + len(self.window_block_table)) * BLOCK_SIZE
+
     def num_bytes(self) -> int:
         """The memory that the sequence holds while it waits."""
         return self._num_parameter_bytes + BYTES_PER_TOKEN * len(self.token_ids)
@@ -172,6 +183,8 @@ class Sequence:
             num_prompt_tokens=self.num_prompt_tokens,
             num_computed_tokens=self.num_computed_tokens,
             block_table=self.block_table,
+            first_window_block=self.first_window_block,
+            window_block_table=list(self.window_block_table),
             sampling=self.sampling,
             stop_token_ids=self.stop_token_ids,
             bad_word_token_ids=self.bad_word_token_ids,
@@ -179,6 +192,7 @@ class Sequence:
             wants_prompt_logprobs=self.wants_prompt_logprobs,
             adapter_index=self.adapter_index,
             dimensions=self.dimensions,
+            num_second_segment_tokens=self.num_second_segment_tokens,
             state_slot=self.state_slot,
         )
 

@@ -48,7 +48,7 @@ def _looks_cheap(request: InferenceRequest) -> bool:
         return has_plain_kwargs and len(request.chat.model_dump_json()) < MAX_PROMPT_LENGTH
     if isinstance(request.prompt, list) and request.task != "detokenize":
         return True  # Token ids are only checked.
-    return len(request.prompt or "") < MAX_PROMPT_LENGTH
+    return len(request.prompt or "") + len(request.query or "") < MAX_PROMPT_LENGTH
 
 
 class _CpuLimitReached(BaseException):

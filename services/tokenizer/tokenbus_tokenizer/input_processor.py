@@ -18,6 +18,8 @@ from tokenbus_tokenizer.checks import check_submit, check_token_ids
 from tokenbus_tokenizer.encoder import Encoder
 from tokenbus_tokenizer.reply_plan import ReplyPlan, ReplyPlanner, answers_at_once
 
+OUTPUTS = {"generate": "text", "embed": "embeddings", "rerank": "relevance scores"}  # by task
+MIN_PAIR_TOKENS = 8  # Room for a pair's special tokens, and for some of each text.
 CALL_SALT_BYTES = 7  # The salt must fit a 64-bit integer on the bus.
 
 
@@ -46,6 +48,8 @@ class InputProcessor:
         request = message.request
         self._check_same_model(request)
         adapter = self.model.adapter_named(request.model)
+        if request.query is not None:
+            return self._process_pair(message, request.query, document=str(request.prompt))
         token_ids = self._encode(prompt, request) if isinstance(prompt, str) else prompt
         check_token_ids("prompt", token_ids, self.model)
         if request.task in ("tokenize", "detokenize"):
@@ -73,7 +77,7 @@ class InputProcessor:
 
     def check_num_chars(self, text: str, request: InferenceRequest) -> None:
         """Refuses, without encoding it, a text that would not fit even if it consisted of the longest token."""
-        must_fit = request.task != "tokenize" and not request.sampling.truncate_prompt_tokens
+        must_fit = request.task not in ("tokenize", "rerank") and not request.sampling.truncate_prompt_tokens
         max_chars = self.model.max_input_tokens * self._encoder.max_chars_per_token
         if must_fit and len(text) > max_chars:
             max_tokens = self.model.max_input_tokens
@@ -86,6 +90,32 @@ class InputProcessor:
         if request.adapter_digest not in (None, self.model.adapter_digest(request.model)):
             raise RequestError("the adapter has changed since the reply began", "unavailable")
 
+    def _process_pair(self, message: Encode, query: str, document: str) -> Submit:
+        """A reranker's input, which is always cut to fit."""
+        request = message.request
+        self._check_task(request)
+        max_len = self.model.max_input_tokens
+        requested_len = request.sampling.truncate_prompt_tokens
+        if requested_len not in (None, TRUNCATE_TO_FIT):
+            max_len = min(max_len, requested_len or max_len)
+        if max_len < MIN_PAIR_TOKENS:
+            raise RequestError(f"truncate_prompt_tokens: a query and a document need at least {MIN_PAIR_TOKENS}")
+        token_ids, num_second_segment_tokens = self._encoder.encode_pair(
+            self._embedding_prompt + query, document, max_len
+        )
+        check_token_ids("prompt", token_ids, self.model)
+        submit = Submit(
+            route=message.route,
+            prompt_token_ids=token_ids,
+            output_token_ids=[],
+            sampling=request.sampling,
+            stop_token_ids=[],
+            recovery_timeout=message.recovery_timeout,
+            num_second_segment_tokens=num_second_segment_tokens,
+        )
+        check_submit(submit, self.model, num_choices=1)
+        return submit
+
     def _encode(self, text: str, request: InferenceRequest) -> list[int]:
         self.check_num_chars(text, request)
         if request.task == "embed":
@@ -95,10 +125,8 @@ class InputProcessor:
         return self._encoder.encode(text, add_special_tokens)
 
     def _check_task(self, request: InferenceRequest) -> None:
-        if self.model.is_embedding_model and request.task != "embed":
-            raise RequestError(f"{self.model.name} gives embeddings, not text")
-        if not self.model.is_embedding_model and request.task == "embed":
-            raise RequestError(f"{self.model.name} gives text, not embeddings")
+        if request.task != self.model.task:
+            raise RequestError(f"{self.model.name} gives {OUTPUTS[self.model.task]}, not {OUTPUTS[request.task]}")
 
     def _stop_token_ids(self, sampling: SamplingParams, has_grammar: bool) -> list[int]:
         eos_token_ids: set[int] = set()

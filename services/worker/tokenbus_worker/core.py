@@ -18,7 +18,7 @@ from tokenbus_worker.devices.cpu import CpuDevice
 from tokenbus_worker.distributed import ParallelGroup
 from tokenbus_worker.multi_step import MultiStep
 from tokenbus_worker.profiler import Profiler
-from tokenbus_worker.runner.embedding import FinishedStep
+from tokenbus_worker.runner.embedding.runner import FinishedStep
 from tokenbus_worker.runner.in_flight import InFlightStep
 from tokenbus_worker.runner.model_runner import ModelRunner
 from tokenbus_worker.startup.context import WorkerContext

@@ -27,6 +27,7 @@ from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.protocol.steps import BLOCK_SIZE
 from tokenbus_worker.backends.batch import NO_ADAPTER
 from tokenbus_worker.backends.cpu import CpuBackend
+from tokenbus_worker.layers.interface import CacheSizes
 from tokenbus_worker.models import FAMILIES, read_model_config
 from tokenbus_worker.startup.selfcheck import check_kernels
 from tokenbus_worker.weights.checkpoint import RandomCheckpoint
@@ -121,7 +122,7 @@ def test_logits_are_batch_invariant(olmo, backend):
     num_slots = 3
     config, loader = loader_for(olmo, backend, max_seq_len=BLOCK_SIZE)
     model = config.build(loader)
-    model.allocate(num_blocks=num_slots, num_state_slots=1)
+    model.allocate(CacheSizes(num_slots, num_window_blocks=0, num_state_slots=1))
     # Every slot has different token ids, and one block whose id is the slot's.
     rows = [[*TOKEN_IDS[slot : slot + BLOCK_SIZE], slot] for slot in range(num_slots)]
     slot_table = torch.tensor(rows, dtype=torch.int32)

@@ -5,8 +5,7 @@ import torch
 
 from tests.models import FAMILY_SETTINGS, cpu, save_adapter, save_tiny_model
 from tests.worker.steps import (
-    BLOCKS_PER_SEQ,
-    MAX_BATCH_SIZE,
+    CACHE_SIZES,
     TOKEN_IDS,
     generate,
     make_step,
@@ -125,6 +124,6 @@ def test_capped_logits_stay_out_of_the_graph(tmp_path, replayed_rows):
 def test_no_graph_outlives_the_kv_cache_that_it_was_captured_on(tiny_model):
     graphed, eager = with_and_without_graphs(tiny_model)
     generate(graphed, new_sequence(0, TOKEN_IDS[20:30]), num_steps=2)
-    graphed.allocate_cache(num_blocks=MAX_BATCH_SIZE * BLOCKS_PER_SEQ)
+    graphed.allocate_cache(CACHE_SIZES)
     sequence = new_sequence(0, TOKEN_IDS[:10], seed=1)
     assert generate(graphed, sequence, num_steps=8) == generate(eager, sequence, num_steps=8)

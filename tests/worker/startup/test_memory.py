@@ -6,7 +6,15 @@ from tests.worker.workers import start_new_worker
 from tokenbus_common.errors import FatalError
 from tokenbus_common.protocol.steps import BLOCK_SIZE
 from tokenbus_worker.devices.cpu import CpuDevice
-from tokenbus_worker.startup.memory import CacheEntrySizes, StateCacheSize, count_blocks, size_state_cache
+from tokenbus_worker.startup.limits import BatchLimits
+from tokenbus_worker.startup.memory import (
+    BlockCounts,
+    CacheEntrySizes,
+    StateCacheSize,
+    count_blocks,
+    count_blocks_by_kind,
+    size_state_cache,
+)
 
 ENTRY_SIZES = CacheEntrySizes(block_bytes=10, state_bytes=100)
 
@@ -32,6 +40,36 @@ def test_the_default_kv_cache_grows_for_one_full_sequence_but_never_past_free_me
         kv_cache_tokens=None,
     )
     assert num_blocks == expected_blocks
+
+
+def count_by_kind(entry_sizes, free_bytes, max_seq_len=32768, kv_cache_tokens=None):
+    limits = BatchLimits(max_batch_size=4, max_batch_tokens=160, max_spec_step_tokens=0)
+    return count_blocks_by_kind(
+        entry_sizes,
+        limits,
+        free_bytes=free_bytes,
+        default_bytes=None,
+        max_seq_len=max_seq_len,
+        kv_cache_tokens=kv_cache_tokens,
+    )
+
+
+@pytest.mark.parametrize(
+    ("free_bytes", "kv_cache_tokens", "expected"),
+    [(1000, None, (49, 49)), (10_000, None, (898, 100)), (10_000, 160, (10, 10)), (10_000, 8000, (500, 100))],
+)
+def test_window_layers_get_as_many_blocks_as_the_others_until_they_have_no_use_for_more(
+    free_bytes, kv_cache_tokens, expected
+):
+    entry_sizes = CacheEntrySizes(block_bytes=20, state_bytes=0, window_block_bytes=10, sliding_window=128)
+    assert count_by_kind(entry_sizes, free_bytes, kv_cache_tokens=kv_cache_tokens) == BlockCounts(*expected)
+
+
+def test_a_model_of_window_layers_alone_holds_a_sequence_longer_than_its_cache():
+    entry_sizes = CacheEntrySizes(block_bytes=10, state_bytes=0, window_block_bytes=10, sliding_window=128)
+    counts = count_by_kind(entry_sizes, free_bytes=1000)
+    assert counts.num_window_blocks == 99
+    assert counts.num_blocks * BLOCK_SIZE >= 32768
 
 
 def test_an_explicit_kv_cache_that_does_not_fit_is_refused():

@@ -45,7 +45,7 @@ def assert_valid_layout(weight):
     assert weight.group_size in GROUP_SIZES
     assert weight.qweight.dtype == torch.uint8
     assert weight.qweight.shape[1] == weight.scales.shape[1] * weight.group_size
-    if weight.quant_type == "fp8":
+    if weight.quant_type in ("fp4", "fp8"):
         assert weight.scales.dtype == torch.float32
         assert weight.zeros is None
     else:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.published import CONFIGS
+from tests.published import CONFIGS, in_features_for
 from tests.worker.weights.helpers import LM_HEAD, save_checkpoint, save_quantized_checkpoint, seeded_randn
 from tokenbus_common.errors import FatalError
 from tokenbus_worker.weights.checkpoint import RandomCheckpoint
@@ -31,14 +31,15 @@ def test_weights_are_untied_only_if_both_are_stored_and_differ(tmp_path):
 
 @pytest.mark.parametrize("variant", CONFIGS)
 def test_a_checkpoint_holds_quantized_and_unquantized_layers_together(tmp_path, variant):
-    checkpoint = save_quantized_checkpoint(tmp_path, variant, seeded_randn(40, 168))
+    in_features = in_features_for(variant)
+    checkpoint = save_quantized_checkpoint(tmp_path, variant, seeded_randn(40, in_features))
     assert checkpoint.dtype == torch.bfloat16
-    assert checkpoint.num_weights() == 40 * 168 + LM_HEAD.numel()
+    assert checkpoint.num_weights() == 40 * in_features + LM_HEAD.numel()
     assert checkpoint.has("up_proj.weight")
     assert not checkpoint.has("up_proj.bias")
     assert checkpoint.are_untied("up_proj.weight", "lm_head.weight")
     assert torch.equal(checkpoint.linear("lm_head", *LM_HEAD.shape), LM_HEAD)
-    assert checkpoint.linear("up_proj", 40, 168).quant_type == checkpoint.quant_type
+    assert checkpoint.linear("up_proj", 40, in_features).quant_type == checkpoint.quant_type
 
 
 def test_quantized_tensors_are_never_read_as_plain_weights(tmp_path):

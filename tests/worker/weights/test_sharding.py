@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.gguf_blocks import random_gguf_weight
-from tests.published import CONFIGS, quantize
+from tests.published import CONFIGS, in_features_for, quantize
 from tests.worker.weights.helpers import assert_valid_layout, load_quantized, seeded_randn
 from tokenbus_common.model.gguf.reader import QUANTIZED_TYPES
 from tokenbus_worker.weights.quantization.rtn import quantize_rtn
@@ -20,7 +20,7 @@ def assert_dequantizes_to(weight, expected):
 
 @pytest.mark.parametrize("variant", CONFIGS)
 def test_slicing_and_fusing_keep_the_exact_values(tmp_path, variant):
-    original = seeded_randn(40, 168)
+    original = seeded_randn(40, in_features_for(variant))
     original[3] = original[3].abs()  # This row's zeros are 0, which GPTQ stores as -1.
     _, expected = quantize(original, CONFIGS[variant])
     weight = load_quantized(tmp_path, variant, original)
@@ -28,7 +28,7 @@ def test_slicing_and_fusing_keep_the_exact_values(tmp_path, variant):
     rows = select_rows(weight, [range(30, 37), range(2, 5)])
     assert_dequantizes_to(rows, torch.cat([expected[30:37], expected[2:5]]))
 
-    assert select_columns(weight, range(168)) is weight
+    assert select_columns(weight, range(original.shape[1])) is weight
     for start, stop in [(0, 84), (84, 168), (64, 128), (31, 32)]:
         assert_dequantizes_to(select_columns(weight, range(start, stop)), expected[:, start:stop])
     sliced_twice = select_columns(select_columns(weight, range(5, 150)), range(20, 99))

@@ -13,7 +13,7 @@ from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.errors import add_error_handlers
 from tokenbus_gateway.http.middleware import check_key_and_size
 from tokenbus_gateway.http.route import IGNORED_HEADER, route_class
-from tokenbus_gateway.http.routes import status, tgi, tokenize
+from tokenbus_gateway.http.routes import rerank, status, tgi, tokenize
 from tokenbus_gateway.http.routes.anthropic import messages
 from tokenbus_gateway.http.routes.openai import chat, completions, embeddings, models, responses
 
@@ -26,7 +26,7 @@ def create_app(table: RequestTable, settings: GatewaySettings) -> FastAPI:
     app = FastAPI(title="tokenbus", version=version("tokenbus"), docs_url=None, redoc_url=None)
     app.router.route_class = route_class(table, settings)
     add_error_handlers(app)
-    for module in (completions, chat, responses, embeddings, models, messages, tokenize, status):
+    for module in (completions, chat, responses, embeddings, rerank, models, messages, tokenize, status):
         module.add_routes(app, table)
     tgi.add_routes(app, table, settings)
     _add_page(app)

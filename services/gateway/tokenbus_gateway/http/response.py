@@ -41,6 +41,7 @@ class ResponseFormatter:
     """Turns output into the JSON of one API. A choice is the index of an inference request in its HTTP request."""
 
     request_id = ""  # of the first choice; set before any method is called
+    choice_name: str | None = None  # With this, the error of one choice among several gives its index.
     ping_event: str | None = None  # what a silent stream sends, in an API that has such an event
 
     def join_chunks(self, chunks: list[OutputChunk]) -> OutputChunk:
@@ -124,7 +125,10 @@ class InferenceResponse(Response):
         now = time.monotonic()
         for choice, request in enumerate(self._requests):
             listener = partial(self._on_output, choice)
-            self._open_requests.append(self._table.open(request, listener, now, caller))
+            try:
+                self._open_requests.append(self._table.open(request, listener, now, caller))
+            except RequestError as error:
+                raise self._with_index(error, choice) from None
         self._formatter.request_id = self._open_requests[0].id
 
     def _cancel(self) -> None:
@@ -143,7 +147,7 @@ class InferenceResponse(Response):
             self._fail(RequestError(f"the client has fallen {MAX_UNSENT_CHUNKS} tokens behind", "overloaded"))
             return
         if isinstance(output, RequestError):
-            self._fail(output)
+            self._fail(self._with_index(output, choice))
             return
         if output.extra.logprobs:
             self._num_unsent_logprobs += sum(len(position.token_ids) for position in output.extra.logprobs)
@@ -160,6 +164,13 @@ class InferenceResponse(Response):
         num_awaited = self._num_unaccepted if self._stream else self._num_unfinished
         if not num_awaited:
             self._wakeup.set()
+
+    def _with_index(self, error: RequestError, choice: int) -> RequestError:
+        """The index comes last, since clients recognise an error by how it begins."""
+        choice_name = self._formatter.choice_name
+        if not choice_name or len(self._requests) == 1 or error.code != "invalid_request":
+            return error
+        return RequestError(f"{error} ({choice_name} {choice})", error.code)
 
     def _fail(self, error: RequestError) -> None:
         if self._error is None:

@@ -22,7 +22,7 @@ def cluster_status(
     groups = membership.groups.values()
     usages = []
     for group in groups:
-        usage = group.pool.usage()
+        usage = group.cache.usage()
         usages.append(usage)
         members += _workers(group, usage, membership)
 

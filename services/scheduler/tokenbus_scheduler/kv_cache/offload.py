@@ -4,7 +4,6 @@ A worker makes all of a step's swaps out at once, then all its swaps in, and the
 come back in one step, but a host block that a step reads must not be written by the same step.
 """
 
-from tokenbus_common.protocol.control import Capacity
 from tokenbus_scheduler.block_hash import BlockHash
 from tokenbus_scheduler.kv_cache.block_pool import BlockPool
 
@@ -17,10 +16,10 @@ class TieredBlockPool:
     A block that is swapped in stays on the host too, so that its next eviction needs no copy.
     """
 
-    def __init__(self, capacity: Capacity) -> None:
-        on_evict = self._swap_out if capacity.num_host_blocks else None
-        self.device = BlockPool(capacity.num_blocks, on_evict)
-        self.host = BlockPool(capacity.num_host_blocks)
+    def __init__(self, num_blocks: int, num_host_blocks: int) -> None:
+        on_evict = self._swap_out if num_host_blocks else None
+        self.device = BlockPool(num_blocks, on_evict)
+        self.host = BlockPool(num_host_blocks)
         # Device blocks by host block, so a step that evicts more than the host holds makes only the last copy to each.
         self._swaps_out: dict[int, int] = {}
         self._swaps_in: BlockCopies = []  # Their host blocks stay in use until the step is sent.
@@ -50,6 +49,10 @@ class TieredBlockPool:
         self._swaps_out = {}
         self._swaps_in = []
         return swaps_out, swaps_in
+
+    def reset_hashes(self) -> int:
+        """Returns how many blocks were cached, in both tiers together."""
+        return self.device.reset_hashes() + self.host.reset_hashes()
 
     def _swap_out(self, block: int, block_hash: BlockHash) -> None:
         if not self.host.num_free:

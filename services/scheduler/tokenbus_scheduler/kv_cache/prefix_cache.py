@@ -4,28 +4,41 @@ from bisect import bisect_left
 from itertools import takewhile
 from typing import NamedTuple
 
-from tokenbus_common.protocol.control import Capacity
+from tokenbus_common.protocol.control import BlockUsage, Capacity
 from tokenbus_common.protocol.steps import BLOCK_SIZE
 from tokenbus_scheduler.block_hash import BlockHash
 from tokenbus_scheduler.kv_cache.offload import TieredBlockPool
 from tokenbus_scheduler.kv_cache.state_cache import StateCache
+from tokenbus_scheduler.kv_cache.window_cache import WindowCache
 from tokenbus_scheduler.sequence import Sequence, num_blocks_for
 
 
 class PrefillCost(NamedTuple):
     num_blocks: int  # Free blocks that the sequence would take.
     num_tokens: int  # Tokens that the sequence would have to compute.
+    num_window_blocks: int = 0  # Free blocks for sliding-window layers that it would take.
 
 
 class PrefixCache:
-    """A group's KV blocks on the device and on the host, and the state cache of a hybrid model."""
+    """A group's KV blocks on the device and on the host, for each kind of layer, and a hybrid model's state cache."""
 
     def __init__(self, capacity: Capacity) -> None:
-        self.tiers = TieredBlockPool(capacity)
+        self.tiers = TieredBlockPool(capacity.num_blocks, capacity.num_host_blocks)
         self.pool = self.tiers.device
         # Without offload, a lookup is quicker in the device's pool alone.
         self._cached = self.tiers if capacity.num_host_blocks else self.pool
         self.state_cache = StateCache(capacity.num_state_slots) if capacity.num_state_slots else None
+        self.window_cache = WindowCache(capacity) if capacity.num_window_blocks else None
+        self._has_full_attention = capacity.has_full_attention
+        self.max_seq_len = capacity.num_blocks * BLOCK_SIZE
+        if self.window_cache and not self.window_cache.holds_any_length:
+            self.max_seq_len = min(self.max_seq_len, capacity.num_window_blocks * BLOCK_SIZE)
+
+    def usage(self) -> BlockUsage:
+        """Of the full-attention layers' blocks, or of the sliding-window layers' in a model that has no others."""
+        if self.window_cache and not self._has_full_attention:
+            return self.window_cache.pool.usage()
+        return self.pool.usage()
 
     def estimate_cost(self, sequence: Sequence) -> PrefillCost:
         """What admitting the sequence would cost.
@@ -36,11 +49,12 @@ class PrefixCache:
         block_hashes = self._reusable_hashes(sequence)
         seq_len = len(sequence.token_ids)
         if not block_hashes or block_hashes[0] not in self._cached:
-            return PrefillCost(num_blocks_for(seq_len), seq_len)
+            return PrefillCost(num_blocks_for(seq_len), seq_len, self._num_window_blocks(sequence, hits=[]))
         num_cached = bisect_left(block_hashes, True, key=lambda block_hash: block_hash not in self._cached)
         hits = self._resumable_prefix(block_hashes[:num_cached])
         num_shared = bisect_left(hits, True, key=lambda block_hash: not self.pool.is_in_use(block_hash))
-        return PrefillCost(num_blocks_for(seq_len) - num_shared, seq_len - len(hits) * BLOCK_SIZE)
+        num_tokens = seq_len - len(hits) * BLOCK_SIZE
+        return PrefillCost(num_blocks_for(seq_len) - num_shared, num_tokens, self._num_window_blocks(sequence, hits))
 
     def admit(self, sequence: Sequence) -> bool:
         """Allocate blocks for all the sequence's tokens, and a state slot.
@@ -53,6 +67,8 @@ class PrefixCache:
         num_shared = sum(map(self.pool.is_in_use, hits))
         if num_blocks - num_shared > self.pool.num_free:
             return False
+        if self.window_cache and self._num_window_blocks(sequence, hits) > self.window_cache.pool.num_free:
+            return False
         if self.state_cache and self.state_cache.will_snapshot_any(cached[len(hits) :]):
             return False
 
@@ -62,6 +78,8 @@ class PrefixCache:
         sequence.cacheable = not sequence.is_embedding
         if self.state_cache:
             self.state_cache.admit(sequence, hits, num_cached_blocks=len(cached))
+        if self.window_cache:
+            self.window_cache.admit(sequence, hits)
         return True
 
     def cache_full_blocks(self, sequence: Sequence, num_tokens: int) -> None:
@@ -69,18 +87,27 @@ class PrefixCache:
         if num_tokens // BLOCK_SIZE > sequence.num_hashed_blocks and sequence.cacheable:
             for block_hash in sequence.block_hashes(num_tokens, sequence.num_hashed_blocks):
                 self.pool.set_hash(sequence.block_table[sequence.num_hashed_blocks], block_hash)
+                if self.window_cache:
+                    self.window_cache.set_hash(sequence, sequence.num_hashed_blocks, block_hash)
                 sequence.num_hashed_blocks += 1
 
     def release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.block_table)
         if self.state_cache:
             self.state_cache.pool.release([sequence.state_slot])
+        if self.window_cache:
+            self.window_cache.pool.release(sequence.window_block_table)
 
     def reset_hashes(self) -> int:
         """Forget every block hash. Returns how many KV blocks were cached, in both tiers together."""
         if self.state_cache:
             self.state_cache.pool.reset_hashes()
-        return self.pool.reset_hashes() + self.tiers.host.reset_hashes()
+        if self.window_cache:
+            self.window_cache.tiers.reset_hashes()
+        return self.tiers.reset_hashes()
+
+    def _num_window_blocks(self, sequence: Sequence, hits: list[BlockHash]) -> int:
+        return self.window_cache.num_blocks_to_admit(sequence, hits) if self.window_cache else 0
 
     def _reusable_hashes(self, sequence: Sequence) -> list[BlockHash]:
         """The hashes of the blocks that the sequence could take from the cache."""
@@ -90,4 +117,6 @@ class PrefixCache:
         return sequence.block_hashes(len(sequence.token_ids) - 1)
 
     def _resumable_prefix(self, cached: list[BlockHash]) -> list[BlockHash]:
-        return self.state_cache.resumable_prefix(cached) if self.state_cache else cached
+        """No model has both recurrent and sliding-window layers."""
+        other_cache = self.state_cache or self.window_cache
+        return other_cache.resumable_prefix(cached) if other_cache else cached

@@ -11,7 +11,9 @@ from operator import attrgetter
 
 from tokenbus_common.protocol.control import Capacity
 from tokenbus_common.protocol.steps import BLOCK_SIZE, Step, StepResult
+from tokenbus_scheduler.kv_cache.block_pool import BlockPool
 from tokenbus_scheduler.kv_cache.prefix_cache import PrefillCost, PrefixCache
+from tokenbus_scheduler.kv_cache.window_cache import WindowCache
 from tokenbus_scheduler.planner.lookahead import roll_back_unused_lookahead, schedule_lookahead
 from tokenbus_scheduler.planner.scheduled_step import ScheduledStep
 from tokenbus_scheduler.planner.step_time import StepTime, StepTimeModel
@@ -31,8 +33,8 @@ class GroupScheduler:
         self.member_ids = member_ids
         self.numerics_id = numerics_id
         self.capacity = capacity
-        self.max_seq_len = capacity.num_blocks * BLOCK_SIZE
         self.cache = PrefixCache(capacity)
+        self.max_seq_len = self.cache.max_seq_len
         self.pool = self.cache.pool
         self.free_slots = capacity.max_batch_size
         self.running: dict[int, Sequence] = {}  # By sequence id, in the order of admission.
@@ -58,12 +60,17 @@ class GroupScheduler:
         self._num_unscheduled_tokens = 0
         self._num_waiting_tokens = 0
         self._num_waiting_blocks = 0
+        self._num_waiting_window_blocks = 0
 
     def prefill_cost(self, sequence: Sequence) -> PrefillCost | None:
         """What the sequence would need here. None if it does not fit."""
         cost = self.cache.estimate_cost(sequence)
         num_available_blocks = self.pool.num_free - self._num_reserved_blocks()
-        if cost.num_blocks > num_available_blocks or sequence.required_len > self.max_seq_len:
+        has_blocks = cost.num_blocks <= num_available_blocks
+        if window_cache := self.cache.window_cache:
+            num_reserved = self._num_waiting_window_blocks + len(self.running)
+            has_blocks &= cost.num_window_blocks <= window_cache.pool.num_free - num_reserved
+        if not has_blocks or sequence.required_len > self.max_seq_len:
             self.last_refused = sequence
             return None
         return cost
@@ -81,6 +88,7 @@ class GroupScheduler:
         cost = self.cache.estimate_cost(sequence)
         self.waiting[sequence] = cost
         self._num_waiting_blocks += cost.num_blocks
+        self._num_waiting_window_blocks += cost.num_window_blocks
         self._num_waiting_tokens += cost.num_tokens
         if sequence.is_isolated:  # A crash count rises only while its sequence is between two groups.
             self._may_have_isolated = True
@@ -169,7 +177,7 @@ class GroupScheduler:
         step.num_tokens = self.capacity.max_batch_tokens - step.token_budget
         if not step.is_isolated:
             step.max_steps = self._max_steps(step)
-            schedule_lookahead(step, self.running, self.capacity, self.pool, self._num_reserved_blocks())
+            schedule_lookahead(step, self.running, self.capacity, self.cache, self._num_reserved_blocks())
         self._steps_in_flight.append(step)
         self._num_in_flight_tokens += step.num_tokens
         removed_ids = self._removed_ids
@@ -226,6 +234,8 @@ class GroupScheduler:
         for sequence in sorted(self.waiting, key=attrgetter("queue_key")):
             if not step.token_budget or num_new_tokens >= MAX_NEW_SEQUENCE_TOKENS or self.preempted:
                 break
+            if step.lacks_window_blocks:
+                break
             if not step_grammar:
                 step_grammar = sequence.grammar
             if sequence.grammar not in (None, step_grammar):
@@ -278,11 +288,16 @@ class GroupScheduler:
             return  # The sequence's last token, or the last that fits in this group, is in flight.
         # A decode need not wait for the last result, since the worker feeds the token that it sampled back itself.
         num_tokens = min(num_unscheduled, step.token_budget) if num_unscheduled > 1 else 1
+        window_cache = self.cache.window_cache
+        if window_cache and not self._make_window_room(sequence, window_cache, step):
+            return
         needs_block = start + num_tokens > len(sequence.block_table) * BLOCK_SIZE
         if needs_block:
-            if not self.pool.num_free and not self._preempt_for(sequence):
+            if not self.pool.num_free and not self._preempt_for(sequence, self.pool):
                 return
             step.append_block(sequence, self.pool.allocate())
+        if window_cache:
+            num_tokens = self._allocate_window_blocks(sequence, num_tokens, window_cache.pool, step)
         if self.cache.state_cache and sequence.cacheable:
             num_tokens = self.cache.state_cache.prepare_chunk(sequence, num_tokens)
 
@@ -297,11 +312,33 @@ class GroupScheduler:
         if prefill_is_scheduled:
             sequence.fast_schedule_until = self._fast_path_end(sequence, end)
 
-    def _preempt_for(self, sequence: Sequence) -> bool:
+    def _make_window_room(self, sequence: Sequence, window_cache: WindowCache, step: ScheduledStep) -> bool:
+        """Whether the sliding-window layers have a block for the sequence's next position, or can get one."""
+        window_cache.slide(sequence)
+        if sequence.num_computed_tokens < sequence.window_table_end or window_cache.pool.num_free:
+            return True
+        is_prefill = sequence.num_unscheduled_tokens > 1
+        # A prefill's victim could be in the step already, so a prefill preempts only if nothing else can go on.
+        if is_prefill and (step.sequence_ids or self._steps_in_flight):
+            step.lacks_window_blocks = True
+            return False
+        return self._preempt_for(sequence, window_cache.pool)
+
+    def _allocate_window_blocks(self, sequence: Sequence, num_tokens: int, pool: BlockPool, step: ScheduledStep) -> int:
+        """Returns for how many of the sequence's next `num_tokens` tokens the sliding-window layers have blocks."""
+        start = sequence.num_computed_tokens
+        # A chunk leaves a block for each other sequence, so that their decodes need not preempt it.
+        num_spare_blocks = max(min(1, pool.num_free), pool.num_free - len(self.running) + 1)
+        end = min(start + num_tokens, sequence.window_table_end + num_spare_blocks * BLOCK_SIZE)
+        step.lacks_window_blocks |= end < start + num_tokens
+        step.extend_window_table(sequence, end, pool)
+        return end - start
+
+    def _preempt_for(self, sequence: Sequence, pool: BlockPool) -> bool:
         """Preempt until a block is free for the sequence. False if it must wait, or is preempted itself."""
         if any(sequence.id in step.num_lookahead_tokens for step in self._steps_in_flight):
             return False  # The sequence may need no block once its unused lookahead is rolled back.
-        while not self.pool.num_free:
+        while not pool.num_free:
             if self._preempt() is sequence:
                 return False
         return True
@@ -317,6 +354,7 @@ class GroupScheduler:
     def _remove_waiting(self, sequence: Sequence) -> None:
         cost = self.waiting.pop(sequence)
         self._num_waiting_blocks -= cost.num_blocks
+        self._num_waiting_window_blocks -= cost.num_window_blocks
         self._num_waiting_tokens -= cost.num_tokens
 
     def _count_unscheduled_tokens(self) -> None:

@@ -7,13 +7,13 @@ from collections import Counter
 
 from tokenbus_common.protocol.control import Capacity
 from tokenbus_common.protocol.steps import BLOCK_SIZE, StepResult
-from tokenbus_scheduler.kv_cache.block_pool import BlockPool
+from tokenbus_scheduler.kv_cache.prefix_cache import PrefixCache
 from tokenbus_scheduler.planner.scheduled_step import ScheduledStep
 from tokenbus_scheduler.sequence import Sequence, num_blocks_for
 
 
 def schedule_lookahead(
-    step: ScheduledStep, running: dict[int, Sequence], capacity: Capacity, pool: BlockPool, num_reserved_blocks: int
+    step: ScheduledStep, running: dict[int, Sequence], capacity: Capacity, cache: PrefixCache, num_reserved_blocks: int
 ) -> None:
     """Give lookahead to the decodes of a step that is otherwise complete, leaving `num_reserved_blocks` free.
 
@@ -23,7 +23,8 @@ def schedule_lookahead(
     max_lookahead = step.max_steps * (1 + max_draft_tokens) - 1
     if not max_lookahead:
         return
-    max_seq_len = capacity.num_blocks * BLOCK_SIZE
+    pool = cache.pool
+    window_pool = cache.window_cache.pool if cache.window_cache else None
     for sequence_id, num_tokens in zip(step.sequence_ids, step.num_scheduled_tokens, strict=True):
         sequence = running[sequence_id]
         start = sequence.num_computed_tokens
@@ -34,13 +35,17 @@ def schedule_lookahead(
         num_spare_blocks = max(0, pool.num_free - num_reserved_blocks)
         end = min(
             start + max_lookahead,
-            min(sequence.max_len, max_seq_len) - 1,  # The last position yields one more token.
+            min(sequence.max_len, cache.max_seq_len) - 1,  # The last position yields one more token.
             (len(sequence.block_table) + num_spare_blocks) * BLOCK_SIZE,
         )
+        if window_pool:
+            end = min(end, sequence.window_table_end + max(0, window_pool.num_free - len(running)) * BLOCK_SIZE)
         step.max_steps = min(step.max_steps, 1 + end - start)
         if end > start:
             for _ in range(num_blocks_for(end) - len(sequence.block_table)):
                 step.append_block(sequence, pool.allocate())
+            if window_pool:
+                step.extend_window_table(sequence, end, window_pool)
             step.num_lookahead_tokens[sequence_id] = end - start
             sequence.num_computed_tokens = end
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from tokenbus_common.protocol.steps import NewSequence, Step
+from tokenbus_scheduler.kv_cache.block_pool import BlockPool
 from tokenbus_scheduler.kv_cache.prefix_cache import PrefixCache
 from tokenbus_scheduler.sequence import Sequence
 
@@ -15,9 +16,12 @@ class ScheduledStep:
     sent_time: float
     num_tokens: int = 0  # Set once the step is complete. Lookahead is not counted.
     is_isolated: bool = False  # The step has one sequence, and no other step is in flight beside it.
+    lacks_window_blocks: bool = False  # A prefill was cut short for want of them.
     new_sequences: list[NewSequence] = field(default_factory=list)
     new_block_owners: list[int] = field(default_factory=list)
     new_blocks: list[int] = field(default_factory=list)
+    new_window_block_owners: list[int] = field(default_factory=list)
+    new_window_blocks: list[int] = field(default_factory=list)
     sequence_ids: list[int] = field(default_factory=list)
     num_scheduled_tokens: list[int] = field(default_factory=list)
     num_lookahead_tokens: dict[int, int] = field(default_factory=dict)
@@ -29,9 +33,18 @@ class ScheduledStep:
         self.new_block_owners.append(sequence.id)
         self.new_blocks.append(block)
 
+    def extend_window_table(self, sequence: Sequence, end: int, pool: BlockPool) -> None:
+        """Give the sliding-window layers blocks for the positions up to `end`. The pool must have enough."""
+        while sequence.window_table_end < end:
+            block = pool.allocate()
+            sequence.window_block_table.append(block)
+            self.new_window_block_owners.append(sequence.id)
+            self.new_window_blocks.append(block)
+
     def to_message(self, number: int, removed_ids: list[int], cache: PrefixCache) -> Step:
         """Swaps and state copies wait in the cache until this call, so a step that turns out empty loses none."""
         swaps_out, swaps_in = cache.tiers.take_swaps()
+        window_swaps_out, window_swaps_in = cache.window_cache.tiers.take_swaps() if cache.window_cache else ([], [])
         return Step(
             number=number,
             removed_ids=removed_ids,
@@ -40,6 +53,10 @@ class ScheduledStep:
             new_blocks=self.new_blocks,
             swaps_out=swaps_out,
             swaps_in=swaps_in,
+            new_window_block_owners=self.new_window_block_owners,
+            new_window_blocks=self.new_window_blocks,
+            window_swaps_out=window_swaps_out,
+            window_swaps_in=window_swaps_in,
             state_copies=cache.state_cache.take_copies() if cache.state_cache else [],
             sequence_ids=self.sequence_ids,
             num_scheduled_tokens=self.num_scheduled_tokens,

@@ -161,8 +161,12 @@ private:
     void attend_split(const QueryBlock& block, Products& products, long split, Rows partials) const {
         long num_pages = count_visible_pages(row_of(block, block.num_queries - 1), split);
         long page_indices[PAGES_PER_SPLIT];
+        // The blocks before the window may belong to other sequences by now. The first visible block stands in for
+        // them, and gets weights of zero.
+        long first_visible_block = first_visible_position(block.first_row) / BLOCK_SIZE;
         for (long i = 0; i < num_pages; i++) {
-            long kv_block = batch.block_table(block.first_row)[split * PAGES_PER_SPLIT + i];
+            long table_index = std::max(split * PAGES_PER_SPLIT + i, first_visible_block);
+            long kv_block = batch.block_table(block.first_row)[table_index];
             page_indices[i] = cache.page_index(kv_block, block.kv_head);
         }
         products.begin_split({.indices = page_indices, .count = num_pages, .are_cold = true});

@@ -29,14 +29,21 @@ class Batch:
     query_start_loc: Tensor  # [num_seqs + 1]: each sequence's first row, and then num_tokens
     token_ids: Tensor  # [slot, position]
     block_tables: Tensor  # [slot, position // BLOCK_SIZE], with the same row stride as `token_ids`
+    window_block_tables: Tensor  # the same, for the sliding-window layers
     num_tokens: int
     num_seqs: int
 
     @classmethod
     def from_packed(
-        cls, packed: Tensor, num_tokens: int, num_seqs: int, token_ids: Tensor, block_tables: Tensor
+        cls,
+        packed: Tensor,
+        num_tokens: int,
+        num_seqs: int,
+        token_ids: Tensor,
+        block_tables: Tensor,
+        window_block_tables: Tensor | None = None,
     ) -> "Batch":
-        """Views of the array from `pack_batch`, once it is on the device."""
+        """Views of the array from `pack_batch`, once it is on the device. By default, all layers share one table."""
         section_len = round_up(num_tokens, SECTION_ALIGNMENT)
         end_of_sections = NUM_TOKEN_SECTIONS * section_len
         sections = [packed[start : start + num_tokens] for start in range(0, end_of_sections, section_len)]
@@ -49,6 +56,7 @@ class Batch:
             query_start_loc=packed[end_of_sections:],
             token_ids=token_ids,
             block_tables=block_tables,
+            window_block_tables=block_tables if window_block_tables is None else window_block_tables,
             num_tokens=num_tokens,
             num_seqs=num_seqs,
         )

@@ -257,7 +257,10 @@ class Backend(ABC):
 
     @abstractmethod
     def paged_attention(self, batch: Batch, qkv: Tensor, cache: KVCache, params: AttentionParams) -> Tensor:
-        """Attention of every row's queries over its sequence's KV cache."""
+        """Attention of every row's queries over its sequence's KV cache.
+
+        A block that lies wholly before the window of a sequence's first row is not read, nor is its table's entry.
+        """
 
     @abstractmethod
     def causal_conv1d(self, batch: Batch, x: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:

@@ -184,10 +184,12 @@ class ReferenceBackend(Backend):
         outputs = []
         for sequence in _sequence_spans(batch):
             seq_len = sequence.first_position + sequence.query_len
-            block_table = batch.block_tables[slots[sequence.rows.start], : cdiv(seq_len, BLOCK_SIZE)]
-            keys = _gather_kv(cache, KEYS, block_table)[:, :seq_len].to(qkv.dtype)
-            values = _gather_kv(cache, VALUES, block_table)[:, :seq_len].to(qkv.dtype)
-            distances = batch.positions[sequence.rows, None] - torch.arange(seq_len, device=qkv.device)
+            first_block = max(0, sequence.first_position + 1 - (params.sliding_window or seq_len)) // BLOCK_SIZE
+            block_table = batch.block_tables[slots[sequence.rows.start], first_block : cdiv(seq_len, BLOCK_SIZE)]
+            kv_positions = torch.arange(first_block * BLOCK_SIZE, seq_len, device=qkv.device)
+            keys = _gather_kv(cache, KEYS, block_table)[:, : len(kv_positions)].to(qkv.dtype)
+            values = _gather_kv(cache, VALUES, block_table)[:, : len(kv_positions)].to(qkv.dtype)
+            distances = batch.positions[sequence.rows, None] - kv_positions
             visible = distances < (params.sliding_window or seq_len)
             if not params.is_bidirectional:
                 visible &= distances >= 0
@@ -240,7 +242,7 @@ class ReferenceBackend(Backend):
         steps = F.softplus(dt.float() + params.dt_bias)
         decays = torch.exp(-params.decay_rates * steps)
 
-        out = (x * params.skip[:, None]).contiguous()
+        out: Tensor = (x * params.skip[:, None]).contiguous()
         for sequence in _sequence_spans(batch):
             state = states[sequence.state_slot]
             if sequence.first_position == 0:

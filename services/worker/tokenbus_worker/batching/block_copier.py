@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tokenbus_common.protocol.steps import Step
 from tokenbus_worker.devices.interface import Device
@@ -15,25 +16,37 @@ class BlockCopier:
     """Queues every copy in order with the device's other work, so the host waits for none."""
 
     def __init__(self, device: Device, cache: CacheTensors, num_host_blocks: int) -> None:
-        self._device = device
         self._state_tensors = cache.states
-        self._kv_tensors = [tensor.flatten(1).view(torch.uint8) for tensor in cache.blocks]  # [block, byte]
-        self._bytes_per_tensor = [tensor.shape[1] for tensor in self._kv_tensors]
-        self._block_bytes = sum(self._bytes_per_tensor)
-        if num_host_blocks:
-            self._host_cache = device.host_memory((num_host_blocks, self._block_bytes))
-        else:
-            self._host_cache = torch.empty(0)
+        self._full_swapper = _Swapper(device, cache.blocks, num_host_blocks)
+        self._window_swapper = _Swapper(device, cache.window_blocks, num_host_blocks)
 
     def copy(self, step: Step) -> None:
         """Swap out, swap in, then copy states. The scheduler relies on this order."""
-        for start in range(0, len(step.swaps_out), MAX_STAGED_BLOCKS):
-            self._swap_out(step.swaps_out[start : start + MAX_STAGED_BLOCKS])
-        for start in range(0, len(step.swaps_in), MAX_STAGED_BLOCKS):
-            self._swap_in(step.swaps_in[start : start + MAX_STAGED_BLOCKS])
+        self._full_swapper.swap(step.swaps_out, step.swaps_in)
+        self._window_swapper.swap(step.window_swaps_out, step.window_swaps_in)
         for source, target in step.state_copies:
             for states in self._state_tensors:
                 states[target] = states[source]
+
+
+class _Swapper:
+    """The host's blocks for one kind of layer. A model may have no layer of that kind."""
+
+    def __init__(self, device: Device, kv_tensors: list[Tensor], num_host_blocks: int) -> None:
+        self._device = device
+        self._kv_tensors = [tensor.flatten(1).view(torch.uint8) for tensor in kv_tensors]  # [block, byte]
+        self._bytes_per_tensor = [tensor.shape[1] for tensor in self._kv_tensors]
+        self._block_bytes = sum(self._bytes_per_tensor)
+        if num_host_blocks and kv_tensors:
+            self._host_cache = device.host_memory((num_host_blocks, self._block_bytes))
+
+    def swap(self, swaps_out: list[tuple[int, int]], swaps_in: list[tuple[int, int]]) -> None:
+        if not self._kv_tensors:
+            return
+        for start in range(0, len(swaps_out), MAX_STAGED_BLOCKS):
+            self._swap_out(swaps_out[start : start + MAX_STAGED_BLOCKS])
+        for start in range(0, len(swaps_in), MAX_STAGED_BLOCKS):
+            self._swap_in(swaps_in[start : start + MAX_STAGED_BLOCKS])
 
     def _swap_out(self, swaps: list[tuple[int, int]]) -> None:
         device_blocks, host_blocks = zip(*swaps, strict=True)

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from tokenbus_worker.backends.batch import Batch, Ints
+from tokenbus_worker.backends.batch import Ints
 from tokenbus_worker.backends.interface import Backend, Forward
 from tokenbus_worker.batching.slots import SlotTable
 from tokenbus_worker.models.interface import Model
@@ -53,7 +53,7 @@ class GraphRunner:
 
         packed_batch = self._slot_table.build_batch(slots, num_computed_tokens, query_lens)
         if not self._decode_sizes or num_tokens > self._backend.max_mixed_graph_rows:
-            return self.model(self._unpack(packed_batch, num_tokens=num_tokens, num_seqs=len(slots)))
+            return self.model(self._slot_table.unpack_batch(packed_batch, num_tokens=num_tokens, num_seqs=len(slots)))
         graph = self._graphs.get(num_tokens) or self._capture_graph(num_tokens)
         if is_decode:
             graph.packed_batch.copy_(packed_batch)
@@ -74,7 +74,7 @@ class GraphRunner:
     def _capture_graph(self, size: int) -> _Graph:
         empty = np.zeros(0, np.int64)
         packed_batch = self._build_padded_batch(slots=empty, positions=empty, size=size).clone()
-        batch = self._unpack(packed_batch, num_tokens=size, num_seqs=size)
+        batch = self._slot_table.unpack_batch(packed_batch, num_tokens=size, num_seqs=size)
         graph = _Graph(packed_batch, replay=self._backend.capture(partial(self.model, batch)))
         self._graphs[size] = graph
         return graph
@@ -85,7 +85,3 @@ class GraphRunner:
         columns[0, : len(slots)] = slots
         columns[1, : len(slots)] = positions
         return self._slot_table.build_batch(*columns)
-
-    def _unpack(self, packed_batch: Tensor, num_tokens: int, num_seqs: int) -> Batch:
-        slot_table = self._slot_table
-        return Batch.from_packed(packed_batch, num_tokens, num_seqs, slot_table.token_ids, slot_table.block_tables)

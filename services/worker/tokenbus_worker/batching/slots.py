@@ -13,7 +13,7 @@ from torch import Tensor
 from tokenbus_common.protocol.request import SamplingParams
 from tokenbus_common.protocol.steps import BLOCK_SIZE, NewSequence, Step
 from tokenbus_worker.arithmetic import cdiv, round_up
-from tokenbus_worker.backends.batch import NO_ADAPTER, Ints, pack_batch
+from tokenbus_worker.backends.batch import NO_ADAPTER, Batch, Ints, pack_batch
 from tokenbus_worker.batching.grammar_state import GrammarState
 from tokenbus_worker.devices.interface import Device
 
@@ -28,6 +28,7 @@ class Sequence:
     num_initial_tokens: int  # the prompt and any earlier output; only the positions after those are sampled
     num_computed_tokens: int
     num_blocks: int
+    num_window_blocks: int  # those that have slid out included
     sampling: SamplingParams
     wants_prompt_logprobs: bool
     stop_token_ids: frozenset[int]
@@ -51,13 +52,15 @@ class SlotTable:
         self.adapter_indices = np.full(num_rows, NO_ADAPTER)
         self.state_slots = np.zeros(num_rows, np.int64)
 
-        # A row is [token ids | block table], so that one copy can update both.
+        # A row is [token ids | block table | window block table], so that one copy can update all.
         self._block_table_offset = round_up(max_seq_len, BLOCK_SIZE)
         max_num_blocks = cdiv(max_seq_len, BLOCK_SIZE)
-        self._row_stride = self._block_table_offset + round_up(max_num_blocks, BLOCK_SIZE)
+        self._window_table_offset = self._block_table_offset + round_up(max_num_blocks, BLOCK_SIZE)
+        self._row_stride = self._window_table_offset + round_up(max_num_blocks, BLOCK_SIZE)
         table = device.zeros((num_rows, self._row_stride), torch.int32)
         self.token_ids = table[:, : self._block_table_offset]
-        self.block_tables = table[:, self._block_table_offset :]
+        self.block_tables = table[:, self._block_table_offset : self._window_table_offset]
+        self.window_block_tables = table[:, self._window_table_offset :]
         self._flat_table = table.view(-1)
 
     def clear(self) -> None:
@@ -75,8 +78,13 @@ class SlotTable:
             row_start = sequence.slot * self._row_stride
             writes.append(_consecutive_writes(row_start, new.token_ids))
             writes.append(_consecutive_writes(row_start + self._block_table_offset, new.block_table))
+            if new.window_block_table:
+                window_start = row_start + self._window_table_offset + new.first_window_block
+                writes.append(_consecutive_writes(window_start, new.window_block_table))
         if step.new_block_owners:
             writes.append(np.array([self._extend_block_tables(step.new_block_owners), step.new_blocks]))
+        if step.new_window_block_owners:
+            writes.append(np.array([self._extend_window_tables(step.new_window_block_owners), step.new_window_blocks]))
         if writes:
             uploaded = self._device.upload(np.concatenate(writes, axis=1))
             self._flat_table.index_copy_(0, uploaded[0], uploaded[1].int())
@@ -87,12 +95,17 @@ class SlotTable:
         self._flat_table.index_copy_(0, indices, token_ids)
 
     def build_batch(self, slots: Ints, num_computed_tokens: Ints, query_lens: Ints) -> Tensor:
-        """The packed batch that computes the next `query_lens` tokens of these slots. See `Batch.from_packed`."""
+        """The packed batch that computes the next `query_lens` tokens of these slots. See `unpack_batch`."""
         return self._device.upload(self.pack_batch(slots, num_computed_tokens, query_lens))
 
     def pack_batch(self, slots: Ints, num_computed_tokens: Ints, query_lens: Ints) -> Ints:
         """As `build_batch`, on the host."""
         return pack_batch(slots, num_computed_tokens, query_lens, self.adapter_indices[slots], self.state_slots[slots])
+
+    def unpack_batch(self, packed_batch: Tensor, num_tokens: int, num_seqs: int) -> Batch:
+        return Batch.from_packed(
+            packed_batch, num_tokens, num_seqs, self.token_ids, self.block_tables, self.window_block_tables
+        )
 
     def _add_sequence(self, new: NewSequence) -> Sequence:
         slot = self._free_slots.pop()
@@ -105,6 +118,7 @@ class SlotTable:
             num_initial_tokens=len(new.token_ids),
             num_computed_tokens=new.num_computed_tokens,
             num_blocks=len(new.block_table),
+            num_window_blocks=new.first_window_block + len(new.window_block_table),
             sampling=new.sampling,
             wants_prompt_logprobs=new.wants_prompt_logprobs,
             stop_token_ids=frozenset(new.stop_token_ids),
@@ -120,6 +134,14 @@ class SlotTable:
             sequence = self.sequences[sequence_id]
             indices.append(sequence.slot * self._row_stride + self._block_table_offset + sequence.num_blocks)
             sequence.num_blocks += 1
+        return indices
+
+    def _extend_window_tables(self, sequence_ids: list[int]) -> list[int]:
+        indices = []
+        for sequence_id in sequence_ids:
+            sequence = self.sequences[sequence_id]
+            indices.append(sequence.slot * self._row_stride + self._window_table_offset + sequence.num_window_blocks)
+            sequence.num_window_blocks += 1
         return indices
 
 

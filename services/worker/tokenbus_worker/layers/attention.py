@@ -1,12 +1,12 @@
 """Self-attention over the paged KV cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from tokenbus_worker.backends.batch import Batch
 from tokenbus_worker.backends.interface import AttentionParams, HeadConfig, KVCache, RopeParams
-from tokenbus_worker.layers.interface import CacheTensors, Layer
+from tokenbus_worker.layers.interface import CacheSizes, CacheTensors, Layer
 from tokenbus_worker.layers.linear import Linear
 from tokenbus_worker.layers.loader import WeightLoader
 
@@ -19,19 +19,23 @@ class Attention(Layer):
     o_proj: Linear
     rope: RopeParams
     params: AttentionParams
-    kv_source: "Attention | None" = (
-        None  # An earlier layer whose KV cache this one reads. `qkv_proj` then gives q alone.
-    )
+    # An earlier layer whose KV cache this one uses. If `qkv_proj` gives q alone, it reads that layer's keys and values.
+    kv_source: "Attention | None" = None
 
     def __post_init__(self) -> None:
         self._qkv_size = self.heads.qkv_size
         self._has_output_gate = self.qkv_proj.out_features > self._qkv_size
+        window = self.params.sliding_window
+        self._window = window if window and window < self.loader.max_seq_len else 0  # A wider one never slides.
 
-    def allocate(self, num_blocks: int, num_state_slots: int) -> CacheTensors:
+    def allocate(self, cache_sizes: CacheSizes) -> CacheTensors:
         if self.kv_source:
             self._kv_cache: KVCache = self.kv_source._kv_cache
             return CacheTensors()
+        num_blocks = cache_sizes.num_window_blocks if self._window else cache_sizes.num_blocks
         self._kv_cache = self.loader.backend.allocate_kv_cache(num_blocks, self.heads, self.loader.kv_cache_dtype)
+        if self._window:
+            return CacheTensors(window_blocks=self._kv_cache.tensors, sliding_window=self._window)
         return CacheTensors(blocks=self._kv_cache.tensors)
 
     def __call__(self, hidden_states: Tensor, batch: Batch) -> Tensor:
@@ -41,6 +45,8 @@ class Attention(Layer):
         if self._has_output_gate:
             gate = qkv[:, self._qkv_size :]
             qkv = qkv[:, : self._qkv_size]
+        if self._window:
+            batch = replace(batch, block_tables=batch.window_block_tables)
         # All keys and values are cached before any token attends, because a sequence may read blocks of a shared
         # prefix that another sequence fills in the same step.
         backend.rope_and_cache(batch, qkv, self.rope, self._kv_cache)

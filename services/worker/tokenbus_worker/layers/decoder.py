@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tokenbus_worker.backends.batch import Batch
 from tokenbus_worker.backends.interface import Matrix, NormParams
-from tokenbus_worker.layers.interface import CacheTensors, Layer
+from tokenbus_worker.layers.interface import CacheSizes, CacheTensors, Layer
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.layers.per_layer_inputs import PerLayerEmbedding
 from tokenbus_worker.weights.sharding import WeightSlice
@@ -57,15 +57,18 @@ class Decoder:
         self._vocab_start = vocab_shard.local.start
         embed_name = config.embed_tokens_name
         self._embed_tokens = loader.embedding(WeightSlice.sharded(embed_name, vocab_shard), config.hidden_size)
-        if config.tie_word_embeddings and not loader.checkpoint.are_untied("lm_head.weight", f"{embed_name}.weight"):
+        is_tied = config.tie_word_embeddings and not loader.checkpoint.are_untied(
+            "lm_head.weight", f"{embed_name}.weight"
+        )
+        if is_tied or not loader.has_lm_head:
             self._lm_head = self._embed_tokens
         else:
             self._lm_head = loader.embedding(WeightSlice.sharded("lm_head", vocab_shard), config.hidden_size)
 
-    def allocate(self, num_blocks: int, num_state_slots: int) -> CacheTensors:
+    def allocate(self, cache_sizes: CacheSizes) -> CacheTensors:
         caches = CacheTensors()
         for block in self._blocks:
-            caches += block.layer.allocate(num_blocks, num_state_slots)
+            caches += block.layer.allocate(cache_sizes)
         return caches
 
     def __call__(self, batch: Batch) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tokenbus_worker.backends.batch import Batch
 from tokenbus_worker.backends.interface import AttentionParams, Backend, HeadConfig, Matrix, NormParams, RopeParams
-from tokenbus_worker.layers.interface import CacheTensors, Layer
+from tokenbus_worker.layers.interface import CacheSizes, CacheTensors, Layer
 from tokenbus_worker.layers.linear import Linear, StackedLora
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.weights.sharding import Shard, WeightSlice
@@ -66,7 +66,8 @@ def absorb_kv_b_proj(
 
     def split(matrix: Tensor) -> tuple[Tensor, ...]:
         """The rows for the keys and those for the values, each as [head, row, column]."""
-        return matrix.unflatten(0, (num_heads, -1)).split([sizes.nope_dim, sizes.value_dim], dim=1)
+        by_head: Tensor = matrix.unflatten(0, (num_heads, -1))
+        return by_head.tensor_split([sizes.nope_dim], dim=1)
 
     def pack(matrices: Tensor) -> Matrix:
         return backend.pack_stack(list(matrices.contiguous()))
@@ -107,10 +108,12 @@ class LatentAttention(Layer):
     rope: RopeParams
     params: AttentionParams
 
-    def allocate(self, num_blocks: int, num_state_slots: int) -> CacheTensors:
+    def allocate(self, cache_sizes: CacheSizes) -> CacheTensors:
         head_dim = self.sizes.rope_dim + self.sizes.latent_dim
         heads = HeadConfig(self.absorb_query.num_heads, num_kv_heads=1, head_dim=head_dim, is_latent=True)
-        self._kv_cache = self.loader.backend.allocate_kv_cache(num_blocks, heads, self.loader.kv_cache_dtype)
+        self._kv_cache = self.loader.backend.allocate_kv_cache(
+            cache_sizes.num_blocks, heads, self.loader.kv_cache_dtype
+        )
         return CacheTensors(blocks=self._kv_cache.tensors)
 
     def __call__(self, hidden_states: Tensor, batch: Batch) -> Tensor:

@@ -33,6 +33,7 @@ class WeightLoader:
     kv_cache_dtype: KVCacheDtype = "auto"
     adapters: LoraAdapters = field(default_factory=lambda: LoraAdapters({}))
     weight_cache: WeightCache | None = None  # of this checkpoint
+    has_lm_head: bool = True  # An embedding model is a decoder without one.
     transposed: bool = False  # Whether linear layers are stored as [in_features, out_features], as in GPT-2.
     _cos_sin_caches: dict[tuple[RopeConfig, int], Tensor] = field(default_factory=dict)
 
@@ -77,7 +78,9 @@ class WeightLoader:
     def dense_shard(self, weight_slice: WeightSlice, in_shard: Shard) -> Tensor:
         """A matrix that a layer rearranges before packing it, and that therefore cannot stay quantized."""
         weight = self._load_shard(weight_slice, in_shard)
-        return weight.dequantize().to(self.checkpoint.dtype) if isinstance(weight, QuantizedWeight) else weight
+        if isinstance(weight, Tensor):
+            return weight
+        return weight.dequantize().to(self.checkpoint.dtype if self.backend.rounds_products else self.backend.dtype)
 
     def fused_bias(self, slices: list[WeightSlice]) -> Tensor:
         biases = []

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tokenbus_worker.backends.batch import Batch
 from tokenbus_worker.backends.interface import Activation, DeltaNetParams, NormParams, ScanParams
-from tokenbus_worker.layers.interface import CacheTensors, Layer
+from tokenbus_worker.layers.interface import CacheSizes, CacheTensors, Layer
 from tokenbus_worker.layers.linear import Linear
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.weights.sharding import Shard, WeightSlice
@@ -24,9 +24,11 @@ class CausalConv1d(Layer):
         self._weight = weight[:, 0].T.contiguous()  # [kernel_size, this rank's channels]
         self._bias = loader.parameter(f"{channels.name}.bias", num_channels, rows=channels.rows) if bias else None
 
-    def allocate(self, num_blocks: int, num_state_slots: int) -> CacheTensors:
+    def allocate(self, cache_sizes: CacheSizes) -> CacheTensors:
         kernel_size, num_channels = self._weight.shape
-        self._conv_states = self._loader.device.zeros((num_state_slots, kernel_size - 1, num_channels), torch.float32)
+        self._conv_states = self._loader.device.zeros(
+            (cache_sizes.num_state_slots, kernel_size - 1, num_channels), torch.float32
+        )
         return CacheTensors(states=[self._conv_states])
 
     def __call__(self, hidden_states: Tensor, batch: Batch) -> Tensor:
@@ -41,8 +43,8 @@ class ShortConv(Layer):
     conv: CausalConv1d
     out_proj: Linear
 
-    def allocate(self, num_blocks: int, num_state_slots: int) -> CacheTensors:
-        return self.conv.allocate(num_blocks, num_state_slots)
+    def allocate(self, cache_sizes: CacheSizes) -> CacheTensors:
+        return self.conv.allocate(cache_sizes)
 
     def __call__(self, hidden_states: Tensor, batch: Batch) -> Tensor:
         backend = self.in_proj.backend
@@ -68,11 +70,11 @@ class GatedDeltaNet(Layer):
     norm: NormParams  # An RMSNorm over every value head.
     out_proj: Linear
 
-    def allocate(self, num_blocks: int, num_state_slots: int) -> CacheTensors:
+    def allocate(self, cache_sizes: CacheSizes) -> CacheTensors:
         num_value_heads = len(self.params.decay_rates)
-        shape = (num_state_slots, num_value_heads, self.key_head_dim, self.value_head_dim)
+        shape = (cache_sizes.num_state_slots, num_value_heads, self.key_head_dim, self.value_head_dim)
         self._recurrent_states = self.loader.device.zeros(shape, torch.float32)
-        return self.conv1d.allocate(num_blocks, num_state_slots) + CacheTensors(states=[self._recurrent_states])
+        return self.conv1d.allocate(cache_sizes) + CacheTensors(states=[self._recurrent_states])
 
     def __call__(self, hidden_states: Tensor, batch: Batch) -> Tensor:
         backend = self.loader.backend
@@ -100,11 +102,11 @@ class Mamba2(Layer):
     norm: NormParams  # An RMSNorm over the features of all ranks.
     out_proj: Linear
 
-    def allocate(self, num_blocks: int, num_state_slots: int) -> CacheTensors:
+    def allocate(self, cache_sizes: CacheSizes) -> CacheTensors:
         num_heads = len(self.params.decay_rates)
-        shape = (num_state_slots, num_heads, self.state_dim, len(self.channels.local) // num_heads)
+        shape = (cache_sizes.num_state_slots, num_heads, self.state_dim, len(self.channels.local) // num_heads)
         self._recurrent_states = self.loader.device.zeros(shape, torch.float32)
-        return self.conv1d.allocate(num_blocks, num_state_slots) + CacheTensors(states=[self._recurrent_states])
+        return self.conv1d.allocate(cache_sizes) + CacheTensors(states=[self._recurrent_states])
 
     def __call__(self, hidden_states: Tensor, batch: Batch) -> Tensor:
         backend = self.loader.backend

@@ -29,9 +29,10 @@ from tokenbus_worker.models import (
     qwen3_moe,
     smollm3,
 )
+from tokenbus_worker.models.config import DecoderConfig
 from tokenbus_worker.models.interface import ModelConfig
 
-FAMILIES: dict[str, type[ModelConfig]] = {
+FAMILIES: dict[str, type[DecoderConfig]] = {
     "deepseek_v3": deepseek_v3.DeepseekV3Config,
     "gemma3_text": gemma3.Gemma3Config,
     "gemma4_text": gemma4.Gemma4Config,

@@ -28,7 +28,7 @@ class GraniteConfig(LlamaConfig):
     def build_final_norm(self, loader: WeightLoader) -> NormParams:
         """Scaling the LM head's input scales the logits."""
         norm = super().build_final_norm(loader)
-        return replace(norm, weight=norm.weight / self.logits_scaling)
+        return replace(norm, weight=norm.weight / self.logits_scaling) if loader.has_lm_head else norm
 
     def build_layer(self, loader: WeightLoader, prefix: str, layer_idx: int) -> list[ResidualBlock]:
         blocks = super().build_layer(loader, prefix, layer_idx)

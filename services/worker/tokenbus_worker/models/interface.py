@@ -7,7 +7,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveInt
 from torch import Tensor
 
 from tokenbus_worker.backends.batch import Batch
-from tokenbus_worker.layers.interface import CacheTensors
+from tokenbus_worker.layers.interface import CacheSizes, CacheTensors
 from tokenbus_worker.layers.loader import WeightLoader
 
 
@@ -17,7 +17,7 @@ class Model(Protocol):
     capturable: bool
     has_capturable_logits: bool  # the same, for `logits`
 
-    def allocate(self, num_blocks: int, num_state_slots: int) -> CacheTensors:
+    def allocate(self, cache_sizes: CacheSizes) -> CacheTensors:
         """Allocate the KV cache and the state cache, in place of any earlier ones."""
 
     def __call__(self, batch: Batch) -> Tensor:

@@ -14,7 +14,7 @@ from tokenbus_worker.batching.graphs import GraphRunner
 from tokenbus_worker.batching.layout import StepLayout, lay_out_step
 from tokenbus_worker.batching.slots import Sequence, SlotTable, slots_of
 from tokenbus_worker.devices.interface import Download
-from tokenbus_worker.layers.interface import CacheTensors
+from tokenbus_worker.layers.interface import CacheSizes, CacheTensors
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models.interface import Model
 from tokenbus_worker.runner.in_flight import InFlightStep, PromptLogprobsChunk
@@ -47,15 +47,17 @@ class ModelRunner:
         self._draft_runner = GraphRunner(self._backend, self.slot_table, model)
         return self._draft_runner
 
-    def allocate_cache(self, num_blocks: int, num_state_slots: int = 0, num_host_blocks: int = 0) -> CacheTensors:
+    def allocate_cache(self, sizes: CacheSizes, num_host_blocks: int = 0) -> CacheTensors:
         """Allocate what the scheduler may give out, and one extra block and state slot for padding rows."""
         self.clear_graphs()
+        with_padding = CacheSizes(sizes.num_blocks + 1, sizes.num_window_blocks + 1, sizes.num_state_slots + 1)
         cache = CacheTensors()
         for graph_runner in self._graph_runners():
-            cache += graph_runner.model.allocate(num_blocks + 1, num_state_slots + 1)
+            cache += graph_runner.model.allocate(with_padding)
         padding_slot = self.slot_table.padding_slot
-        self.slot_table.block_tables[padding_slot] = num_blocks
-        self.slot_table.state_slots[padding_slot] = num_state_slots
+        self.slot_table.block_tables[padding_slot] = sizes.num_blocks
+        self.slot_table.window_block_tables[padding_slot] = sizes.num_window_blocks
+        self.slot_table.state_slots[padding_slot] = sizes.num_state_slots
         self._block_copier = BlockCopier(self._device, cache, num_host_blocks)
         return cache
 

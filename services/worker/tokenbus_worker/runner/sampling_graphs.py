@@ -10,7 +10,6 @@ from typing import cast
 import numpy as np
 import torch
 
-from tokenbus_worker.backends.batch import Batch
 from tokenbus_worker.backends.cpu import CpuBackend
 from tokenbus_worker.batching.slots import Sequence, SlotTable, slots_of
 from tokenbus_worker.models.interface import Model
@@ -23,7 +22,7 @@ class _SamplingGraph:
     def __init__(self, backend: CpuBackend, slot_table: SlotTable, model: Model, num_rows: int) -> None:
         slots = np.full(num_rows, slot_table.padding_slot)
         packed_batch = slot_table.build_batch(slots, np.zeros_like(slots), np.ones_like(slots))
-        batch = Batch.from_packed(packed_batch, num_rows, num_rows, slot_table.token_ids, slot_table.block_tables)
+        batch = slot_table.unpack_batch(packed_batch, num_tokens=num_rows, num_seqs=num_rows)
         params = torch.zeros(num_rows, NUM_COLUMNS, dtype=torch.float32)
         self.replay, token_ids = backend.capture_sampling(lambda: model.logits(model(batch)), params)
         self.token_ids = token_ids.numpy().data

@@ -54,10 +54,8 @@ def check_embedding_settings(welcome: Welcome, context: WorkerContext) -> None:
     is_set_by_flag = {
         "--tensor-parallel": context.parallel_group.world_size > 1,
         "--load-format random": welcome.model.random_weights,
-        "--backend": settings.backend not in (None, "reference"),
         "--kv-cache-tokens": settings.kv_cache_tokens is not None,
         "--cuda-graphs": settings.cuda_graphs is not None,
-        "--quantize": settings.quantize is not None,
         "--kv-cache-dtype": settings.kv_cache_dtype != "auto",
         "--swap-space": settings.swap_space > 0,
         "--speculate": bool(settings.speculate),

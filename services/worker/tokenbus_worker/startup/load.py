@@ -10,14 +10,22 @@ from tokenbus_common.protocol.control import Capacity, RegisterRank, Welcome
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.steps import BLOCK_SIZE
 from tokenbus_common.text.grammars.compiler import GrammarCompiler
+from tokenbus_worker.layers.interface import CacheSizes
 from tokenbus_worker.layers.loader import WeightLoader
-from tokenbus_worker.runner.embedding import EmbeddingRunner
+from tokenbus_worker.runner.embedding.runner import EmbeddingRunner
 from tokenbus_worker.runner.model_runner import ModelRunner
 from tokenbus_worker.startup.builder import ModelBuilder
 from tokenbus_worker.startup.conflicts import check_embedding_settings
 from tokenbus_worker.startup.context import WorkerContext
+from tokenbus_worker.startup.embedding import build_embedding_runner
 from tokenbus_worker.startup.limits import BatchLimits, resolve_batch_limits, resolve_graph_sizes
-from tokenbus_worker.startup.memory import GIB, CacheEntrySizes, count_blocks, count_host_blocks, size_state_cache
+from tokenbus_worker.startup.memory import (
+    GIB,
+    CacheEntrySizes,
+    count_blocks_by_kind,
+    count_host_blocks,
+    size_state_cache,
+)
 from tokenbus_worker.startup.origin import ModelOrigin
 from tokenbus_worker.startup.warmup import run_largest_step, warm_up
 
@@ -48,14 +56,17 @@ def _load_generative_model(welcome: Welcome, context: WorkerContext) -> LoadedMo
     runner.grammar_compiler = build_grammar_compiler(builder.files, model_info)
 
     # The smallest cache shows what a block and a state take, and is enough for the dummy steps.
-    entry_sizes = CacheEntrySizes.of(runner.allocate_cache(num_blocks=1, num_state_slots=1))
+    entry_sizes = CacheEntrySizes.of(
+        runner.allocate_cache(CacheSizes(num_blocks=1, num_window_blocks=1, num_state_slots=1))
+    )
     warm_up(runner, model_info, context.device)
     free_bytes = context.device.room(lambda: run_largest_step(runner, model_info, limits))
     capacity = _plan_capacity(model_info, context, limits, entry_sizes, free_bytes)
     if builder.max_draft_tokens:
         drafts = {"max_draft_tokens": builder.max_draft_tokens, "draft_rows": limits.max_spec_step_tokens}
         capacity = capacity.model_copy(update=drafts)
-    runner.allocate_cache(capacity.num_blocks, capacity.num_state_slots, capacity.num_host_blocks)
+    cache_sizes = CacheSizes(capacity.num_blocks, capacity.num_window_blocks, capacity.num_state_slots)
+    runner.allocate_cache(cache_sizes, capacity.num_host_blocks)
 
     _log_loaded(builder.loader, capacity, entry_sizes, seconds=time.monotonic() - start_time)
     registration = _registration(
@@ -72,8 +83,8 @@ def _load_embedding_model(welcome: Welcome, context: WorkerContext) -> LoadedMod
     device = context.device
     files = open_served_files(welcome.model, context.source)
     check_embedding_settings(welcome, context)
-    runner = EmbeddingRunner(files, device, context.settings.dtype, context.source.trust_remote_code)
-    log.info("loaded", device=str(device.place), threads=device.threads)
+    runner, runs_on = build_embedding_runner(files, welcome.model, context)
+    log.info("loaded", device=str(device.place), backend=runs_on, threads=device.threads)
 
     capacity = embedding_capacity(welcome, context)
     # An embedding model runs on one rank, so there is no other rank to agree with.
@@ -107,15 +118,19 @@ def _plan_capacity(
         entry_sizes, free_bytes, max_batch_size=limits.max_batch_size, kv_cache_tokens=settings.kv_cache_tokens
     )
     state_cache_bytes = (state_cache.num_slots + 1) * entry_sizes.state_bytes  # one slot is for padding rows
-    num_blocks = count_blocks(
-        block_bytes=entry_sizes.block_bytes,
+    counts = count_blocks_by_kind(
+        entry_sizes,
+        limits,
         free_bytes=free_bytes - state_cache_bytes,
         default_bytes=context.device.usual_cache_bytes,
         max_seq_len=model_info.max_total_tokens,
         kv_cache_tokens=settings.kv_cache_tokens,
     )
     return Capacity(
-        num_blocks=num_blocks,
+        num_blocks=counts.num_blocks,
+        num_window_blocks=counts.num_window_blocks,
+        sliding_window=entry_sizes.sliding_window,
+        has_full_attention=entry_sizes.block_bytes > entry_sizes.window_block_bytes,
         max_batch_size=state_cache.max_batch_size,
         max_batch_tokens=limits.max_batch_tokens,
         num_host_blocks=count_host_blocks(entry_sizes.block_bytes, settings.swap_space),
@@ -150,18 +165,24 @@ def _weight_type(loader: WeightLoader) -> str:
 
 
 def _log_loaded(loader: WeightLoader, capacity: Capacity, entry_sizes: CacheEntrySizes, seconds: float) -> None:
-    num_kv_tokens = capacity.num_blocks * BLOCK_SIZE
-    other_caches = {"host_blocks": capacity.num_host_blocks, "states": capacity.num_state_slots}
+    num_blocks = capacity.num_blocks if capacity.has_full_attention else capacity.num_window_blocks
+    num_kv_tokens = num_blocks * BLOCK_SIZE
+    tokens_per_request = loader.max_seq_len if capacity.has_full_attention else capacity.sliding_window
+    other_caches = {
+        "window_blocks": capacity.num_window_blocks,
+        "host_blocks": capacity.num_host_blocks,
+        "states": capacity.num_state_slots,
+    }
     log.info(
         "loaded",
         device=str(loader.device.place),
         backend=loader.backend.name,
         dtype=_weight_type(loader),
         threads=loader.device.threads,
-        kv_blocks=capacity.num_blocks,
+        kv_blocks=num_blocks,
         kv_tokens=num_kv_tokens,
-        kv_gib=round(capacity.num_blocks * entry_sizes.block_bytes / GIB, 2),
-        full_length_requests=round(num_kv_tokens / loader.max_seq_len, 1),
+        kv_gib=round(entry_sizes.num_bytes(capacity.num_blocks, capacity.num_window_blocks) / GIB, 2),
+        full_length_requests=round(num_kv_tokens / tokens_per_request, 1),
         **{name: size for name, size in other_caches.items() if size},
         seconds=round(seconds, 1),
     )

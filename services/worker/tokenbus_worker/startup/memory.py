@@ -1,6 +1,7 @@
 """Whether the weights fit, and how many KV blocks, state slots and host blocks fit beside them."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from tokenbus_common.errors import FatalError
 from tokenbus_common.machine import free_memory
@@ -9,6 +10,7 @@ from tokenbus_worker.arithmetic import cdiv
 from tokenbus_worker.layers.interface import CacheTensors
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models.interface import ModelConfig
+from tokenbus_worker.startup.limits import BatchLimits
 
 GIB = 1 << 30
 MIN_BYTES_PER_QUANTIZED_WEIGHT = {
@@ -18,6 +20,7 @@ MIN_BYTES_PER_QUANTIZED_WEIGHT = {
     "fp8": 1.03,
 }  # with the weight's share of a scale
 MIN_STATE_SLOTS = 2  # one for a running sequence and one for a snapshot
+UNBACKED_BLOCKS_PER_WINDOW_BLOCK = 8
 NUM_EXTRA_SNAPSHOTS = 8  # beyond one snapshot for every running sequence
 
 
@@ -25,15 +28,29 @@ NUM_EXTRA_SNAPSHOTS = 8  # beyond one snapshot for every running sequence
 class CacheEntrySizes:
     """What one KV block and one recurrent state take, over all layers."""
 
-    block_bytes: int
+    block_bytes: int  # of both kinds of attention layer together
     state_bytes: int
+    window_block_bytes: int = 0  # the part of `block_bytes` that is for sliding-window layers
+    sliding_window: int = 0
 
     @classmethod
     def of(cls, cache: CacheTensors) -> "CacheEntrySizes":
         return cls(
-            block_bytes=sum(tensor[0].nbytes for tensor in cache.blocks),
+            block_bytes=sum(tensor[0].nbytes for tensor in cache.blocks + cache.window_blocks),
+            window_block_bytes=sum(tensor[0].nbytes for tensor in cache.window_blocks),
+            sliding_window=cache.sliding_window,
             state_bytes=sum(tensor[0].nbytes for tensor in cache.states),
         )
+
+    def num_bytes(self, num_blocks: int, num_window_blocks: int) -> int:
+        full_block_bytes = self.block_bytes - self.window_block_bytes
+        return num_blocks * full_block_bytes + num_window_blocks * self.window_block_bytes
+
+
+@dataclass(frozen=True)
+class BlockCounts:
+    num_blocks: int  # for the full-attention layers
+    num_window_blocks: int
 
 
 @dataclass(frozen=True)
@@ -86,6 +103,60 @@ def count_blocks(
         num_blocks = max(1, min(wanted_blocks, max_blocks))
     _check_blocks_fit(num_blocks, block_bytes=block_bytes, free_bytes=free_bytes)
     return num_blocks
+
+
+def count_blocks_by_kind(
+    entry_sizes: CacheEntrySizes,
+    limits: BatchLimits,
+    *,
+    free_bytes: int,
+    default_bytes: int | None,
+    max_seq_len: int,
+    kv_cache_tokens: int | None,
+) -> BlockCounts:
+    """As `count_blocks`. Sliding-window layers get as many blocks as the others, but no more than they can use."""
+    count = partial(count_blocks, kv_cache_tokens=kv_cache_tokens)
+    window_bytes = entry_sizes.window_block_bytes
+    full_bytes = entry_sizes.block_bytes - window_bytes
+    if not window_bytes:
+        num_blocks = count(
+            block_bytes=full_bytes, free_bytes=free_bytes, default_bytes=default_bytes, max_seq_len=max_seq_len
+        )
+        return BlockCounts(num_blocks, num_window_blocks=0)
+
+    window_len = entry_sizes.sliding_window + 2 * BLOCK_SIZE  # A window begins and ends inside a block.
+    if not full_bytes:
+        longest_need = min(max_seq_len, window_len + limits.max_batch_tokens)
+        num_window_blocks = count(
+            block_bytes=window_bytes, free_bytes=free_bytes, default_bytes=default_bytes, max_seq_len=longest_need
+        )
+        # The scheduler still counts blocks for full attention. They take no memory here, so it gets plenty.
+        return BlockCounts(
+            cdiv(max_seq_len, BLOCK_SIZE) + UNBACKED_BLOCKS_PER_WINDOW_BLOCK * num_window_blocks, num_window_blocks
+        )
+
+    batch_need = limits.max_batch_size * window_len + limits.max_batch_tokens
+    max_window_blocks = cdiv(2 * batch_need, BLOCK_SIZE)  # as much again for cached prefixes
+    max_window_bytes = (max_window_blocks + 1) * window_bytes
+    fits_more_than_windows_use = free_bytes > (max_window_blocks + 1) * entry_sizes.block_bytes
+    if fits_more_than_windows_use:
+        default_full_bytes = default_bytes and max(
+            default_bytes - max_window_bytes, default_bytes * full_bytes // entry_sizes.block_bytes
+        )
+        num_blocks = count(
+            block_bytes=full_bytes,
+            free_bytes=free_bytes - max_window_bytes,
+            default_bytes=default_full_bytes,
+            max_seq_len=max_seq_len,
+        )
+    else:
+        num_blocks = count(
+            block_bytes=entry_sizes.block_bytes,
+            free_bytes=free_bytes,
+            default_bytes=default_bytes,
+            max_seq_len=max_seq_len,
+        )
+    return BlockCounts(num_blocks, min(num_blocks, max_window_blocks))
 
 
 def size_state_cache(

@@ -1,6 +1,8 @@
 """The check at start-up that a backend agrees with `reference`, on a tiny model with the real model's heads."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,8 +12,11 @@ from tokenbus_common.errors import FatalError
 from tokenbus_common.settings import RankSettings, SharedSettings
 from tokenbus_worker.backends.reference import ReferenceBackend
 from tokenbus_worker.distributed import ParallelGroup
+from tokenbus_worker.layers.interface import CacheSizes
 from tokenbus_worker.layers.loader import WeightLoader
+from tokenbus_worker.models.bert import Bert, BertConfig
 from tokenbus_worker.models.interface import ModelConfig
+from tokenbus_worker.runner.embedding.native_encoder import NativeEncoder
 from tokenbus_worker.runner.model_runner import ModelRunner
 from tokenbus_worker.startup.warmup import dummy_steps
 from tokenbus_worker.weights.checkpoint import RandomCheckpoint
@@ -65,7 +70,31 @@ def check_kernels(config: ModelConfig, loader: WeightLoader) -> float:
     """Refuse the loader's backend if its logits or samples are wrong. Returns the relative error of the logits."""
     backend = loader.backend
     reference = ReferenceBackend(loader.device, torch.float32)
+    error, expected_logits = _compare_with_reference(partial(_decode_logits, config.tiny_config(VOCAB_SIZE)), loader)
+    params = loader.device.upload(np.array(SAMPLING_PARAMS, np.float32))
+    if not torch.equal(backend.sample(expected_logits, params), reference.sample(expected_logits, params)):
+        raise FatalError(f"the {backend.name} kernels sample other tokens than `reference`; {ADVICE}")
+    return error
+
+
+def check_encoder_kernels(config: BertConfig, loader: WeightLoader) -> None:
+    """Refuse the loader's backend if its hidden states are wrong."""
     tiny_config = config.tiny_config(VOCAB_SIZE)
+    prompt_lens = [min(prompt_len, loader.max_seq_len - 1) for prompt_len in PROMPT_LENS]
+    prefill, _ = dummy_steps(prompt_lens, vocab_size=VOCAB_SIZE, num_blocks=NUM_BLOCKS)
+
+    def encode(tiny_loader: WeightLoader) -> Tensor:
+        encoder = NativeEncoder(Bert(tiny_config, tiny_loader), tiny_config.hidden_size, loader.device)
+        return torch.cat(encoder(prefill.new_sequences))
+
+    _compare_with_reference(encode, loader)
+
+
+def _compare_with_reference(
+    run_tiny_model: Callable[[WeightLoader], Tensor], loader: WeightLoader
+) -> tuple[float, Tensor]:
+    """Returns the relative error of the tiny model's output, and its output on `reference`."""
+    backend = loader.backend
     tiny_loader = _random_weight_loader(loader)
     samples: list[Weight] = [*loader.checkpoint.quantized_samples()]  # Nothing here can round to their types.
     if backend.rounds_products:
@@ -73,21 +102,16 @@ def check_kernels(config: ModelConfig, loader: WeightLoader) -> float:
         weight = tiny_loader.checkpoint.linear("sample", *SAMPLE_SHAPE)
         samples += [weight, tiny_loader.quantized(weight), tiny_loader.quantized(weight, is_embedding=True)]
         tiny_loader = replace(tiny_loader, checkpoint=RandomCheckpoint(torch.float32, CPU), quantize=None)
-    logits = _decode_logits(tiny_config, tiny_loader)
-    expected_logits = _decode_logits(tiny_config, replace(tiny_loader, backend=reference))
+    output = run_tiny_model(tiny_loader)
+    expected = run_tiny_model(replace(tiny_loader, backend=ReferenceBackend(loader.device, torch.float32)))
 
-    error = float((logits - expected_logits).norm() / expected_logits.norm())
+    error = float((output - expected).norm() / expected.norm())
     tolerance = TOLERANCE[backend.dtype] + KV_CACHE_TOLERANCE[loader.kv_cache_dtype]
     if not error < tolerance:  # written so that NaN fails too
         raise FatalError(f"the {backend.name} kernels differ from `reference` by {error:.2%}; {ADVICE}")
-
     for sample in samples:
         _check_weight(sample, loader)
-
-    params = loader.device.upload(np.array(SAMPLING_PARAMS, np.float32))
-    if not torch.equal(backend.sample(expected_logits, params), reference.sample(expected_logits, params)):
-        raise FatalError(f"the {backend.name} kernels sample other tokens than `reference`; {ADVICE}")
-    return error
+    return error, expected
 
 
 def _check_weight(weight: Weight, loader: WeightLoader) -> None:
@@ -125,7 +149,7 @@ def _random_weight_loader(loader: WeightLoader) -> WeightLoader:
 def _decode_logits(config: ModelConfig, loader: WeightLoader) -> Tensor:
     """The logits of a decode step after a prefill, with a row for every prompt."""
     runner = ModelRunner(loader, config.build(loader), max_batch_size=len(PROMPT_LENS), settings=SharedSettings())
-    runner.allocate_cache(num_blocks=NUM_BLOCKS, num_state_slots=NUM_BLOCKS)
+    runner.allocate_cache(CacheSizes(num_blocks=NUM_BLOCKS, num_window_blocks=NUM_BLOCKS, num_state_slots=NUM_BLOCKS))
     prefill, decode = dummy_steps(PROMPT_LENS, vocab_size=VOCAB_SIZE, num_blocks=NUM_BLOCKS)
     runner.compute(prefill)
     logits = runner.compute(decode)

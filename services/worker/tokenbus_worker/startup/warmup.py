@@ -32,19 +32,21 @@ def run_largest_step(runner: ModelRunner, model_info: ModelInfo, limits: BatchLi
 def dummy_steps(prompt_lens: list[int], vocab_size: int, num_blocks: int) -> tuple[Step, Step]:
     """A prefill step for all but the last token of every prompt, and a decode step for the last tokens.
 
-    The sequences use `num_blocks` blocks and as many state slots, and share them if there are too few.
+    The sequences use `num_blocks` blocks of each kind and as many state slots, and share them if there are too few.
     """
     block_ids = itertools.cycle(reversed(range(num_blocks)))
     new_sequences = []
     for sequence_id, prompt_len in enumerate(prompt_lens):
         token_ids = [(sequence_id + TOKEN_ID_STRIDE * position) % vocab_size for position in range(prompt_len)]
+        block_table = list(itertools.islice(block_ids, cdiv(prompt_len, BLOCK_SIZE)))
         new_sequences.append(
             NewSequence(
                 sequence_id=sequence_id,
                 token_ids=token_ids,
                 num_prompt_tokens=prompt_len,
                 num_computed_tokens=0,
-                block_table=list(itertools.islice(block_ids, cdiv(prompt_len, BLOCK_SIZE))),
+                block_table=block_table,
+                window_block_table=block_table,
                 sampling=DUMMY_SAMPLING,
                 stop_token_ids=[],
                 state_slot=sequence_id % num_blocks,

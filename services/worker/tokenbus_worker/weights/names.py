@@ -5,6 +5,11 @@ PREFIX_REPLACEMENTS = {
     "language_model.model.": "model.",
     "language_model.lm_head.": "lm_head.",
     "transformer.": "",  # GPT-2 is published without this prefix, but transformers saves it with the prefix.
+    # An encoder has such a prefix only under a classifier.
+    "bert.": "",
+    "roberta.": "",
+    # A decoder that is saved without its LM head, as an embedding model is, lacks the prefix.
+    **{name: f"model.{name}" for name in ("embed_tokens.", "layers.", "norm.", "embedding_norm.")},
 }
 SKIPPED_MODULES = {
     "visual",
@@ -22,7 +27,7 @@ def canonical_name(name: str) -> str:
     """The one name for a tensor that checkpoints store under different prefixes."""
     for prefix, replacement in PREFIX_REPLACEMENTS.items():
         if name.startswith(prefix):
-            return replacement + name.removeprefix(prefix)
+            name = replacement + name.removeprefix(prefix)
     return name
 
 

@@ -37,6 +37,8 @@ def test_an_embedding_is_the_normalized_mean_of_the_hidden_states(processes):
     assert embed(8)["data"][0]["embedding"] == pytest.approx(sdk_short, abs=1e-4)
 
     assert "> 256 maximum" in server.http.post("/v1/embeddings", json={"input": "word " * 300}).text
+    error = server.http.post("/v1/embeddings", json={"input": ["A cat.", "word " * 300]}).json()["error"]
+    assert error["message"].endswith("> 256 maximum (input 1)")
     assert "embeddings, not text" in server.post("Hello").text
 
 

@@ -94,6 +94,24 @@ def test_attention_over_mixed_batches_and_block_edges(assert_matches_reference, 
     assert_matches_reference(run_attention, extra_tolerance=extra_tolerance)
 
 
+def test_blocks_that_have_left_the_window_are_not_read(tested):
+    heads = HeadConfig(2, 1, 16)
+    slot_table = empty_slot_table()
+    slot_table[0, MAX_SEQ_LEN : MAX_SEQ_LEN + 3] = torch.arange(3)
+    cache = tested.backend.allocate_kv_cache(3, heads, "auto")
+    qkv = tested.activations(randn(40, heads.qkv_size))
+    tested.backend.rope_and_cache(tested.batch([0], [40], slot_table), qkv, RopeParams(), cache)
+
+    def attend():
+        params = AttentionParams(scale=1.0, sliding_window=20)
+        return tested.backend.paged_attention(tested.batch([35], [5], slot_table), qkv[35:], cache, params)
+
+    expected = attend().clone()
+    for tensor in cache.tensors:
+        tensor[0] = torch.nan if tensor.is_floating_point() else 99
+    assert torch.equal(attend(), expected)
+
+
 def test_a_latent_cache_holds_one_vector_for_a_token(tested):
     def cache_bytes(is_latent):
         cache = tested.backend.allocate_kv_cache(1, HeadConfig(8, 1, 576, is_latent), "int8")

@@ -6,7 +6,15 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.published import CONFIGS, compressed_config, compressed_fp8_config, compressed_int_config, publish, quantize
+from tests.published import (
+    CONFIGS,
+    compressed_config,
+    compressed_fp8_config,
+    compressed_int_config,
+    in_features_for,
+    publish,
+    quantize,
+)
 from tests.worker.weights.helpers import assert_valid_layout, load_quantized, save_quantized_checkpoint, seeded_randn
 from tokenbus_common.errors import FatalError
 from tokenbus_worker.weights.checkpoint import SafetensorsCheckpoint
@@ -15,7 +23,7 @@ from tokenbus_worker.weights.quantization.formats import choose_format
 
 @pytest.mark.parametrize("variant", CONFIGS)
 def test_a_quantized_layer_is_read_exactly(tmp_path, variant):
-    original = seeded_randn(40, 176 if "nvfp4" in variant else 168)  # NVFP4 has whole groups alone.
+    original = seeded_randn(40, in_features_for(variant))
     original[3] = original[3].abs()  # This row's zeros are 0, which GPTQ stores as -1.
     _, expected = quantize(original, CONFIGS[variant])
     assert (expected - original).norm() < 0.15 * original.norm()

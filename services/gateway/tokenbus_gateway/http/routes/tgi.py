@@ -22,6 +22,7 @@ from tokenbus_gateway.output import OutputChunk, join
 
 # These routes have defaults of their own, so every field that generation_config.json could fill in is set.
 SAMPLING_DEFAULTS = SamplingParams().model_dump(include=set(SAMPLING_FIELDS))
+PIPELINE_TAGS = {"generate": "text-generation", "embed": "feature-extraction", "rerank": "text-ranking"}
 
 
 class Grammar(Schema):
@@ -196,7 +197,7 @@ def add_routes(app: FastAPI, table: RequestTable, settings: GatewaySettings) -> 
         return {
             "model_id": model.name,
             "model_sha": model.commit,
-            "model_pipeline_tag": "feature-extraction" if model.is_embedding_model else "text-generation",
+            "model_pipeline_tag": PIPELINE_TAGS[model.task],
             "max_concurrent_requests": settings.max_concurrent_requests,
             "max_best_of": 1,
             "max_stop_sequences": MAX_STOP_STRINGS,

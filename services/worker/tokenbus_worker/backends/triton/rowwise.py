@@ -59,7 +59,7 @@ def activation_kernel(
         x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif ACTIVATION == "swiglu_oai":
         x = tl.minimum(x, OAI_LIMIT)
-        x *= tl.sigmoid(OAI_ALPHA * x)
+        x *= tl.sigmoid(x * OAI_ALPHA)
         if factor_ptr is not None:
             factor = tl.minimum(tl.maximum(factor, -OAI_LIMIT), OAI_LIMIT) + 1
     else:

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from tokenbus_common.errors import FatalError
 from tokenbus_worker.backends.batch import NO_ADAPTER, Batch, pack_batch
 from tokenbus_worker.backends.interface import KVCache
-from tokenbus_worker.layers.interface import CacheTensors
+from tokenbus_worker.layers.interface import CacheSizes, CacheTensors
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models.transformers_fallback.attention import (
     ATTN_IMPLEMENTATION,
@@ -80,11 +80,13 @@ class TransformersModel:
         last_call = calls[-1] if calls else None
         return logits, last_call
 
-    def allocate(self, num_blocks: int, num_state_slots: int) -> CacheTensors:
+    def allocate(self, cache_sizes: CacheSizes) -> CacheTensors:
         self._kv_caches.clear()  # The old caches are freed before the new ones are allocated.
         tensors = []
         for spec in self.attention_specs:
-            kv_cache = self._loader.backend.allocate_kv_cache(num_blocks, spec.heads, self._loader.kv_cache_dtype)
+            kv_cache = self._loader.backend.allocate_kv_cache(
+                cache_sizes.num_blocks, spec.heads, self._loader.kv_cache_dtype
+            )
             self._kv_caches.append(kv_cache)
             tensors += kv_cache.tensors
         return CacheTensors(blocks=tensors)

@@ -36,6 +36,8 @@ class EmbeddingBody(OpenAIBody):
 
 
 class EmbeddingFormatter(ResponseFormatter):
+    choice_name = "input"
+
     def __init__(self, body: EmbeddingBody, table: RequestTable) -> None:
         self._encoding_format = body.encoding_format
         self._table = table

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model.files import ModelFiles
-from tokenbus_worker.runner.pooling import PoolingHead
+from tokenbus_worker.runner.embedding.pooling import PoolingHead
 
 HIDDEN_STATES = torch.randn(5, 4, generator=torch.Generator().manual_seed(0))
 FIRST = HIDDEN_STATES[0]

@@ -1,0 +1,17 @@
+"""The result of reranking."""
+
+from dataclasses import dataclass
+
+from tokenbus.piece import Piece
+
+
+@dataclass(frozen=True)
+class Ranked:
+    index: int  # among the documents
+    relevance_score: float  # from 0 to 1
+
+
+def rank(replies: list[Piece], top_n: int | None) -> list[Ranked]:
+    """A reply's vector is its document's score. Of equal scores, the earlier document comes first."""
+    results = [Ranked(index, reply.vector[0]) for index, reply in enumerate(replies)]
+    return sorted(results, key=lambda result: -result.relevance_score)[: top_n or None]

@@ -1,0 +1,89 @@
+"""Building the runner of an embedding model or a reranker, on tokenbus's own kernels where it has the model's code."""
+
+import torch
+from pydantic import ValidationError
+
+from tokenbus_common.errors import FatalError
+from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.protocol.model_info import ModelInfo
+from tokenbus_worker.backends import open_backend
+from tokenbus_worker.layers.loader import WeightLoader
+from tokenbus_worker.models import FAMILIES
+from tokenbus_worker.models.bert import Bert, BertConfig
+from tokenbus_worker.models.config import DecoderConfig
+from tokenbus_worker.runner.embedding.native_encoder import NativeEncoder
+from tokenbus_worker.runner.embedding.pooling import PoolingHead
+from tokenbus_worker.runner.embedding.runner import EmbeddingRunner, Encoder, RelevanceHead
+from tokenbus_worker.runner.embedding.transformers_encoder import TransformersEncoder
+from tokenbus_worker.startup.context import WorkerContext
+from tokenbus_worker.startup.selfcheck import check_encoder_kernels, check_kernels
+from tokenbus_worker.weights.checkpoint import SafetensorsCheckpoint
+
+
+def build_embedding_runner(
+    files: ModelFiles, model_info: ModelInfo, context: WorkerContext
+) -> tuple[EmbeddingRunner, str]:
+    """Also returns what the model runs on: a backend's name, or "transformers"."""
+    settings = context.settings
+    encoder: Encoder
+    if config := _native_config(files, context.source.trust_remote_code):
+        loader = _open_loader(files, config, model_info, context)
+        encoder = _build_native_encoder(config, loader, model_info.is_reranker)
+        runs_on = loader.backend.name
+    else:
+        if settings.quantize or settings.backend not in (None, "reference"):
+            flag = "--quantize" if settings.quantize else "--backend"
+            raise FatalError(
+                f"{flag} cannot be used with {model_info.name}, which runs on transformers' modelling code"
+            )
+        encoder = TransformersEncoder(files, context.device.place, settings.dtype, context.source.trust_remote_code)
+        runs_on = "transformers"
+    if model_info.is_reranker:
+        return EmbeddingRunner(encoder, RelevanceHead()), runs_on
+    return EmbeddingRunner(encoder, PoolingHead(files, encoder.hidden_size, context.device.place)), runs_on
+
+
+def _native_config(files: ModelFiles, trust_remote_code: bool) -> BertConfig | DecoderConfig | None:
+    """None for a model that is left to transformers, which may serve a setting that the code here does not."""
+    raw_config = files.config()
+    if trust_remote_code and "auto_map" in raw_config:
+        return None
+    family = FAMILIES.get(str(raw_config.get("model_type")))
+    try:
+        if family is None:
+            return BertConfig.model_validate(raw_config)
+        is_plain_decoder = raw_config.get("is_causal", True) and not files.is_reranker()
+        return family.model_validate(raw_config) if is_plain_decoder else None
+    except ValidationError:
+        return None
+
+
+def _open_loader(
+    files: ModelFiles, config: BertConfig | DecoderConfig, model_info: ModelInfo, context: WorkerContext
+) -> WeightLoader:
+    settings = context.settings
+    if settings.quantize and config.quantization_config:
+        raise FatalError(f"--quantize is for ordinary weights, and those of {model_info.name} are quantized")
+    dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    checkpoint = SafetensorsCheckpoint(files.weight_files(), dtype, config.quantization_config)
+    backend_name = "reference" if settings.disable_custom_kernels else settings.backend
+    return WeightLoader(
+        checkpoint=checkpoint,
+        backend=open_backend(backend_name, context.device, checkpoint.dtype),
+        parallel_group=context.parallel_group,
+        device=context.device,
+        max_seq_len=model_info.max_total_tokens,
+        quantize=settings.quantize,
+        has_lm_head=False,
+    )
+
+
+def _build_native_encoder(config: BertConfig | DecoderConfig, loader: WeightLoader, is_reranker: bool) -> NativeEncoder:
+    has_own_kernels = loader.backend.name != "reference"
+    if isinstance(config, BertConfig):
+        if has_own_kernels:
+            check_encoder_kernels(config, loader)
+        return NativeEncoder(Bert(config, loader, has_classifier=is_reranker), config.hidden_size, loader.device)
+    if has_own_kernels:
+        check_kernels(config, loader)
+    return NativeEncoder(config.build(loader), config.hidden_size, loader.device)
