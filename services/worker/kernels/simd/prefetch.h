@@ -13,7 +13,7 @@ INLINE void prefetch_to_l2(const void* data) {
 
 // For a loop that is about to read `num_bytes` of its stream at `data`, and that does next to nothing but read.
 INLINE void prefetch_stream(const void* data, long num_bytes) {
-    constexpr long DISTANCE_BYTES = 4096;
+    constexpr long DISTANCE_BYTES = 8192;
 #pragma GCC unroll 8
     for (long byte = 0; byte < num_bytes; byte += CACHE_LINE_BYTES) {
         __builtin_prefetch(static_cast<const char*>(data) + byte + DISTANCE_BYTES);

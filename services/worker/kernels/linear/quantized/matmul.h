@@ -31,12 +31,13 @@ NOINLINE void multiply_strip(QuantizedInputs x, const QuantizedWeight& matrix, l
     using Dot = typename Codes::template Dot<STEP_COLUMNS>;
     constexpr long VECS_PER_STEP = STEP_COLUMNS / COLUMNS_PER_VEC;
     constexpr long STEPS_PER_PACKET = PACKET_COLUMNS / STEP_COLUMNS;
+    constexpr auto prefetch = NUM_ROWS == 1 ? prefetch_stream : prefetch_stream_through_l2;
     int group_shift = steps_per_group_log2(matrix);
     bool has_offsets = matrix.format.has_offsets();
     for (long chunk = 0; chunk < matrix.num_chunks; chunk++) {
         const ChunkLayout& layout = matrix.layout(chunk);
         const char* packed = matrix.chunk_data(n, chunk);
-        prefetch_stream_through_l2(packed, layout.packets);
+        prefetch(packed, layout.packets);
         ChunkParams params;
         decode_params(matrix.format, layout, packed, params);
         const auto* inputs = x.terms_of<typename Dot::Input>(chunk);
@@ -48,7 +49,7 @@ NOINLINE void multiply_strip(QuantizedInputs x, const QuantizedWeight& matrix, l
         auto packet = reinterpret_cast<const VecU16*>(packed + layout.packets);
         long num_steps = layout.num_columns / STEP_COLUMNS;
         for (long first_step = 0; first_step < num_steps; first_step += STEPS_PER_PACKET, packet += Codes::BITS) {
-            prefetch_stream_through_l2(packet, Codes::BITS * sizeof(VecU16));
+            prefetch(packet, Codes::BITS * sizeof(VecU16));
 #pragma GCC unroll 2
             for (int step_in_packet = 0; step_in_packet < STEPS_PER_PACKET; step_in_packet++) {
                 long step = first_step + step_in_packet;
