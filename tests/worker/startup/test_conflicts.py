@@ -20,6 +20,7 @@ def test_conflicts_are_refused_before_any_weights_are_read(tiny_model, tmp_path,
 
     recurrent = copy_with_config("recurrent", model_type="lfm2", **FAMILY_SETTINGS["lfm2"])
     quantized = copy_with_config("quantized", quantization_config=CONFIGS["awq"])
+    unserved_format = copy_with_config("unserved", quantization_config={"quant_method": "bitsandbytes"})
     fallback = copy_with_config("fallback", model_type="olmo2")
     other_vocab = copy_with_config("other", vocab_size=400)
     (tmp_path / "other/tokenizer.json").unlink()
@@ -28,6 +29,7 @@ def test_conflicts_are_refused_before_any_weights_are_read(tiny_model, tmp_path,
     cases = [
         (recurrent, {"speculate": 2}, "recurrent model"),
         (quantized, {"quantize": "int8"}, "ordinary weights"),
+        (unserved_format, {}, "bitsandbytes"),
         (fallback, {"cuda_graphs": "1"}, "--cuda-graphs"),
         (tiny_model, {"speculate": 2, "draft_model": recurrent}, "recurrent model"),
         (tiny_model, {"speculate": 2, "draft_model": other_vocab}, "vocabulary"),

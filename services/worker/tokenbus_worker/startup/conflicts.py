@@ -17,8 +17,9 @@ from tokenbus_worker.weights.quantization.formats import choose_format
 
 def check_model_supports_settings(name: str, config: ModelConfig, settings: WorkerSettings) -> None:
     """For the target model and the draft model alike. `name` is what a message calls the model."""
-    if settings.quantize and config.quantization_config:
-        quant_type = _describe_quantization(config.quantization_config)
+    # This also refuses a format that is not served.
+    quant_type = _describe_quantization(config.quantization_config) if config.quantization_config else None
+    if settings.quantize and quant_type:
         raise FatalError(f"--quantize is for ordinary weights, and those of {name} are {quant_type}")
     is_recurrent = isinstance(config, LayerTypesConfig) and config.recurrent
     if settings.speculate and is_recurrent:
