@@ -76,13 +76,13 @@ inline void multiply_few_rows(Rows x, long num_rows, const Fp32Weight& matrix, R
     });
 }
 
-// Many rows, as in prefill, are bound by arithmetic. `block_k` rows of a tile's panels stay in L1 while all the tiles
+// Many rows, as in prefill, are bound by arithmetic. `block_k` rows of a tile's panels stay in L2 while all the tiles
 // pass, and each tile prefetches its share of the weights that come next.
 inline void multiply_many_rows(Rows x, long num_rows, const Fp32Weight& matrix, Rows out, long first_n) {
-    constexpr long L1_BUDGET_BYTES = 20 << 10;
+    constexpr long L2_BUDGET_BYTES = 96 << 10;  // Blocks that fit L1 are slower, since each reloads the sums.
     constexpr long PANEL_ROW_BYTES = PANEL_WIDTH * sizeof(float);
     constexpr long TILE_N = FULL_TILE_PANELS * PANEL_WIDTH;
-    long num_k_blocks = ceil_div(matrix.in_features * PANEL_ROW_BYTES * FULL_TILE_PANELS, L1_BUDGET_BYTES);
+    long num_k_blocks = ceil_div(matrix.in_features * PANEL_ROW_BYTES * FULL_TILE_PANELS, L2_BUDGET_BYTES);
     long block_k = ceil_div(matrix.in_features, num_k_blocks);
     long prefetch_stride = ceil_div(PANEL_ROW_BYTES, ceil_div(num_rows, MAX_TILE_ROWS));
     long end_n = first_n + BLOCK_N;
