@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tokenbus.errors import InvalidRequestError
 from tokenbus.piece import Piece
 
 
@@ -13,5 +14,7 @@ class Ranked:
 
 def rank(replies: list[Piece], top_n: int | None) -> list[Ranked]:
     """A reply's vector is its document's score. Of equal scores, the earlier document comes first."""
+    if top_n and top_n < 0:
+        raise InvalidRequestError("top_n must not be negative")
     results = [Ranked(index, reply.vector[0]) for index, reply in enumerate(replies)]
     return sorted(results, key=lambda result: -result.relevance_score)[: top_n or None]

@@ -81,8 +81,7 @@ def schedule_without_priorities(self):
 
 
 def go_on_without_lookahead(self, advance=MultiStep.advance):
-    advance(self)
-    return self._num_steps < self._max_steps and not self.result.stopped_ids
+    return advance(self) or min(self._later_step.num_lookahead_tokens.values()) < 0
 
 
 @pytest.mark.parametrize(

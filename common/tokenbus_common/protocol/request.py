@@ -310,6 +310,7 @@ class InferenceRequest(Schema):
     prompt_time: Annotated[str, Field(max_length=64), AfterValidator(_check_iso_time)] | None = None
     prompt: Prompt | None = None
     query: str | None = None  # for which a reranker scores the prompt, as a document
+    max_document_tokens: PositiveInt32 | None = None  # to which that document is cut first
     chat: Chat | None = None
     add_special_tokens: bool = True  # to a prompt that is text
     sampling: SamplingParams = SamplingParams()
@@ -330,6 +331,12 @@ class InferenceRequest(Schema):
             self.task == "rerank" and not isinstance(self.prompt, str)
         ):
             raise ValueError("query: it goes with the task rerank, and with a prompt that is text")
+        return self
+
+    @model_validator(mode="after")
+    def _check_max_document_tokens(self) -> Self:
+        if self.max_document_tokens and self.task != "rerank":
+            raise ValueError("max_document_tokens: only the task rerank has a document")
         return self
 
     @model_validator(mode="after")

@@ -68,6 +68,7 @@ class Sequence:
         "prompt_logprobs",
         "queue_key",
         "recovery_timeout",
+        "resumable_window_blocks",
         "route",
         "sampling",
         "snapshot_positions",
@@ -122,6 +123,7 @@ class Sequence:
         self.block_table: list[int] = []
         self.window_block_table: list[int] = []  # The blocks that it holds for sliding-window layers.
         self.first_window_block = 0  # The blocks of the sequence that lie before those.
+        self.resumable_window_blocks: tuple[range, ...] = ()  # The windows that are worth keeping once they slide out.
         # This counts the steps in flight and all their lookahead, so it may exceed len(token_ids).
         self.num_computed_tokens = 0
         self.num_hashed_blocks = 0  # Leading blocks of the block table that were given to the prefix cache.

@@ -38,21 +38,6 @@ class Encoder:
             return token_ids[1:]
         return token_ids
 
-    def encode_pair(self, query: str, document: str, max_len: int) -> tuple[list[int], int]:
-        """The token ids, and how many at their end have the token type 1.
-
-        As in sentence-transformers, the longer text loses tokens from its end until the pair fits.
-        """
-        if self._lowercase:
-            query = query.lower()
-            document = document.lower()
-        self.backend.enable_truncation(max_len, strategy="longest_first")
-        try:
-            (encoding,) = self.backend.encode_batch_fast([(query, document)])
-        finally:
-            self.backend.no_truncation()
-        return encoding.ids, sum(map(bool, encoding.type_ids))
-
     def _has_doubled_bos(self, token_ids: list[int]) -> bool:
         """Whether the text began with the BOS token, and the tokenizer has put another ahead of it."""
         bos = [self.tokenizer.bos_token_id]

@@ -16,6 +16,7 @@ from tokenbus_tokenizer.bad_words import encode_bad_words
 from tokenbus_tokenizer.chat.template import ChatTemplate
 from tokenbus_tokenizer.checks import check_submit, check_token_ids
 from tokenbus_tokenizer.encoder import Encoder
+from tokenbus_tokenizer.pair_encoder import PairEncoder
 from tokenbus_tokenizer.reply_plan import ReplyPlan, ReplyPlanner, answers_at_once
 
 OUTPUTS = {"generate": "text", "embed": "embeddings", "rerank": "relevance scores"}  # by task
@@ -31,6 +32,8 @@ class InputProcessor:
         self._model_digest = model.digest
         self._encoder = Encoder(files, trust_remote_code)
         self._embedding_prompt = default_prompt(files.json(MODEL_CONFIG)) if model.is_embedding_model else ""
+        if model.is_reranker:
+            self._pair_encoder = PairEncoder(self._encoder)
         self.template = ChatTemplate(self._encoder, model)
         self._grammar_eos_token_ids = grammar_eos_token_ids(files, model, self._encoder.backend)
         hidden_tokens = HiddenTokens.of(self._encoder.backend, model.vocab_size, self._grammar_eos_token_ids)
@@ -96,22 +99,20 @@ class InputProcessor:
         self._check_task(request)
         max_len = self.model.max_input_tokens
         requested_len = request.sampling.truncate_prompt_tokens
-        if requested_len not in (None, TRUNCATE_TO_FIT):
-            max_len = min(max_len, requested_len or max_len)
+        if requested_len and requested_len != TRUNCATE_TO_FIT:
+            max_len = min(max_len, requested_len)
         if max_len < MIN_PAIR_TOKENS:
             raise RequestError(f"truncate_prompt_tokens: a query and a document need at least {MIN_PAIR_TOKENS}")
-        token_ids, num_second_segment_tokens = self._encoder.encode_pair(
-            self._embedding_prompt + query, document, max_len
-        )
-        check_token_ids("prompt", token_ids, self.model)
+        pair = self._pair_encoder.encode(self._embedding_prompt + query, document, max_len, request.max_document_tokens)
+        check_token_ids("prompt", pair.token_ids, self.model)
         submit = Submit(
             route=message.route,
-            prompt_token_ids=token_ids,
+            prompt_token_ids=pair.token_ids,
             output_token_ids=[],
             sampling=request.sampling,
             stop_token_ids=[],
             recovery_timeout=message.recovery_timeout,
-            num_second_segment_tokens=num_second_segment_tokens,
+            num_second_segment_tokens=pair.num_second_segment_tokens,
         )
         check_submit(submit, self.model, num_choices=1)
         return submit

@@ -47,6 +47,27 @@ def test_a_hit_needs_only_the_last_window_of_its_prefix():
     assert num_cached_tokens(driver.serve(prompt[:100])) == [0]
 
 
+def test_the_middle_of_a_prompt_does_not_evict_the_last_window_of_another():
+    driver = window_driver(num_blocks=200, num_window_blocks=24)
+    prompts = [[token_id] * 501 for token_id in range(3)]
+    for prompt in prompts:
+        driver.serve(prompt)
+    assert [num_cached_tokens(driver.serve([*prompt, 1, 2])) for prompt in prompts] == [[496]] * 3
+
+
+def test_the_window_at_the_end_of_a_shared_prefix_is_kept_from_its_second_use_on():
+    driver = window_driver(num_blocks=200, num_window_blocks=24)
+    hits = [num_cached_tokens(driver.serve([9] * 96 + [token_id] * 500)) for token_id in range(3)]
+    assert hits == [[0], [0], [96]]
+
+
+def test_the_first_decode_releases_the_blocks_of_the_last_chunk():
+    driver = window_driver(max_batch_tokens=200)
+    driver.submit(list(range(145)), max_tokens=20)
+    assert [step.num_scheduled_tokens for step in driver.take(Step)] == [[145], [1]]
+    assert driver.group().cache.window_cache.pool.usage().used == 3
+
+
 def test_an_evicted_window_comes_back_from_the_host():
     driver = window_driver(num_host_blocks=50)
     driver.serve(list(range(500)))

@@ -1,11 +1,19 @@
 """A worker refuses to serve on kernels that disagree with `reference`."""
 
 import pytest
+import torch
 
+from tests.models import cpu
 from tests.published import CONFIGS, publish
 from tests.worker.workers import start_new_worker
 from tokenbus_common.errors import FatalError
+from tokenbus_common.settings import RankSettings
 from tokenbus_worker.backends.cpu import CpuBackend
+from tokenbus_worker.distributed import ParallelGroup
+from tokenbus_worker.layers.loader import WeightLoader
+from tokenbus_worker.models import FAMILIES
+from tokenbus_worker.startup.selfcheck import TOLERANCE, check_kernels
+from tokenbus_worker.weights.checkpoint import RandomCheckpoint
 from tokenbus_worker.weights.quantization.weight import QuantizedWeight
 
 
@@ -48,3 +56,12 @@ def test_wrong_12_bit_products_are_refused(tiny_model, monkeypatch):
     monkeypatch.setattr(CpuBackend, "pack_matrix", flip_16_bit_weights)
     with pytest.raises(FatalError, match=r"misread torch\.bfloat16 weights"):
         start_new_worker(tiny_model)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_right_kernels_pass_with_every_family_s_default_heads(family):
+    sizes = {"vocab_size": 9, "hidden_size": 2048, "intermediate_size": 9, "max_position_embeddings": 128}
+    config = FAMILIES[family].model_validate({**sizes, "num_hidden_layers": 6, "num_attention_heads": 32})
+    checkpoint = RandomCheckpoint(torch.bfloat16, torch.device("cpu"))
+    loader = WeightLoader(checkpoint, CpuBackend(cpu()), ParallelGroup(RankSettings(), "gloo"), cpu(), max_seq_len=128)
+    assert check_kernels(config, loader) < TOLERANCE[torch.float32] / 2

@@ -22,6 +22,8 @@ class BlockPool:
         self._ref_counts = [0] * num_blocks
         # Blocks are allocated from the front: first the empty ones, then the least recently used.
         self._free_blocks = OrderedDict.fromkeys(range(num_blocks))
+        # Those of the free cached blocks that are unlikely to be hit. They are evicted before the others.
+        self._expendable_blocks: OrderedDict[int, None] = OrderedDict()
         self._hash_by_block: dict[int, BlockHash] = {}
         self._block_by_hash: dict[BlockHash, int] = {}
         self._num_free_cached = 0
@@ -43,7 +45,11 @@ class BlockPool:
 
     def allocate(self) -> int:
         """Take a free block, evicting whatever it has cached. The caller must know that one is free."""
-        block, _ = self._free_blocks.popitem(last=False)
+        if self._expendable_blocks and next(iter(self._free_blocks)) in self._hash_by_block:
+            block, _ = self._expendable_blocks.popitem(last=False)
+            del self._free_blocks[block]
+        else:
+            block, _ = self._free_blocks.popitem(last=False)
         evicted_hash = self._hash_by_block.pop(block, None)
         if evicted_hash is not None:
             del self._block_by_hash[evicted_hash]
@@ -58,6 +64,7 @@ class BlockPool:
         block = self._block_by_hash[block_hash]
         if not self._ref_counts[block]:
             del self._free_blocks[block]
+            self._expendable_blocks.pop(block, None)
             self._num_free_cached -= 1
         self._ref_counts[block] += 1
         return block
@@ -73,6 +80,12 @@ class BlockPool:
                 self._num_free_cached += 1
             else:
                 self._free_blocks.move_to_end(block, last=False)
+
+    def release_expendable(self, block: int) -> None:
+        """Drop one reference. If it is the last, the block stays cached only while there are empty blocks."""
+        self.release([block])
+        if not self._ref_counts[block] and block in self._hash_by_block:
+            self._expendable_blocks[block] = None
 
     def set_hash(self, block: int, block_hash: BlockHash) -> None:
         """Cache a full block that is in use. Of two equal blocks, the earlier keeps the hash unless it is free."""
@@ -98,6 +111,7 @@ class BlockPool:
             return
         del self._block_by_hash[block_hash]
         del self._hash_by_block[block]
+        self._expendable_blocks.pop(block, None)
         self._num_free_cached -= 1
         self._free_blocks.move_to_end(block, last=False)
 
@@ -106,5 +120,6 @@ class BlockPool:
         num_hashes = len(self._hash_by_block)
         self._hash_by_block = {}
         self._block_by_hash = {}
+        self._expendable_blocks.clear()
         self._num_free_cached = 0
         return num_hashes

@@ -79,7 +79,7 @@ class PrefixCache:
         if self.state_cache:
             self.state_cache.admit(sequence, hits, num_cached_blocks=len(cached))
         if self.window_cache:
-            self.window_cache.admit(sequence, hits)
+            self.window_cache.admit(sequence, hits, num_cached_blocks=len(cached))
         return True
 
     def cache_full_blocks(self, sequence: Sequence, num_tokens: int) -> None:
@@ -102,9 +102,9 @@ class PrefixCache:
         """Forget every block hash. Returns how many KV blocks were cached, in both tiers together."""
         if self.state_cache:
             self.state_cache.pool.reset_hashes()
-        if self.window_cache:
-            self.window_cache.tiers.reset_hashes()
-        return self.tiers.reset_hashes()
+        num_window_blocks = self.window_cache.tiers.reset_hashes() if self.window_cache else 0
+        num_blocks = self.tiers.reset_hashes()
+        return num_blocks if self._has_full_attention else num_window_blocks
 
     def _num_window_blocks(self, sequence: Sequence, hits: list[BlockHash]) -> int:
         return self.window_cache.num_blocks_to_admit(sequence, hits) if self.window_cache else 0

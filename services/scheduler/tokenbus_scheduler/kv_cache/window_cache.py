@@ -38,8 +38,15 @@ class WindowCache:
         num_blocks = min(num_blocks_for(len(sequence.token_ids)) - first_block, self._max_prefill_blocks)
         return num_blocks - sum(map(self.pool.is_in_use, hits[first_block:]))
 
-    def admit(self, sequence: Sequence, hits: list[BlockHash]) -> None:
-        """Give the sequence the last window of `hits`, and the block after it."""
+    def admit(self, sequence: Sequence, hits: list[BlockHash], num_cached_blocks: int) -> None:
+        """Give the sequence the last window of `hits`, and the block after it. Its full-attention hit may be longer."""
+        # A later request is likely to resume where this one left a known prefix, or where its prompt ends. A chat's
+        # next turn may render the last few tokens of that prompt differently.
+        prompt_end = sequence.num_prompt_tokens // BLOCK_SIZE
+        sequence.resumable_window_blocks = (
+            range(self._first_visible_block(num_cached_blocks * BLOCK_SIZE), num_cached_blocks),
+            range(self._first_visible_block((prompt_end - 1) * BLOCK_SIZE), prompt_end),
+        )
         first_block = self._first_visible_block(len(hits) * BLOCK_SIZE)
         visible_hits = hits[first_block:]
         sequence.first_window_block = first_block
@@ -51,7 +58,11 @@ class WindowCache:
         position = min(sequence.num_computed_tokens, len(sequence.token_ids) - 1)
         num_passed = self._first_visible_block(position) - sequence.first_window_block
         if num_passed > 0:
-            self.pool.release(sequence.window_block_table[:num_passed])
+            for index, block in enumerate(sequence.window_block_table[:num_passed], sequence.first_window_block):
+                if any(index in blocks for blocks in sequence.resumable_window_blocks):
+                    self.pool.release([block])
+                else:
+                    self.pool.release_expendable(block)
             sequence.window_block_table = sequence.window_block_table[num_passed:]
             sequence.first_window_block += num_passed
 

@@ -217,7 +217,8 @@ class GroupScheduler:
     def _running_in_order(self) -> list[Sequence]:
         """Decodes before prefills, and each by priority, then by admission.
 
-        Only a decode preempts, and its victim is never ahead of it in this order. So no victim is in the step already.
+        A decode's victim is never ahead of it in this order, and a prefill preempts only while the step is empty. So no
+        victim is in the step already.
         """
         sequences = list(self.running.values())
         if self._num_prioritized:
@@ -309,7 +310,8 @@ class GroupScheduler:
         if num_unscheduled > 0:  # A worker writes every step's KV in order, so scheduled is as good as computed.
             self.cache.cache_full_blocks(sequence, end)
         prefill_is_scheduled = num_unscheduled <= num_tokens
-        if prefill_is_scheduled:
+        holds_a_chunk_of_window_blocks = window_cache and num_tokens > 1  # The next decode's slow path releases them.
+        if prefill_is_scheduled and not holds_a_chunk_of_window_blocks:
             sequence.fast_schedule_until = self._fast_path_end(sequence, end)
 
     def _make_window_room(self, sequence: Sequence, window_cache: WindowCache, step: ScheduledStep) -> bool:

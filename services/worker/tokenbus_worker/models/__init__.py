@@ -60,6 +60,10 @@ FAMILIES: dict[str, type[DecoderConfig]] = {
 MODEL_TYPE_ALIASES = {"kimi_k2": "deepseek_v3", "qwen3_vl_text": "qwen3"}
 
 
+def family_of(model_type: str) -> type[DecoderConfig] | None:
+    return FAMILIES.get(MODEL_TYPE_ALIASES.get(model_type, model_type))
+
+
 def read_model_config(
     files: ModelFiles, rope_overrides: dict[str, Any] | None = None, trust_remote_code: bool = False
 ) -> ModelConfig:
@@ -69,15 +73,14 @@ def read_model_config(
     """
     raw_config = files.config()
     model_type = str(raw_config.get("model_type"))
-    model_type = MODEL_TYPE_ALIASES.get(model_type, model_type)
     use_remote_code = trust_remote_code and "AutoModelForCausalLM" in str(raw_config.get("auto_map"))
     try:
-        if model_type in FAMILIES:
+        if family := family_of(model_type):
             if use_remote_code:
                 log.info(
                     "tokenbus's own family serves this model, and not the repository's code", model_type=model_type
                 )
-            return FAMILIES[model_type].model_validate(raw_config, context=rope_overrides)
+            return family.model_validate(raw_config, context=rope_overrides)
 
         # This import is late because importing transformers would double the start-up time of a built-in family.
         from tokenbus_worker.models.transformers_fallback import read_transformers_config

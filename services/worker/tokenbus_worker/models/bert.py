@@ -1,7 +1,7 @@
 """The BERT family of encoders, with RoBERTa and XLM-R: for embeddings or, with a classifier, for reranking."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
 import torch
@@ -35,7 +35,6 @@ class BertConfig(BaseModel):
     pad_token_id: NonNegativeInt = 1  # Only RoBERTa's positions depend on it.
     position_embedding_type: Literal["absolute"] = "absolute"
     is_decoder: Literal[False] = False
-    quantization_config: dict[str, Any] | None = None
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:

@@ -27,7 +27,7 @@ class GemmaConfig(LayerTypesConfig):
     hidden_act: HiddenAct = Field("gelu_tanh", validation_alias="hidden_activation")
     layer_types: tuple[Literal["full_attention", "sliding_attention"], ...]
     local_rope: RopeConfig  # The sliding-window layers use this rope, and the others use `rope_parameters`.
-    sliding_window: PositiveInt | None
+    query_pre_attn_scalar: PositiveFloat = 256
     final_logit_softcapping: PositiveFloat | None = None
 
     @classmethod
@@ -62,8 +62,8 @@ class GemmaConfig(LayerTypesConfig):
             ResidualBlock(pre_norm=pre_feedforward_layernorm, layer=mlp, post_norm=post_feedforward_layernorm),
         ]
 
-    def layer_sliding_window(self, layer_idx: int) -> int | None:
-        return self.sliding_window if self.layer_types[layer_idx] == "sliding_attention" else None
+    def attention_scale(self) -> float:
+        return float(self.query_pre_attn_scalar**-0.5)
 
     def layer_rope(self, layer_idx: int) -> RopeConfig:
         return self.local_rope if self.layer_types[layer_idx] == "sliding_attention" else self.rope_parameters
@@ -72,13 +72,9 @@ class GemmaConfig(LayerTypesConfig):
 class Gemma3Config(GemmaConfig):
     vocab_size: PositiveInt = 262208
     sliding_window: PositiveInt | None = 4096
-    query_pre_attn_scalar: PositiveFloat = 256
     use_bidirectional_attention: Literal[False] = False
 
     def build_norm(self, loader: WeightLoader, name: str, size: int | None = None) -> NormParams:
         """The checkpoint stores a norm's weight minus 1."""
         stored = super().build_norm(loader, name, size)
         return NormParams(1 + stored.weight, self.rms_norm_eps)
-
-    def attention_scale(self) -> float:
-        return float(self.query_pre_attn_scalar**-0.5)

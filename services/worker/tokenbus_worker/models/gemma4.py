@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Literal, Self
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from tokenbus_worker.backends.interface import NormParams, RopeParams, RoutingParams
 from tokenbus_worker.layers.attention import Attention
@@ -25,13 +25,14 @@ DEFAULT_ROPES = {"full_attention": {"rope_type": "proportional", "partial_rotary
 
 
 class Gemma4Config(GemmaConfig, MoeConfig):
-    ignored_settings = {"mlp_bias", "norm_topk_prob"}
+    ignored_settings = {"mlp_bias", "norm_topk_prob", "query_pre_attn_scalar"}
     rope_defaults = {"rope_theta": 1e6, "partial_rotary_factor": 1}
     router_name = "router.proj"
 
     vocab_size: PositiveInt = 262144
     sliding_window: PositiveInt = 512
     use_bidirectional_attention: Literal["vision"] | None = None
+    query_pre_attn_scalar: PositiveFloat = 1  # The trained norms of the queries and keys keep the scores small.
     global_head_dim: PositiveInt = 512
     num_global_key_value_heads: PositiveInt
     attention_k_eq_v: bool = False  # Whether a full-attention layer's k_proj also gives its values.
@@ -127,9 +128,6 @@ class Gemma4Config(GemmaConfig, MoeConfig):
         expert_scales = loader.parameter(f"{name}.router.per_expert_scale", self.num_experts)
         return replace(super().routing_params(loader, name), expert_scales=expert_scales)
 
-    def attention_scale(self) -> float:
-        return 1.0
-
     def qkv_slices(self, prefix: str, layer_idx: int, shards: AttentionShards) -> list[WeightSlice]:
         q_proj, k_proj, v_proj = super().qkv_slices(prefix, layer_idx, shards)
         if layer_idx >= self.first_shared_layer:
@@ -183,6 +181,7 @@ class Gemma4Config(GemmaConfig, MoeConfig):
             "num_hidden_layers": tiny.num_hidden_layers + len(shared_types),
             "num_kv_shared_layers": len(shared_types),
             "vocab_size_per_layer_input": vocab_size,
+            "query_pre_attn_scalar": self.global_head_dim,  # With random norms, unscaled scores would amplify rounding.
         }
         return tiny.model_copy(update=sizes)
 

@@ -42,9 +42,6 @@ class GptOssConfig(LayerTypesConfig, MoeConfig):
         config.setdefault("layer_types", layer_types)
         return super().normalize_config(config, rope_overrides)
 
-    def layer_sliding_window(self, layer_idx: int) -> int | None:
-        return self.sliding_window if self.layer_types[layer_idx] == "sliding_attention" else None
-
     def attention_params(self, loader: WeightLoader, prefix: str, layer_idx: int) -> AttentionParams:
         heads, _ = loader.shard_heads(self.num_attention_heads, self.num_key_value_heads)
         sinks = loader.parameter(f"{prefix}.self_attn.sinks", heads.size, rows=[heads.local])

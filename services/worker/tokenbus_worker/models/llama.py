@@ -5,7 +5,7 @@ In the methods, `prefix` is a decoder layer's name in the checkpoint, such as "m
 
 from typing import ClassVar, Self
 
-from pydantic import model_validator
+from pydantic import PositiveInt, model_validator
 
 from tokenbus_worker.backends.interface import AttentionParams, NormParams, RopeParams
 from tokenbus_worker.layers.attention import Attention
@@ -149,6 +149,7 @@ class LayerTypesConfig(LlamaConfig):
     """The base of the families whose `layer_types` give every layer full attention, a sliding window or a state."""
 
     layer_types: tuple[str, ...]
+    sliding_window: PositiveInt | None = None
 
     @model_validator(mode="after")
     def _check_layer_types(self) -> Self:
@@ -160,6 +161,9 @@ class LayerTypesConfig(LlamaConfig):
     def recurrent(self) -> bool:
         """Whether any layer keeps a recurrent state."""
         return any(layer_type not in ("full_attention", "sliding_attention") for layer_type in self.layer_types)
+
+    def layer_sliding_window(self, layer_idx: int) -> int | None:
+        return self.sliding_window if self.layer_types[layer_idx] == "sliding_attention" else None
 
     def tiny_config(self, vocab_size: int) -> Self:
         """The tiny model has one layer of every type."""

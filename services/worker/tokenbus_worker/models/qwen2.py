@@ -30,6 +30,3 @@ class Qwen2Config(LayerTypesConfig):
 
     def has_qkv_bias(self) -> bool:
         return True
-
-    def layer_sliding_window(self, layer_idx: int) -> int | None:
-        return self.sliding_window if self.layer_types[layer_idx] == "sliding_attention" else None

@@ -16,7 +16,6 @@ class SmolLm3Config(LayerTypesConfig):
     num_key_value_heads: PositiveInt = 4
     tie_word_embeddings: bool = True
     no_rope_layers: tuple[int, ...]  # Despite its name, this has 1 for a layer with rope, and 0 for one without.
-    sliding_window: PositiveInt | None = None
     layer_types: tuple[Literal["full_attention", "sliding_attention"], ...]
 
     @classmethod
@@ -35,9 +34,6 @@ class SmolLm3Config(LayerTypesConfig):
         if len(self.no_rope_layers) < self.num_hidden_layers:
             raise ValueError("no_rope_layers must have num_hidden_layers entries")
         return self
-
-    def layer_sliding_window(self, layer_idx: int) -> int | None:
-        return self.sliding_window if self.layer_types[layer_idx] == "sliding_attention" else None
 
     def build_rope(self, loader: WeightLoader, prefix: str, layer_idx: int) -> RopeParams:
         return super().build_rope(loader, prefix, layer_idx) if self.no_rope_layers[layer_idx] else RopeParams()

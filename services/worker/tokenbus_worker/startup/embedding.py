@@ -8,7 +8,7 @@ from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_worker.backends import open_backend
 from tokenbus_worker.layers.loader import WeightLoader
-from tokenbus_worker.models import FAMILIES
+from tokenbus_worker.models import family_of
 from tokenbus_worker.models.bert import Bert, BertConfig
 from tokenbus_worker.models.config import DecoderConfig
 from tokenbus_worker.runner.embedding.native_encoder import NativeEncoder
@@ -18,6 +18,10 @@ from tokenbus_worker.runner.embedding.transformers_encoder import TransformersEn
 from tokenbus_worker.startup.context import WorkerContext
 from tokenbus_worker.startup.selfcheck import check_encoder_kernels, check_kernels
 from tokenbus_worker.weights.checkpoint import SafetensorsCheckpoint
+from tokenbus_worker.weights.names import canonical_name
+from tokenbus_worker.weights.safetensors_file import list_tensors
+
+EMBEDDING_TENSORS = ("embeddings.word_embeddings.weight", "model.embed_tokens.weight")
 
 
 def build_embedding_runner(
@@ -26,8 +30,8 @@ def build_embedding_runner(
     """Also returns what the model runs on: a backend's name, or "transformers"."""
     settings = context.settings
     encoder: Encoder
-    if config := _native_config(files, context.source.trust_remote_code):
-        loader = _open_loader(files, config, model_info, context)
+    if config := _native_config(files):
+        loader = _open_loader(files, model_info, context)
         encoder = _build_native_encoder(config, loader, model_info.is_reranker)
         runs_on = loader.backend.name
     else:
@@ -43,12 +47,15 @@ def build_embedding_runner(
     return EmbeddingRunner(encoder, PoolingHead(files, encoder.hidden_size, context.device.place)), runs_on
 
 
-def _native_config(files: ModelFiles, trust_remote_code: bool) -> BertConfig | DecoderConfig | None:
+def _native_config(files: ModelFiles) -> BertConfig | DecoderConfig | None:
     """None for a model that is left to transformers, which may serve a setting that the code here does not."""
     raw_config = files.config()
-    if trust_remote_code and "auto_map" in raw_config:
+    if "auto_map" in raw_config or "quantization_config" in raw_config:
         return None
-    family = FAMILIES.get(str(raw_config.get("model_type")))
+    names = {canonical_name(tensor.name) for path in files.weight_files() for tensor in list_tensors(path)}
+    if names.isdisjoint(EMBEDDING_TENSORS):  # The model was saved inside another module.
+        return None
+    family = family_of(str(raw_config.get("model_type")))
     try:
         if family is None:
             return BertConfig.model_validate(raw_config)
@@ -58,14 +65,10 @@ def _native_config(files: ModelFiles, trust_remote_code: bool) -> BertConfig | D
         return None
 
 
-def _open_loader(
-    files: ModelFiles, config: BertConfig | DecoderConfig, model_info: ModelInfo, context: WorkerContext
-) -> WeightLoader:
+def _open_loader(files: ModelFiles, model_info: ModelInfo, context: WorkerContext) -> WeightLoader:
     settings = context.settings
-    if settings.quantize and config.quantization_config:
-        raise FatalError(f"--quantize is for ordinary weights, and those of {model_info.name} are quantized")
     dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    checkpoint = SafetensorsCheckpoint(files.weight_files(), dtype, config.quantization_config)
+    checkpoint = SafetensorsCheckpoint(files.weight_files(), dtype)
     backend_name = "reference" if settings.disable_custom_kernels else settings.backend
     return WeightLoader(
         checkpoint=checkpoint,

@@ -34,5 +34,7 @@ def test_documents_are_ranked_by_the_model_s_own_scores(processes):
         with pytest.raises(InvalidRequestError, match="gives relevance scores, not embeddings"):
             client.embed(["A cat."])
 
-    for changes, param in [({"documents": []}, "documents"), ({"max_tokens_per_doc": 9}, "max_tokens_per_doc")]:
+    cut = server.http.post("/v2/rerank", json={"query": "a", "documents": DOCUMENTS[2:3], "max_tokens_per_doc": 5})
+    assert cut.json()["usage"]["total_tokens"] == 9
+    for changes, param in [({"documents": []}, "documents"), ({"rank_fields": ["title"]}, "rank_fields")]:
         assert server.http.post("/v2/rerank", json=request | changes).json()["error"]["param"] == param

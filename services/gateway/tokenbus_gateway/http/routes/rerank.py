@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 from fastapi import FastAPI
 from pydantic import BeforeValidator, Field
 
-from tokenbus_common.protocol.request import InferenceRequest, SamplingParams, Truncation
+from tokenbus_common.protocol.request import InferenceRequest, PositiveInt32, SamplingParams, Truncation
 from tokenbus_common.protocol.validation import UnservedFields, at_most
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.response import InferenceResponse, Json, ResponseFormatter
@@ -28,19 +28,25 @@ class RerankBody(OpenAIBody):
     unserved_fields: ClassVar[UnservedFields] = {
         "rank_fields": (["text"],),
         "max_chunks_per_doc": (1,),
-        "max_tokens_per_doc": (),
     }
 
     query: str
     documents: Annotated[list[Document], Field(min_length=1, fail_fast=True), at_most(MAX_INPUTS)]
     top_n: Annotated[int, Field(ge=0)] | None = None  # As in vLLM, 0 stands for all.
+    max_tokens_per_doc: PositiveInt32 | None = None
     return_documents: bool = True
     truncate_prompt_tokens: Truncation | None = None
 
     def to_requests(self) -> list[InferenceRequest]:
         sampling = SamplingParams(truncate_prompt_tokens=self.truncate_prompt_tokens)
         return [
-            InferenceRequest.model_construct(task="rerank", query=self.query, prompt=document, sampling=sampling)
+            InferenceRequest.model_construct(
+                task="rerank",
+                query=self.query,
+                prompt=document,
+                max_document_tokens=self.max_tokens_per_doc,
+                sampling=sampling,
+            )
             for document in self.documents
         ]
 
