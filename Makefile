@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 KERNEL_SOURCES := $(shell find services/worker/kernels -type f)
 
-.PHONY: install run test test-slow lint cross-check sanitize gpu-wheels gpu-check
+.PHONY: install run test pytest test-slow lint cross-check sanitize gpu-wheels gpu-check
 
 install: $(INSTALLED)
 
@@ -17,7 +17,9 @@ $(INSTALLED): pyproject.toml constraints.txt $(KERNEL_SOURCES)
 run: install
 	@exec $(BIN)/tokenbus serve $(MODEL) $(FLAGS)
 
-test: lint
+test: lint pytest
+
+pytest: install
 	$(BIN)/pytest -q --numprocesses 3 --dist loadfile -m 'not slow'
 
 test-slow: install

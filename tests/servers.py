@@ -18,7 +18,10 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMAND = [sys.executable, "-m", "tokenbus_cli"]
 
 
-_ports = itertools.count(20000 + os.getpid() % 500 * 20)  # below those that the system hands out
+# A port is free only until its server starts, so each of pytest's workers has a range of its own. All of them lie below
+# the ports that the system hands out.
+_worker_index = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_ports = itertools.count(12000 + _worker_index % 8 * 2500 + os.getpid() % 50 * 20)
 
 
 def free_ports(count):

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from tests.model_info import with_adapters
 from tests.servers import free_ports
 from tokenbus_common.protocol.control import ClusterStatus, MemberInfo
-from tokenbus_common.protocol.output import Output, OutputEnd, OutputExtras, PositionLogprobs
+from tokenbus_common.protocol.output import DirectResult, Output, OutputEnd, OutputExtras, PositionLogprobs
 from tokenbus_common.protocol.scheduling import Accepted, Encode
 from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway.core import RequestTable
@@ -41,7 +41,10 @@ class AnsweringTable(RequestTable):
             if isinstance(message, Encode):
                 self.tokenizer_inputs.append(message.request)
                 self.receive("", Accepted(attempt=message.route.attempt, num_prompt_tokens=1), 0)
-                self.send_token(message.route.attempt, is_last=self.finishes)
+                if message.request.task == "rerank":
+                    self.receive("", DirectResult(attempt=message.route.attempt, embedding=[0.5]), 0)
+                else:
+                    self.send_token(message.route.attempt, is_last=self.finishes)
 
     def send_token(self, attempt, text="x", is_last=False):
         ends = {attempt: OutputEnd(finish_reason="length", num_cached_tokens=0)} if is_last else {}

@@ -17,6 +17,15 @@ from tokenbus_scheduler.planner.group import GroupScheduler
 from tokenbus_scheduler.sequence import Sequence
 from tokenbus_worker.multi_step import MultiStep
 
+# By the name of what is replaced, a seed that is tried first. It only saves time, so it may go stale.
+FINDING_SEEDS = {
+    "receive": [45],
+    "is_isolated": [151],
+    "admit": [24],
+    "slide": [297],
+    "_preempt": [51],
+    "_running_in_order": [79],
+}
 SEED_NOTE = r"seed \d+ fails: python -m tests.simulation.world \d+ \d+"
 
 
@@ -105,7 +114,7 @@ def go_on_without_lookahead(self, advance=MultiStep.advance):
 def test_a_planted_bug_is_found_for_its_own_reason(monkeypatch, owner, name, bug, fault, detail):
     monkeypatch.setattr(owner, name, bug)
     with pytest.raises(ViolationError, match=SEED_NOTE) as found:
-        simulate(range(1000))
+        simulate([*FINDING_SEEDS.get(name, []), *range(1000)])
     assert found.value.fault is fault
     assert detail in str(found.value)
 

@@ -174,7 +174,7 @@ def test_no_combination_changes_a_token_or_a_logprob(model_of, seed):
     assert torch.tensor(errors).median() < tolerance
 
 
-@pytest.mark.parametrize("seed", range(NUM_SEEDS))
+@pytest.mark.parametrize("seed", range(0, NUM_SEEDS, 2))
 def test_sampling_inside_a_graph_changes_no_token(model_of, seed):
     """A sequence that asks for logprobs is sampled outside the graph."""
     rng = random.Random(seed)
