@@ -24,6 +24,7 @@ OFFSET_POSITION_MODEL_TYPES = (
     "xlm-roberta-xl",
     "xmod",
 )
+ENCODER_MODEL_TYPES = ("bert", "deberta-v2", "distilbert", "electra", "modernbert", *OFFSET_POSITION_MODEL_TYPES)
 
 
 def max_input_length(max_positions: int, config: Json, transformer_config: Json, tokenizer_config: Json) -> int:
@@ -38,6 +39,16 @@ def max_input_length(max_positions: int, config: Json, transformer_config: Json,
     if not isinstance(stated_length, int | float) or stated_length < 1:
         raise FatalError(f"max_seq_length or model_max_length is {stated_length!r}, and must be a positive number")
     return int(min(max_positions, stated_length))
+
+
+def check_is_no_encoder(name: str, config: Json) -> None:
+    """For a model that is about to be served as a generator of text."""
+    is_encoder = config.get("model_type") in ENCODER_MODEL_TYPES or "ForMaskedLM" in str(config.get("architectures"))
+    if is_encoder and not config.get("is_decoder"):
+        raise FatalError(
+            f"{name} is an encoder, which generates no text. For embeddings it needs the modules.json that "
+            "sentence-transformers saves, and for reranking a classifier with one label"
+        )
 
 
 def check_has_one_label(name: str, config: Json) -> None:

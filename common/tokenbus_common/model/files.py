@@ -17,6 +17,7 @@ from tokenbus_common.model.embedding_config import (
     MODEL_CONFIG,
     TRANSFORMER_CONFIG,
     check_has_one_label,
+    check_is_no_encoder,
     max_input_length,
 )
 from tokenbus_common.model.generation_config import read_sampling_defaults
@@ -230,6 +231,7 @@ class ModelFiles:
 
     def _context_length(self, name: str, settings: ModelSettings) -> ContextLength:
         if not self._is_embedding_model():
+            check_is_no_encoder(name, self.config())
             return read_context_length(name, self.config(), settings)
         if settings.lora_adapters or settings.rope_factor:
             flag = "--lora-adapters" if settings.lora_adapters else "--rope-factor"

@@ -17,6 +17,6 @@ def test_every_kernel_compiles_and_fits_in_shared_memory():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    kernels = [name for name in vars(backend) if name.endswith("_kernel")]
+    kernels = [name for name in vars(backend) | vars(backend.attention_launch) if name.endswith("_kernel")]
     expected = {f"{capability}:{name}" for capability in (80, 90) for name in kernels}
     assert set(result.stdout.split()) == expected

@@ -10,6 +10,7 @@ from tests.worker.weights.helpers import save_checkpoint, seeded_randn
     ("stored_name", "requested_name"),
     [
         ("model.language_model.up_proj", "model.up_proj"),
+        ("model.text_model.up_proj", "model.up_proj"),
         ("language_model.model.up_proj", "model.up_proj"),
         ("language_model.lm_head", "lm_head"),
         ("transformer.wte", "wte"),

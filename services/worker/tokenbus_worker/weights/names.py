@@ -2,6 +2,7 @@
 
 PREFIX_REPLACEMENTS = {
     "model.language_model.": "model.",
+    "model.text_model.": "model.",
     "language_model.model.": "model.",
     "language_model.lm_head.": "lm_head.",
     "transformer.": "",  # GPT-2 is published without this prefix, but transformers saves it with the prefix.
@@ -17,6 +18,7 @@ SKIPPED_MODULES = {
     "vision_model",
     "audio_tower",
     "multi_modal_projector",
+    "connector",
     "embed_vision",
     "embed_audio",
     "mtp",

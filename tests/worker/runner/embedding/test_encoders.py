@@ -144,6 +144,12 @@ def test_a_classifier_with_several_labels_is_refused_as_such(tmp_path):
         welcome_for(tmp_path)
 
 
+def test_an_encoder_with_no_pooling_is_refused_as_such(tmp_path):
+    save_model(tmp_path, transformers.AutoModel, "bert", ENCODER)
+    with pytest.raises(FatalError, match=r"is an encoder.*modules\.json"):
+        welcome_for(tmp_path)
+
+
 def test_kernels_that_are_wrong_for_an_encoder_are_refused(tmp_path, monkeypatch):
     save_embedder(tmp_path, "bert", ENCODER)
     monkeypatch.setattr(CpuBackend, "activate", lambda backend, x, factor, activation: x)
