@@ -1,6 +1,7 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
+PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 INSTALLED := .venv/installed
 KERNEL_SOURCES := $(shell find services/worker/kernels -type f)
 
@@ -8,9 +9,12 @@ KERNEL_SOURCES := $(shell find services/worker/kernels -type f)
 
 install: $(INSTALLED)
 
+# The kernels compile while the dependencies are unpacked, which takes only one core.
 $(INSTALLED): pyproject.toml constraints.txt $(KERNEL_SOURCES)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python deploy/dependencies.py --extra dev > .venv/requirements.txt
+	$(PIP_INSTALL) --no-deps --editable . & build=$$!; \
+	    $(PIP_INSTALL) --requirement .venv/requirements.txt; status=$$?; wait $$build && exit $$status
 	$(BIN)/python -m compileall -q cli client common services # as pip does, unless the install is editable
 	touch $@
 

@@ -2,9 +2,12 @@
 
 import re
 
+import pytest
+
 from tests.gguf_files import SIZES_WITH_WHOLE_BLOCKS, convert, save_storable_model
 
 
+@pytest.mark.slow
 def test_a_split_quantized_file_serves_by_itself_on_two_ranks(processes, tmp_path):
     contents = convert(save_storable_model(tmp_path / "source", **SIZES_WITH_WHOLE_BLOCKS))
     contents.with_random_blocks(["Q4_K", "Q6_K", "Q8_0"]).write(tmp_path / "model.gguf", split_max_tensors=20)

@@ -47,6 +47,7 @@ def hosts():
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
 
 
+@pytest.mark.slow
 def test_a_stream_outlives_a_pulled_cable_and_a_stranger_is_kept_out(hosts, processes, tiny_model, tmp_path):
     head, far = hosts
     ours = tmp_path / "ours"

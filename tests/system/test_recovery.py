@@ -75,6 +75,7 @@ def test_an_sdk_stream_outlives_its_gateway(server, expected, fault):
     assert 0 < num_tokens_of_new_gateway < FIELDS["max_tokens"]
 
 
+@pytest.mark.slow
 def test_a_forced_call_with_logprobs_outlives_each_service(server):
     long_word = {"type": "string", "pattern": "^[a-z]{600}$"}
     parameters = {"properties": {"a": long_word}, "required": ["a"], "additionalProperties": False}
@@ -119,6 +120,7 @@ def test_sigterm_lets_open_streams_finish_and_refuses_new_ones(server, expected)
     assert server.process.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_a_drain_that_runs_out_of_time_ends_its_streams_with_an_error(processes, tiny_model):
     server = processes.gateway("serve", tiny_model, "--device", "cpu", "--graceful-termination-timeout", 0).ready()
     events = server.events("Hello", max_tokens=4000, ignore_eos=True)
@@ -129,6 +131,7 @@ def test_a_drain_that_runs_out_of_time_ends_its_streams_with_an_error(processes,
     assert server.process.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_two_ranks_compute_the_model_and_form_a_new_group_when_one_is_killed(processes, tmp_path):
     folder = save_tiny_model(tmp_path / "model", attention_bias=True, mlp_bias=True)
     features = ["--speculate", 3, "--draft-model", folder, "--kv-cache-tokens", 128, "--swap-space", 0.01]

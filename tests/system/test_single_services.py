@@ -12,6 +12,7 @@ from tokenbus import Client, UnavailableError
 from tokenbus_common.bus.keys import generate_keys
 
 
+@pytest.mark.slow
 def test_members_start_in_any_order_and_are_replaced_under_way(processes, tiny_model, tmp_path):
     generate_keys(tmp_path)
     bus = ["--bus", f"tcp://localhost:{free_ports(2)[0]}", "--bus-key", tmp_path / "bus.key"]
@@ -42,6 +43,7 @@ def test_members_start_in_any_order_and_are_replaced_under_way(processes, tiny_m
     assert "weights differ" in processes.failure("worker", "--device", "cpu", "--model", fine_tune, *bus)
 
 
+@pytest.mark.slow
 def test_a_device_plug_in_serves_a_request(processes, tmp_path):
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation", "--target"]
     subprocess.run([*install, tmp_path / "site", "tests/system/plug_in"], check=True)

@@ -84,6 +84,7 @@ def test_every_failed_row_has_one_result_until_it_is_retried(tmp_path):
     assert server.answered == {"text good": 1, "text refused": 1}
 
 
+@pytest.mark.slow
 def test_a_model_is_served_for_the_run_with_its_flags(tiny_model, tmp_path):
     from openai.types.chat import ChatCompletion
 

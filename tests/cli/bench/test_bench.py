@@ -303,6 +303,7 @@ def test_the_sdk_port_s_errors_and_its_loss_are_failures():
             run.run_load(f"tcp://127.0.0.1:{port}", Load(2, 1, (1, 1), (1, 1)))
 
 
+@pytest.mark.slow
 def test_both_ports_of_a_real_server(real_server):
     for url in (real_server.url, real_server.sdk):
         done = run.run_load(url, Load(2, 2, (3, 3), (3, 3)))

@@ -16,6 +16,7 @@ def member_ids(server):
     return {member["id"] for member in server.status()["members"]}
 
 
+@pytest.mark.slow
 def test_a_trace_has_the_requested_steps_and_no_member_is_lost(real_server, real_bus, processes, tmp_path):
     ids_before = member_ids(real_server)
     output = tmp_path / "trace.json.gz"

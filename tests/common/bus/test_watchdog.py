@@ -1,5 +1,7 @@
 """A process whose main thread is stuck ends itself."""
 
+import pytest
+
 from tokenbus_common.bus.heartbeat import EXIT_STUCK
 
 TIMEOUT = 45
@@ -23,6 +25,7 @@ def test_a_hang_in_loading_ends_the_process(start_service):
     assert "--load-timeout" in member.output()
 
 
+@pytest.mark.slow
 def test_a_hang_in_loading_that_holds_the_gil_ends_the_process(start_service):
     start_service("scheduler")
     member = start_service("worker", process=SHORT_LOAD_TIMEOUT, loading="time.sleep(0.1); hold_gil(3600)")

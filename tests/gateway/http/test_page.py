@@ -22,6 +22,7 @@ def force_a_long_reply_with_markup(route):
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH")
+@pytest.mark.slow
 def test_the_page_shows_a_lost_worker_finishes_the_reply_and_does_not_render_markup(processes, tiny_model):
     server = processes.gateway("serve", tiny_model, "--device", "cpu", "--api-key", "key").ready()
     server.http.headers["Authorization"] = "Bearer key"
