@@ -9,6 +9,8 @@ from tokenbus_common.protocol.records import Logprobs, Record
 from tokenbus_common.protocol.request import SamplingParams
 
 BLOCK_SIZE = 16  # tokens in a block of the KV cache
+# Beyond a sliding window's own length: it may begin inside a block, and the token in flight may need a further one.
+NUM_EXTRA_WINDOW_BLOCKS = 2
 
 
 class NewSequence(Record):

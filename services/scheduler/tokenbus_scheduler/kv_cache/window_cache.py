@@ -5,7 +5,7 @@ under the same hashes as the blocks of the full-attention layers.
 """
 
 from tokenbus_common.protocol.control import Capacity
-from tokenbus_common.protocol.steps import BLOCK_SIZE
+from tokenbus_common.protocol.steps import BLOCK_SIZE, NUM_EXTRA_WINDOW_BLOCKS
 from tokenbus_scheduler.block_hash import BlockHash
 from tokenbus_scheduler.kv_cache.offload import TieredBlockPool
 from tokenbus_scheduler.sequence import Sequence, num_blocks_for
@@ -16,8 +16,7 @@ class WindowCache:
         self.tiers = TieredBlockPool(capacity.num_window_blocks, capacity.num_host_blocks)
         self.pool = self.tiers.device
         self._window = capacity.sliding_window
-        # A window may begin and end inside a block, and the token in flight may need a further one.
-        blocks_per_window = num_blocks_for(self._window) + 2
+        blocks_per_window = num_blocks_for(self._window) + NUM_EXTRA_WINDOW_BLOCKS
         self.holds_any_length = self.pool.num_blocks >= blocks_per_window
         blocks_per_chunk = blocks_per_window + num_blocks_for(capacity.max_batch_tokens)
         self._max_prefill_blocks = min(blocks_per_chunk, self.pool.num_blocks)
@@ -65,6 +64,10 @@ class WindowCache:
                     self.pool.release_expendable(block)
             sequence.window_block_table = sequence.window_block_table[num_passed:]
             sequence.first_window_block += num_passed
+
+    def num_spare_blocks(self, num_sequences: int) -> int:
+        """The free blocks beyond the one that each of this many sequences may need for its next decode."""
+        return max(0, self.pool.num_free - num_sequences)
 
     def set_hash(self, sequence: Sequence, block_index: int, block_hash: BlockHash) -> None:
         if block_index >= sequence.first_window_block:

@@ -68,8 +68,8 @@ class GroupScheduler:
         num_available_blocks = self.pool.num_free - self._num_reserved_blocks()
         has_blocks = cost.num_blocks <= num_available_blocks
         if window_cache := self.cache.window_cache:
-            num_reserved = self._num_waiting_window_blocks + len(self.running)
-            has_blocks &= cost.num_window_blocks <= window_cache.pool.num_free - num_reserved
+            num_spare_blocks = window_cache.num_spare_blocks(len(self.running))
+            has_blocks &= self._num_waiting_window_blocks + cost.num_window_blocks <= num_spare_blocks
         if not has_blocks or sequence.required_len > self.max_seq_len:
             self.last_refused = sequence
             return None
@@ -298,7 +298,7 @@ class GroupScheduler:
                 return
             step.append_block(sequence, self.pool.allocate())
         if window_cache:
-            num_tokens = self._allocate_window_blocks(sequence, num_tokens, window_cache.pool, step)
+            num_tokens = self._allocate_window_blocks(sequence, num_tokens, window_cache, step)
         if self.cache.state_cache and sequence.cacheable:
             num_tokens = self.cache.state_cache.prepare_chunk(sequence, num_tokens)
 
@@ -326,11 +326,14 @@ class GroupScheduler:
             return False
         return self._preempt_for(sequence, window_cache.pool)
 
-    def _allocate_window_blocks(self, sequence: Sequence, num_tokens: int, pool: BlockPool, step: ScheduledStep) -> int:
+    def _allocate_window_blocks(
+        self, sequence: Sequence, num_tokens: int, window_cache: WindowCache, step: ScheduledStep
+    ) -> int:
         """Returns for how many of the sequence's next `num_tokens` tokens the sliding-window layers have blocks."""
         start = sequence.num_computed_tokens
         # A chunk leaves a block for each other sequence, so that their decodes need not preempt it.
-        num_spare_blocks = max(min(1, pool.num_free), pool.num_free - len(self.running) + 1)
+        pool = window_cache.pool
+        num_spare_blocks = window_cache.num_spare_blocks(len(self.running) - 1) or min(1, pool.num_free)
         end = min(start + num_tokens, sequence.window_table_end + num_spare_blocks * BLOCK_SIZE)
         step.lacks_window_blocks |= end < start + num_tokens
         step.extend_window_table(sequence, end, pool)

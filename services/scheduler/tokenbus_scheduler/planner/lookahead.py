@@ -24,7 +24,7 @@ def schedule_lookahead(
     if not max_lookahead:
         return
     pool = cache.pool
-    window_pool = cache.window_cache.pool if cache.window_cache else None
+    window_cache = cache.window_cache
     for sequence_id, num_tokens in zip(step.sequence_ids, step.num_scheduled_tokens, strict=True):
         sequence = running[sequence_id]
         start = sequence.num_computed_tokens
@@ -38,14 +38,14 @@ def schedule_lookahead(
             min(sequence.max_len, cache.max_seq_len) - 1,  # The last position yields one more token.
             (len(sequence.block_table) + num_spare_blocks) * BLOCK_SIZE,
         )
-        if window_pool:
-            end = min(end, sequence.window_table_end + max(0, window_pool.num_free - len(running)) * BLOCK_SIZE)
+        if window_cache:
+            end = min(end, sequence.window_table_end + window_cache.num_spare_blocks(len(running)) * BLOCK_SIZE)
         step.max_steps = min(step.max_steps, 1 + end - start)
         if end > start:
             for _ in range(num_blocks_for(end) - len(sequence.block_table)):
                 step.append_block(sequence, pool.allocate())
-            if window_pool:
-                step.extend_window_table(sequence, end, window_pool)
+            if window_cache:
+                step.extend_window_table(sequence, end, window_cache.pool)
             step.num_lookahead_tokens[sequence_id] = end - start
             sequence.num_computed_tokens = end
 

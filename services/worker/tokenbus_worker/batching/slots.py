@@ -27,8 +27,6 @@ class Sequence:
     num_prompt_tokens: int
     num_initial_tokens: int  # the prompt and any earlier output; only the positions after those are sampled
     num_computed_tokens: int
-    num_blocks: int
-    num_window_blocks: int  # those that have slid out included
     sampling: SamplingParams
     wants_prompt_logprobs: bool
     stop_token_ids: frozenset[int]
@@ -62,6 +60,9 @@ class SlotTable:
         self.block_tables = table[:, self._block_table_offset : self._window_table_offset]
         self.window_block_tables = table[:, self._window_table_offset :]
         self._flat_table = table.view(-1)
+        # By slot: the index into the flat table at which each kind of block table takes its next block.
+        self._block_table_ends = [0] * num_slots
+        self._window_table_ends = [0] * num_slots
 
     def clear(self) -> None:
         self._free_slots += [sequence.slot for sequence in self.sequences.values()]
@@ -77,14 +78,18 @@ class SlotTable:
         for new, sequence in zip(step.new_sequences, added, strict=True):
             row_start = sequence.slot * self._row_stride
             writes.append(_consecutive_writes(row_start, new.token_ids))
-            writes.append(_consecutive_writes(row_start + self._block_table_offset, new.block_table))
+            blocks_start = row_start + self._block_table_offset
+            writes.append(_consecutive_writes(blocks_start, new.block_table))
+            self._block_table_ends[sequence.slot] = blocks_start + len(new.block_table)
+            window_start = row_start + self._window_table_offset + new.first_window_block
             if new.window_block_table:
-                window_start = row_start + self._window_table_offset + new.first_window_block
                 writes.append(_consecutive_writes(window_start, new.window_block_table))
+            self._window_table_ends[sequence.slot] = window_start + len(new.window_block_table)
         if step.new_block_owners:
-            writes.append(np.array([self._extend_block_tables(step.new_block_owners), step.new_blocks]))
+            writes.append(self._append_blocks(self._block_table_ends, step.new_block_owners, step.new_blocks))
         if step.new_window_block_owners:
-            writes.append(np.array([self._extend_window_tables(step.new_window_block_owners), step.new_window_blocks]))
+            owners = step.new_window_block_owners
+            writes.append(self._append_blocks(self._window_table_ends, owners, step.new_window_blocks))
         if writes:
             uploaded = self._device.upload(np.concatenate(writes, axis=1))
             self._flat_table.index_copy_(0, uploaded[0], uploaded[1].int())
@@ -117,8 +122,6 @@ class SlotTable:
             num_prompt_tokens=new.num_prompt_tokens,
             num_initial_tokens=len(new.token_ids),
             num_computed_tokens=new.num_computed_tokens,
-            num_blocks=len(new.block_table),
-            num_window_blocks=new.first_window_block + len(new.window_block_table),
             sampling=new.sampling,
             wants_prompt_logprobs=new.wants_prompt_logprobs,
             stop_token_ids=frozenset(new.stop_token_ids),
@@ -127,22 +130,14 @@ class SlotTable:
         self.sequences[sequence.id] = sequence
         return sequence
 
-    def _extend_block_tables(self, sequence_ids: list[int]) -> list[int]:
-        """Count one more block for every listed sequence. Returns where those blocks go in the flat table."""
+    def _append_blocks(self, table_ends: list[int], sequence_ids: list[int], blocks: list[int]) -> Ints:
+        """The writes that append each block to its sequence's table. Moves those tables' ends on."""
         indices = []
         for sequence_id in sequence_ids:
-            sequence = self.sequences[sequence_id]
-            indices.append(sequence.slot * self._row_stride + self._block_table_offset + sequence.num_blocks)
-            sequence.num_blocks += 1
-        return indices
-
-    def _extend_window_tables(self, sequence_ids: list[int]) -> list[int]:
-        indices = []
-        for sequence_id in sequence_ids:
-            sequence = self.sequences[sequence_id]
-            indices.append(sequence.slot * self._row_stride + self._window_table_offset + sequence.num_window_blocks)
-            sequence.num_window_blocks += 1
-        return indices
+            slot = self.sequences[sequence_id].slot
+            indices.append(table_ends[slot])
+            table_ends[slot] += 1
+        return np.array([indices, blocks])
 
 
 def slots_of(sequences: list[Sequence]) -> Ints:

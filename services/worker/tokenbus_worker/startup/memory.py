@@ -5,7 +5,7 @@ from functools import partial
 
 from tokenbus_common.errors import FatalError
 from tokenbus_common.machine import free_memory
-from tokenbus_common.protocol.steps import BLOCK_SIZE
+from tokenbus_common.protocol.steps import BLOCK_SIZE, NUM_EXTRA_WINDOW_BLOCKS
 from tokenbus_worker.arithmetic import cdiv
 from tokenbus_worker.layers.interface import CacheTensors
 from tokenbus_worker.layers.loader import WeightLoader
@@ -20,7 +20,7 @@ MIN_BYTES_PER_QUANTIZED_WEIGHT = {
     "fp8": 1.03,
 }  # with the weight's share of a scale
 MIN_STATE_SLOTS = 2  # one for a running sequence and one for a snapshot
-UNBACKED_BLOCKS_PER_WINDOW_BLOCK = 8
+UNBACKED_BLOCKS_PER_WINDOW_BLOCK = 8  # see docs/architecture.md
 NUM_EXTRA_SNAPSHOTS = 8  # beyond one snapshot for every running sequence
 
 
@@ -115,25 +115,25 @@ def count_blocks_by_kind(
     kv_cache_tokens: int | None,
 ) -> BlockCounts:
     """As `count_blocks`. Sliding-window layers get as many blocks as the others, but no more than they can use."""
-    count = partial(count_blocks, kv_cache_tokens=kv_cache_tokens)
+    count = partial(
+        count_blocks,
+        block_bytes=entry_sizes.block_bytes,
+        free_bytes=free_bytes,
+        default_bytes=default_bytes,
+        max_seq_len=max_seq_len,
+        kv_cache_tokens=kv_cache_tokens,
+    )
     window_bytes = entry_sizes.window_block_bytes
     full_bytes = entry_sizes.block_bytes - window_bytes
     if not window_bytes:
-        num_blocks = count(
-            block_bytes=full_bytes, free_bytes=free_bytes, default_bytes=default_bytes, max_seq_len=max_seq_len
-        )
-        return BlockCounts(num_blocks, num_window_blocks=0)
+        return BlockCounts(count(), num_window_blocks=0)
 
-    window_len = entry_sizes.sliding_window + 2 * BLOCK_SIZE  # A window begins and ends inside a block.
+    window_len = entry_sizes.sliding_window + NUM_EXTRA_WINDOW_BLOCKS * BLOCK_SIZE
     if not full_bytes:
-        longest_need = min(max_seq_len, window_len + limits.max_batch_tokens)
-        num_window_blocks = count(
-            block_bytes=window_bytes, free_bytes=free_bytes, default_bytes=default_bytes, max_seq_len=longest_need
-        )
+        num_window_blocks = count(max_seq_len=min(max_seq_len, window_len + limits.max_batch_tokens))
         # The scheduler still counts blocks for full attention. They take no memory here, so it gets plenty.
-        return BlockCounts(
-            cdiv(max_seq_len, BLOCK_SIZE) + UNBACKED_BLOCKS_PER_WINDOW_BLOCK * num_window_blocks, num_window_blocks
-        )
+        num_unbacked_blocks = cdiv(max_seq_len, BLOCK_SIZE) + UNBACKED_BLOCKS_PER_WINDOW_BLOCK * num_window_blocks
+        return BlockCounts(num_unbacked_blocks, num_window_blocks)
 
     batch_need = limits.max_batch_size * window_len + limits.max_batch_tokens
     max_window_blocks = cdiv(2 * batch_need, BLOCK_SIZE)  # as much again for cached prefixes
@@ -143,19 +143,10 @@ def count_blocks_by_kind(
         default_full_bytes = default_bytes and max(
             default_bytes - max_window_bytes, default_bytes * full_bytes // entry_sizes.block_bytes
         )
-        num_blocks = count(
-            block_bytes=full_bytes,
-            free_bytes=free_bytes - max_window_bytes,
-            default_bytes=default_full_bytes,
-            max_seq_len=max_seq_len,
-        )
+        free_full_bytes = free_bytes - max_window_bytes
+        num_blocks = count(block_bytes=full_bytes, free_bytes=free_full_bytes, default_bytes=default_full_bytes)
     else:
-        num_blocks = count(
-            block_bytes=entry_sizes.block_bytes,
-            free_bytes=free_bytes,
-            default_bytes=default_bytes,
-            max_seq_len=max_seq_len,
-        )
+        num_blocks = count()
     return BlockCounts(num_blocks, min(num_blocks, max_window_blocks))
 
 
