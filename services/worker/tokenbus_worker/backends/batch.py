@@ -31,7 +31,8 @@ class Batch:
     block_tables: Tensor  # [slot, position // BLOCK_SIZE], with the same row stride as `token_ids`
     window_block_tables: Tensor  # the same, for the sliding-window layers
     num_tokens: int
-    num_seqs: int
+    num_seqs: int  # A graph's batch may end in empty sequences, which have no rows.
+    is_decode: bool  # whether every sequence has exactly one row
 
     @classmethod
     def from_packed(
@@ -42,6 +43,7 @@ class Batch:
         token_ids: Tensor,
         block_tables: Tensor,
         window_block_tables: Tensor | None = None,
+        has_empty_seqs: bool = False,
     ) -> "Batch":
         """Views of the array from `pack_batch`, once it is on the device. By default, all layers share one table."""
         section_len = round_up(num_tokens, SECTION_ALIGNMENT)
@@ -59,6 +61,7 @@ class Batch:
             window_block_tables=block_tables if window_block_tables is None else window_block_tables,
             num_tokens=num_tokens,
             num_seqs=num_seqs,
+            is_decode=num_tokens == num_seqs and not has_empty_seqs,
         )
 
 

@@ -5,23 +5,58 @@ from torch import Tensor
 
 from tokenbus_worker.arithmetic import cdiv
 from tokenbus_worker.backends.batch import Batch
-from tokenbus_worker.backends.interface import AttentionParams, HeadConfig, KVCache
+from tokenbus_worker.backends.interface import AttentionParams, HeadConfig, KVCache, RopeParams
 from tokenbus_worker.backends.triton.attention import NUM_PARTIAL_EXTRAS, merge_splits_kernel, paged_attention_kernel
 from tokenbus_worker.backends.triton.latent_attention import latent_attention_kernel
+from tokenbus_worker.backends.triton.rope import rope_and_cache_kernel
+from tokenbus_worker.backends.triton.target import Target
 from tokenbus_worker.backends.triton.tiling import MAX_KV_SPLITS, MIN_BLOCK, attention_tiling, block_for
 
 
+def launch_rope_and_cache(batch: Batch, qkv: Tensor, params: RopeParams, cache: KVCache) -> None:
+    heads = cache.heads
+    block_h = 8 if heads.head_dim <= 256 else 2
+    num_head_tiles = cdiv(heads.num_heads, block_h)
+    if qkv.shape[1] > heads.q_size:
+        num_head_tiles += cdiv(heads.num_kv_heads, block_h)
+    rope_and_cache_kernel[batch.num_tokens, num_head_tiles](
+        qkv_ptr=qkv,
+        k_cache_ptr=cache.keys,
+        v_cache_ptr=cache.values,
+        kv_scales_ptr=cache.scales,
+        cos_sin_ptr=params.cos_sin_cache,
+        q_norm_ptr=params.q_norm_weight,
+        k_norm_ptr=params.k_norm_weight,
+        v_norm_ptr=params.v_norm_weight,
+        epsilon=params.epsilon,
+        q_scales_ptr=params.q_scales,
+        slots_ptr=batch.slots,
+        positions_ptr=batch.positions,
+        block_tables_ptr=batch.block_tables,
+        block_table_stride=batch.block_tables.stride(0),
+        QKV_STRIDE=qkv.stride(0),
+        NUM_HEADS=heads.num_heads,
+        NUM_KV_HEADS=heads.num_kv_heads,
+        HEAD_DIM=heads.head_dim,
+        ROTARY_DIM=0 if params.cos_sin_cache is None else params.cos_sin_cache.shape[1],
+        BLOCK_D=block_for(heads.head_dim),
+        BLOCK_H=block_h,
+        IS_LATENT=heads.is_latent,
+        num_warps=2,
+    )
+
+
 def launch_paged_attention(
-    batch: Batch, qkv: Tensor, cache: KVCache, params: AttentionParams, num_sms: int, shared_memory_bytes: int
+    batch: Batch, qkv: Tensor, cache: KVCache, params: AttentionParams, target: Target
 ) -> Tensor:
     heads = cache.heads
-    is_decode = batch.num_tokens == batch.num_seqs
-    tiling = attention_tiling(heads, qkv.dtype, shared_memory_bytes, is_decode)
+    is_decode = batch.is_decode
+    tiling = attention_tiling(heads, qkv.dtype, target.shared_memory_bytes, is_decode)
     block_d = block_for(heads.head_dim)
     tokens_per_tile = tiling.block_m // (heads.num_heads // heads.num_kv_heads)
     num_tiles = batch.num_tokens if is_decode else batch.num_tokens // tokens_per_tile + batch.num_seqs
     programs_per_split = num_tiles * heads.num_kv_heads
-    num_splits = min(MAX_KV_SPLITS, cdiv(tiling.programs_per_sm * num_sms, programs_per_split))
+    num_splits = min(MAX_KV_SPLITS, cdiv(tiling.programs_per_sm * target.num_sms, programs_per_split))
 
     out, partials = _allocate_attention_outputs(qkv, heads, num_splits)
     paged_attention_kernel[programs_per_split, num_splits](
@@ -56,10 +91,10 @@ def launch_paged_attention(
     return _merge_splits(out, partials, heads, num_splits)
 
 
-def launch_latent_attention(batch: Batch, qkv: Tensor, cache: KVCache, scale: float, num_sms: int) -> Tensor:
+def launch_latent_attention(batch: Batch, qkv: Tensor, cache: KVCache, scale: float, target: Target) -> Tensor:
     heads = cache.heads
     num_head_tiles = cdiv(heads.num_heads, MIN_BLOCK)
-    num_splits = min(MAX_KV_SPLITS, cdiv(num_sms, batch.num_tokens * num_head_tiles))
+    num_splits = min(MAX_KV_SPLITS, cdiv(target.num_sms, batch.num_tokens * num_head_tiles))
     block_d = block_for(heads.head_dim)
     block_front = block_for(block_d // 2)
     out, partials = _allocate_attention_outputs(qkv, heads, num_splits)

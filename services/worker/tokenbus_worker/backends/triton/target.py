@@ -1,0 +1,40 @@
+"""What the kernels are launched for: the GPU's properties, and whether their bits may depend on the batch."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+
+from tokenbus_common.errors import FatalError
+
+
+@dataclass(frozen=True)
+class Target:
+    capability: int  # the compute capability, such as 90 for sm_90
+    num_sms: int
+    shared_memory_bytes: int  # the most for one program
+    is_deterministic: bool  # whether a row must have the same bits alone, in any batch and in any chunking
+    is_interpreted: bool = False  # whether Triton's interpreter runs the kernels on a CPU, for tests
+
+
+def find_target(place: torch.device, dtype: torch.dtype, is_deterministic: bool) -> Target:
+    if place.type == "cpu":
+        return _interpreter_target(dtype, is_deterministic)
+    driver = triton.runtime.driver.active
+    properties = driver.utils.get_device_properties(place.index)
+    return Target(
+        capability=driver.get_current_target().arch,
+        num_sms=properties["multiprocessor_count"],
+        shared_memory_bytes=properties["max_shared_mem"],
+        is_deterministic=is_deterministic,
+    )
+
+
+def _interpreter_target(dtype: torch.dtype, is_deterministic: bool) -> Target:
+    if not triton.knobs.runtime.interpret:
+        raise FatalError("the triton backend needs a GPU or, for tests on a CPU, TRITON_INTERPRET=1")
+    if dtype == torch.bfloat16:
+        raise FatalError("Triton's interpreter multiplies bfloat16 wrongly; choose --dtype float16 or float32")
+    return Target(
+        capability=80, num_sms=2, shared_memory_bytes=256 << 10, is_deterministic=is_deterministic, is_interpreted=True
+    )
