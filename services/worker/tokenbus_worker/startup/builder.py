@@ -11,7 +11,6 @@ from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.gguf.files import GgufFiles
 from tokenbus_common.model.opening import open_model_files, open_served_files
 from tokenbus_common.protocol.control import Welcome
-from tokenbus_worker.backends import open_backend
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models import read_model_config
 from tokenbus_worker.models.config import DecoderConfig
@@ -28,6 +27,7 @@ from tokenbus_worker.startup.limits import BatchLimits, resolve_graph_sizes
 from tokenbus_worker.startup.memory import check_weights_fit, estimate_weight_bytes
 from tokenbus_worker.startup.selfcheck import check_kernels
 from tokenbus_worker.startup.weight_cache import open_weight_cache
+from tokenbus_worker.startup.weight_loader import open_weight_loader, requested_dtype
 from tokenbus_worker.weights.checkpoint import Checkpoint, RandomCheckpoint, SafetensorsCheckpoint
 from tokenbus_worker.weights.gguf.checkpoint import GgufCheckpoint
 from tokenbus_worker.weights.lora import LoraAdapters
@@ -56,20 +56,10 @@ class ModelBuilder:
         self._draft = self._find_draft_model(settings.draft_model) if settings.draft_model else None
 
         checkpoint = self._open_checkpoint(self.files, self._config)
-        backend_name = "reference" if settings.disable_custom_kernels else settings.backend
-        backend = open_backend(backend_name, context.device, checkpoint.dtype)
-        self.max_draft_tokens = resolve_max_draft_tokens(settings, self._config, backend)
+        loader = open_weight_loader(checkpoint, model_info, context)
+        self.max_draft_tokens = resolve_max_draft_tokens(settings, self._config, loader.backend)
         adapter_folders = {adapter.name: adapter_folder(adapter, context.source) for adapter in model_info.adapters}
-        self.loader = WeightLoader(
-            checkpoint=checkpoint,
-            backend=backend,
-            parallel_group=context.parallel_group,
-            device=context.device,
-            max_seq_len=model_info.max_total_tokens,
-            quantize=settings.quantize,
-            kv_cache_dtype=settings.kv_cache_dtype,
-            adapters=LoraAdapters(adapter_folders),
-        )
+        self.loader = replace(loader, kv_cache_dtype=settings.kv_cache_dtype, adapters=LoraAdapters(adapter_folders))
 
     def build_runner(self, limits: BatchLimits) -> ModelRunner:
         model = self._build_model(self.files, self._config, self.loader)
@@ -144,8 +134,7 @@ class ModelBuilder:
         return model
 
     def _open_checkpoint(self, files: ModelFiles, config: ModelConfig) -> Checkpoint:
-        dtype_flag = self._context.settings.dtype
-        dtype = None if dtype_flag == "auto" else getattr(torch, dtype_flag)
+        dtype = requested_dtype(self._context.settings)
         if not self._welcome.model.random_weights:
             if isinstance(files, GgufFiles):
                 return GgufCheckpoint(files, dtype)

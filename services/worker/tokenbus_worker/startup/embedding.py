@@ -1,12 +1,13 @@
 """Building the runner of an embedding model or a reranker, on tokenbus's own kernels where it has the model's code."""
 
-import torch
+from dataclasses import replace
+
 from pydantic import ValidationError
 
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.protocol.model_info import ModelInfo
-from tokenbus_worker.backends import open_backend
+from tokenbus_common.settings import WorkerSettings
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models import family_of
 from tokenbus_worker.models.bert import Bert, BertConfig
@@ -17,9 +18,8 @@ from tokenbus_worker.runner.embedding.runner import EmbeddingRunner, Encoder, Re
 from tokenbus_worker.runner.embedding.transformers_encoder import TransformersEncoder
 from tokenbus_worker.startup.context import WorkerContext
 from tokenbus_worker.startup.selfcheck import check_encoder_kernels, check_kernels
+from tokenbus_worker.startup.weight_loader import open_weight_loader, requested_dtype
 from tokenbus_worker.weights.checkpoint import SafetensorsCheckpoint
-from tokenbus_worker.weights.names import canonical_name
-from tokenbus_worker.weights.safetensors_file import list_tensors
 
 EMBEDDING_TENSORS = ("embeddings.word_embeddings.weight", "model.embed_tokens.weight")
 
@@ -30,8 +30,9 @@ def build_embedding_runner(
     """Also returns what the model runs on: a backend's name, or "transformers"."""
     settings = context.settings
     encoder: Encoder
-    if config := _native_config(files):
-        loader = _open_loader(files, model_info, context)
+    config = _native_config(files)
+    if config and (checkpoint := _native_checkpoint(files, settings)):
+        loader = replace(open_weight_loader(checkpoint, model_info, context), has_lm_head=False)
         encoder = _build_native_encoder(config, loader, model_info.is_reranker)
         runs_on = loader.backend.name
     else:
@@ -52,9 +53,6 @@ def _native_config(files: ModelFiles) -> BertConfig | DecoderConfig | None:
     raw_config = files.config()
     if "auto_map" in raw_config or "quantization_config" in raw_config:
         return None
-    names = {canonical_name(tensor.name) for path in files.weight_files() for tensor in list_tensors(path)}
-    if names.isdisjoint(EMBEDDING_TENSORS):  # The model was saved inside another module.
-        return None
     family = family_of(str(raw_config.get("model_type")))
     try:
         if family is None:
@@ -65,20 +63,10 @@ def _native_config(files: ModelFiles) -> BertConfig | DecoderConfig | None:
         return None
 
 
-def _open_loader(files: ModelFiles, model_info: ModelInfo, context: WorkerContext) -> WeightLoader:
-    settings = context.settings
-    dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    checkpoint = SafetensorsCheckpoint(files.weight_files(), dtype)
-    backend_name = "reference" if settings.disable_custom_kernels else settings.backend
-    return WeightLoader(
-        checkpoint=checkpoint,
-        backend=open_backend(backend_name, context.device, checkpoint.dtype),
-        parallel_group=context.parallel_group,
-        device=context.device,
-        max_seq_len=model_info.max_total_tokens,
-        quantize=settings.quantize,
-        has_lm_head=False,
-    )
+def _native_checkpoint(files: ModelFiles, settings: WorkerSettings) -> SafetensorsCheckpoint | None:
+    """None for a model that was saved inside another module, whose tensors have other names."""
+    checkpoint = SafetensorsCheckpoint(files.weight_files(), requested_dtype(settings))
+    return checkpoint if any(checkpoint.has(name) for name in EMBEDDING_TENSORS) else None
 
 
 def _build_native_encoder(config: BertConfig | DecoderConfig, loader: WeightLoader, is_reranker: bool) -> NativeEncoder:

@@ -14,7 +14,7 @@ from tokenbus_worker.runner.embedding.runner import token_type_ids
 
 
 class NativeEncoder:
-    """Attention works on a KV cache, so the model has one that holds a step. It grows with the largest step so far."""
+    """Attention works on a KV cache, so the model has one that holds a step. It grows geometrically."""
 
     def __init__(self, model: Bert | Model, hidden_size: int, device: Device) -> None:
         self.hidden_size = hidden_size
@@ -58,9 +58,15 @@ class NativeEncoder:
     def _reserve_cache(self, num_blocks: int, num_seqs: int) -> None:
         sizes = self._cache_sizes
         if num_blocks > sizes.num_blocks or num_seqs > sizes.num_state_slots:
-            num_blocks = max(num_blocks, sizes.num_blocks)
-            self._cache_sizes = CacheSizes(num_blocks, num_blocks, max(num_seqs, sizes.num_state_slots))
+            num_blocks = _grown(sizes.num_blocks, needed=num_blocks)
+            num_state_slots = _grown(sizes.num_state_slots, needed=num_seqs)
+            self._cache_sizes = CacheSizes(num_blocks, num_blocks, num_state_slots)
             self._model.allocate(self._cache_sizes)
 
     def _upload(self, values: np.ndarray) -> Tensor:
         return self._device.upload(values.astype(np.int32))
+
+
+def _grown(size: int, needed: int) -> int:
+    """A size that must grow at least doubles, so that ever larger steps cause few allocations."""
+    return size if needed <= size else max(needed, 2 * size)
