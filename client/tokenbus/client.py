@@ -8,7 +8,7 @@ from tokenbus.batch import DEFAULT_MAX_CONCURRENCY, Batch
 from tokenbus.connection import BaseClient, Messages, Prompt, Request, is_chat, request_for
 from tokenbus.errors import TokenbusError
 from tokenbus.piece import Piece, join_pieces
-from tokenbus.ranking import Ranked, rank
+from tokenbus.ranking import Ranked, check_top_n, rank
 from tokenbus.streams import AsyncStream, Stream
 
 
@@ -77,12 +77,13 @@ class Client(BaseClient):
         return batch.run()
 
     def embed(self, inputs: Iterable[Prompt], **fields: Any) -> list[list[float]]:
-        """Return the embedding of each input, in order."""
+        """Return the embedding of each input, in order. `prompt_name` picks one of the model's prompts."""
         replies = Batch(self, inputs, fields, task="embed").run()
         return [reply.vector for reply in cast(list[Piece], replies)]
 
     def rerank(self, query: str, documents: Iterable[str], top_n: int | None = None, **fields: Any) -> list[Ranked]:
         """Return the documents' indices and scores, the most relevant first: all of them, or the first `top_n`."""
+        check_top_n(top_n)
         replies = Batch(self, documents, {**fields, "query": query}, task="rerank").run()
         return rank(cast(list[Piece], replies), top_n)
 
@@ -165,6 +166,7 @@ class AsyncClient(BaseClient):
     async def rerank(
         self, query: str, documents: Iterable[str], top_n: int | None = None, **fields: Any
     ) -> list[Ranked]:
+        check_top_n(top_n)
         replies = await Batch(self, documents, {**fields, "query": query}, task="rerank").run_async()
         return rank(cast(list[Piece], replies), top_n)
 

@@ -21,7 +21,9 @@ MAX_REQUEST_BYTES = 15 << 20  # the gateway's limit, less a margin for the token
 SERVER_KEY_LENGTH = 40
 
 # Every keyword argument of a call that is not listed here is a sampling field.
-REQUEST_FIELDS = ("timeout", "traceparent", "add_special_tokens", "model", "dimensions")
+REQUEST_FIELDS = ("timeout", "traceparent", "add_special_tokens", "model")
+# These are sent only when they are given, since a gateway refuses a field that is newer than itself.
+RETRIEVAL_FIELDS = ("dimensions", "prompt_name", "max_document_tokens")
 CHAT_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs")
 
 Prompt = str | Sequence[int]
@@ -33,6 +35,10 @@ def request_for(prompt: Prompt | Messages, fields: dict[str, Any], chat: bool, t
     """Build a request of the SDK protocol. It also holds `timeout` and `traceparent` until it is submitted."""
     sampling = dict(fields)
     request = {name: sampling.pop(name, None) for name in REQUEST_FIELDS}
+    for name in RETRIEVAL_FIELDS:
+        value = sampling.pop(name, None)
+        if value is not None:
+            request[name] = value
     if sampling.get("seed") is None:
         # The client draws the seed, so that another gateway can continue with the same text.
         sampling["seed"] = secrets.randbits(63)

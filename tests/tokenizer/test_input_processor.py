@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -113,10 +114,24 @@ def test_ignore_eos_is_accepted_with_a_grammar_and_has_no_effect(driver):
     assert driver.process(prompt="a", sampling=sampling).stop_token_ids == [2]
 
 
-def test_an_embedding_models_default_prompt_goes_ahead_of_a_text(tiny_model, tmp_path):
+def test_an_embedding_models_default_or_named_prompt_goes_ahead_of_a_text(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     (folder / "modules.json").write_text("[]")
-    (folder / "config_sentence_transformers.json").write_text('{"prompts": {"q": "Q: "}, "default_prompt_name": "q"}')
+    config = {"prompts": {"q": "Q: ", "topic": "Topic: "}, "default_prompt_name": "q"}
+    (folder / "config_sentence_transformers.json").write_text(json.dumps(config))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, bos_token="<300>", eos_token="<301>")
+    special_tokens = [("<300>", 300), ("<301>", 301)]
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<300> $A <301>", None, special_tokens)
+    tokenizer.save_pretrained(folder)
     driver = ProcessorDriver.for_model(folder)
-    assert driver.prompt_text(driver.process(task="embed", prompt="cats")) == "Q: cats"
-    assert driver.process(task="embed", prompt=[5, 6]).prompt_token_ids == [5, 6]
+
+    for name, instruction in [(None, "Q: "), ("topic", "Topic: "), ("document", "")]:
+        submit = driver.process(task="embed", prompt="cats", prompt_name=name)
+        assert driver.prompt_text(submit) == f"<300>{instruction}cats<301>"
+        leading_token_ids = submit.prompt_token_ids[: submit.num_instruction_tokens]
+        assert tokenizer.decode(leading_token_ids) == (instruction and f"<300>{instruction}")
+
+    submit = driver.process(task="embed", prompt=[5, 6])
+    assert (submit.prompt_token_ids, submit.num_instruction_tokens) == ([5, 6], 0)
+    assert "not of token ids" in str(refusal(driver, task="embed", prompt=[5, 6], prompt_name="q"))
+    assert "document, q, query, topic" in str(refusal(driver, task="embed", prompt="cats", prompt_name="other"))

@@ -1,4 +1,4 @@
-"""What a sentence-transformers model's files say of its input: the longest text, and the prompt ahead of each."""
+"""What a sentence-transformers model's files say of its input: the longest text, and the prompts ahead of one."""
 
 from typing import Any
 
@@ -58,12 +58,20 @@ def check_has_one_label(name: str, config: Json) -> None:
         raise FatalError(f"{name} is a classifier with {num_labels} labels. Only a reranker, which has one, is served")
 
 
+def named_prompts(model_config: Json) -> dict[str, str]:
+    """As in sentence-transformers, every model has a "query" and a "document", which are empty unless it sets them."""
+    prompts = model_config.get("prompts") or {}
+    if not isinstance(prompts, dict) or not all(isinstance(text, str | None) for text in prompts.values()):
+        raise FatalError(f"the prompts in {MODEL_CONFIG} must be a map from names to texts")
+    return {"query": "", "document": ""} | {name: text or "" for name, text in prompts.items()}
+
+
 def default_prompt(model_config: Json) -> str:
-    """The text that goes ahead of every input."""
+    """The text that goes ahead of an input whose request names no prompt."""
     name = model_config.get("default_prompt_name")
     if name is None:
         return ""
-    prompts = model_config.get("prompts")
-    if not isinstance(prompts, dict) or str(name) not in prompts:
+    prompts = named_prompts(model_config)
+    if str(name) not in prompts:
         raise FatalError(f"the default_prompt_name in {MODEL_CONFIG} is {name!r}, which is none of its prompts")
-    return str(prompts[str(name)] or "")
+    return prompts[str(name)]

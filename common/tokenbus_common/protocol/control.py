@@ -6,7 +6,7 @@ from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.records import Record
 from tokenbus_common.settings import SharedSettings
 
-PROTOCOL = 4  # the version of the bus's messages; the hub refuses a member that has another
+PROTOCOL = 5  # the version of the bus's messages; the hub refuses a member that has another
 MEMBER_ID_LENGTH = 16  # all ids have one length, since ZeroMQ matches subscriptions by prefix
 HUB = "the-scheduler".ljust(MEMBER_ID_LENGTH, "-")  # the id to which members send what is for the scheduler
 Role = Literal["gateway", "tokenizer", "scheduler", "worker", "detokenizer", "operator"]

@@ -37,6 +37,7 @@ MAX_BAD_WORD_TOKENS = 32
 MAX_CHOICE_STRINGS = 1024  # in structured_outputs.choice
 MAX_CHOICE_LENGTH = 1024
 MAX_CACHE_SALT_LENGTH = 1024
+MAX_PROMPT_NAME_LENGTH = 256
 MAX_MESSAGES = 16384
 MAX_MESSAGE_PARTS = 16384  # the content parts and tool calls of all messages together
 MAX_SCHEMA_TEXT_LENGTH = 4 * MAX_JSON_BYTES  # of a schema that is sent as a string, which may be indented
@@ -85,6 +86,7 @@ BadWords = Annotated[
     Field(max_length=MAX_BAD_WORDS, fail_fast=True),
 ]
 CacheSalt = Annotated[str, Field(min_length=1, max_length=MAX_CACHE_SALT_LENGTH)]
+PromptName = Annotated[str, Field(max_length=MAX_PROMPT_NAME_LENGTH)]
 Truncation = Annotated[int, Field(lt=2**31), AfterValidator(_check_truncation)]
 SchemaOrText = Annotated[JsonObject, BeforeValidator(_parse_if_text)]
 Regex = Annotated[str, Field(max_length=MAX_JSON_BYTES)]
@@ -315,6 +317,7 @@ class InferenceRequest(Schema):
     add_special_tokens: bool = True  # to a prompt that is text
     sampling: SamplingParams = SamplingParams()
     dimensions: PositiveInt32 | None = None  # of an embedding, which is cut to its leading ones
+    prompt_name: PromptName | None = None  # of the embedding model's prompt that goes ahead of the text
     output: TokenIds = []
     # The number of choices in the HTTP request that this request belongs to. The choices share some limits.
     choices: PositiveInt32 = 1
@@ -343,4 +346,10 @@ class InferenceRequest(Schema):
     def _check_dimensions(self) -> Self:
         if self.dimensions and self.task != "embed":
             raise ValueError("dimensions: only an embedding has them")
+        return self
+
+    @model_validator(mode="after")
+    def _check_prompt_name(self) -> Self:
+        if self.prompt_name is not None and self.task != "embed":
+            raise ValueError("prompt_name: only the task embed takes one")
         return self

@@ -33,6 +33,7 @@ class Submit(Record):
     parser_config: ParserConfig = ParserConfig()
     adapter_index: int | None = None  # into ModelInfo.adapters
     dimensions: int | None = None  # of an embedding
+    num_instruction_tokens: int = 0  # the first tokens of an embedding's input, up to the end of the model's prompt
     num_second_segment_tokens: int = 0  # the last tokens of a reranker's prompt, which have the token type 1
 
 

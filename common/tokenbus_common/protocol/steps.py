@@ -31,6 +31,7 @@ class NewSequence(Record):
     wants_prompt_logprobs: bool = False
     adapter_index: int | None = None
     dimensions: int | None = None  # of an embedding
+    num_instruction_tokens: int = 0  # the first tokens of an embedding's input, up to the end of the model's prompt
     num_second_segment_tokens: int = 0  # the last tokens of a reranker's prompt, which have the token type 1
     state_slot: int = 0  # in a hybrid model's state cache. A sequence that starts at position 0 ignores the contents.
 

@@ -58,6 +58,7 @@ class Sequence:
         "num_computed_tokens",
         "num_draft_tokens",
         "num_hashed_blocks",
+        "num_instruction_tokens",
         "num_prompt_tokens",
         "num_second_segment_tokens",
         "numerics_id",
@@ -92,6 +93,7 @@ class Sequence:
         self.parser_config = submit.parser_config
         self.adapter_index = submit.adapter_index
         self.dimensions = submit.dimensions
+        self.num_instruction_tokens = submit.num_instruction_tokens
         self.num_second_segment_tokens = submit.num_second_segment_tokens
         self.recovery_timeout = submit.recovery_timeout
         self.num_prompt_tokens = len(submit.prompt_token_ids)
@@ -194,6 +196,7 @@ class Sequence:
             wants_prompt_logprobs=self.wants_prompt_logprobs,
             adapter_index=self.adapter_index,
             dimensions=self.dimensions,
+            num_instruction_tokens=self.num_instruction_tokens,
             num_second_segment_tokens=self.num_second_segment_tokens,
             state_slot=self.state_slot,
         )

@@ -4,7 +4,7 @@ from datetime import datetime
 from hashlib import blake2b
 
 from tokenbus_common.errors import PROMPT_TOO_LONG, RequestError
-from tokenbus_common.model.embedding_config import MODEL_CONFIG, default_prompt
+from tokenbus_common.model.embedding_config import MODEL_CONFIG
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.output import DirectResult
@@ -15,6 +15,7 @@ from tokenbus_common.text.grammars.tokenizer import HiddenTokens
 from tokenbus_tokenizer.bad_words import encode_bad_words
 from tokenbus_tokenizer.chat.template import ChatTemplate
 from tokenbus_tokenizer.checks import check_submit, check_token_ids
+from tokenbus_tokenizer.embedding_prompts import EmbeddingPrompts
 from tokenbus_tokenizer.encoder import Encoder
 from tokenbus_tokenizer.pair_encoder import PairEncoder
 from tokenbus_tokenizer.reply_plan import ReplyPlan, ReplyPlanner, answers_at_once
@@ -31,7 +32,8 @@ class InputProcessor:
         self.model = model
         self._model_digest = model.digest
         self._encoder = Encoder(files, trust_remote_code)
-        self._embedding_prompt = default_prompt(files.json(MODEL_CONFIG)) if model.is_embedding_model else ""
+        embedding_config = files.json(MODEL_CONFIG) if model.is_embedding_model else {}
+        self._embedding_prompts = EmbeddingPrompts(embedding_config, self._encoder)
         if model.is_reranker:
             self._pair_encoder = PairEncoder(self._encoder)
         self.template = ChatTemplate(self._encoder, model)
@@ -53,7 +55,9 @@ class InputProcessor:
         adapter = self.model.adapter_named(request.model)
         if request.query is not None:
             return self._process_pair(message, request.query, document=str(request.prompt))
-        token_ids = self._encode(prompt, request) if isinstance(prompt, str) else prompt
+        is_embedding = request.task == self.model.task == "embed"
+        instruction = self._embedding_prompts.instruction_for(request) if is_embedding else ""
+        token_ids = self._encode(instruction + prompt, request) if isinstance(prompt, str) else prompt
         check_token_ids("prompt", token_ids, self.model)
         if request.task in ("tokenize", "detokenize"):
             text = self._encoder.decode(token_ids) if request.task == "detokenize" else ""
@@ -74,6 +78,7 @@ class InputProcessor:
             parser_config=plan.parser_config,
             adapter_index=self.model.adapters.index(adapter) if adapter else None,
             dimensions=request.dimensions,
+            num_instruction_tokens=self._embedding_prompts.count_tokens(instruction, _adds_special_tokens(request)),
         )
         check_submit(submit, self.model, num_choices=request.choices)
         return submit
@@ -103,7 +108,8 @@ class InputProcessor:
             max_len = min(max_len, requested_len)
         if max_len < MIN_PAIR_TOKENS:
             raise RequestError(f"truncate_prompt_tokens: a query and a document need at least {MIN_PAIR_TOKENS}")
-        pair = self._pair_encoder.encode(self._embedding_prompt + query, document, max_len, request.max_document_tokens)
+        query = self._embedding_prompts.default + query
+        pair = self._pair_encoder.encode(query, document, max_len, request.max_document_tokens)
         check_token_ids("prompt", pair.token_ids, self.model)
         submit = Submit(
             route=message.route,
@@ -119,11 +125,7 @@ class InputProcessor:
 
     def _encode(self, text: str, request: InferenceRequest) -> list[int]:
         self.check_num_chars(text, request)
-        if request.task == "embed":
-            text = self._embedding_prompt + text
-        # A chat template writes the special tokens itself.
-        add_special_tokens = request.add_special_tokens and request.chat is None
-        return self._encoder.encode(text, add_special_tokens)
+        return self._encoder.encode(text, _adds_special_tokens(request))
 
     def _check_task(self, request: InferenceRequest) -> None:
         if request.task != self.model.task:
@@ -149,6 +151,11 @@ class InputProcessor:
         digest = blake2b(f"{request.sampling.seed} {prompt}".encode(), digest_size=CALL_SALT_BYTES).digest()
         call_salt = int.from_bytes(digest)
         return self._planner.plan_chat(request, prompt, self.template.traits_for(request.chat), call_salt)
+
+
+def _adds_special_tokens(request: InferenceRequest) -> bool:
+    """A chat template writes the special tokens itself."""
+    return request.add_special_tokens and request.chat is None
 
 
 def _truncate(token_ids: list[int], request: InferenceRequest, model: ModelInfo) -> list[int]:

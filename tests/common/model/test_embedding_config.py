@@ -32,4 +32,6 @@ def test_only_a_prompt_that_is_named_as_the_default_applies():
     assert default_prompt({"prompts": prompts, "default_prompt_name": None}) == ""
     assert default_prompt({"prompts": prompts, "default_prompt_name": "query"}) == "Q: "
     with pytest.raises(FatalError, match="none of its prompts"):
-        default_prompt({"prompts": prompts, "default_prompt_name": "document"})
+        default_prompt({"prompts": prompts, "default_prompt_name": "other"})
+    with pytest.raises(FatalError, match="a map from names to texts"):
+        default_prompt({"prompts": {"query": 1}, "default_prompt_name": "query"})

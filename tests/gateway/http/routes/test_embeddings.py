@@ -5,7 +5,8 @@ import torch
 import transformers
 
 from tests.gateway.http.serving import in_event_loop, serve
-from tokenbus import Client
+from tokenbus import Client, InvalidRequestError
+from tokenbus_gateway.http.routes.openai.embeddings import EmbeddingBody
 from tokenbus_gateway.output import OutputChunk, Usage
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -18,6 +19,8 @@ def test_an_embedding_is_the_normalized_mean_of_the_hidden_states(processes):
     with Client(server.sdk) as client:
         sdk_embeddings = client.embed(TEXTS)
         (sdk_short,) = client.embed(TEXTS[:1], dimensions=8)
+        with pytest.raises(InvalidRequestError, match="which are: document, query"):
+            client.embed(TEXTS[:1], prompt_name="other")
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModel.from_pretrained(MODEL)
@@ -40,6 +43,24 @@ def test_an_embedding_is_the_normalized_mean_of_the_hidden_states(processes):
     error = server.http.post("/v1/embeddings", json={"input": ["A cat.", "word " * 300]}).json()["error"]
     assert error["message"].endswith("> 256 maximum (input 1)")
     assert "embeddings, not text" in server.post("Hello").text
+    assert server.http.post("/v1/embeddings", json={"input": "a", "prompt_name": "other"}).status_code == 400
+
+
+@pytest.mark.parametrize(
+    ("fields", "prompt_name"),
+    [
+        ({}, None),
+        ({"input_type": "query"}, "query"),
+        ({"input_type": "search_query"}, "query"),
+        ({"input_type": "document"}, "document"),
+        ({"input_type": "passage"}, "document"),
+        ({"input_type": "search_document"}, "document"),
+        ({"input_type": "query", "prompt_name": "topic"}, "topic"),
+    ],
+)
+def test_an_input_type_chooses_a_prompt_unless_one_is_named(fields, prompt_name):
+    (request,) = EmbeddingBody(input="a", **fields).to_requests()
+    assert request.prompt_name == prompt_name
 
 
 @in_event_loop

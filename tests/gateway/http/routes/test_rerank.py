@@ -31,10 +31,12 @@ def test_documents_are_ranked_by_the_model_s_own_scores(processes):
     assert server.http.post("/rerank", json=request).json()["results"] == [best]
     with Client(server.sdk) as client:
         assert [vars(result) for result in client.rerank(QUERY, DOCUMENTS, top_n=1)] == [best]
+        (sdk_cut,) = client.rerank("a", DOCUMENTS[2:3], max_document_tokens=5)
         with pytest.raises(InvalidRequestError, match="gives relevance scores, not embeddings"):
             client.embed(["A cat."])
 
     cut = server.http.post("/v2/rerank", json={"query": "a", "documents": DOCUMENTS[2:3], "max_tokens_per_doc": 5})
     assert cut.json()["usage"]["total_tokens"] == 9
+    assert cut.json()["results"][0]["relevance_score"] == sdk_cut.relevance_score
     for changes, param in [({"documents": []}, "documents"), ({"rank_fields": ["title"]}, "rank_fields")]:
         assert server.http.post("/v2/rerank", json=request | changes).json()["error"]["param"] == param

@@ -1,6 +1,7 @@
 """Embedding models and rerankers of every kind, against transformers on small random models."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from tokenbus_common.settings import ModelSource, RankSettings, WorkerSettings
 from tokenbus_worker.backends.cpu import CpuBackend
 from tokenbus_worker.devices import open_device
 from tokenbus_worker.distributed import ParallelGroup
+from tokenbus_worker.models.bert import Bert
 from tokenbus_worker.startup.context import WorkerContext
 from tokenbus_worker.startup.embedding import build_embedding_runner
 
@@ -45,17 +47,18 @@ def save_model(folder, auto_class, model_type, settings):
     return model
 
 
-def save_embedder(folder, model_type, settings, pooling_mode="mean"):
+def save_embedder(folder, model_type, settings, pooling_mode="mean", include_prompt=True):
     model = save_model(folder, transformers.AutoModel, model_type, settings)
     modules = [{"type": "Transformer", "path": ""}, {"type": "Pooling", "path": "1_Pooling"}]
     (folder / "modules.json").write_text(json.dumps(modules))
     (folder / "1_Pooling").mkdir()
-    (folder / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode": pooling_mode}))
+    pooling = {"pooling_mode": pooling_mode, "include_prompt": include_prompt}
+    (folder / "1_Pooling/config.json").write_text(json.dumps(pooling))
     return model
 
 
-def build_runner(folder, **flags):
-    settings = WorkerSettings(device="cpu", threads=2, **flags)
+def build_runner(folder, device="cpu", **flags):
+    settings = WorkerSettings(device=device, threads=2, **flags)
     parallel_group = ParallelGroup(RankSettings(), "gloo")
     context = WorkerContext(
         source=ModelSource(), settings=settings, device=open_device(settings), parallel_group=parallel_group
@@ -63,7 +66,7 @@ def build_runner(folder, **flags):
     return build_embedding_runner(ModelFiles(str(folder), None), welcome_for(folder).model, context)
 
 
-def run(runner, prompts, num_second_segment_tokens=0):
+def run_step(runner, prompts, **sequence_fields):
     sequences = [
         NewSequence(
             sequence_id=index,
@@ -73,14 +76,18 @@ def run(runner, prompts, num_second_segment_tokens=0):
             block_table=[],
             sampling=SamplingParams(),
             stop_token_ids=[],
-            num_second_segment_tokens=num_second_segment_tokens,
+            **sequence_fields,
         )
         for index, prompt in enumerate(prompts)
     ]
     empty = {
         name: [] for name in ("removed_ids", "new_block_owners", "new_blocks", "sequence_ids", "num_scheduled_tokens")
     }
-    embeddings = runner.launch(Step(number=0, new_sequences=sequences, **empty)).wait_result().embeddings
+    return runner.launch(Step(number=0, new_sequences=sequences, **empty)).wait_result()
+
+
+def run(runner, prompts, **sequence_fields):
+    embeddings = run_step(runner, prompts, **sequence_fields).embeddings
     return torch.tensor([embeddings[index] for index in range(len(prompts))])
 
 
@@ -97,6 +104,37 @@ def test_an_encoder_matches_transformers_with_the_same_bits_in_any_batch(tmp_pat
     expected = torch.stack([hidden_states(model, prompt).mean(0) for prompt in PROMPTS])
     torch.testing.assert_close(alone, expected, atol=3e-3, rtol=0)
     assert torch.equal(run(runner, PROMPTS), alone)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 3e-3), ("float16", 3e-2)])
+def test_an_encoder_on_the_triton_backend_matches_transformers(tmp_path, dtype, tolerance):
+    pytest.importorskip("triton")
+    model = save_embedder(tmp_path, "bert", ENCODER)
+    device = "cuda:0" if torch.cuda.is_available() else "cpu"
+    runner, runs_on = build_runner(tmp_path, device, backend="triton", dtype=dtype)
+    assert runs_on == "triton"
+    expected = torch.stack([hidden_states(model, prompt).mean(0) for prompt in PROMPTS])
+    torch.testing.assert_close(run(runner, PROMPTS), expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize(("include_prompt", "first_pooled"), [(True, 0), (False, 3)])
+def test_the_model_s_prompt_is_pooled_only_if_it_is_included(tmp_path, include_prompt, first_pooled):
+    model = save_embedder(tmp_path, "bert", ENCODER, include_prompt=include_prompt)
+    result = run_step(build_runner(tmp_path)[0], PROMPTS, num_instruction_tokens=3)
+    expected = hidden_states(model, PROMPTS[2])[first_pooled:].mean(0)
+    torch.testing.assert_close(torch.tensor(result.embeddings[2]), expected, atol=3e-3, rtol=0)
+    assert ("no token after the prompt" in result.failures.get(0, "")) == (not include_prompt)
+
+
+def test_ever_larger_steps_allocate_the_kv_cache_a_few_times(tmp_path):
+    save_embedder(tmp_path, "bert", ENCODER)
+    runner, _ = build_runner(tmp_path)
+    with mock.patch.object(Bert, "allocate", autospec=True, side_effect=Bert.allocate) as allocate:
+        for num_seqs in range(1, 17):
+            run(runner, PROMPTS[:1] * num_seqs)
+    assert [call.args[1].num_blocks for call in allocate.call_args_list] == [1, 2, 4, 8, 16]
 
 
 def test_a_quantized_encoder_stays_near_the_original(tmp_path):
@@ -130,7 +168,7 @@ def test_another_encoder_runs_on_transformers_and_cannot_be_quantized(tmp_path):
 def test_a_reranker_gives_the_sigmoid_of_its_logit(tmp_path, model_type, num_token_types):
     settings = ENCODER | {"num_labels": 1, "type_vocab_size": num_token_types}
     model = save_model(tmp_path, transformers.AutoModelForSequenceClassification, model_type, settings)
-    scores = run(build_runner(tmp_path)[0], PROMPTS, NUM_SECOND_SEGMENT_TOKENS)
+    scores = run(build_runner(tmp_path)[0], PROMPTS, num_second_segment_tokens=NUM_SECOND_SEGMENT_TOKENS)
     for prompt, score in zip(PROMPTS, scores, strict=True):
         token_types = torch.zeros(1, len(prompt), dtype=torch.long)
         token_types[0, -NUM_SECOND_SEGMENT_TOKENS:] = num_token_types - 1

@@ -79,11 +79,6 @@ def test_dense_layers_and_a_normalization_run_in_their_order(tmp_path):
         (["Dense"], {DENSE: {"out_features": 2, "use_residual": True}}, "use_residual"),
         (["Dense"], {DENSE: {"out_features": 2, "activation_function": "mine.Tanh"}}, "mine.Tanh"),
         (["Dense"], {DENSE: {"out_features": 2}}, "has no 2_Dense/model.safetensors"),
-        (
-            [],
-            {POOLING: {"include_prompt": False}, MODEL_CONFIG: {"prompts": {"q": "Q: "}, "default_prompt_name": "q"}},
-            "include_prompt",
-        ),
     ],
 )
 def test_what_would_give_another_vector_is_refused(tmp_path, class_names, configs, cause):

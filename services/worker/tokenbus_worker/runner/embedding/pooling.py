@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from tokenbus_common.errors import FatalError, explain
-from tokenbus_common.model.embedding_config import MODEL_CONFIG, TRANSFORMER_CONFIG, default_prompt
+from tokenbus_common.model.embedding_config import MODEL_CONFIG, TRANSFORMER_CONFIG
 from tokenbus_common.model.files import SINGLE_WEIGHT_FILE, ModelFiles
 
 Layer = Callable[[Tensor], Tensor]
@@ -84,7 +84,9 @@ class PoolingHead:
         _read_config(files, TRANSFORMER_CONFIG, _TransformerConfig)
         truncate_dim = _read_config(files, MODEL_CONFIG, _ModelConfig).truncate_dim
         pooling_path, later_modules = _read_modules(files)
-        self._poolers = _read_poolers(files, pooling_path)
+        pooling_config = _read_pooling_config(files, pooling_path)
+        self.include_prompt = pooling_config.include_prompt
+        self._poolers = [POOLERS[mode] for mode in pooling_config.modes()]
         self._layers: list[Layer] = []
         width = len(self._poolers) * hidden_size
         for class_name, path in later_modules:
@@ -150,16 +152,14 @@ def _read_modules(files: ModelFiles) -> tuple[str, list[tuple[str, str]]]:
     return modules[pooling_index][1], modules[pooling_index + 1 :]
 
 
-def _read_poolers(files: ModelFiles, path: str) -> list[Layer]:
+def _read_pooling_config(files: ModelFiles, path: str) -> _PoolingConfig:
     name = f"{path}/config.json"
     if not files.json(name):
         raise FatalError(f"{files.source} has no {name}, which its modules.json calls for")
     config = _read_config(files, name, _PoolingConfig)
     if unsupported := set(config.modes()) - POOLERS.keys():
         raise FatalError(f"{files.source} has the pooling {min(unsupported)}, which is not supported")
-    if not config.include_prompt and default_prompt(files.json(MODEL_CONFIG)):
-        raise FatalError(f"{files.source} has a default prompt with include_prompt false, which is not supported")
-    return [POOLERS[mode] for mode in config.modes()]
+    return config
 
 
 def _read_config(files: ModelFiles, name: str, config_class: type[Config]) -> Config:

@@ -17,12 +17,14 @@ class Encoder(Protocol):
 
 class Head(Protocol):
     dimensions: int
+    include_prompt: bool  # If False, the head is not given the hidden states of the model's own prompt.
 
     def __call__(self, encoded: Tensor, dimensions: int | None, /) -> Tensor: ...
 
 
 class RelevanceHead:
     dimensions = 1
+    include_prompt = True
 
     def __call__(self, logit: Tensor, dimensions: int | None) -> Tensor:
         return logit.sigmoid()
@@ -50,17 +52,27 @@ class EmbeddingRunner:
 
     def launch(self, step: Step) -> FinishedStep:
         result = StepResult(number=step.number, sequence_ids=[], token_ids=[], stopped_ids=[])
-        max_dimensions = self.head.dimensions
         sequences = []
         for sequence in step.new_sequences:
-            if sequence.dimensions and sequence.dimensions > max_dimensions:
-                result.failures[sequence.sequence_id] = f"dimensions: this model's embeddings have {max_dimensions}"
+            if refusal := self._refusal(sequence):
+                result.failures[sequence.sequence_id] = refusal
             else:
                 sequences.append(sequence)
         if sequences:
             for sequence, encoded in zip(sequences, self.encoder(sequences), strict=True):
-                result.embeddings[sequence.sequence_id] = self.head(encoded, sequence.dimensions).tolist()
+                included = encoded[self._num_excluded_tokens(sequence) :]
+                result.embeddings[sequence.sequence_id] = self.head(included, sequence.dimensions).tolist()
         return FinishedStep(result)
+
+    def _refusal(self, sequence: NewSequence) -> str | None:
+        if sequence.dimensions and sequence.dimensions > self.head.dimensions:
+            return f"dimensions: this model's embeddings have {self.head.dimensions}"
+        if self._num_excluded_tokens(sequence) >= len(sequence.token_ids):
+            return "this model leaves its prompt out of an embedding, and the input has no token after the prompt"
+        return None
+
+    def _num_excluded_tokens(self, sequence: NewSequence) -> int:
+        return 0 if self.head.include_prompt else sequence.num_instruction_tokens
 
 
 def token_type_ids(sequence: NewSequence) -> list[int]:

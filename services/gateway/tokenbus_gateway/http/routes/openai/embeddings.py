@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from fastapi import FastAPI
 from pydantic_core import to_json
 
-from tokenbus_common.protocol.request import InferenceRequest, PositiveInt32, SamplingParams, Truncation
+from tokenbus_common.protocol.request import InferenceRequest, PositiveInt32, PromptName, SamplingParams, Truncation
 from tokenbus_common.protocol.validation import at_most
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.response import InferenceResponse, Json, ResponseFormatter
@@ -18,6 +18,10 @@ from tokenbus_gateway.output import OutputChunk
 
 MAX_INPUTS = 2048
 
+# As Cohere's, Voyage's and NVIDIA's clients send it.
+InputType = Literal["query", "search_query", "document", "passage", "search_document"]
+QUERY_INPUT_TYPES = ("query", "search_query")
+
 
 class EmbeddingBody(OpenAIBody):
     unserved_fields = unserved.EMBEDDINGS
@@ -25,14 +29,28 @@ class EmbeddingBody(OpenAIBody):
     input: Annotated[Prompts, at_most(MAX_INPUTS), ONE_OR_MANY]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: PositiveInt32 | None = None
+    prompt_name: PromptName | None = None
+    input_type: InputType | None = None
     truncate_prompt_tokens: Truncation | None = None
 
     def to_requests(self) -> list[InferenceRequest]:
         sampling = SamplingParams(truncate_prompt_tokens=self.truncate_prompt_tokens)
         return [
-            InferenceRequest.model_construct(task="embed", prompt=prompt, sampling=sampling, dimensions=self.dimensions)
+            InferenceRequest.model_construct(
+                task="embed",
+                prompt=prompt,
+                sampling=sampling,
+                dimensions=self.dimensions,
+                prompt_name=self._chosen_prompt_name(),
+            )
             for prompt in self.input
         ]
+
+    def _chosen_prompt_name(self) -> str | None:
+        """As in sentence-transformers' `encode_query` and `encode_document`, a `prompt_name` comes first."""
+        if self.prompt_name is not None or self.input_type is None:
+            return self.prompt_name
+        return "query" if self.input_type in QUERY_INPUT_TYPES else "document"
 
 
 class EmbeddingFormatter(ResponseFormatter):
