@@ -23,8 +23,7 @@ class Attention(Layer):
     kv_source: "Attention | None" = None
 
     def __post_init__(self) -> None:
-        self._qkv_size = self.heads.qkv_size
-        self._has_output_gate = self.qkv_proj.out_features > self._qkv_size
+        self._has_output_gate = self.qkv_proj.out_features > self.heads.qkv_size
         window = self.params.sliding_window
         self._window = window if window and window < self.loader.max_seq_len else 0  # A wider one never slides.
 
@@ -43,8 +42,8 @@ class Attention(Layer):
         qkv = self.qkv_proj(hidden_states, batch)
         gate = None
         if self._has_output_gate:
-            gate = qkv[:, self._qkv_size :]
-            qkv = qkv[:, : self._qkv_size]
+            gate = qkv[:, self.heads.qkv_size :]
+            qkv = qkv[:, : self.heads.qkv_size]
         if self._window:
             batch = replace(batch, block_tables=batch.window_block_tables)
         # All keys and values are cached before any token attends, because a sequence may read blocks of a shared

@@ -57,12 +57,8 @@ class Decoder:
         self._vocab_start = vocab_shard.local.start
         embed_name = config.embed_tokens_name
         self._embed_tokens = loader.embedding(WeightSlice.sharded(embed_name, vocab_shard), config.hidden_size)
-        is_tied = config.tie_word_embeddings and not loader.checkpoint.are_untied(
-            "lm_head.weight", f"{embed_name}.weight"
-        )
-        if is_tied or not loader.has_lm_head:
-            self._lm_head = self._embed_tokens
-        else:
+        self._lm_head = self._embed_tokens
+        if loader.has_lm_head and not _is_lm_head_tied(loader, config):
             self._lm_head = loader.embedding(WeightSlice.sharded("lm_head", vocab_shard), config.hidden_size)
 
     def allocate(self, cache_sizes: CacheSizes) -> CacheTensors:
@@ -106,3 +102,9 @@ class Decoder:
         if softcap:
             logits.div_(softcap).tanh_().mul_(softcap)
         return self._parallel_group.all_gather(logits, self.vocab_size)
+
+
+def _is_lm_head_tied(loader: WeightLoader, config: EmbeddingConfig) -> bool:
+    if not config.tie_word_embeddings:
+        return False
+    return not loader.checkpoint.are_untied("lm_head.weight", f"{config.embed_tokens_name}.weight")
