@@ -54,6 +54,7 @@ DELTA_NET = {
     "linear_value_head_dim": 20,
 }
 SHORT_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 64.0, "original_max_position_embeddings": 64}
+EXPERT_PARAMETERS = ["experts.gate_up_proj", "experts.down_proj"]  # for peft's `target_parameters`
 # The settings, on top of TINY, that turn on the features particular to a family.
 FAMILY_SETTINGS = {
     "deepseek_v3": {

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from tests.models import (
+    EXPERT_PARAMETERS,
     FAMILY_SETTINGS,
     exact_cpu_backend,
     loader_for,
@@ -77,6 +78,14 @@ def test_shards_may_cut_through_adapters_and_quantization_groups(tmp_path):
     save_adapter(tmp_path / "adapter", source, target_modules="all-linear")
     adapters = LoraAdapters({"": tmp_path / "adapter"})
     assert_logits_match_a_single_rank(tmp_path / "gptq", world_size=2, adapter_index=0, adapters=adapters)
+
+
+@pytest.mark.parametrize("model_type", ["gpt_oss", "qwen3_moe"])
+def test_shards_may_cut_through_an_adapter_on_experts(tmp_path, model_type):
+    folder = save_tiny_model(tmp_path / "model", model_type, **FAMILY_SETTINGS[model_type])
+    save_adapter(tmp_path / "adapter", folder, target_modules="all-linear", target_parameters=EXPERT_PARAMETERS)
+    adapters = LoraAdapters({"": tmp_path / "adapter"})
+    assert_logits_match_a_single_rank(folder, world_size=2, adapter_index=0, adapters=adapters)
 
 
 @pytest.mark.parametrize("world_size", range(1, 10))

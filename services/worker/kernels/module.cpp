@@ -12,6 +12,7 @@
 #include "binding/dispatch.h"
 #include "ops/activation.h"
 #include "ops/causal_conv1d.h"
+#include "ops/expert_lora_ids.h"
 #include "ops/gated_delta_rule.h"
 #include "ops/gather_token_ids.h"
 #include "ops/head_matrix_ids.h"
@@ -173,6 +174,8 @@ void bind_kernels(nb::class_<Engine>& engine) {
         "x", "top_k", "matrix_indices", "num_rows", "stack", "out");
     bind_kernel(engine, "head_matrix_ids", head_matrix_ids,
         "adapter_indices", "num_rows", "num_heads", "ids");
+    bind_kernel(engine, "expert_lora_ids", expert_lora_ids,
+        "adapter_indices", "expert_ids", "num_rows", "top_k", "num_experts", "ids");
     bind_kernel(engine, "select_experts", select_experts,
         "logits", "num_rows", "params", "topk_ids", "topk_weights");
     bind_kernel(engine, "moe_combine", moe_combine,

@@ -224,6 +224,14 @@ class Backend(ABC):
         With `by_adapter`, the stack has `num_heads` matrices for every adapter, and a token without one gets -1.
         """
 
+    def expert_lora_ids(self, batch: Batch, expert_ids: Tensor, num_experts: int) -> Tensor:
+        """For `grouped_linear`, the experts' ids in a stack that has `num_experts` matrices for every adapter.
+
+        `expert_ids` is [num_tokens * top_k]. A token without an adapter gets -1.
+        """
+        ids = batch.adapter_indices[:, None] * num_experts + expert_ids.view(batch.num_tokens, -1)
+        return ids.clamp_(min=-1).flatten()
+
     @abstractmethod
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         """The parts side by side, contiguous."""

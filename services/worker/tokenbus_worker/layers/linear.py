@@ -11,10 +11,15 @@ from tokenbus_worker.distributed import ParallelGroup
 
 @dataclass(frozen=True)
 class StackedLora:
-    """The LoRA weights of one layer, as stacks with one matrix for every adapter."""
+    """The LoRA weights of one layer, as stacks with one matrix for every adapter, or for every expert of each."""
 
     lora_a: Matrix
     lora_b: Matrix
+
+    def add_to(self, output: Tensor, x: Tensor, matrix_ids: Tensor, backend: Backend) -> None:
+        """Add the update for the input `x` to the layer's output, in place. The id -1 adds nothing."""
+        low_rank = backend.grouped_linear(x, self.lora_a, matrix_ids)
+        backend.add(output, backend.grouped_linear(low_rank, self.lora_b, matrix_ids))
 
 
 @dataclass(frozen=True)
@@ -35,9 +40,7 @@ class Linear:
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         output = self.backend.fused_linear(x, self.parts)
         if self.lora:
-            low_rank = self.backend.grouped_linear(x, self.lora.lora_a, batch.adapter_indices)
-            lora_output = self.backend.grouped_linear(low_rank, self.lora.lora_b, batch.adapter_indices)
-            self.backend.add(output, lora_output)
+            self.lora.add_to(output, x, batch.adapter_indices, self.backend)
         if self.reduce_group:
             return self.reduce_group.all_reduce(output)
         return output

@@ -14,7 +14,8 @@ from tokenbus_worker.layers.linear import Linear, StackedLora
 from tokenbus_worker.layers.rope import RopeConfig
 from tokenbus_worker.layers.weight_cache import WeightCache
 from tokenbus_worker.weights.checkpoint import Checkpoint
-from tokenbus_worker.weights.lora import LoraAdapters
+from tokenbus_worker.weights.expert_lora import ExpertStack
+from tokenbus_worker.weights.lora import LoraAdapters, LoraWeights
 from tokenbus_worker.weights.quantization.quantizer import QuantizeMode, Quantizer
 from tokenbus_worker.weights.quantization.weight import QuantizedWeight, Weight
 from tokenbus_worker.weights.sharding import Shard, WeightSlice, fuse_rows, layout_of, select_columns, select_rows
@@ -105,6 +106,14 @@ class WeightLoader:
             ("experts", slices_by_expert, in_shard), lambda: self._pack_experts(slices_by_expert, in_shard)
         )
 
+    def lora(self, slices: list[WeightSlice], in_shard: Shard) -> StackedLora | None:
+        """The adapters' weights for a fused layer, or None if no adapter targets it."""
+        return self._pack_lora(self.adapters.weights_for(slices, in_shard))
+
+    def expert_lora(self, stack: ExpertStack, slices_by_expert: list[list[WeightSlice]]) -> StackedLora | None:
+        """The same for a layer of the experts, in the order of `Backend.expert_lora_ids`."""
+        return self._pack_lora(self.adapters.expert_weights_for(stack, slices_by_expert))
+
     def quantized(self, weight: Weight, is_embedding: bool = False) -> Weight:
         """The weight as `quantize` asks for it."""
         if self.quantize is None or isinstance(weight, QuantizedWeight):
@@ -131,7 +140,7 @@ class WeightLoader:
         self, slices: list[WeightSlice], in_shard: Shard, bias: bool, reduce_group: ParallelGroup | None
     ) -> Linear:
         parts = self.cached(("linear", slices, in_shard, bias), lambda: self._pack_linear(slices, in_shard, bias))
-        return Linear(self.backend, parts, self._load_lora(slices, in_shard), reduce_group)
+        return Linear(self.backend, parts, self.lora(slices, in_shard), reduce_group)
 
     def _pack_linear(self, slices: list[WeightSlice], in_shard: Shard, bias: bool) -> list[Matrix]:
         weights = self._load_fused_parts(slices, in_shard)
@@ -154,8 +163,7 @@ class WeightLoader:
         weight = select_rows(weight, weight_slice.rows)
         return select_columns(weight, in_shard.local)
 
-    def _load_lora(self, slices: list[WeightSlice], in_shard: Shard) -> StackedLora | None:
-        adapters = self.adapters.weights_for(slices, in_shard)
+    def _pack_lora(self, adapters: list[LoraWeights]) -> StackedLora | None:
         if not adapters:
             return None
         return StackedLora(

@@ -20,6 +20,7 @@ class GptOssConfig(LayerTypesConfig, MoeConfig):
     rope_defaults = {"rope_theta": 150000.0}
     router_name = "router"
     has_moe_bias = True
+    interleaves_gate_and_up = True
 
     num_key_value_heads: PositiveInt = 8
     head_dim: PositiveInt = 64

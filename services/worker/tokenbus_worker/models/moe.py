@@ -10,6 +10,7 @@ from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.layers.mlp import MLP
 from tokenbus_worker.layers.moe import ExpertLinear, MoE, Router
 from tokenbus_worker.models.llama import LlamaConfig
+from tokenbus_worker.weights.expert_lora import ExpertStack
 from tokenbus_worker.weights.sharding import Shard, WeightSlice
 
 
@@ -19,6 +20,7 @@ class MoeConfig(LlamaConfig):
     router_name: ClassVar[str] = "gate"
     expert_layer_names: ClassVar[tuple[str, str, str]] = ("gate_proj", "up_proj", "down_proj")
     has_moe_bias: ClassVar[bool] = False  # in the router and in the experts
+    interleaves_gate_and_up: ClassVar[bool] = False  # in the features of transformers' `gate_up_proj`
 
     num_experts: PositiveInt = Field(validation_alias=AliasChoices("num_experts", "num_local_experts"))
     num_experts_per_tok: PositiveInt
@@ -43,19 +45,31 @@ class MoeConfig(LlamaConfig):
             down_proj = WeightSlice.whole(f"{expert}.{down_name}", self.hidden_size)
             gate_up_slices.append([gate_proj, up_proj])
             down_slices.append([down_proj])
-        router_matrix = loader.replicated(
-            f"{name}.{self.router_name}", self.num_experts, self.hidden_size, bias=self.has_moe_bias
-        )
+        gate_up_stack, down_stack = self._expert_stacks(f"{name}.experts", shard)
+        router_name = f"{name}.{self.router_name}"
+        routing = self.routing_params(loader, name)
         adds_down_bias = self.has_moe_bias and loader.parallel_group.rank == 0  # The sum must contain it only once.
         if shared_expert:
             shared_expert.down_proj = replace(shared_expert.down_proj, reduce_group=None)
         return MoE(
             loader,
-            router=Router(loader.backend, router_matrix, self.routing_params(loader, name)),
-            gate_up_proj=ExpertLinear(loader, gate_up_slices, Shard.whole(self.hidden_size), bias=self.has_moe_bias),
-            down_proj=ExpertLinear(loader, down_slices, shard, bias=adds_down_bias),
+            router=Router(loader, router_name, self.num_experts, self.hidden_size, routing, bias=self.has_moe_bias),
+            gate_up_proj=ExpertLinear(loader, gate_up_stack, gate_up_slices, bias=self.has_moe_bias),
+            down_proj=ExpertLinear(loader, down_stack, down_slices, bias=adds_down_bias),
             activation=self.expert_activation(),
             shared_expert=shared_expert,
+        )
+
+    def _expert_stacks(self, module: str, shard: Shard) -> tuple[ExpertStack, ExpertStack]:
+        """transformers' `gate_up_proj` and `down_proj`. `shard` is of the experts' intermediate features."""
+        gate_up = WeightSlice.sharded(f"{module}.gate_up_proj", shard, shard)
+        if self.interleaves_gate_and_up:
+            pairs = shard.scaled(2).local
+            gate_up = replace(gate_up, rows=[pairs[0::2], pairs[1::2]])
+        down = WeightSlice.whole(f"{module}.down_proj", self.hidden_size)
+        return (
+            ExpertStack(gate_up, Shard.whole(self.hidden_size), self.num_experts),
+            ExpertStack(down, shard, self.num_experts),
         )
 
     def routing_params(self, loader: WeightLoader, name: str) -> RoutingParams:

@@ -31,8 +31,14 @@ class Qwen35MoeConfig(Qwen35Config, MoeConfig):
         name = f"{prefix}.mlp"
         shared_expert = self.build_gated_mlp(loader, f"{name}.shared_expert", self.shared_expert_intermediate_size)
         moe = self.build_moe(loader, name, shared_expert)
-        gate = loader.replicated(f"{name}.shared_expert_gate", out_features=1, in_features=self.hidden_size)
-        moe.shared_expert_gate = Router(loader.backend, gate, SIGMOID_GATE)
+        moe.shared_expert_gate = Router(
+            loader,
+            f"{name}.shared_expert_gate",
+            num_experts=1,
+            hidden_size=self.hidden_size,
+            params=SIGMOID_GATE,
+            bias=False,
+        )
         return moe
 
     def tiny_config(self, vocab_size: int) -> Self:

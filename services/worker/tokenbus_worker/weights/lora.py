@@ -16,11 +16,14 @@ from torch import Tensor
 from tokenbus_common.errors import FatalError, explain
 from tokenbus_common.model.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from tokenbus_worker.weights.checkpoint import Checkpoint
+from tokenbus_worker.weights.expert_lora import ExpertStack
 from tokenbus_worker.weights.names import canonical_name, is_skipped_tensor
 from tokenbus_worker.weights.sharding import Shard, WeightSlice
 
 LM_HEAD = "lm_head.weight"
 ROWS_PER_COMPARISON = 4096  # which bounds the memory that comparing an embedding takes
+# transformers 5 renames these modules of Mixtral's and Granite's checkpoints, and an adapter may have either name.
+RENAMED_MODULES = {".block_sparse_moe.": ".mlp.", ".router.layer.": ".router."}
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,12 @@ class LoraWeights:
     def lora_rank(self) -> int:
         return len(self.lora_a)
 
+    def sharded(self, weight_slice: WeightSlice, in_shard: Shard) -> "LoraWeights":
+        return LoraWeights(
+            lora_a=self.lora_a[:, in_shard.local.start : in_shard.local.stop],
+            lora_b=torch.cat([self.lora_b[span.start : span.stop : span.step] for span in weight_slice.rows]),
+        )
+
     def padded_to(self, lora_rank: int) -> "LoraWeights":
         padding = lora_rank - self.lora_rank
         return LoraWeights(lora_a=F.pad(self.lora_a, (0, 0, 0, padding)), lora_b=F.pad(self.lora_b, (0, padding)))
@@ -45,6 +54,7 @@ class _LoraConfig(BaseModel):
     peft_type: Literal["LORA"]
     lora_alpha: float = 8
     alpha_pattern: dict[str, float] | None = None
+    target_parameters: list[str] | None = None
     use_rslora: bool = False
     use_dora: Literal[False] = False
     use_qalora: Literal[False] = False
@@ -60,10 +70,15 @@ class _LoraConfig(BaseModel):
         return self._alpha(layer_name) / divisor
 
     def _alpha(self, layer_name: str) -> float:
+        if self._targets_parameter(f"{layer_name}.weight"):  # as for a router, which is no nn.Linear
+            layer_name = f"{layer_name}.weight"
         for pattern, alpha in (self.alpha_pattern or {}).items():
             if re.fullmatch(rf"(.*\.)?({pattern})", layer_name):
                 return alpha
         return self.lora_alpha
+
+    def _targets_parameter(self, name: str) -> bool:
+        return any(f".{name}".endswith(f".{target}") for target in self.target_parameters or [])
 
 
 class _LoraAdapter:
@@ -77,7 +92,7 @@ class _LoraAdapter:
         except (OSError, UnicodeError, SafetensorError) as error:
             raise FatalError(f"cannot read the adapter {name}: {error}") from None
         self._tensors = {key.removeprefix("base_model.model."): tensor for key, tensor in state_dict.items()}
-        self._key_by_canonical_name = {canonical_name(key): key for key in self._tensors}
+        self._key_by_name = {_lookup_name(key): key for key in self._tensors}
         self.unused_keys = {key for key in self._tensors if not is_skipped_tensor(key)}
 
     def fused_weights(self, slices: list[WeightSlice], in_shard: Shard) -> LoraWeights:
@@ -88,13 +103,21 @@ class _LoraAdapter:
             lora_b=torch.block_diag(*(layer.lora_b for layer in layers)),
         )
 
+    def expert_weights(self, stack: ExpertStack, slices_by_expert: list[list[WeightSlice]]) -> list[LoraWeights]:
+        """Every expert's weights. An adapter from transformers 4 has them apart, and a later one has them stacked."""
+        for wrapper_name in stack.wrapper_names():
+            keys = self._keys_of(wrapper_name)
+            if keys and stack.fits(*(self._tensors[key] for key in keys)):
+                return self._split_stack(stack, *keys)
+        return [self.fused_weights(slices, stack.in_shard) for slices in slices_by_expert]
+
     def drop_unchanged_copies(self, checkpoint: Checkpoint) -> None:
         """peft may save the embedding and the LM head with an adapter, although training has left them alone."""
         copies = []
         for key in sorted(self.unused_keys):
             if _is_in_checkpoint(self._tensors[key], key.replace(".base_layer.", "."), checkpoint):
                 copies.append(key)
-        head_key = self._key_by_canonical_name.get(LM_HEAD)
+        head_key = self._key_by_name.get(LM_HEAD)
         is_head_tied = not checkpoint.has(LM_HEAD)
         if head_key and is_head_tied and any(_is_copy(self._tensors[head_key], self._tensors[key]) for key in copies):
             copies.append(head_key)
@@ -102,13 +125,29 @@ class _LoraAdapter:
             self.unused_keys.remove(key)
             del self._tensors[key]
 
+    def _keys_of(self, layer_name: str) -> tuple[str, str] | None:
+        """The keys of the layer's `lora_a` and `lora_b`, if the adapter has both."""
+        key_a = self._key_by_name.get(_lookup_name(f"{layer_name}.lora_A.weight"))
+        key_b = self._key_by_name.get(_lookup_name(f"{layer_name}.lora_B.weight"))
+        return (key_a, key_b) if key_a and key_b else None
+
+    def _split_stack(self, stack: ExpertStack, key_a: str, key_b: str) -> list[LoraWeights]:
+        self.unused_keys -= {key_a, key_b}
+        module = key_a.removesuffix(".lora_A.weight").removesuffix(".base_layer")
+        parameter = stack.weight_slice.name.rpartition(".")[2]
+        experts = []
+        for lora_a, lora_b in stack.split(self._tensors[key_a].float(), self._tensors[key_b].float()):
+            scaling = self._config.scaling(f"{module}.{parameter}", len(lora_a))
+            experts.append(LoraWeights(lora_a, lora_b * scaling).sharded(stack.weight_slice, stack.in_shard))
+        return experts
+
     def _layer_weights(self, weight_slice: WeightSlice, in_shard: Shard) -> LoraWeights:
         """This rank's shard. Its LoRA rank is 0 if the adapter does not target the layer."""
-        key_a = self._key_by_canonical_name.get(canonical_name(f"{weight_slice.name}.lora_A.weight"))
-        key_b = self._key_by_canonical_name.get(canonical_name(f"{weight_slice.name}.lora_B.weight"))
-        if key_a is None or key_b is None:
+        keys = self._keys_of(weight_slice.name)
+        if keys is None:
             num_rows = sum(len(span) for span in weight_slice.rows)
             return LoraWeights(lora_a=torch.zeros(0, len(in_shard.local)), lora_b=torch.zeros(num_rows, 0))
+        key_a, key_b = keys
         self.unused_keys -= {key_a, key_b}
 
         stored = LoraWeights(lora_a=self._tensors[key_a].float(), lora_b=self._tensors[key_b].float())
@@ -118,11 +157,15 @@ class _LoraAdapter:
                 f"{tuple(stored.lora_a.shape)} and {tuple(stored.lora_b.shape)}, "
                 f"but the layer has {in_shard.size} inputs and {weight_slice.out_features} outputs"
             )
-        lora_b = stored.lora_b * self._config.scaling(key_a.removesuffix(".lora_A.weight"), stored.lora_rank)
-        return LoraWeights(
-            lora_a=stored.lora_a[:, in_shard.local.start : in_shard.local.stop],
-            lora_b=torch.cat([lora_b[span.start : span.stop : span.step] for span in weight_slice.rows]),
-        )
+        scaling = self._config.scaling(key_a.removesuffix(".lora_A.weight"), stored.lora_rank)
+        return LoraWeights(stored.lora_a, stored.lora_b * scaling).sharded(weight_slice, in_shard)
+
+
+def _lookup_name(key: str) -> str:
+    name = canonical_name(key)
+    for old, new in RENAMED_MODULES.items():
+        name = name.replace(old, new)
+    return name
 
 
 def _is_in_checkpoint(tensor: Tensor, name: str, checkpoint: Checkpoint) -> bool:
@@ -153,6 +196,13 @@ def _fits_layer(weights: LoraWeights, out_features: int, in_features: int) -> bo
     )
 
 
+def _padded_to_one_rank(all_weights: list[LoraWeights]) -> list[LoraWeights]:
+    max_lora_rank = max((weights.lora_rank for weights in all_weights), default=0)
+    if max_lora_rank == 0:
+        return []
+    return [weights.padded_to(max_lora_rank) for weights in all_weights]
+
+
 class LoraAdapters:
     """All served adapters, from their folders by name. Their order gives the indices in `Batch.adapter_indices`."""
 
@@ -161,11 +211,14 @@ class LoraAdapters:
 
     def weights_for(self, slices: list[WeightSlice], in_shard: Shard) -> list[LoraWeights]:
         """Every adapter's weights for a fused layer, padded to one LoRA rank. Empty if no adapter targets the layer."""
-        all_weights = [adapter.fused_weights(slices, in_shard) for adapter in self._adapters]
-        max_lora_rank = max((weights.lora_rank for weights in all_weights), default=0)
-        if max_lora_rank == 0:
-            return []
-        return [weights.padded_to(max_lora_rank) for weights in all_weights]
+        return _padded_to_one_rank([adapter.fused_weights(slices, in_shard) for adapter in self._adapters])
+
+    def expert_weights_for(self, stack: ExpertStack, slices_by_expert: list[list[WeightSlice]]) -> list[LoraWeights]:
+        """The same for a layer of the experts: all experts of the first adapter, then those of the next."""
+        all_weights = []
+        for adapter in self._adapters:
+            all_weights += adapter.expert_weights(stack, slices_by_expert)
+        return _padded_to_one_rank(all_weights)
 
     def check_all_used(self, checkpoint: Checkpoint) -> None:
         """Call once the model is built, to refuse an adapter that has a tensor which no layer took."""
@@ -174,5 +227,6 @@ class LoraAdapters:
             if adapter.unused_keys:
                 raise FatalError(
                     f"the adapter {adapter.name} has {min(adapter.unused_keys)}, which cannot be applied: only LoRA on "
-                    "this model's linear layers is, and not on its embeddings, output head, experts or routers"
+                    "this model's linear layers and experts is, if it has their shapes, "
+                    "and not on its embeddings or output head"
                 )

@@ -53,6 +53,13 @@ def test_every_head_of_every_adapter_has_a_matrix_id(tested):
     assert tested.backend.head_matrix_ids(batch, 2, by_adapter=True).tolist() == [2, 3, -1, -1, 0, 1]
 
 
+def test_every_expert_of_every_adapter_has_a_matrix_id(tested):
+    adapter_indices = tested.to_device(torch.tensor([1, -1, 0], dtype=torch.int32))
+    batch = replace(tested.batch([0], [3]), adapter_indices=adapter_indices)
+    expert_ids = tested.to_device(torch.tensor([4, 0, 4, 1, 2, 3], dtype=torch.int32))
+    assert tested.backend.expert_lora_ids(batch, expert_ids, num_experts=5).tolist() == [9, 5, -1, -1, 2, 3]
+
+
 @pytest.mark.parametrize(("top_k", "width"), [(1, 7), (3, 1101), (17, 40)])
 def test_moe_combine(assert_matches_reference, top_k, width):
     x = randn(2 * top_k, width)

@@ -166,6 +166,18 @@ class CpuBackend(Backend):
         )
         return ids
 
+    def expert_lora_ids(self, batch: Batch, expert_ids: Tensor, num_experts: int) -> Tensor:
+        ids = self._activations.allocate(1, len(expert_ids))[0].view(torch.int32)
+        self._engine.expert_lora_ids(
+            adapter_indices=batch.adapter_indices.data_ptr(),
+            expert_ids=expert_ids.data_ptr(),
+            num_rows=batch.num_tokens,
+            top_k=len(expert_ids) // batch.num_tokens,
+            num_experts=num_experts,
+            ids=ids.data_ptr(),
+        )
+        return ids
+
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         widths = [part.shape[1] for part in parts]
         out = self._activations.allocate(len(parts[0]), sum(widths))
