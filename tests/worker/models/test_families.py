@@ -5,8 +5,10 @@ import torch
 import transformers
 
 from tests.models import (
+    EXPERT_PARAMETERS,
     FAMILY_SETTINGS,
     TINY,
+    cpu,
     exact_cpu_backend,
     loader_for,
     logits_of,
@@ -19,7 +21,9 @@ from tests.published import CONFIGS, publish, publish_mxfp4_experts
 from tests.worker.models.helpers import TOKEN_IDS, assert_logits_match_transformers, edit_config
 from tests.worker.workers import start_new_worker
 from tokenbus_worker.backends.batch import NO_ADAPTER
+from tokenbus_worker.backends.reference import ReferenceBackend
 from tokenbus_worker.models import FAMILIES
+from tokenbus_worker.models.moe import MoeConfig
 from tokenbus_worker.weights.lora import LoraAdapters
 
 SIZES_WITH_WHOLE_GROUPS = {
@@ -84,6 +88,29 @@ def test_an_adapter_matches_peft_for_its_own_tokens_alone(tmp_path, family):
     expected = {1: tuned(torch.tensor([token_ids])).logits[0], NO_ADAPTER: transformers_logits(folder, token_ids)}
     for adapter_index, logits in expected.items():
         assert (logits_of(model, token_ids, adapter_index) - logits).abs().amax(1).quantile(0.9) < 3e-2
+
+
+def interpreted_triton_backend():
+    if torch.cuda.is_available():
+        pytest.skip("Triton's interpreter is on only where there is no GPU")
+    return pytest.importorskip("tokenbus_worker.backends.triton").TritonBackend(cpu(), torch.float32)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILY_SETTINGS)
+def test_every_backend_matches_peft_with_an_adapter_on_every_layer(tmp_path, family):
+    folder = save_tiny_model(tmp_path / "model", family, **FAMILY_SETTINGS[family])
+    parameters = EXPERT_PARAMETERS if issubclass(FAMILIES[family], MoeConfig) else None
+    tuned = save_adapter(tmp_path / "tuned", folder, target_modules="all-linear", target_parameters=parameters)
+    token_ids = TOKEN_IDS[:6]  # The interpreter is slow.
+    expected = tuned(torch.tensor([token_ids])).logits[0]
+    assert (expected - transformers_logits(folder, token_ids)).abs().max() > 0.1
+
+    for backend in (ReferenceBackend(cpu(), torch.float32), exact_cpu_backend(), interpreted_triton_backend()):
+        config, loader = loader_for(folder, backend, adapters=LoraAdapters({"tuned": tmp_path / "tuned"}))
+        model = config.build(loader)
+        loader.adapters.check_all_used(loader.checkpoint)
+        assert (logits_of(model, token_ids, adapter_index=0) - expected).abs().max() < 3e-2, backend.name
 
 
 def test_gpt_oss_in_mxfp4_matches_transformers_dequantized_experts(tmp_path):

@@ -76,11 +76,15 @@ def test_a_changing_batch_gets_the_same_tokens(tmp_path, replayed_rows, family):
     assert replayed_rows == [2] * 3 + [1] * 6 + [2] * 6
 
 
-def test_every_row_has_its_own_adapter(tiny_model, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "targets"), [("llama", ["v_proj", "down_proj"]), ("mixtral", ["w1", "w2", "w3", "gate"])]
+)
+def test_every_row_has_its_own_adapter(tmp_path, family, targets):
+    model_folder = save_tiny_model(tmp_path / "model", family, **FAMILY_SETTINGS[family])
     folders = {name: tmp_path / name for name in "ab"}
     for seed, folder in enumerate(folders.values()):
-        save_adapter(folder, tiny_model, seed, target_modules=["v_proj", "down_proj"])
-    graphed, eager = with_and_without_graphs(tiny_model, adapters=LoraAdapters(folders))
+        save_adapter(folder, model_folder, seed, target_modules=targets)
+    graphed, eager = with_and_without_graphs(model_folder, adapters=LoraAdapters(folders))
     steps = changing_batch(adapter_indices=[0, None, 1, 0])
     expected = run(eager, steps)
     assert run(graphed, steps) == expected
