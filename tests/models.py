@@ -164,7 +164,7 @@ def exact_cpu_backend(threads=2):
     return CpuBackend(cpu(threads), has_precise_inputs=True)
 
 
-def loader_for(folder, backend, max_seq_len=1024, rope_overrides=None, **loader_options):
+def loader_for(folder, backend, max_seq_len=1024, rope_overrides=None, device=None, **loader_options):
     """Returns a saved model's `ModelConfig`, and a `WeightLoader` for a single rank."""
     is_exact = isinstance(backend, CpuBackend) and not backend.rounds_products
     dtype = torch.float32 if is_exact else None
@@ -175,7 +175,7 @@ def loader_for(folder, backend, max_seq_len=1024, rope_overrides=None, **loader_
     else:
         checkpoint = SafetensorsCheckpoint(files.weight_files(), dtype, config.quantization_config)
     parallel_group = ParallelGroup(RankSettings(), "gloo")
-    return config, WeightLoader(checkpoint, backend, parallel_group, cpu(), max_seq_len, **loader_options)
+    return config, WeightLoader(checkpoint, backend, parallel_group, device or cpu(), max_seq_len, **loader_options)
 
 
 def make_batch(slot_table, max_seq_len, *, slots, num_computed, num_scheduled, adapter_index=NO_ADAPTER):

@@ -172,6 +172,9 @@ class WorkerSettings(Settings):
     """The kernels to run the model with. Default: those made for the device."""
     disable_custom_kernels: bool = False
     """The same as --backend reference."""
+    deterministic: bool = False
+    """Give a request the same text under any load, from the prefix cache and after a recovery, or refuse to start.
+    It makes the triton backend batch-invariant, as the cpu backend always is."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The type of the weights. `auto` keeps the checkpoint's."""
     quantize: Literal["int8", "int4"] | None = None
@@ -199,6 +202,8 @@ class WorkerSettings(Settings):
     """The size of each group's KV cache. Default: about 2 GiB on a CPU, the free memory on a GPU."""
     cuda_graphs: Annotated[str, Field(pattern=r"^\d{1,4}(,\d{1,4})*$")] | None = None
     """The batch sizes at which decoding is captured as a graph, such as 1,2,4,8; 0 for none."""
+    cuda_graph_tokens: Annotated[int, Field(ge=0, le=16384)] | None = None
+    """The most tokens of a step with prefill that the triton backend replays from a graph. Default: 2048 on a GPU."""
     cuda_memory_fraction: Annotated[float, Field(gt=0, le=1)] = 0.9
     """The share of a GPU's memory that its worker may use."""
     gpu_lock_dir: Path = Path("/tmp")

@@ -71,6 +71,7 @@ class MetaDevice(Device):
     batch_tokens = CudaDevice.batch_tokens
     draft_rows = CudaDevice.draft_rows
     graph_sizes = CudaDevice.graph_sizes
+    mixed_graph_tokens = CudaDevice.mixed_graph_tokens
 
     def __init__(self, driver):
         super().__init__(WorkerSettings(), None)

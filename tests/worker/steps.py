@@ -6,6 +6,7 @@ from tests.models import TINY, loader_for
 from tokenbus_common.protocol.request import SamplingParams
 from tokenbus_common.protocol.steps import NewSequence, Step
 from tokenbus_common.settings import SharedSettings
+from tokenbus_worker.batching.graphs import GraphSizes
 from tokenbus_worker.layers.interface import CacheSizes
 from tokenbus_worker.runner.model_runner import ModelRunner
 
@@ -17,11 +18,11 @@ CACHE_SIZES = CacheSizes(
 )
 
 
-def runner_for(folder, backend, graph_sizes=(), **loader_options):
+def runner_for(folder, backend, graph_sizes=(), max_mixed_tokens=0, **loader_options):
     config, loader = loader_for(folder, backend, **loader_options)
     runner = ModelRunner(loader, config.build(loader), MAX_BATCH_SIZE, SharedSettings())
     runner.allocate_cache(CACHE_SIZES)
-    runner.capture_graphs(graph_sizes)
+    runner.capture_graphs(GraphSizes(list(graph_sizes), max_mixed_tokens))
     return runner
 
 

@@ -31,6 +31,7 @@ def test_conflicts_are_refused_before_any_weights_are_read(tiny_model, tmp_path,
         (quantized, {"quantize": "int8"}, "ordinary weights"),
         (unserved_format, {}, "bitsandbytes"),
         (fallback, {"cuda_graphs": "1"}, "--cuda-graphs"),
+        (fallback, {"deterministic": True}, "--deterministic .* transformers"),
         (tiny_model, {"speculate": 2, "draft_model": recurrent}, "recurrent model"),
         (tiny_model, {"speculate": 2, "draft_model": other_vocab}, "vocabulary"),
         (tiny_model, {"speculate": 2, "draft_model": quantized, "quantize": "int8"}, "--draft-model .* are int4"),
@@ -39,3 +40,15 @@ def test_conflicts_are_refused_before_any_weights_are_read(tiny_model, tmp_path,
     for model, settings, message in cases:
         with pytest.raises(FatalError, match=message):
             start_new_worker(model, **settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"deterministic": True, "backend": "reference"}, "--deterministic cannot be used with the reference backend"),
+        ({"cuda_graph_tokens": 64}, "--cuda-graph-tokens needs the triton backend"),
+    ],
+)
+def test_a_flag_that_the_backend_cannot_obey_is_refused(tiny_model, settings, message):
+    with pytest.raises(FatalError, match=message):
+        start_new_worker(tiny_model, **settings)

@@ -21,6 +21,7 @@ def differing_flags(first, second):
         ({"quantize": "int8"}, "--quantize"),
         ({"kv_cache_dtype": "int8"}, "--kv-cache-dtype"),
         ({"speculate": 2}, "--speculate"),
+        ({"deterministic": True}, "--deterministic"),
         ({"cuda_graphs": "3"}, "--cuda-graphs"),
         ({"disable_custom_kernels": True}, "--backend"),
     ],

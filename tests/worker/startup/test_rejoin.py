@@ -90,7 +90,7 @@ def test_a_rank_pads_its_batches_like_one_that_loads_under_the_lower_limit(tiny_
     lower = welcome_for(tiny_model, max_batch_size=6)
     rejoin(worker, lower)
     loaded_worker(lower, cuda_graphs="4,8", speculate=0)
-    assert captured == [[4, 6], [4, 6]]
+    assert [sizes.decode for sizes in captured] == [[4, 6], [4, 6]]
 
 
 def test_naming_a_default_changes_nothing(tiny_model):

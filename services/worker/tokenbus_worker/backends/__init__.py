@@ -9,7 +9,7 @@ from tokenbus_worker.backends.reference import ReferenceBackend
 from tokenbus_worker.devices.interface import Device
 
 
-def open_backend(requested_name: str | None, device: Device, dtype: torch.dtype) -> Backend:
+def open_backend(requested_name: str | None, device: Device, dtype: torch.dtype, is_deterministic: bool) -> Backend:
     """The requested backend, or else the device's default. A default that is not installed gives way to `reference`."""
     name = requested_name or device.backend
     try:
@@ -20,7 +20,7 @@ def open_backend(requested_name: str | None, device: Device, dtype: torch.dtype)
         if name == "triton":
             from tokenbus_worker.backends.triton import TritonBackend
 
-            return TritonBackend(device, dtype)
+            return TritonBackend(device, dtype, is_deterministic)
     except ImportError as error:
         if requested_name:
             raise FatalError(f"the {name} backend is not available: {error}") from None

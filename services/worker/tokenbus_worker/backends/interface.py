@@ -171,6 +171,7 @@ class Backend(ABC):
     dtype: torch.dtype  # of activations
     # Up to this many rows, a graph serves any mix of prefill and decode, and is cheap enough to capture on first use.
     max_mixed_graph_rows = 0
+    takes_empty_sequences = False  # whether a batch may end in sequences with no rows, as a padded graph's does
     is_batch_invariant = False  # whether a token has the same bits alone and in any batch
     rounds_products = False  # whether a linear layer is less exact than `dtype`, unless its weights are fp32
     serializer: MatrixSerializer | None = None  # Only a backend that has one uses the weight cache.

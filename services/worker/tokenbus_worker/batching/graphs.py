@@ -12,76 +12,118 @@ from tokenbus_worker.backends.interface import Backend, Forward
 from tokenbus_worker.batching.slots import SlotTable
 from tokenbus_worker.models.interface import Model
 
+# The sizes of graphs with prefill lie a 16th of the next power of two apart, within these bounds.
+MIN_MIXED_SIZE_STEP = 16
+MAX_MIXED_SIZE_STEP = 128
+
+
+@dataclass(frozen=True)
+class GraphSizes:
+    """A graph's size is its number of tokens. A batch is padded to the next size that was captured."""
+
+    decode: list[int]  # in rising order
+    max_mixed_tokens: int = 0  # the largest size for steps with prefill
+
+    def mixed(self) -> list[int]:
+        sizes = []
+        size = 0
+        while size < self.max_mixed_tokens:
+            size += min(max(MIN_MIXED_SIZE_STEP, (1 << size.bit_length()) // 16), MAX_MIXED_SIZE_STEP)
+            sizes.append(min(size, self.max_mixed_tokens))
+        return sizes
+
 
 @dataclass(frozen=True)
 class _Graph:
+    num_tokens: int
+    num_seqs: int
     packed_batch: Tensor  # the static input, which every replay reads
     replay: Forward
 
 
 class GraphRunner:
-    """A graph's size is its number of tokens. A decode batch is padded to the next size that was captured."""
-
     def __init__(self, backend: Backend, slot_table: SlotTable, model: Model) -> None:
         self.model = model
         self._backend = backend
         self._slot_table = slot_table
-        self._decode_sizes: list[int] = []  # in rising order; empty while graphs are off
-        self._graphs: dict[int, _Graph] = {}  # by size
+        # These two are in rising order of size, and empty while graphs are off.
+        self._decode_graphs: list[_Graph] = []
+        self._mixed_graphs: list[_Graph] = []
+        self._unpadded_graphs: dict[int, _Graph] = {}  # by size, for a backend that captures on first use
 
-    def capture(self, sizes: list[int]) -> None:
-        """Capture decoding at these batch sizes, unless there are graphs already."""
-        if self._decode_sizes or not self.model.capturable:
+    def capture(self, sizes: GraphSizes) -> None:
+        """Capture these sizes, unless there are graphs already."""
+        if self._decode_graphs or not self.model.capturable:
             return
-        for size in sorted(sizes, reverse=True):  # the smaller graphs fit in the memory of the larger
-            self._capture_graph(size)
-        self._decode_sizes = sorted(sizes)
+        # The largest come first, since the smaller graphs fit in their memory.
+        self._mixed_graphs = [self._capture_mixed(size) for size in reversed(sizes.mixed())][::-1]
+        self._decode_graphs = [self._capture_decode(size) for size in reversed(sizes.decode)][::-1]
 
     def clear(self) -> None:
-        self._decode_sizes = []
-        self._graphs = {}
+        self._decode_graphs = []
+        self._mixed_graphs = []
+        self._unpadded_graphs = {}
 
     def has_decode_graph(self, num_tokens: int) -> bool:
-        return bool(self._decode_sizes) and num_tokens <= self._decode_sizes[-1]
+        return bool(self._decode_graphs) and num_tokens <= self._decode_graphs[-1].num_tokens
 
     def forward(self, slots: Ints, num_computed_tokens: Ints, query_lens: Ints) -> Tensor:
         """The hidden states, [num_tokens, hidden_size]. The next forward pass may overwrite them."""
         num_tokens = int(query_lens.sum())
         is_decode = num_tokens == len(slots)
-        if is_decode and self.has_decode_graph(num_tokens):
-            return self._replay_decode(slots, num_computed_tokens, query_lens)
+        graph = _smallest_graph(self._decode_graphs, num_tokens) if is_decode else None
+        graph = graph or _smallest_graph(self._mixed_graphs, num_tokens)
+        if graph:
+            padded = self._pad(slots, num_computed_tokens, query_lens, graph.num_tokens, graph.num_seqs)
+            graph.packed_batch.copy_(self._slot_table.build_batch(*padded))
+            hidden_states = graph.replay()
+            return hidden_states if num_tokens == graph.num_tokens else hidden_states[:num_tokens]
 
         packed_batch = self._slot_table.build_batch(slots, num_computed_tokens, query_lens)
-        if not self._decode_sizes or num_tokens > self._backend.max_mixed_graph_rows:
+        if not self._decode_graphs or num_tokens > self._backend.max_mixed_graph_rows:
             return self.model(self._slot_table.unpack_batch(packed_batch, num_tokens=num_tokens, num_seqs=len(slots)))
-        graph = self._graphs.get(num_tokens) or self._capture_graph(num_tokens)
-        if is_decode:
-            graph.packed_batch.copy_(packed_batch)
-        else:  # fewer sequences than tokens make a shorter `query_start_loc`, which comes last
-            graph.packed_batch[: len(packed_batch)].copy_(packed_batch)
+        if num_tokens not in self._unpadded_graphs:
+            self._unpadded_graphs[num_tokens] = self._capture_decode(num_tokens)
+        graph = self._unpadded_graphs[num_tokens]
+        # Fewer sequences than tokens make a shorter `query_start_loc`, which comes last.
+        graph.packed_batch[: len(packed_batch)].copy_(packed_batch)
         return graph.replay()
 
-    def _replay_decode(self, slots: Ints, positions: Ints, query_lens: Ints) -> Tensor:
-        num_tokens = len(slots)
-        size = self._decode_sizes[bisect.bisect_left(self._decode_sizes, num_tokens)]
-        graph = self._graphs[size]
-        if size == num_tokens:
-            graph.packed_batch.copy_(self._slot_table.build_batch(slots, positions, query_lens))
-            return graph.replay()
-        graph.packed_batch.copy_(self._build_padded_batch(slots, positions, size))
-        return graph.replay()[:num_tokens]
+    def _capture_decode(self, size: int) -> _Graph:
+        return self._capture_graph(size, num_seqs=size, is_mixed=False)
 
-    def _capture_graph(self, size: int) -> _Graph:
-        empty = np.zeros(0, np.int64)
-        packed_batch = self._build_padded_batch(slots=empty, positions=empty, size=size).clone()
-        batch = self._slot_table.unpack_batch(packed_batch, num_tokens=size, num_seqs=size)
-        graph = _Graph(packed_batch, replay=self._backend.capture(partial(self.model, batch)))
-        self._graphs[size] = graph
-        return graph
+    def _capture_mixed(self, size: int) -> _Graph:
+        """The graph has room for every running sequence, and for every padding row as a sequence of its own."""
+        num_seqs = min(size, self._slot_table.num_slots + MAX_MIXED_SIZE_STEP)
+        return self._capture_graph(size, num_seqs, is_mixed=True)
 
-    def _build_padded_batch(self, slots: Ints, positions: Ints, size: int) -> Tensor:
-        """Padding rows compute position 0 of the padding slot, whose block and state belong to no sequence."""
-        columns = np.full((3, size), [[self._slot_table.padding_slot], [0], [1]])  # slot, position, query length
-        columns[0, : len(slots)] = slots
-        columns[1, : len(slots)] = positions
-        return self._slot_table.build_batch(*columns)
+    def _capture_graph(self, num_tokens: int, num_seqs: int, is_mixed: bool) -> _Graph:
+        """The run for the capture has every row in the padding slot, and so changes no sequence."""
+        slots = np.full(num_seqs, self._slot_table.padding_slot)
+        query_lens = np.bincount(np.arange(num_tokens) % num_seqs)
+        packed_batch = self._slot_table.build_batch(slots, np.zeros_like(slots), query_lens).clone()
+        batch = self._slot_table.unpack_batch(packed_batch, num_tokens, num_seqs, has_empty_seqs=is_mixed)
+        return _Graph(num_tokens, num_seqs, packed_batch, replay=self._backend.capture(partial(self.model, batch)))
+
+    def _pad(
+        self, slots: Ints, num_computed_tokens: Ints, query_lens: Ints, num_tokens: int, num_seqs: int
+    ) -> tuple[Ints, Ints, Ints]:
+        """Append a sequence for every missing row, and then empty ones.
+
+        A padding row computes position 0 of the padding slot, whose block and state belong to no sequence.
+        """
+        num_given = len(slots)
+        if num_given == num_seqs:
+            return slots, num_computed_tokens, query_lens
+        columns = np.zeros((3, num_seqs), np.int64)
+        columns[:, :num_given] = slots, num_computed_tokens, query_lens
+        padded_slots, padded_num_computed_tokens, padded_query_lens = columns
+        padded_slots[num_given:] = self._slot_table.padding_slot
+        num_padding_rows = num_tokens - int(query_lens.sum())
+        padded_query_lens[num_given : num_given + num_padding_rows] = 1
+        return padded_slots, padded_num_computed_tokens, padded_query_lens
+
+
+def _smallest_graph(graphs: list[_Graph], num_tokens: int) -> _Graph | None:
+    index = bisect.bisect_left(graphs, num_tokens, key=lambda graph: graph.num_tokens)
+    return graphs[index] if index < len(graphs) else None

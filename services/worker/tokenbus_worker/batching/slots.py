@@ -107,10 +107,9 @@ class SlotTable:
         """As `build_batch`, on the host."""
         return pack_batch(slots, num_computed_tokens, query_lens, self.adapter_indices[slots], self.state_slots[slots])
 
-    def unpack_batch(self, packed_batch: Tensor, num_tokens: int, num_seqs: int) -> Batch:
-        return Batch.from_packed(
-            packed_batch, num_tokens, num_seqs, self.token_ids, self.block_tables, self.window_block_tables
-        )
+    def unpack_batch(self, packed_batch: Tensor, num_tokens: int, num_seqs: int, has_empty_seqs: bool = False) -> Batch:
+        tables = self.token_ids, self.block_tables, self.window_block_tables
+        return Batch.from_packed(packed_batch, num_tokens, num_seqs, *tables, has_empty_seqs=has_empty_seqs)
 
     def _add_sequence(self, new: NewSequence) -> Sequence:
         slot = self._free_slots.pop()

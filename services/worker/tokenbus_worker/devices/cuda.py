@@ -24,6 +24,7 @@ class CudaDevice(Device):
     batch_tokens = 8192
     draft_rows = 128
     graph_sizes = (1, 2, 4, 8, *range(16, 257, 16))
+    mixed_graph_tokens = 2048  # A larger step keeps the GPU busy for longer than the host takes to launch it.
 
     def __init__(self, settings: WorkerSettings, index: int | None) -> None:
         super().__init__(settings, index)

@@ -51,6 +51,8 @@ class Device(ABC):
     """The default size of the KV cache. None takes all free memory."""
     graph_sizes: tuple[int, ...] = ()
     """The default of --cuda-graphs: the batch sizes at which the triton backend captures decoding."""
+    mixed_graph_tokens = 0
+    """The default of --cuda-graph-tokens: up to how many tokens the triton backend captures steps with prefill."""
 
     def __init__(self, settings: WorkerSettings, index: int | None) -> None:
         """Open the device with this index, or a free one if the index is None."""

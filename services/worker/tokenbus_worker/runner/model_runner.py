@@ -10,7 +10,7 @@ from tokenbus_worker.backends.batch import Ints
 from tokenbus_worker.backends.cpu import CpuBackend
 from tokenbus_worker.batching.block_copier import BlockCopier
 from tokenbus_worker.batching.grammar_state import GrammarState
-from tokenbus_worker.batching.graphs import GraphRunner
+from tokenbus_worker.batching.graphs import GraphRunner, GraphSizes
 from tokenbus_worker.batching.layout import StepLayout, lay_out_step
 from tokenbus_worker.batching.slots import Sequence, SlotTable, slots_of
 from tokenbus_worker.devices.interface import Download
@@ -61,13 +61,13 @@ class ModelRunner:
         self._block_copier = BlockCopier(self._device, cache, num_host_blocks)
         return cache
 
-    def capture_graphs(self, sizes: list[int]) -> None:
+    def capture_graphs(self, sizes: GraphSizes) -> None:
         for graph_runner in self._graph_runners():
             graph_runner.capture(sizes)
         # A sampling graph does not hold the draft model, whose KV cache needs every token too.
         fits_in_one_graph = self._model.has_capturable_logits and self._draft_runner is None
-        # `sizes` is empty for several CPU ranks, so no graph needs to gather logits or broadcast tokens.
-        if sizes and fits_in_one_graph and isinstance(self._backend, CpuBackend):
+        # There are no sizes for several CPU ranks, so no graph needs to gather logits or broadcast tokens.
+        if sizes.decode and fits_in_one_graph and isinstance(self._backend, CpuBackend):
             self._sampling_graphs = SamplingGraphs(self._backend, self.slot_table, self._model, self.sampler.tensors)
 
     def clear_graphs(self) -> None:

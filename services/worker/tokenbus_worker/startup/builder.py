@@ -81,14 +81,17 @@ class ModelBuilder:
         settings = self._context.settings
         has_remote_code = not isinstance(self._config, DecoderConfig) and "auto_map" in self.files.config()
         runs_remote_code = has_remote_code and self._context.source.trust_remote_code
-        graph_sizes = sorted(set(resolve_graph_sizes(self._context, self.loader.backend)))
+        graph_sizes = resolve_graph_sizes(self._context, self.loader.backend)
         return {
             "--device": self._context.device.place.type,
             "--backend": self.loader.backend.name.partition("/")[0],  # without the cpu backend's instruction set
             "--dtype": str(self.loader.checkpoint.dtype).removeprefix("torch."),
             "--quantize": settings.quantize or "unset",
             "--kv-cache-dtype": settings.kv_cache_dtype,
-            "--cuda-graphs": ",".join(map(str, graph_sizes)) or "0",  # a graph pads a batch, and so its collectives
+            "--deterministic": "set" if settings.deterministic else "unset",
+            # A graph pads a batch, and so its collectives.
+            "--cuda-graphs": ",".join(map(str, graph_sizes.decode)) or "0",
+            "--cuda-graph-tokens": str(graph_sizes.max_mixed_tokens),
             "--speculate": str(self.max_draft_tokens),
             "--draft-model": self._describe_draft_model(),
             "--trust-remote-code": "set" if runs_remote_code else "unset",

@@ -26,9 +26,19 @@ def check_model_supports_settings(name: str, config: ModelConfig, settings: Work
         raise FatalError(
             f"--speculate cannot be used with {name}, a recurrent model, whose state cannot take a draft back"
         )
-    runs_on_transformers = not isinstance(config, DecoderConfig)
-    if runs_on_transformers and requested_graph_sizes(settings):
-        raise FatalError(f"--cuda-graphs cannot be used with {name}, which runs on transformers' modelling code")
+    if not isinstance(config, DecoderConfig):
+        is_set_by_flag = {
+            "--cuda-graphs": bool(requested_graph_sizes(settings)),
+            "--cuda-graph-tokens": bool(settings.cuda_graph_tokens),
+            "--deterministic": settings.deterministic,
+        }
+        refuse_set_flags(is_set_by_flag, f"{name}, which runs on transformers' modelling code")
+
+
+def refuse_set_flags(is_set_by_flag: dict[str, bool], obstacle: str) -> None:
+    for flag, is_set in is_set_by_flag.items():
+        if is_set:
+            raise FatalError(f"{flag} cannot be used with {obstacle}")
 
 
 def _describe_quantization(quantization_config: dict[str, Any]) -> str:
@@ -57,11 +67,10 @@ def check_embedding_settings(welcome: Welcome, context: WorkerContext) -> None:
         "--load-format random": welcome.model.random_weights,
         "--kv-cache-tokens": settings.kv_cache_tokens is not None,
         "--cuda-graphs": settings.cuda_graphs is not None,
+        "--cuda-graph-tokens": settings.cuda_graph_tokens is not None,
         "--kv-cache-dtype": settings.kv_cache_dtype != "auto",
         "--swap-space": settings.swap_space > 0,
         "--speculate": bool(settings.speculate),
         "so small a --max-batch-tokens": max_batch_tokens < welcome.model.max_input_tokens,
     }
-    for flag, is_set in is_set_by_flag.items():
-        if is_set:
-            raise FatalError(f"{flag} cannot be used with an embedding model")
+    refuse_set_flags(is_set_by_flag, "an embedding model")

@@ -1,6 +1,7 @@
 """Whether a worker decodes speculatively when --speculate is not given."""
 
 from tokenbus_common.settings import WorkerSettings
+from tokenbus_worker.backends.cpu import CpuBackend
 from tokenbus_worker.backends.interface import Backend
 from tokenbus_worker.models.config import DecoderConfig
 from tokenbus_worker.models.interface import ModelConfig
@@ -15,4 +16,5 @@ def resolve_max_draft_tokens(settings: WorkerSettings, config: ModelConfig, back
         return settings.speculate
     is_native = isinstance(config, DecoderConfig)
     is_recurrent = isinstance(config, LayerTypesConfig) and config.recurrent
-    return DEFAULT_MAX_DRAFT_TOKENS if backend.is_batch_invariant and is_native and not is_recurrent else 0
+    is_measured_to_gain = isinstance(backend, CpuBackend)
+    return DEFAULT_MAX_DRAFT_TOKENS if is_measured_to_gain and is_native and not is_recurrent else 0

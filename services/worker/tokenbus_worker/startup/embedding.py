@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from pydantic import ValidationError
 
-from tokenbus_common.errors import FatalError
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.settings import WorkerSettings
@@ -16,6 +15,7 @@ from tokenbus_worker.runner.embedding.native_encoder import NativeEncoder
 from tokenbus_worker.runner.embedding.pooling import PoolingHead
 from tokenbus_worker.runner.embedding.runner import EmbeddingRunner, Encoder, RelevanceHead
 from tokenbus_worker.runner.embedding.transformers_encoder import TransformersEncoder
+from tokenbus_worker.startup.conflicts import refuse_set_flags
 from tokenbus_worker.startup.context import WorkerContext
 from tokenbus_worker.startup.selfcheck import check_encoder_kernels, check_kernels
 from tokenbus_worker.startup.weight_loader import open_weight_loader, requested_dtype
@@ -36,11 +36,12 @@ def build_embedding_runner(
         encoder = _build_native_encoder(config, loader, model_info.is_reranker)
         runs_on = loader.backend.name
     else:
-        if settings.quantize or settings.backend not in (None, "reference"):
-            flag = "--quantize" if settings.quantize else "--backend"
-            raise FatalError(
-                f"{flag} cannot be used with {model_info.name}, which runs on transformers' modelling code"
-            )
+        is_set_by_flag = {
+            "--quantize": bool(settings.quantize),
+            "--backend": settings.backend not in (None, "reference"),
+            "--deterministic": settings.deterministic,
+        }
+        refuse_set_flags(is_set_by_flag, f"{model_info.name}, which runs on transformers' modelling code")
         encoder = TransformersEncoder(files, context.device.place, settings.dtype, context.source.trust_remote_code)
         runs_on = "transformers"
     if model_info.is_reranker:

@@ -6,6 +6,7 @@ from tokenbus_common.errors import FatalError
 from tokenbus_common.protocol.control import Capacity, Welcome
 from tokenbus_common.settings import WorkerSettings
 from tokenbus_worker.backends.interface import Backend
+from tokenbus_worker.batching.graphs import GraphSizes
 from tokenbus_worker.startup.context import WorkerContext
 
 MIN_DEFAULT_EMBEDDING_TOKENS = 2048  # a smaller step of an embedding model is not worth its overhead
@@ -38,7 +39,18 @@ def requested_graph_sizes(settings: WorkerSettings) -> list[int]:
     return [size for size in map(int, settings.cuda_graphs.split(",")) if size]
 
 
-def resolve_graph_sizes(context: WorkerContext, backend: Backend) -> list[int]:
+def resolve_graph_sizes(context: WorkerContext, backend: Backend) -> GraphSizes:
+    decode_sizes = _resolve_decode_sizes(context, backend)
+    requested_tokens = context.settings.cuda_graph_tokens
+    if not decode_sizes or not backend.takes_empty_sequences:
+        if requested_tokens:
+            raise FatalError("--cuda-graph-tokens needs the triton backend, with some --cuda-graphs")
+        return GraphSizes(decode_sizes)
+    max_mixed_tokens = context.device.mixed_graph_tokens if requested_tokens is None else requested_tokens
+    return GraphSizes(decode_sizes, max_mixed_tokens)
+
+
+def _resolve_decode_sizes(context: WorkerContext, backend: Backend) -> list[int]:
     """The batch sizes at which to capture decoding: those of --cuda-graphs, or else the backend's own."""
     if context.parallel_group.capturable:
         default_sizes = backend.graph_sizes()
@@ -51,11 +63,14 @@ def resolve_graph_sizes(context: WorkerContext, backend: Backend) -> list[int]:
     sizes = requested_graph_sizes(context.settings)
     if sizes and default_sizes is None:
         raise FatalError(f"--cuda-graphs cannot be used with {obstacle}")
-    return sizes
+    return sorted(set(sizes))
 
 
-def clamp_graph_sizes(sizes: list[int], capacity: Capacity) -> list[int]:
-    """The sizes in rising order, with none above the largest decode step."""
+def clamp_graph_sizes(sizes: GraphSizes, capacity: Capacity) -> GraphSizes:
+    """The same with no graph above the largest step of its kind."""
     max_decode_tokens = max(capacity.max_batch_size, capacity.draft_rows)
     max_size = min(max_decode_tokens, capacity.max_batch_tokens)
-    return sorted({min(size, max_size) for size in sizes})
+    return GraphSizes(
+        decode=sorted({min(size, max_size) for size in sizes.decode}),
+        max_mixed_tokens=min(sizes.max_mixed_tokens, capacity.max_batch_tokens),
+    )

@@ -10,6 +10,7 @@ from tokenbus_common.protocol.control import Capacity, RegisterRank, Welcome
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.steps import BLOCK_SIZE
 from tokenbus_common.text.grammars.compiler import GrammarCompiler
+from tokenbus_worker.batching.graphs import GraphSizes
 from tokenbus_worker.layers.interface import CacheSizes
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.runner.embedding.runner import EmbeddingRunner
@@ -35,7 +36,7 @@ class LoadedModel:
     origin: ModelOrigin
     runner: ModelRunner | EmbeddingRunner
     registration: RegisterRank
-    graph_sizes: list[int]  # before the batch limits clamp them
+    graph_sizes: GraphSizes  # before the batch limits clamp them
     welcome: Welcome  # the latest
     capacity: Capacity  # under the latest welcome's limits
 
@@ -90,7 +91,9 @@ def _load_embedding_model(welcome: Welcome, context: WorkerContext) -> LoadedMod
     # An embedding model runs on one rank, so there is no other rank to agree with.
     registration = _registration(context, files.weights_digest(), numerics_id=device.name, group_settings={})
     origin = ModelOrigin.of(welcome, files, capacity)
-    return LoadedModel(origin, runner, registration, graph_sizes=[], welcome=welcome, capacity=capacity)
+    return LoadedModel(
+        origin, runner, registration, graph_sizes=GraphSizes(decode=[]), welcome=welcome, capacity=capacity
+    )
 
 
 def build_grammar_compiler(files: ModelFiles, model_info: ModelInfo) -> GrammarCompiler | None:
@@ -154,7 +157,8 @@ def _registration(
 
 def _numerics_id(loader: WeightLoader) -> str:
     """Everything that decides the bits of a result."""
-    hardware = f"{loader.backend.name} {loader.device.name}"
+    invariance = "invariant" if loader.backend.is_batch_invariant else "variant"
+    hardware = f"{loader.backend.name} batch-{invariance} {loader.device.name}"
     return f"{hardware} kv-{loader.kv_cache_dtype} {_weight_type(loader)} x{loader.parallel_group.world_size}"
 
 

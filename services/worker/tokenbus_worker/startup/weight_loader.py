@@ -2,6 +2,7 @@
 
 import torch
 
+from tokenbus_common.errors import FatalError
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.settings import WorkerSettings
 from tokenbus_worker.backends import open_backend
@@ -18,9 +19,14 @@ def requested_dtype(settings: WorkerSettings) -> torch.dtype | None:
 def open_weight_loader(checkpoint: Checkpoint, model_info: ModelInfo, context: WorkerContext) -> WeightLoader:
     settings = context.settings
     backend_name = "reference" if settings.disable_custom_kernels else settings.backend
+    backend = open_backend(backend_name, context.device, checkpoint.dtype, settings.deterministic)
+    if settings.deterministic and not backend.is_batch_invariant:
+        raise FatalError(
+            f"--deterministic cannot be used with the {backend.name} backend, which is not batch-invariant"
+        )
     return WeightLoader(
         checkpoint=checkpoint,
-        backend=open_backend(backend_name, context.device, checkpoint.dtype),
+        backend=backend,
         parallel_group=context.parallel_group,
         device=context.device,
         max_seq_len=model_info.max_total_tokens,

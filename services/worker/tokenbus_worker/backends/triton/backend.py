@@ -45,6 +45,7 @@ from tokenbus_worker.weights.quantization.weight import QuantizedWeight, Weight
 
 class TritonBackend(ReferenceBackend):
     name = "triton"
+    takes_empty_sequences = True
 
     def __init__(self, device: Device, dtype: torch.dtype, is_deterministic: bool = False) -> None:
         self.device = device
