@@ -45,8 +45,9 @@ def build_embedding_runner(
         encoder = TransformersEncoder(files, context.device.place, settings.dtype, context.source.trust_remote_code)
         runs_on = "transformers"
     if model_info.is_reranker:
-        return EmbeddingRunner(encoder, RelevanceHead()), runs_on
-    return EmbeddingRunner(encoder, PoolingHead(files, encoder.hidden_size, context.device.place)), runs_on
+        return EmbeddingRunner(encoder, RelevanceHead(), context.device), runs_on
+    head = PoolingHead(files, encoder.hidden_size, context.device.place)
+    return EmbeddingRunner(encoder, head, context.device), runs_on
 
 
 def _native_config(files: ModelFiles) -> BertConfig | DecoderConfig | None:

@@ -19,6 +19,7 @@ from tokenbus_worker.startup.builder import ModelBuilder
 from tokenbus_worker.startup.conflicts import check_embedding_settings
 from tokenbus_worker.startup.context import WorkerContext
 from tokenbus_worker.startup.embedding import build_embedding_runner
+from tokenbus_worker.startup.kernel_warmup import warm_up, warm_up_encoder
 from tokenbus_worker.startup.limits import BatchLimits, resolve_batch_limits, resolve_graph_sizes
 from tokenbus_worker.startup.memory import (
     GIB,
@@ -28,7 +29,7 @@ from tokenbus_worker.startup.memory import (
     size_state_cache,
 )
 from tokenbus_worker.startup.origin import ModelOrigin
-from tokenbus_worker.startup.warmup import run_largest_step, warm_up
+from tokenbus_worker.startup.warmup import run_largest_step
 
 
 @dataclass
@@ -60,7 +61,7 @@ def _load_generative_model(welcome: Welcome, context: WorkerContext) -> LoadedMo
     entry_sizes = CacheEntrySizes.of(
         runner.allocate_cache(CacheSizes(num_blocks=1, num_window_blocks=1, num_state_slots=1))
     )
-    warm_up(runner, model_info, context.device)
+    warm_up(runner, model_info, limits, context.device)
     free_bytes = context.device.room(lambda: run_largest_step(runner, model_info, limits))
     capacity = _plan_capacity(model_info, context, limits, entry_sizes, free_bytes)
     if builder.max_draft_tokens:
@@ -85,6 +86,8 @@ def _load_embedding_model(welcome: Welcome, context: WorkerContext) -> LoadedMod
     files = open_served_files(welcome.model, context.source)
     check_embedding_settings(welcome, context)
     runner, runs_on = build_embedding_runner(files, welcome.model, context)
+    if runs_on == "triton":  # Nothing else compiles.
+        warm_up_encoder(runner, welcome.model, resolve_batch_limits(welcome, context), device)
     log.info("loaded", device=str(device.place), backend=runs_on, threads=device.threads)
 
     capacity = embedding_capacity(welcome, context)

@@ -6,21 +6,13 @@ from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.request import SamplingParams
 from tokenbus_common.protocol.steps import BLOCK_SIZE, NewSequence, Step
 from tokenbus_worker.arithmetic import cdiv
-from tokenbus_worker.devices.interface import Device
 from tokenbus_worker.runner.model_runner import ModelRunner
 from tokenbus_worker.startup.limits import BatchLimits
 
 # These parameters take the costly paths of sampling.
 DUMMY_SAMPLING = SamplingParams(temperature=0.8, top_k=40, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1}, seed=0)
-WARMUP_PROMPT_LENS = (2, 40)  # some kernels are compiled in one form for few tokens and in another for many
-CPU_WARMUP_PROMPT_LENS = (3,)  # a CPU compiles nothing, and a long prompt would only cost time
 MIN_PROMPT_LEN = 2  # one token for the prefill step and one for the decode step
 TOKEN_ID_STRIDE = 7919  # a prime, which spreads a prompt's tokens over the vocabulary
-
-
-def warm_up(runner: ModelRunner, model_info: ModelInfo, device: Device) -> None:
-    for prompt_len in CPU_WARMUP_PROMPT_LENS if device.place.type == "cpu" else WARMUP_PROMPT_LENS:
-        _run_dummy_batch(runner, model_info, batch_size=1, prompt_len=prompt_len)
 
 
 def run_largest_step(runner: ModelRunner, model_info: ModelInfo, limits: BatchLimits) -> None:

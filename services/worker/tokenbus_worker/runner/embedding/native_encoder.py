@@ -4,13 +4,15 @@ import numpy as np
 from torch import Tensor
 
 from tokenbus_common.protocol.steps import BLOCK_SIZE, NewSequence
-from tokenbus_worker.arithmetic import cdiv
+from tokenbus_worker.arithmetic import cdiv, round_up
 from tokenbus_worker.backends.batch import NO_ADAPTER, Batch, pack_batch
 from tokenbus_worker.devices.interface import Device
 from tokenbus_worker.layers.interface import CacheSizes
 from tokenbus_worker.models.bert import Bert
 from tokenbus_worker.models.interface import Model
 from tokenbus_worker.runner.embedding.runner import token_type_ids
+
+TABLE_ALIGNMENT = 16  # Triton compiles a kernel again for a pointer or a stride of another alignment.
 
 
 class NativeEncoder:
@@ -40,8 +42,9 @@ class NativeEncoder:
     def _build_batch(self, sequences: list[NewSequence]) -> Batch:
         """Sequence i has slot i and state slot i, and the blocks after those of sequence i - 1."""
         lengths = np.array([len(sequence.token_ids) for sequence in sequences])
-        max_len = int(lengths.max())
-        table = np.zeros((len(sequences), max_len + cdiv(max_len, BLOCK_SIZE)), np.int32)  # [token ids | block table]
+        max_len = round_up(int(lengths.max()), TABLE_ALIGNMENT)
+        max_num_blocks = round_up(cdiv(max_len, BLOCK_SIZE), TABLE_ALIGNMENT)
+        table = np.zeros((len(sequences), max_len + max_num_blocks), np.int32)  # [token ids | block table]
         num_blocks = 0
         for row, sequence in zip(table, sequences, strict=True):
             blocks = range(num_blocks, num_blocks + cdiv(len(sequence.token_ids), BLOCK_SIZE))

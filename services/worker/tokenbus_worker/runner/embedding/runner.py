@@ -1,11 +1,14 @@
 """Running the steps of an embedding model or a reranker. A reranker's score travels as a vector of one number."""
 
 from dataclasses import dataclass
+from itertools import islice
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from tokenbus_common.protocol.steps import NewSequence, Step, StepResult
+from tokenbus_worker.devices.interface import Device
 
 
 class Encoder(Protocol):
@@ -49,6 +52,7 @@ class EmbeddingRunner:
 
     encoder: Encoder
     head: Head
+    device: Device
 
     def launch(self, step: Step) -> FinishedStep:
         result = StepResult(number=step.number, sequence_ids=[], token_ids=[], stopped_ids=[])
@@ -59,10 +63,17 @@ class EmbeddingRunner:
             else:
                 sequences.append(sequence)
         if sequences:
-            for sequence, encoded in zip(sequences, self.encoder(sequences), strict=True):
-                included = encoded[self._num_excluded_tokens(sequence) :]
-                result.embeddings[sequence.sequence_id] = self.head(included, sequence.dimensions).tolist()
+            result.embeddings.update(self._embed(sequences))
         return FinishedStep(result)
+
+    def _embed(self, sequences: list[NewSequence]) -> dict[int, list[float]]:
+        """By sequence id. All vectors come to the host in one copy."""
+        vectors = {}
+        for sequence, encoded in zip(sequences, self.encoder(sequences), strict=True):
+            included = encoded[self._num_excluded_tokens(sequence) :]
+            vectors[sequence.sequence_id] = self.head(included, sequence.dimensions)
+        values = iter(self.device.download(torch.cat(list(vectors.values()))).wait())
+        return {sequence_id: list(islice(values, len(vector))) for sequence_id, vector in vectors.items()}
 
     def _refusal(self, sequence: NewSequence) -> str | None:
         if sequence.dimensions and sequence.dimensions > self.head.dimensions:

@@ -30,7 +30,8 @@ class WatermarkProcessor(LogitsProcessor):
         slots, positions = self._device.upload(last_token_indices).T
         vocab_size = logits.shape[1]
         green_list_size = int(vocab_size * self._gamma)
-        for row, last_token_id in zip(rows, token_ids[slots, positions].tolist(), strict=True):
+        last_token_ids = self._device.download(token_ids[slots, positions]).wait()
+        for row, last_token_id in zip(rows, last_token_ids, strict=True):
             generator = torch.Generator().manual_seed(HASHING_KEY * last_token_id)
             green_list = torch.randperm(vocab_size, generator=generator)[:green_list_size]
             logits[row.index, self._device.upload(green_list.numpy())] += self._delta
