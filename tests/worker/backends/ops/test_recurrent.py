@@ -91,3 +91,28 @@ def test_selective_scan_continues_across_steps(
         dt = randn(len(xbc), num_heads)
         assert_matches_reference(selective_scan)
         num_computed_tokens[: len(num_scheduled_tokens)] += num_scheduled_tokens
+
+
+@pytest.mark.parametrize("repeats_keys", [False, True])
+def test_gated_delta_rule_on_sequences_of_several_chunks(assert_matches_reference, tested, reference, repeats_keys):
+    """Equal keys that hardly decay are the worst case for the chunked form's inverse."""
+    key_dim = 24
+    value_dim = 20
+    decay_rates = torch.tensor([0.001, 0.5])
+    initial_states = stale_states(2, key_dim, value_dim)
+    qkv = randn(152, 2 * key_dim + 2 * value_dim)
+    gates = randn(len(qkv), 4)
+    if repeats_keys:
+        qkv[:, : 2 * key_dim] = qkv[0, :key_dim].repeat(2)
+        gates[:, :2] = 5
+
+    def gated_delta_rule(on):
+        states = on.to_device(initial_states)
+        batch = on.batch(num_computed_tokens=[7, 0, 3], num_scheduled_tokens=[133, 17, 2])
+        params = DeltaNetParams(1, decay_rates=on.to_device(decay_rates), dt_bias=on.to_device(torch.zeros(2)))
+        out = on.backend.gated_delta_rule(batch, on.activations(qkv), on.activations(gates), params, states)
+        return out, states.flatten(1)
+
+    # With equal keys, a chunk's 64 rounded deltas all but cancel in the sum.
+    extra_tolerance = 8 * torch.finfo(tested.backend.dtype).eps if repeats_keys else 0
+    assert_matches_reference(gated_delta_rule, extra_tolerance)

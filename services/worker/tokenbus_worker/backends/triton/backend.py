@@ -19,12 +19,9 @@ from tokenbus_worker.backends.interface import (
     ScanParams,
 )
 from tokenbus_worker.backends.reference import ReferenceBackend
-from tokenbus_worker.backends.triton.attention_launch import (
-    launch_latent_attention,
-    launch_paged_attention,
-    launch_rope_and_cache,
-)
+from tokenbus_worker.backends.triton.attention_launch import launch_paged_attention, launch_rope_and_cache
 from tokenbus_worker.backends.triton.matmul_launch import launch_matmul, launch_quantized_embedding
+from tokenbus_worker.backends.triton.ngram import launch_ngram
 from tokenbus_worker.backends.triton.packing import pack_quantized
 from tokenbus_worker.backends.triton.recurrent_launch import (
     launch_causal_conv1d,
@@ -101,8 +98,6 @@ class TritonBackend(ReferenceBackend):
         launch_rope_and_cache(batch, qkv, params, cache)
 
     def paged_attention(self, batch: Batch, qkv: Tensor, cache: KVCache, params: AttentionParams) -> Tensor:
-        if cache.heads.is_latent:
-            return launch_latent_attention(batch, qkv, cache, params.scale, self.target)
         return launch_paged_attention(batch, qkv, cache, params, self.target)
 
     def causal_conv1d(self, batch: Batch, x: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
@@ -111,13 +106,16 @@ class TritonBackend(ReferenceBackend):
     def gated_delta_rule(
         self, batch: Batch, qkv: Tensor, gates: Tensor, params: DeltaNetParams, states: Tensor
     ) -> Tensor:
-        return launch_gated_delta_rule(batch, qkv, gates, params, states)
+        return launch_gated_delta_rule(batch, qkv, gates, params, states, self.target)
 
     def selective_scan(self, batch: Batch, xbc: Tensor, dt: Tensor, params: ScanParams, states: Tensor) -> Tensor:
         return launch_selective_scan(batch, xbc, dt, params, states)
 
     def sample(self, logits: Tensor, params: Tensor) -> Tensor:
         return launch_sample(logits, params)
+
+    def write_ngram_drafts(self, token_ids: Tensor, requests: Tensor, max_context_len: int, max_draft_len: int) -> None:
+        launch_ngram(token_ids, requests)
 
     def graph_sizes(self) -> list[int]:
         return list(self.device.graph_sizes)

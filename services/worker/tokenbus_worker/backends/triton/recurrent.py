@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+L2_NORM_EPSILON = tl.constexpr(1e-6)
+
 
 @triton.jit
 def _load_conv_inputs(
@@ -27,6 +29,8 @@ def causal_conv1d_kernel(
     seq = tl.program_id(0)
     first_row = tl.load(query_start_loc_ptr + seq).to(tl.int64)
     query_len = (tl.load(query_start_loc_ptr + seq + 1) - first_row).to(tl.int32)
+    if query_len == 0:
+        return
     tile_rows = tl.arange(0, BLOCK_M)[:, None]
     channels = (tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
     channel_mask = channels < NUM_CHANNELS
@@ -58,14 +62,14 @@ def causal_conv1d_kernel(
 
 
 @triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
+def softplus(x: tl.tensor) -> tl.tensor:
     return tl.maximum(x, 0.0) + tl.log(1 + tl.exp(-tl.abs(x)))
 
 
 @triton.jit
 def _load_l2_normalized(ptrs: tl.tensor, mask: tl.tensor) -> tl.tensor:
     x = tl.load(ptrs, mask, other=0).to(tl.float32)
-    return x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + 1e-6)
+    return x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + L2_NORM_EPSILON)
 
 
 @triton.jit
@@ -75,11 +79,20 @@ def gated_delta_rule_kernel(
     positions_ptr: tl.tensor, state_slots_ptr: tl.tensor, query_start_loc_ptr: tl.tensor,
     QKV_STRIDE: tl.constexpr, GATES_STRIDE: tl.constexpr, NUM_K_HEADS: tl.constexpr, NUM_V_HEADS: tl.constexpr,
     K_DIM: tl.constexpr, V_DIM: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
+    MIN_CHUNKED_LEN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each sequence, value head and tile of BLOCK_V value dims. `state` is [BLOCK_V, BLOCK_K]."""
+    """One program for each sequence, value head and tile of BLOCK_V value dims. `state` is [BLOCK_V, BLOCK_K].
+
+    It goes token by token. A sequence with MIN_CHUNKED_LEN rows or more is left to `scan_chunks_kernel`.
+    """
     seq = tl.program_id(0)
     first_row = tl.load(query_start_loc_ptr + seq)
     end_row = tl.load(query_start_loc_ptr + seq + 1)
+    if first_row == end_row:
+        return
+    if MIN_CHUNKED_LEN is not None:  # noqa: SIM102 (this condition is resolved at compile time)
+        if end_row - first_row >= MIN_CHUNKED_LEN:
+            return
     v_head = tl.program_id(1)
     k_dims = tl.arange(0, BLOCK_K)[None, :]
     v_dims = (tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V))[:, None]
@@ -105,7 +118,7 @@ def gated_delta_rule_kernel(
         v = tl.load(qkv_ptr + 2 * NUM_K_HEADS * K_DIM + v_offsets, v_mask, other=0).to(tl.float32)
         beta = tl.sigmoid(tl.load(gates_ptr).to(tl.float32))
         a = tl.load(gates_ptr + NUM_V_HEADS).to(tl.float32) + dt_bias
-        state *= tl.exp(-decay_rate * _softplus(a))
+        state *= tl.exp(-decay_rate * softplus(a))
         delta = (v - tl.sum(state * k, 1, keep_dims=True)) * beta
         state += k * delta
         tl.store(out_ptr + v_offsets, tl.sum(state * q, 1, keep_dims=True) * K_DIM**-0.5, v_mask)
@@ -127,6 +140,8 @@ def selective_scan_kernel(
     seq = tl.program_id(0)
     first_row = tl.load(query_start_loc_ptr + seq)
     end_row = tl.load(query_start_loc_ptr + seq + 1)
+    if first_row == end_row:
+        return
     head = tl.program_id(1)
     state_dims = tl.arange(0, BLOCK_S)[None, :]
     dims = (tl.program_id(2) * BLOCK_D + tl.arange(0, BLOCK_D))[:, None]
@@ -149,7 +164,7 @@ def selective_scan_kernel(
         x = tl.load(xbc_ptr + x_offsets, x_mask, other=0).to(tl.float32)
         b = tl.load(xbc_ptr + b_offsets, bc_mask, other=0).to(tl.float32)
         c = tl.load(xbc_ptr + STATE_DIM + b_offsets, bc_mask, other=0).to(tl.float32)
-        dt = _softplus(tl.load(dt_ptr).to(tl.float32) + dt_bias)
+        dt = softplus(tl.load(dt_ptr).to(tl.float32) + dt_bias)
         state = state * tl.exp(-decay_rate * dt) + b * (dt * x)
         tl.store(out_ptr + x_offsets, tl.sum(state * c, 1, keep_dims=True) + skip * x, x_mask)
         xbc_ptr += XBC_STRIDE
