@@ -5,7 +5,7 @@ import torch
 
 from tests.models import TINY
 from tests.worker.workers import NUM_BLOCKS, new_worker, start, welcome_for
-from tokenbus_common.bus.connection import ConnectionLostError
+from tokenbus_common.bus.connection import BlamelessRejoinError, ConnectionLostError
 from tokenbus_common.protocol.control import HUB
 from tokenbus_worker.backends.cpu import CpuBackend
 from tokenbus_worker.startup.warmup import dummy_steps
@@ -23,21 +23,32 @@ def run_out_of_memory(worker, num_tokens, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(CpuBackend, "activate", raise_out_of_memory)
         worker.receive(HUB, prefill, now=0)
-        with pytest.raises(ConnectionLostError, match="out of memory"):
+        with pytest.raises(ConnectionLostError, match="out of memory") as raised:
             worker.tick(now=0)
     worker.reset(now=0)
+    return raised.value
 
 
 def test_after_running_out_of_memory_a_worker_rejoins_with_smaller_steps(tiny_model, monkeypatch):
     worker = new_worker()
     start(worker, welcome_for(tiny_model))
-    run_out_of_memory(worker, num_tokens=100, monkeypatch=monkeypatch)
-    assert start(worker, welcome_for(tiny_model)).capacity.max_batch_tokens == 50
+    assert isinstance(run_out_of_memory(worker, num_tokens=100, monkeypatch=monkeypatch), BlamelessRejoinError)
+    capacity = start(worker, welcome_for(tiny_model)).capacity
+    assert capacity.initial_batch_tokens == 50
+    assert capacity.max_batch_tokens == 256
 
     prefill, _ = prefill_and_decode(50)
     worker.receive(HUB, prefill, now=0)
     [(_, result)] = worker.tick(now=0)
     assert result.number == 0
+
+
+def test_a_small_step_that_runs_out_of_memory_counts_as_a_crash_and_leaves_the_budget(tiny_model, monkeypatch):
+    worker = new_worker()
+    start(worker, welcome_for(tiny_model))
+    assert not isinstance(run_out_of_memory(worker, num_tokens=2, monkeypatch=monkeypatch), BlamelessRejoinError)
+    capacity = start(worker, welcome_for(tiny_model)).capacity
+    assert capacity.initial_batch_tokens >= capacity.max_batch_tokens
 
 
 def test_a_gap_in_the_step_numbers_drops_the_connection(tiny_model):

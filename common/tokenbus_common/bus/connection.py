@@ -29,6 +29,10 @@ class ConnectionLostError(Exception):
     """The member must drop its state and join again. A core raises this too, when it is out of sync with the hub."""
 
 
+class BlamelessRejoinError(ConnectionLostError):
+    """The same, for a cause that no request in flight is to be blamed for."""
+
+
 class BusConnection:
     """One thread may receive, and any thread may send. An event loop should watch the descriptors of `sockets`."""
 

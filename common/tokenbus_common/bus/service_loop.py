@@ -10,7 +10,7 @@ from functools import partial
 import zmq
 
 from tokenbus_common.bus.address import BusAddress
-from tokenbus_common.bus.connection import BusConnection, ConnectionLostError
+from tokenbus_common.bus.connection import BlamelessRejoinError, BusConnection, ConnectionLostError
 from tokenbus_common.bus.heartbeat import BUSY_GRACE_SECONDS, Heartbeater
 from tokenbus_common.bus.hub import Hub
 from tokenbus_common.errors import FatalError
@@ -108,7 +108,7 @@ class ServiceLoop:
             self._send([(error.route.gateway, error.to_failed())])
             return True
         except ConnectionLostError as error:
-            self._disconnect(cause=str(error))
+            self._disconnect(cause=str(error), is_graceful=isinstance(error, BlamelessRejoinError))
             return False
         return received is not None
 
@@ -147,10 +147,13 @@ class ServiceLoop:
                 self._heartbeater.extend_timeout(message.seconds)
             self._connection.send(receiver, message)
 
-    def _disconnect(self, cause: str) -> None:
+    def _disconnect(self, cause: str, is_graceful: bool) -> None:
         assert self._connection
         self.on_connection(None)
-        self._connection.close()
+        if is_graceful:
+            self._connection.leave(cause)
+        else:
+            self._connection.close()
         self._connection = None
         self._reconnect_at = time.monotonic() + self._reconnect_delay()
         if not self._admitted:

@@ -9,6 +9,7 @@ from tokenbus_common.settings import SharedSettings
 PROTOCOL = 5  # the version of the bus's messages; the hub refuses a member that has another
 MEMBER_ID_LENGTH = 16  # all ids have one length, since ZeroMQ matches subscriptions by prefix
 HUB = "the-scheduler".ljust(MEMBER_ID_LENGTH, "-")  # the id to which members send what is for the scheduler
+NO_LIMIT = 1 << 30
 Role = Literal["gateway", "tokenizer", "scheduler", "worker", "detokenizer", "operator"]
 SERVICES: list[Role] = ["gateway", "tokenizer", "scheduler", "worker", "detokenizer"]  # in a request's order
 
@@ -59,6 +60,8 @@ class Capacity(Record):
     num_blocks: int  # in the KV cache on the device, for the full-attention layers
     max_batch_size: int
     max_batch_tokens: int
+    # After running out of memory a worker starts with smaller steps, and the scheduler lets them grow again.
+    initial_batch_tokens: int = NO_LIMIT
     num_host_blocks: int = 0  # in host memory, for CPU offload; as many for each kind of layer
     num_window_blocks: int = 0  # for the sliding-window layers; 0 if the model has none
     sliding_window: int = 0  # of those layers, in tokens

@@ -5,11 +5,11 @@ from collections import deque
 
 import torch
 
-from tokenbus_common.bus.connection import ConnectionLostError
+from tokenbus_common.bus.connection import BlamelessRejoinError, ConnectionLostError
 from tokenbus_common.bus.service_loop import Core
 from tokenbus_common.errors import FatalError
 from tokenbus_common.protocol.codec import Message, Outbox
-from tokenbus_common.protocol.control import HUB, Capacity, InitProcessGroup, Ready, RegisterRank, Welcome
+from tokenbus_common.protocol.control import HUB, NO_LIMIT, Capacity, InitProcessGroup, Ready, RegisterRank, Welcome
 from tokenbus_common.protocol.operator import CancelProfile, Profile
 from tokenbus_common.protocol.steps import Step
 from tokenbus_common.settings import ModelSource, RankSettings, WorkerSettings
@@ -22,7 +22,7 @@ from tokenbus_worker.runner.embedding.runner import FinishedStep
 from tokenbus_worker.runner.in_flight import InFlightStep
 from tokenbus_worker.runner.model_runner import ModelRunner
 from tokenbus_worker.startup.context import WorkerContext
-from tokenbus_worker.startup.limits import clamp_graph_sizes
+from tokenbus_worker.startup.limits import BatchLimits, clamp_graph_sizes
 from tokenbus_worker.startup.load import LoadedModel, load_model
 from tokenbus_worker.startup.rejoin import adopt_welcome
 
@@ -30,6 +30,8 @@ from tokenbus_worker.startup.rejoin import adopt_welcome
 COLLECTIVE_TIMEOUT_FACTOR = 3
 # A lone step is polled for this long. Then the worker blocks on the step, so that the watchdog sees a hung device.
 MAX_POLL_SECONDS = 1.0
+# Below this share of --max-batch-tokens, a step's size is not what makes it run out of memory.
+MIN_TOKEN_BUDGET_SHARE = 1 / 16
 
 
 class Worker(Core):
@@ -37,7 +39,7 @@ class Worker(Core):
 
     def __init__(self, source: ModelSource, settings: WorkerSettings, rank_settings: RankSettings) -> None:
         device = open_device(settings)
-        self._parallel_group = ParallelGroup(rank_settings, device.collectives)
+        self._parallel_group = ParallelGroup(rank_settings, device.collectives, settings.deterministic)
         self._context = WorkerContext(source, settings, device, self._parallel_group)
         self._profiler = Profiler(device.place)
         self._loaded: LoadedModel | None = None
@@ -46,7 +48,7 @@ class Worker(Core):
         self._multi_step: MultiStep | None = None
         self._next_step_number = 0
         self._last_launch_time = 0.0
-        self._max_tokens_after_oom: int | None = None
+        self._initial_batch_tokens = NO_LIMIT  # for the next time that this worker joins
 
     def receive(self, sender: str, message: Message, now: float) -> Outbox:
         if isinstance(message, Step):
@@ -102,11 +104,17 @@ class Worker(Core):
     def _init_process_group(self, message: InitProcessGroup) -> Capacity:
         assert self._loaded
         timeout = COLLECTIVE_TIMEOUT_FACTOR * self._loaded.welcome.settings.member_timeout
-        self._parallel_group.init(message.rendezvous_id, timeout)
+        device = self._context.device
+        self._parallel_group.init(message.rendezvous_id, timeout, device.place)
+        if self._parallel_group.world_size > 1:
+            device.wait_timeout = timeout
+        capacity = self._loaded.capacity
         if isinstance(self._loaded.runner, ModelRunner):
-            self._loaded.runner.capture_graphs(clamp_graph_sizes(self._loaded.graph_sizes, self._loaded.capacity))
-        limits = {"max_batch_tokens": self._token_budget(), "multi_step_seconds": self._multi_step_seconds()}
-        return self._loaded.capacity.model_copy(update=limits)
+            limits = BatchLimits(capacity.max_batch_size, capacity.max_batch_tokens, capacity.draft_rows)
+            self._loaded.runner.capture_graphs(clamp_graph_sizes(self._loaded.graph_sizes, limits))
+        update = {"initial_batch_tokens": self._initial_batch_tokens, "multi_step_seconds": self._multi_step_seconds()}
+        self._initial_batch_tokens = NO_LIMIT
+        return capacity.model_copy(update=update)
 
     def _multi_step_seconds(self) -> float:
         assert self._loaded
@@ -154,21 +162,20 @@ class Worker(Core):
                 return self._loaded.runner.launch(step)
         except torch.OutOfMemoryError:
             # The scheduler counts this step's blocks as written, so the whole KV cache must go. Rejoining does that.
-            num_failed_tokens = min(self._token_budget(), sum(step.num_scheduled_tokens))
-            self._max_tokens_after_oom = num_failed_tokens // 2
-            raise ConnectionLostError(
-                f"out of memory in a step; from now on steps have {self._token_budget()} tokens at most"
-            ) from None
+            raise self._out_of_memory_error(sum(step.num_scheduled_tokens)) from None
 
-    def _token_budget(self) -> int:
-        """The most tokens in a step: the scheduler's limit, or less once a step has run out of memory."""
+    def _out_of_memory_error(self, num_step_tokens: int) -> ConnectionLostError:
+        """Halve the token budget if that may help. If not, the step's requests are suspects, as after a crash."""
         assert self._loaded
-        max_batch_tokens = self._loaded.capacity.max_batch_tokens
-        if self._max_tokens_after_oom is None:
-            return max_batch_tokens
         model = self._loaded.welcome.model
-        min_tokens = model.max_input_tokens if model.is_embedding_model else 1  # an embedding's input is never chunked
-        return max(min_tokens, min(max_batch_tokens, self._max_tokens_after_oom))
+        min_tokens = math.ceil(MIN_TOKEN_BUDGET_SHARE * self._loaded.capacity.max_batch_tokens)
+        if model.is_embedding_model:  # an embedding's input is never chunked
+            min_tokens = max(min_tokens, model.max_input_tokens)
+        cause = f"out of memory in a step of {num_step_tokens} tokens"
+        if num_step_tokens <= min_tokens:
+            return ConnectionLostError(cause)
+        self._initial_batch_tokens = max(min_tokens, num_step_tokens // 2)
+        return BlamelessRejoinError(f"{cause}; steps have {self._initial_batch_tokens} for a while")
 
     def _collect_result(self, now: float) -> Outbox:
         if not self._in_flight:

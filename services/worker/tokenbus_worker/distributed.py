@@ -18,6 +18,12 @@ from tokenbus_common.errors import FatalError
 from tokenbus_common.settings import RankSettings
 from tokenbus_worker.arithmetic import cdiv
 
+MAX_FAILED_RENDEZVOUS = 5  # in a row; a rank that is lost in one of them hardly explains so many
+NCCL_RESERVED_BYTES = 1 << 30  # for NCCL's buffers, which do not exist until after the memory profile
+# By default torch ends a process whose collective has timed out, and its weights would have to be loaded again.
+# The worker has a deadline of its own (see `Device.wait_timeout`), after which it aborts the group and joins again.
+NCCL_ENVIRONMENT = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
+
 
 class ParallelGroup:
     """This rank's view of its group.
@@ -25,12 +31,16 @@ class ParallelGroup:
     Before `init`, a collective communicates nothing and returns a result of the right shape, so a rank warms up alone.
     """
 
-    def __init__(self, settings: RankSettings, collectives: str) -> None:
+    def __init__(self, settings: RankSettings, collectives: str, is_deterministic: bool = False) -> None:
         """`collectives` is the torch.distributed backend."""
         self.rank = settings.rank
         self.world_size = settings.world_size
         self.name = _group_name(settings)
         self.capturable = self.world_size == 1 or collectives != "gloo"  # whether a graph can hold the collectives
+        self.reserved_bytes = NCCL_RESERVED_BYTES if self.world_size > 1 and collectives == "nccl" else 0
+        # A ring adds in an order that depends on a row's index in the batch. Two terms have one sum in either order.
+        self._sums_in_rank_order = collectives == "gloo" or (is_deterministic and self.world_size > 2)
+        self._num_failed_rendezvous = 0
         self._master_addr = settings.master_addr
         self._master_port = settings.master_port
         self._dist_backend = collectives
@@ -40,6 +50,9 @@ class ParallelGroup:
             return
         if is_loopback(settings.master_addr):  # gloo would listen on the host's outer address
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+        if collectives == "nccl":
+            for name, value in NCCL_ENVIRONMENT.items():
+                os.environ.setdefault(name, value)
         if self.rank == 0:
             self._store_server = self._start_store_server()
 
@@ -65,21 +78,35 @@ class ParallelGroup:
         first_head = kv_head * queries_per_kv
         return range(first_head + queries.start, first_head + queries.stop), range(kv_head, kv_head + 1)
 
-    def init(self, rendezvous_id: str, timeout_seconds: float) -> None:
+    def init(self, rendezvous_id: str, timeout_seconds: float, place: torch.device) -> None:
         """Rendezvous with the other ranks. The timeout holds here and in every later collective."""
         if self.world_size == 1:
             return
-        timeout = timedelta(seconds=timeout_seconds)
-        with _translate_lost_rank():
-            store = dist.TCPStore(self._master_addr, self._master_port, timeout=timeout)
-            dist.init_process_group(
-                self._dist_backend,
-                store=dist.PrefixStore(rendezvous_id, store),
-                rank=self.rank,
-                world_size=self.world_size,
-                timeout=timeout,
-            )
+        try:
+            self._connect(rendezvous_id, timedelta(seconds=timeout_seconds), place)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            cause = " ".join(str(error).split())  # NCCL's last line has the cause
+            self._num_failed_rendezvous += 1
+            if self._num_failed_rendezvous >= MAX_FAILED_RENDEZVOUS:
+                raise FatalError(
+                    f"the ranks failed to connect {MAX_FAILED_RENDEZVOUS} times in a row: {cause}"
+                ) from None
+            raise ConnectionLostError(f"the ranks failed to connect: {cause}") from None
+        self._num_failed_rendezvous = 0
+
+    def _connect(self, rendezvous_id: str, timeout: timedelta, place: torch.device) -> None:
+        store = dist.TCPStore(self._master_addr, self._master_port, timeout=timeout)
+        dist.init_process_group(
+            self._dist_backend,
+            store=dist.PrefixStore(rendezvous_id, store),
+            rank=self.rank,
+            world_size=self.world_size,
+            timeout=timeout,
+        )
         self._is_initialized = True
+        dist.all_reduce(torch.zeros(1, device=place))  # NCCL connects only in the first collective
 
     def destroy(self) -> None:
         if not self._is_initialized:
@@ -91,13 +118,14 @@ class ParallelGroup:
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum over all ranks. `x` may be overwritten."""
-        if not self._is_initialized:
+        if self.world_size == 1:
             return x
-        if self._dist_backend == "gloo":  # gloo's ring adds in an order that depends on a row's index in the batch
+        if self._sums_in_rank_order:
             first, *others = self._gather(x)
             return sum(others, start=first)
-        with _translate_lost_rank():
-            dist.all_reduce(x)
+        if self._is_initialized:
+            with _translate_lost_rank():
+                dist.all_reduce(x)
         return x
 
     def all_gather(self, x: Tensor, width: int) -> Tensor:
@@ -120,7 +148,7 @@ class ParallelGroup:
     def _gather(self, x: Tensor) -> list[Tensor]:
         """Every rank's `x`, in the order of the ranks."""
         if not self._is_initialized:
-            return [x] * self.world_size
+            return list(x.repeat(self.world_size, 1, 1))  # takes the same memory, for the profile run
         gathered = list(x.new_empty(self.world_size, *x.shape))
         with _translate_lost_rank():
             dist.all_gather(gathered, x.contiguous())

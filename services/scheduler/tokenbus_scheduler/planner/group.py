@@ -17,6 +17,7 @@ from tokenbus_scheduler.kv_cache.window_cache import WindowCache
 from tokenbus_scheduler.planner.lookahead import roll_back_unused_lookahead, schedule_lookahead
 from tokenbus_scheduler.planner.scheduled_step import ScheduledStep
 from tokenbus_scheduler.planner.step_time import StepTime, StepTimeModel
+from tokenbus_scheduler.planner.token_budget import TokenBudget
 from tokenbus_scheduler.sequence import Sequence, num_blocks_for
 
 MAX_STEPS_IN_FLIGHT = 2
@@ -46,6 +47,7 @@ class GroupScheduler:
         self.needs_scheduling = False
         self.last_refused: Sequence | None = None  # For lack of blocks, since the group last changed.
 
+        self._token_budget = TokenBudget(capacity)
         self._steps_in_flight: deque[ScheduledStep] = deque()
         self._removed_ids: list[int] = []  # The workers learn of these with the next step.
         self._sequence_ids = itertools.count()
@@ -78,7 +80,7 @@ class GroupScheduler:
     def placement_cost(self, cost: PrefillCost, step_time: StepTime) -> float:
         """The seconds until a new sequence with this prefill would have its first token here."""
         num_prefill_tokens = self._num_unscheduled_tokens + self._num_waiting_tokens + cost.num_tokens
-        num_prefill_steps = 1 + (num_prefill_tokens - 1) // self.capacity.max_batch_tokens
+        num_prefill_steps = 1 + (num_prefill_tokens - 1) // self._token_budget.num_tokens
         num_steps = len(self._steps_in_flight) + num_prefill_steps
         num_sequences = len(self.running) + len(self.waiting)
         num_tokens = self._num_in_flight_tokens + num_prefill_tokens + SHARING_COST_TOKENS * num_sequences
@@ -162,7 +164,8 @@ class GroupScheduler:
             return None
         if self._steps_in_flight and self._steps_in_flight[-1].max_steps > 1 and not self.waiting:
             return None  # A further step would cut the multi-step short, which only a new sequence is worth.
-        step = ScheduledStep(token_budget=self.capacity.max_batch_tokens, sent_time=now)
+        self._token_budget.update(now)
+        step = ScheduledStep(token_budget=self._token_budget.num_tokens, sent_time=now)
         isolated = self._find_isolated()
         if isolated is None:
             self._schedule_running(step)
@@ -174,7 +177,7 @@ class GroupScheduler:
         if not step.sequence_ids:
             return None
 
-        step.num_tokens = self.capacity.max_batch_tokens - step.token_budget
+        step.num_tokens = self._token_budget.num_tokens - step.token_budget
         if not step.is_isolated:
             step.max_steps = self._max_steps(step)
             schedule_lookahead(step, self.running, self.capacity, self.cache, self._num_reserved_blocks())

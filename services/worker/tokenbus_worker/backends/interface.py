@@ -23,7 +23,12 @@ KV_CACHE_MAX = {"int8": 127.0, "fp8": 448.0}  # a head's largest value is stored
 # x * sigmoid(alpha * x) * (factor + 1).
 SWIGLU_OAI_LIMIT = 7.0
 SWIGLU_OAI_ALPHA = 1.702
+MAX_NGRAM_SIZE = 8  # n-gram lookup compares this many of a context's last tokens
 BITMASK_CHUNK_ROWS = 32  # keeps the unpacked bitmasks small, since the profile run reserves no memory for them
+
+
+class BackendUnavailableError(Exception):
+    """The backend cannot run on this host or device."""
 
 
 @dataclass(frozen=True)
@@ -309,6 +314,26 @@ class Backend(ABC):
     @abstractmethod
     def sample(self, logits: Tensor, params: Tensor) -> Tensor:
         """An int32 token id for every row. `tokenbus_worker.sampling.tensors` defines `params` and the result."""
+
+    def write_ngram_drafts(self, token_ids: Tensor, requests: Tensor, max_context_len: int, max_draft_len: int) -> None:
+        """Append a draft to contexts in `token_ids`. An int32 row of `requests` is (slot, context_len, draft_len).
+
+        A draft is what followed the longest earlier match of the context's last tokens, and the latest of those. It
+        repeats itself where the context ends, so with no match it repeats the last token. The two ints are bounds.
+        """
+        slots, context_lens, draft_lens = requests.long().split(1, dim=1)
+        contexts = token_ids[slots[:, 0], :max_context_len]
+        padded = torch.nn.functional.pad(contexts, (MAX_NGRAM_SIZE, 0), value=-1)
+        ngrams = padded.unfold(1, MAX_NGRAM_SIZE, 1).flip(2)  # [request, end, distance before that end]
+        last_ngrams = ngrams.take_along_dim(context_lens[:, :, None], dim=1)
+        match_lens = (ngrams == last_ngrams).cumprod(dim=2, dtype=torch.int8).sum(dim=2)
+        ends = torch.arange(ngrams.shape[1], device=token_ids.device)
+        ranks = torch.where(ends < context_lens, match_lens * context_lens + ends, 0)
+        match_ends = ranks.argmax(dim=1, keepdim=True)
+        offsets = torch.arange(max_draft_len, device=token_ids.device).minimum(draft_lens - 1)
+        token_ids[slots, context_lens + offsets] = contexts.gather(
+            1, match_ends + offsets % (context_lens - match_ends)
+        )
 
     def graph_sizes(self) -> list[int] | None:
         """The default batch sizes at which to capture decoding. None if the backend has no graphs."""

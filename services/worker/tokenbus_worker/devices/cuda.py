@@ -1,5 +1,6 @@
 """An NVIDIA GPU as a device: a compute stream, two streams for pinned copies, and CUDA graphs."""
 
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -8,12 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tokenbus_common.bus.connection import ConnectionLostError
 from tokenbus_common.errors import FatalError
+from tokenbus_common.logs import log
 from tokenbus_common.settings import WorkerSettings
 from tokenbus_worker.devices.claims import claim
 from tokenbus_worker.devices.interface import Device, Download
 
-HEADROOM_BYTES = 512 << 20  # left free for graphs, NCCL and fragmentation, which the profile run does not show
+HEADROOM_BYTES = 512 << 20  # left free for fragmentation, which the profile run does not show
 
 
 class CudaDevice(Device):
@@ -23,6 +26,7 @@ class CudaDevice(Device):
     batch_size = 256
     batch_tokens = 8192
     draft_rows = 128
+    is_asynchronous = True
     graph_sizes = (1, 2, 4, 8, *range(16, 257, 16))
     mixed_graph_tokens = 2048  # A larger step keeps the GPU busy for longer than the host takes to launch it.
 
@@ -34,6 +38,7 @@ class CudaDevice(Device):
         elif index >= len(uuids):
             raise FatalError(f"--device is cuda:{index}, but only {len(uuids)} GPUs are visible")
         torch.cuda.set_device(index)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN's attention plans anew for every shape
         self.place = torch.device("cuda", index)
         self.name = torch.cuda.get_device_name(index)
         self._memory_fraction = settings.cuda_memory_fraction
@@ -45,7 +50,14 @@ class CudaDevice(Device):
 
     @staticmethod
     def present() -> bool:
-        return torch.cuda.is_available()
+        if torch.cuda.is_available():
+            return True
+        if torch.cuda.device_count():  # NVML counts GPUs even where their driver is too old for torch
+            try:
+                torch.cuda.init()
+            except RuntimeError as error:
+                log.warning("this host has a GPU that torch cannot use", cause=" ".join(str(error).split()))
+        return False
 
     def room(self, largest_step: Callable[[], object] | None = None) -> int:
         torch.cuda.empty_cache()
@@ -80,12 +92,14 @@ class CudaDevice(Device):
         copied = self._download_stream.record_event()
 
         def wait() -> list[Any]:
-            copied.synchronize()
+            wait_for_event(copied, self.wait_timeout)
             return pinned.tolist()
 
         return Download(done=copied.query, wait=wait)
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        if not self._graphs:
+            torch.cuda.empty_cache()  # A capture cannot free the memory of earlier graphs, and would add to it.
         forward()  # whatever compiles, loads or connects on first use must not do so under capture
         graph = torch.cuda.CUDAGraph()
         # Graphs run one at a time, so all can share one memory pool.
@@ -102,3 +116,15 @@ class CudaDevice(Device):
             return output
 
         return replay
+
+
+def wait_for_event(event: torch.cuda.Event, timeout: float | None) -> None:
+    """A collective whose peer is lost never ends, and NCCL does not watch one that a graph replays."""
+    if timeout is None:
+        event.synchronize()
+        return
+    deadline = time.monotonic() + timeout
+    while not event.query():
+        if time.monotonic() > deadline:
+            raise ConnectionLostError(f"another rank did not answer in {timeout:g} s")
+        time.sleep(0)  # lets the heartbeat thread run

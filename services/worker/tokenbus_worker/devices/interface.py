@@ -47,12 +47,16 @@ class Device(ABC):
     """The default of --max-batch-tokens."""
     draft_rows = 12
     """Speculative decoding fills a step up to this many tokens. A further token costs about what it may save."""
+    is_asynchronous = False
+    """Whether the device computes while the host goes on. If so, it keeps drafts and counts accepted tokens itself."""
     usual_cache_bytes: int | None = None
     """The default size of the KV cache. None takes all free memory."""
     graph_sizes: tuple[int, ...] = ()
     """The default of --cuda-graphs: the batch sizes at which the triton backend captures decoding."""
     mixed_graph_tokens = 0
     """The default of --cuda-graph-tokens: up to how many tokens the triton backend captures steps with prefill."""
+    wait_timeout: float | None = None
+    """Set by a worker with several ranks: the seconds after which `Download.wait` may raise ConnectionLostError."""
 
     def __init__(self, settings: WorkerSettings, index: int | None) -> None:
         """Open the device with this index, or a free one if the index is None."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tokenbus_common.errors import FatalError
-from tokenbus_common.protocol.control import Capacity, Welcome
+from tokenbus_common.protocol.control import Welcome
 from tokenbus_common.settings import WorkerSettings
 from tokenbus_worker.backends.interface import Backend
 from tokenbus_worker.batching.graphs import GraphSizes
@@ -66,11 +66,11 @@ def _resolve_decode_sizes(context: WorkerContext, backend: Backend) -> list[int]
     return sorted(set(sizes))
 
 
-def clamp_graph_sizes(sizes: GraphSizes, capacity: Capacity) -> GraphSizes:
+def clamp_graph_sizes(sizes: GraphSizes, limits: BatchLimits) -> GraphSizes:
     """The same with no graph above the largest step of its kind."""
-    max_decode_tokens = max(capacity.max_batch_size, capacity.draft_rows)
-    max_size = min(max_decode_tokens, capacity.max_batch_tokens)
+    max_decode_tokens = max(limits.max_batch_size, limits.max_spec_step_tokens)
+    max_size = min(max_decode_tokens, limits.max_batch_tokens)
     return GraphSizes(
         decode=sorted({min(size, max_size) for size in sizes.decode}),
-        max_mixed_tokens=min(sizes.max_mixed_tokens, capacity.max_batch_tokens),
+        max_mixed_tokens=min(sizes.max_mixed_tokens, limits.max_batch_tokens),
     )

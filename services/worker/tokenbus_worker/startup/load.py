@@ -20,7 +20,7 @@ from tokenbus_worker.startup.conflicts import check_embedding_settings
 from tokenbus_worker.startup.context import WorkerContext
 from tokenbus_worker.startup.embedding import build_embedding_runner
 from tokenbus_worker.startup.kernel_warmup import warm_up, warm_up_encoder
-from tokenbus_worker.startup.limits import BatchLimits, resolve_batch_limits, resolve_graph_sizes
+from tokenbus_worker.startup.limits import BatchLimits, clamp_graph_sizes, resolve_batch_limits, resolve_graph_sizes
 from tokenbus_worker.startup.memory import (
     GIB,
     CacheEntrySizes,
@@ -28,8 +28,8 @@ from tokenbus_worker.startup.memory import (
     count_host_blocks,
     size_state_cache,
 )
+from tokenbus_worker.startup.memory_profile import run_memory_profile
 from tokenbus_worker.startup.origin import ModelOrigin
-from tokenbus_worker.startup.warmup import run_largest_step
 
 
 @dataclass
@@ -62,7 +62,9 @@ def _load_generative_model(welcome: Welcome, context: WorkerContext) -> LoadedMo
         runner.allocate_cache(CacheSizes(num_blocks=1, num_window_blocks=1, num_state_slots=1))
     )
     warm_up(runner, model_info, limits, context.device)
-    free_bytes = context.device.room(lambda: run_largest_step(runner, model_info, limits))
+    largest_graphs = clamp_graph_sizes(graph_sizes, limits)
+    free_bytes = context.device.room(lambda: run_memory_profile(runner, model_info, limits, largest_graphs))
+    free_bytes -= context.parallel_group.reserved_bytes
     capacity = _plan_capacity(model_info, context, limits, entry_sizes, free_bytes)
     if builder.max_draft_tokens:
         drafts = {"max_draft_tokens": builder.max_draft_tokens, "draft_rows": limits.max_spec_step_tokens}

@@ -2,23 +2,13 @@
 
 import itertools
 
-from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.request import SamplingParams
 from tokenbus_common.protocol.steps import BLOCK_SIZE, NewSequence, Step
 from tokenbus_worker.arithmetic import cdiv
-from tokenbus_worker.runner.model_runner import ModelRunner
-from tokenbus_worker.startup.limits import BatchLimits
 
 # These parameters take the costly paths of sampling.
 DUMMY_SAMPLING = SamplingParams(temperature=0.8, top_k=40, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1}, seed=0)
-MIN_PROMPT_LEN = 2  # one token for the prefill step and one for the decode step
 TOKEN_ID_STRIDE = 7919  # a prime, which spreads a prompt's tokens over the vocabulary
-
-
-def run_largest_step(runner: ModelRunner, model_info: ModelInfo, limits: BatchLimits) -> None:
-    """The profile run: a full batch, whose prefill takes the whole token budget."""
-    prefill_len = cdiv(limits.max_batch_tokens, limits.max_batch_size)
-    _run_dummy_batch(runner, model_info, batch_size=limits.max_batch_size, prompt_len=prefill_len + 1)
 
 
 def dummy_steps(prompt_lens: list[int], vocab_size: int, num_blocks: int) -> tuple[Step, Step]:
@@ -59,10 +49,3 @@ def _step(number: int, new_sequences: list[NewSequence], num_scheduled_tokens: l
         sequence_ids=list(range(len(num_scheduled_tokens))),
         num_scheduled_tokens=num_scheduled_tokens,
     )
-
-
-def _run_dummy_batch(runner: ModelRunner, model_info: ModelInfo, batch_size: int, prompt_len: int) -> None:
-    prompt_len = max(MIN_PROMPT_LEN, min(prompt_len, model_info.max_total_tokens - 1))
-    for step in dummy_steps([prompt_len] * batch_size, vocab_size=model_info.vocab_size, num_blocks=1):
-        runner.launch(step).wait_result()
-    runner.clear_sequences()

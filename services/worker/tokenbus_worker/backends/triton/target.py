@@ -1,11 +1,15 @@
 """What the kernels are launched for: the GPU's properties, and whether their bits may depend on the batch."""
 
+import subprocess
 from dataclasses import dataclass
 
 import torch
 import triton
 
 from tokenbus_common.errors import FatalError
+from tokenbus_worker.backends.interface import BackendUnavailableError
+
+MIN_CAPABILITY = 80  # Older GPUs have no bfloat16 and no asynchronous copies.
 
 
 @dataclass(frozen=True)
@@ -20,10 +24,18 @@ class Target:
 def find_target(place: torch.device, dtype: torch.dtype, is_deterministic: bool) -> Target:
     if place.type == "cpu":
         return _interpreter_target(dtype, is_deterministic)
-    driver = triton.runtime.driver.active
-    properties = driver.utils.get_device_properties(place.index)
+    try:
+        driver = triton.runtime.driver.active  # compiles Triton's own C module on first use
+        properties = driver.utils.get_device_properties(place.index)
+    except (RuntimeError, OSError, AssertionError, subprocess.CalledProcessError) as error:
+        raise BackendUnavailableError(f"Triton needs a C compiler, Python's headers and libcuda: {error}") from None
+    gpu = driver.get_current_target()
+    if gpu.backend != "cuda" or gpu.arch < MIN_CAPABILITY:
+        raise BackendUnavailableError(
+            f"its kernels need an NVIDIA GPU of sm_{MIN_CAPABILITY} or later, and this is {gpu.backend} {gpu.arch}"
+        )
     return Target(
-        capability=driver.get_current_target().arch,
+        capability=gpu.arch,
         num_sms=properties["multiprocessor_count"],
         shared_memory_bytes=properties["max_shared_mem"],
         is_deterministic=is_deterministic,
