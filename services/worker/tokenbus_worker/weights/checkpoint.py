@@ -14,6 +14,8 @@ from tokenbus_common.errors import FatalError
 from tokenbus_worker.weights.malloc_trim import HeapTrimmer
 from tokenbus_worker.weights.names import canonical_name, is_skipped_tensor
 from tokenbus_worker.weights.quantization.formats import choose_format
+from tokenbus_worker.weights.quantization.random_weights import RandomLayer, random_quantized_weight, sample_weight
+from tokenbus_worker.weights.quantization.unquantized_layers import unquantized_layer_pattern
 from tokenbus_worker.weights.quantization.weight import QuantizedWeight, QuantType, Weight
 from tokenbus_worker.weights.safetensors_file import FLOAT_DTYPES, TensorInfo, list_tensors
 from tokenbus_worker.weights.stacked_experts import STACK_NAME, ExpertTensor, split_stacks
@@ -46,7 +48,7 @@ class Checkpoint(Protocol):
         """The stored size of the quantized matrices that no `quant_type` describes."""
 
     def quantized_samples(self) -> list[QuantizedWeight]:
-        """A few rows of every type among those matrices, for the kernel self-check."""
+        """A small matrix in every quantized layout that is stored, for the kernel self-check."""
 
 
 class SafetensorsCheckpoint:
@@ -113,7 +115,7 @@ class SafetensorsCheckpoint:
         return 0
 
     def quantized_samples(self) -> list[QuantizedWeight]:
-        return []
+        return [sample_weight(self._format)] if self._format else []
 
     def _most_common_dtype(self) -> str:
         """The header's name for the dtype of most matrices. Quantized matrices do not count."""
@@ -191,17 +193,20 @@ class RandomCheckpoint:
 
     is_output_major = False
 
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, dtype: torch.dtype, device: torch.device, quantization_config: dict[str, Any] | None = None
+    ) -> None:
         self.dtype = dtype
-        self.quant_type: QuantType | None = None
         self._device = device
+        self._format = choose_format(quantization_config) if quantization_config else None
+        self.quant_type = self._format.quant_type if self._format else None
+        self._unquantized_layers = unquantized_layer_pattern(quantization_config or {})
 
     def has(self, name: str) -> bool:
         return False
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
-        values = torch.randn(shape, generator=generator, device=self._device)
+        values = torch.randn(shape, generator=self._generator(name), device=self._device)
         if len(shape) == 2:
             # Dividing by the root of in_features keeps the activations near 1.
             return values.div_(math.sqrt(shape[1])).to(self.dtype)
@@ -210,6 +215,9 @@ class RandomCheckpoint:
         return (RANDOM_PARAMETER_STD * values + mean).to(self.dtype)
 
     def linear(self, name: str, out_features: int, in_features: int) -> Weight:
+        if self._format and not self._unquantized_layers.search(name):
+            layer = RandomLayer(out_features, in_features, self._device, self._generator(name))
+            return random_quantized_weight(self._format, layer)
         return self.tensor(f"{name}.weight", (out_features, in_features))
 
     def are_untied(self, name: str, other_name: str) -> bool:
@@ -222,4 +230,8 @@ class RandomCheckpoint:
         return 0
 
     def quantized_samples(self) -> list[QuantizedWeight]:
-        return []
+        return [sample_weight(self._format)] if self._format else []
+
+    def _generator(self, name: str) -> torch.Generator:
+        device = "cpu" if self._device.type == "meta" else self._device  # The meta device has no generator.
+        return torch.Generator(device).manual_seed(zlib.crc32(name.encode()))

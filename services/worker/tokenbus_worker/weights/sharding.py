@@ -1,7 +1,7 @@
 """Sharding weights for tensor parallelism: which rows and columns a rank holds, and slicing and fusing them."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -70,7 +70,8 @@ def select_columns(weight: Weight, columns: range) -> Weight:
     if weight.zeros is None and weight.quant_type != "fp8":  # GGUF's types, whose groups are small already
         return select_blocks(weight, columns)
     qweight, g_idx = ungroup(weight, columns)
-    return regroup(weight.quant_type, qweight, weight.scales, weight.zeros, g_idx)
+    selected = regroup(weight.quant_type, qweight, weight.scales, weight.zeros, g_idx)
+    return replace(selected, has_channel_scales=weight.has_channel_scales)
 
 
 def fuse_rows(weights: list[Weight]) -> list[Weight]:
@@ -89,7 +90,7 @@ def layout_of(weight: Weight) -> Hashable:
     if isinstance(weight, Tensor):
         return weight.dtype, weight.shape[1]
     tensors = tuple((name, values.dtype, values.shape[1]) for name, values in weight.row_tensors().items())
-    return weight.quant_type, weight.in_features, tensors
+    return weight.quant_type, weight.in_features, weight.has_channel_scales, tensors
 
 
 def _can_fuse(weight: Weight, other: Weight) -> bool:

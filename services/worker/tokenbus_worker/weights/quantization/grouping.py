@@ -54,7 +54,7 @@ def regroup(
 def ungroup(weight: QuantizedWeight, features: range) -> tuple[Tensor, Tensor]:
     """The `qweight` and the `g_idx` of a range of input features, as `regroup` takes them."""
     columns = weight.input_columns()[features.start : features.stop : features.step]
-    qweight = weight.qweight.index_select(1, columns)
+    qweight = weight.qweight.index_select(1, columns.to(weight.qweight.device))
     g_idx = columns // weight.group_size
     return qweight, g_idx
 
@@ -69,12 +69,13 @@ def select_blocks(weight: QuantizedWeight, features: range) -> QuantizedWeight:
     groups = (blocks[:, None] * groups_per_block + torch.arange(groups_per_block)).flatten()
     groups = groups[groups <= wanted_columns.max() // group_size]  # The last super-block may be short.
 
+    device = weight.qweight.device
     tensors = {}
     for name, values in weight.row_tensors().items():
         if name == "qweight":
-            tensors[name] = values.unflatten(1, (-1, group_size)).index_select(1, groups).flatten(1)
+            tensors[name] = values.unflatten(1, (-1, group_size)).index_select(1, groups.to(device)).flatten(1)
         else:
-            tensors[name] = values.index_select(1, blocks if name.startswith("super_") else groups)
+            tensors[name] = values.index_select(1, (blocks if name.startswith("super_") else groups).to(device))
     in_order = torch.arange(len(features), dtype=torch.int32)
     input_perm = torch.full((weight.qweight.shape[1],), PADDING, dtype=torch.int32)
     input_perm[wanted_columns] = in_order

@@ -54,6 +54,7 @@ class QuantizedWeight:
     # Both are [out_features, num_super_blocks] in fp16. The last super-block may be short.
     super_scales: Tensor | None = None
     super_mins: Tensor | None = None
+    has_channel_scales: bool = False  # For fp8: whether all groups of a row have the same scale.
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -104,10 +105,10 @@ class QuantizedWeight:
         return padded[:, self.input_columns()]
 
     def input_columns(self) -> Tensor:
-        """The inverse of `input_perm`, as [in_features]: the column that multiplies an input feature."""
+        """The inverse of `input_perm`, as [in_features] on the host: the column that multiplies an input feature."""
         if self.input_perm is None:
-            return torch.arange(self.in_features, device=self.qweight.device)
-        return self.input_perm.argsort()[-self.in_features :]  # The padding columns sort first.
+            return torch.arange(self.in_features)
+        return self.input_perm.cpu().argsort()[-self.in_features :]  # The padding columns sort first.
 
     def _code_values(self) -> Tensor:
         if self.quant_type == "fp8":

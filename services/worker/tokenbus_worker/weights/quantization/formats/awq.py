@@ -6,7 +6,14 @@ import torch
 from pydantic import BeforeValidator
 from torch import Tensor
 
-from tokenbus_worker.weights.quantization.formats.interface import GroupSize, QuantFormat, StoredLayer, Unsupported
+from tokenbus_worker.weights.quantization.formats.interface import (
+    GroupSize,
+    LayerShape,
+    QuantFormat,
+    ScaleBlock,
+    StoredLayer,
+    Unsupported,
+)
 from tokenbus_worker.weights.quantization.formats.packing import num_words, unpack
 from tokenbus_worker.weights.quantization.formats.scales import build_integer_weight, count_groups, sequential_g_idx
 from tokenbus_worker.weights.quantization.weight import QuantizedWeight, QuantType
@@ -36,6 +43,9 @@ class AwqFormat(QuantFormat):
     @property
     def qweight_suffix(self) -> str:
         return "qweight"
+
+    def scale_block(self, layer: LayerShape) -> ScaleBlock:
+        return ScaleBlock.per_group(layer, self.group_size)
 
     def read(self, layer: StoredLayer) -> QuantizedWeight:
         num_groups = count_groups(layer, self.group_size)

@@ -1,6 +1,6 @@
 """llm-compressor's formats: FP8, NVFP4, and signed integers, as bytes or packed along the input features.
 
-Only the schemes for weights are read, because tokenbus never quantizes activations.
+Only the schemes for weights are read, because a backend that quantizes activations finds its own scales.
 """
 
 from typing import Literal, Self
@@ -14,13 +14,14 @@ from tokenbus_worker.weights.quantization.formats.fp8 import read_fp8
 from tokenbus_worker.weights.quantization.formats.interface import (
     PER_CHANNEL,
     GroupSize,
+    LayerShape,
     QuantFormat,
+    ScaleBlock,
     StoredLayer,
     Unsupported,
 )
 from tokenbus_worker.weights.quantization.formats.packing import num_words, unpack
 from tokenbus_worker.weights.quantization.formats.scales import (
-    ScaleBlock,
     build_integer_weight,
     read_block_scales,
     read_g_idx,
@@ -82,10 +83,10 @@ class Scheme(BaseModel):
     def has_g_idx(self) -> bool:
         return self.actorder in ("group", "dynamic", True)
 
-    def scale_block(self, layer: StoredLayer) -> ScaleBlock:
+    def scale_block(self, layer: LayerShape) -> ScaleBlock:
         if self.strategy == "block" and self.block_structure:
             return ScaleBlock(*self.block_structure)
-        if self.strategy == "group" and self.group_size:
+        if self.strategy in ("group", "tensor_group") and self.group_size:
             return ScaleBlock(num_rows=1, num_columns=self.group_size)
         if self.strategy == "channel":
             return ScaleBlock.per_channel(layer)
@@ -145,17 +146,24 @@ class CompressedTensorsFormat(QuantFormat):
     def qweight_suffix(self) -> str:
         return "weight_packed" if self.is_packed else "weight"
 
+    @property
+    def has_g_idx(self) -> bool:
+        return self.scheme.has_g_idx
+
+    def scale_block(self, layer: LayerShape) -> ScaleBlock:
+        return self.scheme.scale_block(layer)
+
     def read(self, layer: StoredLayer) -> QuantizedWeight:
         if self.quant_type == "fp4":  # This format stores the inverse of the global scale.
             return read_nvfp4(layer, "weight_packed", 1 / layer.read("weight_global_scale", (), (1,)).float())
-        block = self.scheme.scale_block(layer)
+        block = self.scale_block(layer)
         if self.quant_type == "fp8":
             return read_fp8(layer, "weight_scale", block)
 
         qweight = self._read_qweight(layer)
         scales = read_block_scales(layer, "weight_scale", block)
         zeros = self._read_zeros(layer, scales)
-        if self.scheme.has_g_idx:
+        if self.has_g_idx:
             g_idx = read_g_idx(layer, "weight_g_idx", block.num_columns)
         else:
             g_idx = sequential_g_idx(layer, block.num_columns)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tokenbus_common.errors import FatalError
-from tokenbus_worker.weights.quantization.formats.interface import QuantFormat, StoredLayer
+from tokenbus_worker.weights.quantization.formats.interface import LayerShape, QuantFormat, ScaleBlock, StoredLayer
 from tokenbus_worker.weights.quantization.weight import QuantizedWeight, QuantType
 
 MXFP4_GROUP_SIZE = 32
@@ -21,6 +21,9 @@ class Mxfp4Format(QuantFormat):
     @property
     def qweight_suffix(self) -> str:
         return "blocks"
+
+    def scale_block(self, layer: LayerShape) -> ScaleBlock:
+        return ScaleBlock.per_group(layer, MXFP4_GROUP_SIZE)
 
     def read(self, layer: StoredLayer) -> QuantizedWeight:
         grid = (layer.out_features, _count_whole_groups(layer, MXFP4_GROUP_SIZE))

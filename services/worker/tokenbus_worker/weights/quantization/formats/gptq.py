@@ -6,7 +6,14 @@ import torch
 from pydantic import field_validator, model_validator
 from torch import Tensor
 
-from tokenbus_worker.weights.quantization.formats.interface import GroupSize, QuantFormat, StoredLayer, Unsupported
+from tokenbus_worker.weights.quantization.formats.interface import (
+    GroupSize,
+    LayerShape,
+    QuantFormat,
+    ScaleBlock,
+    StoredLayer,
+    Unsupported,
+)
 from tokenbus_worker.weights.quantization.formats.packing import num_words, unpack
 from tokenbus_worker.weights.quantization.formats.scales import (
     build_integer_weight,
@@ -55,6 +62,13 @@ class GptqFormat(QuantFormat):
     @property
     def qweight_suffix(self) -> str:
         return "qweight"
+
+    @property
+    def has_g_idx(self) -> bool:
+        return self.desc_act
+
+    def scale_block(self, layer: LayerShape) -> ScaleBlock:
+        return ScaleBlock.per_group(layer, self.group_size)
 
     def read(self, layer: StoredLayer) -> QuantizedWeight:
         num_groups = count_groups(layer, self.group_size)

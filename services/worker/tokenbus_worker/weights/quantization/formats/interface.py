@@ -1,6 +1,7 @@
 """What a format of quantized checkpoints implements, and the stored layer that it reads from."""
 
 from abc import abstractmethod
+from dataclasses import dataclass
 from typing import Annotated, Literal, Protocol
 
 import torch
@@ -18,17 +19,39 @@ GroupSize = PositiveInt | Literal[-1]
 PACK_FACTORS = {"int4": 8, "int8": 4, "fp4": 2, "fp8": 1}  # Integers are packed into int32, and fp4 into bytes.
 
 
-class StoredLayer(Protocol):
-    """One quantized linear layer of a checkpoint. Its tensors are named "<name>.<suffix>"."""
-
-    @property
-    def name(self) -> str: ...
-
+class LayerShape(Protocol):
     @property
     def out_features(self) -> int: ...
 
     @property
     def in_features(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class ScaleBlock:
+    """The size of a block of weights that share one scale. A matrix's last blocks may be smaller."""
+
+    num_rows: int
+    num_columns: int
+
+    @classmethod
+    def per_tensor(cls, layer: LayerShape) -> "ScaleBlock":
+        return cls(num_rows=layer.out_features, num_columns=layer.in_features)
+
+    @classmethod
+    def per_channel(cls, layer: LayerShape) -> "ScaleBlock":
+        return cls(num_rows=1, num_columns=layer.in_features)
+
+    @classmethod
+    def per_group(cls, layer: LayerShape, group_size: int) -> "ScaleBlock":
+        return cls.per_channel(layer) if group_size == PER_CHANNEL else cls(num_rows=1, num_columns=group_size)
+
+
+class StoredLayer(LayerShape, Protocol):
+    """One quantized linear layer of a checkpoint. Its tensors are named "<name>.<suffix>"."""
+
+    @property
+    def name(self) -> str: ...
 
     def has(self, suffix: str) -> bool: ...
 
@@ -57,6 +80,15 @@ class QuantFormat(BaseModel):
     def pack_factor(self) -> int:
         """The number of weights in one element of the qweight tensor."""
         return PACK_FACTORS[self.quant_type]
+
+    @property
+    def has_g_idx(self) -> bool:
+        """Whether a group's input features are scattered, as with act-order."""
+        return False
+
+    @abstractmethod
+    def scale_block(self, layer: LayerShape) -> ScaleBlock:
+        """The weights that share a scale."""
 
     @abstractmethod
     def read(self, layer: StoredLayer) -> QuantizedWeight: ...

@@ -2,10 +2,9 @@
 
 from typing import Literal
 
-from tokenbus_worker.weights.quantization.formats.fp4 import read_nvfp4
+from tokenbus_worker.weights.quantization.formats.fp4 import NVFP4_GROUP_SIZE, read_nvfp4
 from tokenbus_worker.weights.quantization.formats.fp8 import read_fp8
-from tokenbus_worker.weights.quantization.formats.interface import QuantFormat, StoredLayer
-from tokenbus_worker.weights.quantization.formats.scales import ScaleBlock
+from tokenbus_worker.weights.quantization.formats.interface import LayerShape, QuantFormat, ScaleBlock, StoredLayer
 from tokenbus_worker.weights.quantization.weight import QuantizedWeight, QuantType
 
 
@@ -20,8 +19,12 @@ class ModelOptFormat(QuantFormat):
     def qweight_suffix(self) -> str:
         return "weight"
 
+    def scale_block(self, layer: LayerShape) -> ScaleBlock:
+        if self.quant_algo == "NVFP4":
+            return ScaleBlock.per_group(layer, NVFP4_GROUP_SIZE)
+        return ScaleBlock.per_tensor(layer) if self.quant_algo == "FP8" else ScaleBlock.per_channel(layer)
+
     def read(self, layer: StoredLayer) -> QuantizedWeight:
         if self.quant_algo == "NVFP4":
             return read_nvfp4(layer, "weight", global_scale=layer.read("weight_scale_2", (), (1,)))
-        block = ScaleBlock.per_tensor(layer) if self.quant_algo == "FP8" else ScaleBlock.per_channel(layer)
-        return read_fp8(layer, "weight_scale", block)
+        return read_fp8(layer, "weight_scale", self.scale_block(layer))

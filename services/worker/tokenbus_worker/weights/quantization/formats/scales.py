@@ -1,31 +1,14 @@
 """Reading a layer's scales and `g_idx`, which the formats store in the same ways."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from tokenbus_common.errors import FatalError
-from tokenbus_worker.weights.quantization.formats.interface import PER_CHANNEL, StoredLayer
+from tokenbus_worker.weights.quantization.formats.interface import PER_CHANNEL, LayerShape, ScaleBlock, StoredLayer
 from tokenbus_worker.weights.quantization.grouping import regroup
 from tokenbus_worker.weights.quantization.weight import QuantizedWeight, QuantType
-
-
-@dataclass(frozen=True)
-class ScaleBlock:
-    """The size of a block of weights that share one scale. A matrix's last blocks may be smaller."""
-
-    num_rows: int
-    num_columns: int
-
-    @classmethod
-    def per_tensor(cls, layer: StoredLayer) -> "ScaleBlock":
-        return cls(num_rows=layer.out_features, num_columns=layer.in_features)
-
-    @classmethod
-    def per_channel(cls, layer: StoredLayer) -> "ScaleBlock":
-        return cls(num_rows=1, num_columns=layer.in_features)
 
 
 def read_block_scales(layer: StoredLayer, suffix: str, block: ScaleBlock) -> Tensor:
@@ -49,7 +32,7 @@ def count_groups(layer: StoredLayer, group_size: int) -> int:
     return 1 if group_size == PER_CHANNEL else math.ceil(layer.in_features / group_size)
 
 
-def sequential_g_idx(layer: StoredLayer, group_size: int) -> Tensor:
+def sequential_g_idx(layer: LayerShape, group_size: int) -> Tensor:
     """[in_features]: the group of every input feature, in a layer without act-order."""
     if group_size == PER_CHANNEL:
         group_size = layer.in_features
