@@ -57,14 +57,16 @@ class Driver:
     def group(self, name="worker"):
         return self.scheduler.membership.groups[name]
 
-    def submit(self, prompt, max_tokens=10, *, output=(), grammar=None, tenant="", adapter_index=None, **sampling):
+    def submit(
+        self, prompt, max_tokens=10, *, output=(), grammar=None, tenant="", adapter_index=None, stop_ids=(), **sampling
+    ):
         attempt = next(self._attempts)
         submit = Submit(
             route=Route(request_id="", attempt=attempt, gateway="gateway", detokenizer="detokenizer", tenant=tenant),
             prompt_token_ids=prompt,
             output_token_ids=output,
             sampling=SamplingParams(max_tokens=max_tokens, **sampling),
-            stop_token_ids=[],
+            stop_token_ids=stop_ids,
             recovery_timeout=RECOVERY_TIMEOUT,
             grammar=grammar,
             adapter_index=adapter_index,

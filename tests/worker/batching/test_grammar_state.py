@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from llguidance import LLExecutor
 
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.vocabulary import read_tokenizer
@@ -29,7 +30,7 @@ def compiler(files):
 def test_drafts_change_no_bitmask(files, compiler, grammar):
     rng = random.Random(0)
     alphabet = read_tokenizer(files).encode("()[]abc!").ids
-    state = GrammarState(compiler.new_matcher(grammar), position=0)
+    state = GrammarState(compiler.new_matcher(grammar), compiler.vocab_size, position=0)
     plain = compiler.new_matcher(grammar)
     num_accepted = 0
     for _ in range(400):
@@ -50,7 +51,7 @@ def test_drafts_change_no_bitmask(files, compiler, grammar):
 
 def test_a_draft_is_cut_where_the_grammar_forbids_it(files, compiler):
     draft = read_tokenizer(files).encode("(ab](").ids
-    state = GrammarState(compiler.new_matcher(BRACKETS), position=0)
+    state = GrammarState(compiler.new_matcher(BRACKETS), compiler.vocab_size, position=0)
     assert state.set_draft(draft) == draft[:3]
 
 
@@ -58,10 +59,28 @@ def test_a_draft_is_cut_where_the_grammar_forbids_it(files, compiler):
 def test_a_failure_after_a_draft_token_counts_only_if_that_token_is_accepted(files, compiler, sampled, failed_position):
     tokenizer = read_tokenizer(files)
     rules = " | ".join(f'"x" "{number}"' for number in range(2500))  # more than llguidance takes in one row
-    state = GrammarState(compiler.new_matcher(f'start: "b"+ | "a" ({rules})'), position=0)
+    state = GrammarState(compiler.new_matcher(f'start: "b"+ | "a" ({rules})'), compiler.vocab_size, position=0)
     assert state.set_draft(tokenizer.encode("a").ids)
     state.compute_bitmasks()
     assert state.failed_position == 1
     state.advance(tokenizer.encode(sampled).ids)
     state.compute_bitmasks()
     assert state.failed_position == failed_position
+
+
+def test_bitmasks_from_several_threads_are_those_from_one(files, compiler):
+    tokenizer = read_tokenizer(files)
+    rules = " | ".join(f'"x" "{number}"' for number in range(2500))
+    cases = [(BRACKETS, ""), (BRACKETS, "(a"), (f'start: "a" ({rules})', "a"), ('start: "b"', "b"), (BRACKETS, "[a")]
+    states = []
+    expected = []
+    for grammar, text in cases:
+        token_ids = tokenizer.encode(text).ids
+        states.append(GrammarState(compiler.new_matcher(grammar), compiler.vocab_size, position=0))
+        states[-1].advance(token_ids)
+        plain = compiler.new_matcher(grammar)
+        plain.consume_tokens(token_ids)
+        expected.append(plain.compute_bitmask())
+    bitmasks = GrammarState.compute_next_bitmasks(states, LLExecutor(2))
+    assert [row.tobytes() for row in bitmasks] == expected
+    assert [state.failed_position for state in states] == [None, None, 1, None, None]

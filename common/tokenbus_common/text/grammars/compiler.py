@@ -19,9 +19,9 @@ class GrammarCompiler:
     def __init__(self, files: ModelFiles, model: ModelInfo) -> None:
         tokenizer = read_tokenizer(files)
         self.eos_token_ids = grammar_eos_token_ids(files, model, tokenizer)
-        vocab_size = max(model.vocab_size, tokenizer.get_vocab_size())
+        self.vocab_size = max(model.vocab_size, tokenizer.get_vocab_size())
         self._tokenizer = LLTokenizer(
-            grammar_tokenizer_json(tokenizer), n_vocab=vocab_size, eos_token=self.eos_token_ids
+            grammar_tokenizer_json(tokenizer), n_vocab=self.vocab_size, eos_token=self.eos_token_ids
         )
         self._compile_cached = functools.lru_cache(MAX_CACHED_GRAMMARS)(self.compile)
 

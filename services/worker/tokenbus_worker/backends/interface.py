@@ -331,9 +331,8 @@ class Backend(ABC):
         ranks = torch.where(ends < context_lens, match_lens * context_lens + ends, 0)
         match_ends = ranks.argmax(dim=1, keepdim=True)
         offsets = torch.arange(max_draft_len, device=token_ids.device).minimum(draft_lens - 1)
-        token_ids[slots, context_lens + offsets] = contexts.gather(
-            1, match_ends + offsets % (context_lens - match_ends)
-        )
+        drafts = contexts.gather(1, match_ends + offsets % (context_lens - match_ends))
+        token_ids[slots, context_lens + offsets] = drafts
 
     def graph_sizes(self) -> list[int] | None:
         """The default batch sizes at which to capture decoding. None if the backend has no graphs."""

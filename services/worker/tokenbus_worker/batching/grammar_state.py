@@ -1,6 +1,9 @@
 """How far one sequence has come in its grammar, for structured outputs and tool calls."""
 
-from llguidance import LLMatcher
+import numpy as np
+from llguidance import LLExecutor, LLMatcher
+from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
+from numpy.typing import NDArray
 
 from tokenbus_common.errors import MAX_CAUSE_CHARS
 
@@ -11,8 +14,9 @@ class GrammarState:
     llguidance's `rollback` is not used. It refuses some grammars, and keeps a cached bitmask that may be stale by then.
     """
 
-    def __init__(self, matcher: LLMatcher, position: int) -> None:
+    def __init__(self, matcher: LLMatcher, vocab_size: int, position: int) -> None:
         self._matcher = matcher
+        self._vocab_size = vocab_size  # the matcher's, which may exceed the model's
         self._draft: list[int] = []
         self._matcher_after_draft: LLMatcher | None = None
         self.position = position  # of the first token that the matcher has not consumed
@@ -49,9 +53,21 @@ class GrammarState:
             self._matcher_after_draft = matcher
         return bitmasks
 
+    @staticmethod
+    def compute_next_bitmasks(states: list["GrammarState"], executor: LLExecutor) -> NDArray[np.uint8]:
+        """A row for every state, with the tokens that may come next. The executor's threads share the rows."""
+        bitmasks = allocate_token_bitmask(len(states), states[0]._vocab_size)
+        fill_next_token_bitmask_par(executor, [(state._matcher, row) for row, state in enumerate(states)], bitmasks)
+        for state in states:
+            state._note_failure(state._matcher, state.position)
+        return bitmasks.view(np.uint8)
+
     def _compute_bitmask(self, matcher: LLMatcher, position: int) -> bytes:
         bitmask = matcher.compute_bitmask()
+        self._note_failure(matcher, position)
+        return bitmask
+
+    def _note_failure(self, matcher: LLMatcher, position: int) -> None:
         if matcher.is_error() and self.failed_position is None:
             self.failed_position = position
             self.error_message = f"the grammar cannot go on: {matcher.get_error()[:MAX_CAUSE_CHARS]}"
-        return bitmask

@@ -27,13 +27,13 @@ class StepLayout:
         return len(self.sample_sequences) == self.num_tokens
 
 
-def lay_out_step(step: Step, slot_table: SlotTable, draft_token_ids: dict[int, list[int]]) -> StepLayout:
-    """Lay the step out, and count its tokens as computed in its sequences. `draft_token_ids` is by sequence id."""
+def lay_out_step(step: Step, slot_table: SlotTable, draft_lens: dict[int, int]) -> StepLayout:
+    """Lay the step out, and count its tokens as computed in its sequences. `draft_lens` is by sequence id."""
     layout = StepLayout()
     # A stopped sequence's last row is computed all the same, because ranks learn of a stop at different times.
     for sequence_id, num_scheduled_tokens in zip(step.sequence_ids, step.num_scheduled_tokens, strict=True):
         sequence = slot_table.sequences[sequence_id]
-        num_draft_tokens = len(draft_token_ids.get(sequence_id, ()))
+        num_draft_tokens = draft_lens.get(sequence_id, 0)
         query_len = num_scheduled_tokens + num_draft_tokens
         layout.sequences.append(sequence)
         layout.num_computed_tokens.append(sequence.num_computed_tokens)

@@ -31,18 +31,34 @@ class Sequence:
     wants_prompt_logprobs: bool
     stop_token_ids: frozenset[int]
     bad_word_token_ids: list[list[int]]
+    has_processors: bool = False  # whether any logits processor applies
     needs_logits: bool = False  # for a logits processor or for logprobs
     stopped: bool = False
     grammar: GrammarState | None = None
 
 
+@dataclass(frozen=True)
+class RejectedTokens:
+    """How many of its draft tokens each slot lost in the previous step, which only the device knows so far."""
+
+    counts: Tensor  # by slot, in int32
+    max_count: int
+
+    def of(self, slots: Tensor) -> Tensor:
+        return self.counts.index_select(0, slots)
+
+
 class SlotTable:
-    """A slot for every sequence that may run at once. The arrays and tensors are indexed by slot."""
+    """A slot for every sequence that may run at once. The arrays and tensors are indexed by slot.
+
+    While `rejected` is set, the host's positions are too high by its counts. The methods subtract those on the device.
+    """
 
     def __init__(self, device: Device, num_slots: int, max_seq_len: int) -> None:
         self._device = device
         self._free_slots = list(reversed(range(num_slots)))
         self.sequences: dict[int, Sequence] = {}  # by sequence id
+        self.rejected: RejectedTokens | None = None
         self.num_slots = num_slots
         self.padding_slot = num_slots  # one extra slot, for the rows that pad a batch to the size of a graph
 
@@ -67,12 +83,15 @@ class SlotTable:
     def clear(self) -> None:
         self._free_slots += [sequence.slot for sequence in self.sequences.values()]
         self.sequences.clear()
+        self.rejected = None
 
     def update(self, step: Step) -> list[Sequence]:
         """Remove, add and extend sequences as the step says. Returns the added sequences, in the step's order."""
         for sequence_id in step.removed_ids:
             self._free_slots.append(self.sequences.pop(sequence_id).slot)
         added = [self._add_sequence(new) for new in step.new_sequences]
+        if self.rejected and added:  # A slot's count may be that of the sequence which has just left it.
+            self.rejected.counts.index_fill_(0, self._device.upload(slots_of(added)), 0)
 
         writes = []  # arrays of [2, n]: indices into the flat table, and the values for those indices
         for new, sequence in zip(step.new_sequences, added, strict=True):
@@ -95,16 +114,30 @@ class SlotTable:
             self._flat_table.index_copy_(0, uploaded[0], uploaded[1].int())
         return added
 
+    def token_indices(self, slots: Ints, positions: Ints) -> Tensor:
+        """Where the tokens at these positions of these slots are, for `read_token_ids`."""
+        indices = slots * self._row_stride + positions
+        if self.rejected is None:
+            return self._device.upload(indices)
+        device_slots, device_indices = self._device.upload(np.array([slots, indices]))
+        return device_indices - self.rejected.of(device_slots)
+
+    def read_token_ids(self, indices: Tensor) -> Tensor:
+        return self._flat_table[indices]
+
     def write_token_ids(self, slots: Ints, positions: Ints, token_ids: Tensor) -> None:
-        indices = self._device.upload(slots * self._row_stride + positions)
-        self._flat_table.index_copy_(0, indices, token_ids)
+        self._flat_table.index_copy_(0, self.token_indices(slots, positions), token_ids)
 
     def build_batch(self, slots: Ints, num_computed_tokens: Ints, query_lens: Ints) -> Tensor:
         """The packed batch that computes the next `query_lens` tokens of these slots. See `unpack_batch`."""
-        return self._device.upload(self.pack_batch(slots, num_computed_tokens, query_lens))
+        packed_batch = self._device.upload(self.pack_batch(slots, num_computed_tokens, query_lens))
+        if self.rejected:
+            batch = self.unpack_batch(packed_batch, num_tokens=int(query_lens.sum()), num_seqs=len(slots))
+            batch.positions.sub_(self.rejected.of(batch.slots))
+        return packed_batch
 
     def pack_batch(self, slots: Ints, num_computed_tokens: Ints, query_lens: Ints) -> Ints:
-        """As `build_batch`, on the host."""
+        """As `build_batch`, on the host, and so without regard to `rejected`."""
         return pack_batch(slots, num_computed_tokens, query_lens, self.adapter_indices[slots], self.state_slots[slots])
 
     def unpack_batch(self, packed_batch: Tensor, num_tokens: int, num_seqs: int, has_empty_seqs: bool = False) -> Batch:

@@ -1,6 +1,7 @@
 """A step that the device is working on, and the `StepResult` that the step becomes."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -17,14 +18,25 @@ class PromptLogprobsChunk:
     logprobs: PendingLogprobs
 
 
+@dataclass(frozen=True)
+class Drafts:
+    """A step's draft tokens, which may still be on the device."""
+
+    lens: dict[int, int]  # by sequence id, for the sequences that have a draft
+    wait_token_ids: Callable[[], list[list[int]]]  # in the order of `lens`
+
+
+NO_DRAFTS = Drafts(lens={}, wait_token_ids=list)
+
+
 @dataclass
 class InFlightStep:
     """A row is one sampled token. A sequence with draft tokens has one more row for each, right after its first."""
 
     number: int
     sequences: list[Sequence]  # by row
-    positions: list[int]  # by row
-    draft_token_ids: dict[int, list[int]]  # by sequence id
+    positions: list[int]  # by row; exact for a sequence with logits processors, and otherwise see `SlotTable`
+    drafts: Drafts
     pending_grammar_rows: list[int] = field(init=False)  # whose tokens their grammars have yet to consume
     token_ids: Download = field(init=False)  # by row
     logprob_rows: list[int] = field(default_factory=list)
@@ -38,22 +50,25 @@ class InFlightStep:
         return self.token_ids.done()
 
     @cached_property
-    def accepted_token_ids(self) -> dict[int, int]:
-        """The sampled tokens by row, without those that follow a rejected draft token. Waits for the device."""
+    def num_accepted_draft_tokens(self) -> dict[int, int]:
+        """By the id of a sequence that has a draft. Waits for the device."""
         token_ids = self.token_ids.wait()
-        accepted = dict(enumerate(token_ids))
-        if not self.draft_token_ids:
-            return accepted
-        first_row = 0
-        while first_row < len(token_ids):
-            draft = self.draft_token_ids.get(self.sequences[first_row].id, [])
+        counts = {}
+        for sequence_id, draft in zip(self.drafts.lens, self.drafts.wait_token_ids(), strict=True):
+            first_row = self._first_rows[sequence_id]
             num_accepted = 0
             while num_accepted < len(draft) and draft[num_accepted] == token_ids[first_row + num_accepted]:
                 num_accepted += 1
-            end_row = first_row + 1 + len(draft)
-            for row in range(first_row + 1 + num_accepted, end_row):
-                del accepted[row]
-            first_row = end_row
+            counts[sequence_id] = num_accepted
+        return counts
+
+    @cached_property
+    def accepted_token_ids(self) -> dict[int, int]:
+        """The sampled tokens by row, without those that follow a rejected draft token. Waits for the device."""
+        accepted = dict(enumerate(self.token_ids.wait()))
+        for sequence_id, draft_len in self.drafts.lens.items():
+            for offset in range(self.num_accepted_draft_tokens[sequence_id], draft_len):
+                del accepted[self._first_rows[sequence_id] + 1 + offset]
         return accepted
 
     def advance_grammars(self) -> None:
@@ -77,8 +92,8 @@ class InFlightStep:
 
     def add_to_result(self, result: StepResult) -> None:
         """Append this step's rows to those that the result has. Waits for the device."""
-        for sequence_id, draft in self.draft_token_ids.items():
-            result.num_draft_tokens[sequence_id] = result.num_draft_tokens.get(sequence_id, 0) + len(draft)
+        for sequence_id, draft_len in self.drafts.lens.items():
+            result.num_draft_tokens[sequence_id] = result.num_draft_tokens.get(sequence_id, 0) + draft_len
         logprobs_by_row = self._wait_logprobs()
         for row, token_id in self.accepted_token_ids.items():
             sequence = self.sequences[row]
@@ -98,6 +113,14 @@ class InFlightStep:
                 result.stopped_ids.append(sequence.id)
         for chunk in self.prompt_logprobs:
             result.prompt_logprobs.setdefault(chunk.sequence_id, []).extend(chunk.logprobs.wait())
+
+    @cached_property
+    def _first_rows(self) -> dict[int, int]:
+        """By sequence id."""
+        first_rows: dict[int, int] = {}
+        for row, sequence in enumerate(self.sequences):
+            first_rows.setdefault(sequence.id, row)
+        return first_rows
 
     def _wait_logprobs(self) -> dict[int, Logprobs]:
         if self.logprobs is None:

@@ -17,8 +17,9 @@ from tokenbus_worker.devices.interface import Download
 from tokenbus_worker.layers.interface import CacheSizes, CacheTensors
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models.interface import Model
-from tokenbus_worker.runner.in_flight import InFlightStep, PromptLogprobsChunk
+from tokenbus_worker.runner.in_flight import NO_DRAFTS, InFlightStep, PromptLogprobsChunk
 from tokenbus_worker.runner.sampling_graphs import SamplingGraphs
+from tokenbus_worker.runner.spec_decode.async_decoder import AsyncSpecDecoder
 from tokenbus_worker.runner.spec_decode.decoder import SpecDecoder
 from tokenbus_worker.sampling.logprobs import PendingLogprobs
 from tokenbus_worker.sampling.sampler import Sampler
@@ -36,7 +37,7 @@ class ModelRunner:
         self.slot_table = SlotTable(loader.device, num_slots=max_batch_size, max_seq_len=loader.max_seq_len)
         self.sampler = Sampler(loader, self.slot_table, model.vocab_size, settings)
         self.grammar_compiler: GrammarCompiler | None = None
-        self.spec_decoder: SpecDecoder | None = None
+        self.spec_decoder: SpecDecoder | AsyncSpecDecoder | None = None
         self._target_runner = GraphRunner(loader.backend, self.slot_table, model)
         self._draft_runner: GraphRunner | None = None
         self._sampling_graphs: SamplingGraphs | None = None
@@ -67,7 +68,8 @@ class ModelRunner:
         # A sampling graph does not hold the draft model, whose KV cache needs every token too.
         fits_in_one_graph = self._model.has_capturable_logits and self._draft_runner is None
         # There are no sizes for several CPU ranks, so no graph needs to gather logits or broadcast tokens.
-        if sizes.decode and fits_in_one_graph and isinstance(self._backend, CpuBackend):
+        samples_on_host = not self._device.is_asynchronous
+        if sizes.decode and fits_in_one_graph and samples_on_host and isinstance(self._backend, CpuBackend):
             self._sampling_graphs = SamplingGraphs(self._backend, self.slot_table, self._model, self.sampler.tensors)
 
     def clear_graphs(self) -> None:
@@ -82,7 +84,7 @@ class ModelRunner:
             self.spec_decoder.clear()
 
     def launch(self, step: Step) -> InFlightStep:
-        """Queue all of the step's work on the device. Only drafts and watermarks may leave the device idle."""
+        """Queue all of the step's work on the device. Only a watermark may leave an asynchronous device idle."""
         layout, in_flight = self._prepare(step)
         needs_logits = any(sequence.needs_logits for sequence in in_flight.sequences)
         if self._sampling_graphs and layout.samples_every_token and not needs_logits:
@@ -92,6 +94,8 @@ class ModelRunner:
         else:
             logits = self._compute_logits(layout, in_flight)
             self._follow_previous_step(in_flight)
+            if isinstance(self.spec_decoder, AsyncSpecDecoder):
+                self.spec_decoder.before_sampling(in_flight)
             self._sample(logits, in_flight)
         if self.spec_decoder:
             self.spec_decoder.track(in_flight)
@@ -104,13 +108,13 @@ class ModelRunner:
 
     def _prepare(self, step: Step) -> tuple[StepLayout, InFlightStep]:
         self._update_states(step)
-        draft_token_ids = self.spec_decoder.propose(step) if self.spec_decoder else {}
-        layout = lay_out_step(step, self.slot_table, draft_token_ids)
+        drafts = self.spec_decoder.propose(step) if self.spec_decoder else NO_DRAFTS
+        layout = lay_out_step(step, self.slot_table, drafts.lens)
         in_flight = InFlightStep(
             number=step.number,
             sequences=layout.sample_sequences,
             positions=layout.sample_positions,
-            draft_token_ids=draft_token_ids,
+            drafts=drafts,
         )
         return layout, in_flight
 
@@ -145,7 +149,8 @@ class ModelRunner:
         for new, sequence in zip(step.new_sequences, added, strict=True):
             if new.grammar and self.grammar_compiler:
                 matcher = self.grammar_compiler.new_matcher(new.grammar)
-                sequence.grammar = GrammarState(matcher, position=new.num_prompt_tokens)
+                vocab_size = self.grammar_compiler.vocab_size
+                sequence.grammar = GrammarState(matcher, vocab_size, position=new.num_prompt_tokens)
                 sequence.grammar.advance(new.token_ids[new.num_prompt_tokens :])
             self.sampler.add_sequence(sequence)
         self._block_copier.copy(step)

@@ -12,7 +12,7 @@ from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.sampling.logprobs import PendingLogprobs
 from tokenbus_worker.sampling.processors import build_logits_processors
 from tokenbus_worker.sampling.processors.interface import LogitsRow
-from tokenbus_worker.sampling.tensors import SamplingTensors
+from tokenbus_worker.sampling.tensors import TEMPERATURE_COLUMN, UNIFORM_COLUMN, SamplingTensors
 
 NO_LOGPROBS = -1
 
@@ -49,7 +49,8 @@ class Sampler:
             if applies:
                 processor.add_sequence(sequence)
         self._num_top_logprobs[sequence.slot] = NO_LOGPROBS if sampling.logprobs is None else sampling.logprobs
-        sequence.needs_logits = sampling.logprobs is not None or bool(self._uses_processor[sequence.slot].any())
+        sequence.has_processors = bool(self._uses_processor[sequence.slot].any())
+        sequence.needs_logits = sampling.logprobs is not None or sequence.has_processors
 
     def sample(self, logits: Tensor, sequences: list[Sequence], slots: Ints, positions: Ints) -> SamplerOutput:
         """Sample a token from every row of `logits`. The other arguments have an entry for every row.
@@ -71,15 +72,31 @@ class Sampler:
 
     def sample_into_slots(self, logits: Tensor, slots: Ints, positions: Ints) -> Tensor:
         """Sample with no logits processor, and write the token ids to these positions of these slots."""
-        params = self._device.upload(self.tensors.gather(slots, positions))
-        token_ids = self._backend.sample(logits, params)
+        token_ids = self._backend.sample(logits, self._upload_params(slots, positions))
         self._parallel_group.broadcast(token_ids)
         self._slot_table.write_token_ids(slots, positions, token_ids)
         return token_ids
 
+    def _upload_params(self, slots: Ints, positions: Ints) -> Tensor:
+        """Where only the device knows a row's position, it picks the row's `uniform` from those of all candidates."""
+        host_params = self.tensors.gather(slots, positions)
+        params = self._device.upload(host_params)
+        rejected = self._slot_table.rejected
+        if rejected and host_params[:, TEMPERATURE_COLUMN].any():
+            candidates = positions[:, None] - np.arange(rejected.max_count + 1)  # [row, number of rejected tokens]
+            uniforms = self._device.upload(self.tensors.uniforms(slots[:, None], candidates))
+            num_rejected = rejected.of(self._device.upload(slots)).long()
+            params[:, UNIFORM_COLUMN, None] = uniforms.gather(1, num_rejected[:, None])
+        return params
+
     def _apply_processors(self, logits: Tensor, sequences: list[Sequence], slots: Ints, positions: Ints) -> None:
         uses_processor = self._uses_processor[slots]  # [num_rows, num_processors]
+        rows_by_processor = {}
         for processor_index in np.flatnonzero(uses_processor.any(axis=0)):
             row_indices = uses_processor[:, processor_index].nonzero()[0].tolist()
             rows = [LogitsRow(index, sequences[index], int(positions[index])) for index in row_indices]
-            self._processors[processor_index].apply(logits, rows, self._slot_table.token_ids)
+            rows_by_processor[self._processors[processor_index]] = rows
+        for processor, rows in rows_by_processor.items():
+            processor.prepare(rows)
+        for processor, rows in rows_by_processor.items():
+            processor.apply(logits, rows, self._slot_table.token_ids)

@@ -47,9 +47,13 @@ class SamplingTensors:
         """The rows for `Backend.sample`, for the tokens at these positions of these slots."""
         params = self._params[slots]
         if params[:, TEMPERATURE_COLUMN].any():
-            bits = _random_bits(self._seed_hashes[slots], positions.astype(np.uint64))
-            params[:, UNIFORM_COLUMN] = bits * UNIFORM_STEP
+            params[:, UNIFORM_COLUMN] = self.uniforms(slots, positions)
         return params
+
+    def uniforms(self, slots: Ints, positions: Ints) -> NDArray[np.float32]:
+        """The `uniform` of every position. `slots` is broadcast to the shape of `positions`."""
+        bits = _random_bits(self._seed_hashes[slots], positions.astype(np.uint64))
+        return (bits * UNIFORM_STEP).astype(np.float32)
 
     def uniform(self, slot: int, position: int) -> float:
         """One row's `uniform`, which is quicker than `gather` for a few rows."""

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from tokenbus_common.errors import FatalError
 from tokenbus_common.logs import log
 from tokenbus_common.model.adapter_files import adapter_folder
 from tokenbus_common.model.files import ModelFiles
@@ -16,9 +15,10 @@ from tokenbus_worker.models import read_model_config
 from tokenbus_worker.models.config import DecoderConfig
 from tokenbus_worker.models.interface import Model, ModelConfig
 from tokenbus_worker.runner.model_runner import ModelRunner
+from tokenbus_worker.runner.spec_decode.async_decoder import AsyncSpecDecoder
 from tokenbus_worker.runner.spec_decode.decoder import SpecDecoder
+from tokenbus_worker.runner.spec_decode.device_ngram import DeviceNgramLookup
 from tokenbus_worker.runner.spec_decode.draft_model import DraftModel
-from tokenbus_worker.runner.spec_decode.drafter import Drafter
 from tokenbus_worker.runner.spec_decode.ngram import propose_ngram
 from tokenbus_worker.startup.conflicts import check_model_supports_settings, check_same_vocabulary
 from tokenbus_worker.startup.context import WorkerContext
@@ -65,11 +65,7 @@ class ModelBuilder:
         model = self._build_model(self.files, self._config, self.loader)
         runner = ModelRunner(self.loader, model, limits.max_batch_size, self._welcome.settings)
         if self.max_draft_tokens:
-            drafter = self._build_drafter(runner)
-            device = self._context.device
-            runner.spec_decoder = SpecDecoder(
-                device, runner.slot_table, drafter, self.max_draft_tokens, limits.max_spec_step_tokens
-            )
+            runner.spec_decoder = self._build_spec_decoder(runner, limits.max_spec_step_tokens)
         return runner
 
     def group_settings(self) -> dict[str, str]:
@@ -113,9 +109,18 @@ class ModelBuilder:
         check_model_supports_settings(f"--draft-model {files.source}", config, self._context.settings)
         return _DraftSource(files, config)
 
-    def _build_drafter(self, runner: ModelRunner) -> Drafter:
+    def _build_spec_decoder(self, runner: ModelRunner, max_step_tokens: int) -> SpecDecoder | AsyncSpecDecoder:
+        device = self._context.device
+        slot_table = runner.slot_table
+        draft_model = self._build_draft_model(runner)
+        if not device.is_asynchronous:
+            return SpecDecoder(device, slot_table, draft_model or propose_ngram, self.max_draft_tokens, max_step_tokens)
+        drafter = draft_model or DeviceNgramLookup(device, self.loader.backend, slot_table)
+        return AsyncSpecDecoder(device, slot_table, drafter, self.max_draft_tokens, max_step_tokens)
+
+    def _build_draft_model(self, runner: ModelRunner) -> DraftModel | None:
         if self._draft is None:
-            return propose_ngram
+            return None
         checkpoint = self._open_checkpoint(self._draft.files, self._draft.config)
         loader = replace(self.loader, checkpoint=checkpoint, adapters=LoraAdapters({}))
         graph_runner = runner.add_draft_model(self._build_model(self._draft.files, self._draft.config, loader))
@@ -142,9 +147,5 @@ class ModelBuilder:
             if isinstance(files, GgufFiles):
                 return GgufCheckpoint(files, dtype)
             return SafetensorsCheckpoint(files.weight_files(), dtype, config.quantization_config)
-        if config.quantization_config:
-            raise FatalError(
-                "--load-format random cannot follow a quantization_config; --quantize rounds random weights"
-            )
         config_dtype = RANDOM_WEIGHT_DTYPES.get(config.dtype, torch.bfloat16)
-        return RandomCheckpoint(dtype or config_dtype, self._context.device.place)
+        return RandomCheckpoint(dtype or config_dtype, self._context.device.place, config.quantization_config)

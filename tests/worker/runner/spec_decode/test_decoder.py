@@ -1,9 +1,10 @@
-"""When speculative decoding makes a step wait for the result of the step before."""
+"""When speculative decoding with drafts on the host makes a step wait for the result of the step before."""
 
 from types import SimpleNamespace
 
 import pytest
 
+from tokenbus_worker.runner.in_flight import Drafts
 from tokenbus_worker.runner.spec_decode.decoder import SpecDecoder
 
 MAX_STEP_TOKENS = 8
@@ -21,8 +22,9 @@ def fake_step(num_lookahead_tokens=None, num_tokens=1, new_sequences=()):
 class UnfinishedStep:
     """An `InFlightStep` of sequence 0 that notes whether anyone waits for it. It rejects every draft."""
 
-    def __init__(self, draft_token_ids):
-        self.draft_token_ids = draft_token_ids
+    def __init__(self, draft_lens):
+        self.drafts = Drafts(draft_lens, wait_token_ids=None)
+        self.num_accepted_draft_tokens = dict.fromkeys(draft_lens, 0)
         self.sequences = [SimpleNamespace(id=0)]
         self.was_waited_for = False
 
@@ -54,10 +56,10 @@ def test_a_step_waits_only_if_a_sequence_may_draft(num_misses, num_tokens, shoul
     )
     decoder.update(fake_step(new_sequences=[SimpleNamespace(sequence_id=0, token_ids=[1])]))
     for _ in range(num_misses):
-        decoder.track(UnfinishedStep(draft_token_ids={0: [9]}))
+        decoder.track(UnfinishedStep(draft_lens={0: 1}))
         decoder.update(fake_step())
 
-    previous_step = UnfinishedStep(draft_token_ids={})
+    previous_step = UnfinishedStep(draft_lens={})
     decoder.track(previous_step)
     decoder.update(fake_step(num_lookahead_tokens={0: 4}, num_tokens=num_tokens))
     assert previous_step.was_waited_for == should_wait

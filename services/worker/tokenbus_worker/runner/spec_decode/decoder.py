@@ -1,18 +1,16 @@
-"""Which sequences get draft tokens in a step, and how many. Only tokens decide that, so all ranks decide alike."""
+"""Speculative decoding with drafts on the host. Only tokens decide their lengths, so all ranks decide alike."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from tokenbus_common.protocol.steps import Step
 from tokenbus_worker.batching.slots import SlotTable
 from tokenbus_worker.devices.interface import Device
-from tokenbus_worker.runner.in_flight import InFlightStep
+from tokenbus_worker.runner.in_flight import NO_DRAFTS, Drafts, InFlightStep
+from tokenbus_worker.runner.spec_decode.draft_length import DraftLength
 from tokenbus_worker.runner.spec_decode.drafter import Drafter, DraftRequest
-
-INITIAL_DRAFT_LEN = 4
-MAX_BACKOFF_STEPS = 64
 
 
 @dataclass
@@ -20,22 +18,7 @@ class _DraftState:
     """One sequence's tokens, and how well its drafts have done."""
 
     context: str  # as in `DraftRequest`
-    draft_len: int = INITIAL_DRAFT_LEN
-    num_misses: int = 0  # consecutive drafts of which no token was accepted
-    backoff_steps: int = 0  # steps to sit out before the next draft
-
-    def adapt(self, num_drafted: int, num_accepted: int) -> None:
-        """Lengthen drafts that are accepted whole, shorten others, and back off exponentially after misses."""
-        if num_accepted == num_drafted:
-            self.draft_len = max(self.draft_len, 2 * num_drafted)
-        else:
-            self.draft_len = max(num_accepted + 1, self.draft_len // 2)
-        if num_accepted:
-            self.num_misses = 0
-            self.backoff_steps = 0
-        else:
-            self.num_misses += 1
-            self.backoff_steps = min(MAX_BACKOFF_STEPS, 2 ** (self.num_misses - 1) - 1)
+    length: DraftLength = field(default_factory=DraftLength)
 
 
 class SpecDecoder:
@@ -68,29 +51,27 @@ class SpecDecoder:
         for new in step.new_sequences:
             self._states[new.sequence_id] = _DraftState(context="".join(map(chr, new.token_ids)))
 
-    def propose(self, step: Step) -> dict[int, list[int]]:
-        """The draft token ids by sequence id. They are written into the sequences' slots as well."""
+    def propose(self, step: Step) -> Drafts:
+        """The draft tokens are written into the sequences' slots as well."""
         token_budget = self.max_step_tokens - sum(step.num_scheduled_tokens)
         if token_budget <= 0:
-            return {}
+            return NO_DRAFTS
         requests = self._collect_requests(step)
         if not requests:
-            return {}
+            return NO_DRAFTS
         request_list = list(requests.values())
         drafts = self._drafter(request_list, token_budget)
         drafts = [self._fit_to_grammar(sequence_id, draft) for sequence_id, draft in zip(requests, drafts, strict=True)]
         self._write_drafts(request_list, drafts)
-        return {sequence_id: draft for sequence_id, draft in zip(requests, drafts, strict=True) if draft}
+        lens = {sequence_id: len(draft) for sequence_id, draft in zip(requests, drafts, strict=True) if draft}
+        return Drafts(lens, lambda: [draft for draft in drafts if draft]) if lens else NO_DRAFTS
 
     def _collect_requests(self, step: Step) -> dict[int, DraftRequest]:
-        """By sequence id. A sequence that is backing off counts this step off instead."""
+        """By sequence id."""
         requests = {}
         for sequence_id, num_lookahead_tokens in step.num_lookahead_tokens.items():
             state = self._states[sequence_id]
-            if state.backoff_steps:
-                state.backoff_steps -= 1
-                continue
-            if max_tokens := min(num_lookahead_tokens, self._max_draft_tokens, state.draft_len):
+            if max_tokens := state.length.take(min(num_lookahead_tokens, self._max_draft_tokens)):
                 slot = self._slot_table.sequences[sequence_id].slot
                 requests[sequence_id] = DraftRequest(slot, state.context, max_tokens)
         return requests
@@ -102,7 +83,7 @@ class SpecDecoder:
             return draft
         allowed = grammar.set_draft(draft)
         if not allowed:
-            self._states[sequence_id].adapt(num_drafted=len(draft), num_accepted=0)
+            self._states[sequence_id].length.adapt(num_drafted=len(draft), num_accepted=0)
         return allowed
 
     def _write_drafts(self, requests: list[DraftRequest], drafts: list[list[int]]) -> None:
@@ -116,7 +97,7 @@ class SpecDecoder:
 
     def _should_read_before(self, step: Step) -> bool:
         """Reading a result waits for the device, so an unfinished step is read only if `step` depends on it."""
-        if self._unread_steps[-1].draft_token_ids:  # a sequence continues from its first rejected draft token
+        if self._unread_steps[-1].drafts.lens:  # a sequence continues from its first rejected draft token
             return True
         if self._may_draft(step):  # a draft follows from the latest tokens
             return True
@@ -127,19 +108,15 @@ class SpecDecoder:
         if sum(step.num_scheduled_tokens) >= self.max_step_tokens:
             return False
         states = map(self._states.get, step.num_lookahead_tokens)
-        return any(state is not None and state.backoff_steps == 0 for state in states)
+        return any(state is not None and state.length.backoff_steps == 0 for state in states)
 
     def _read_result(self, in_flight: InFlightStep) -> None:
         in_flight.advance_grammars()
-        num_new_tokens = dict.fromkeys(in_flight.draft_token_ids, 0)  # by the id of a sequence that had a draft
         for row, token_id in in_flight.accepted_token_ids.items():
-            sequence_id = in_flight.sequences[row].id
-            if state := self._states.get(sequence_id):
+            if state := self._states.get(in_flight.sequences[row].id):
                 state.context += chr(token_id)
-            if sequence_id in num_new_tokens:
-                num_new_tokens[sequence_id] += 1
 
-        for sequence_id, draft in in_flight.draft_token_ids.items():
-            num_accepted = num_new_tokens[sequence_id] - 1  # a sequence gets one token even if its draft is rejected
-            self._states[sequence_id].adapt(num_drafted=len(draft), num_accepted=num_accepted)
-            self._slot_table.sequences[sequence_id].num_computed_tokens -= len(draft) - num_accepted
+        for sequence_id, draft_len in in_flight.drafts.lens.items():
+            num_accepted = in_flight.num_accepted_draft_tokens[sequence_id]
+            self._states[sequence_id].length.adapt(num_drafted=draft_len, num_accepted=num_accepted)
+            self._slot_table.sequences[sequence_id].num_computed_tokens -= draft_len - num_accepted

@@ -25,17 +25,20 @@ class DraftModel:
     def __call__(self, requests: list[DraftRequest], token_budget: int) -> list[list[int]]:
         draft_lens = np.array(split_token_budget([request.max_tokens for request in requests], token_budget))
         slots, context_lens = np.array([(request.slot, len(request.context)) for request in requests]).T
-        request_indices = []  # for every sampled token
+        token_ids = torch.cat(self.write_drafts(slots, context_lens, draft_lens)).tolist()
+        _, request_indices = np.nonzero(np.arange(draft_lens.max())[:, None] < draft_lens)  # for every sampled token
+        drafts: list[list[int]] = [[] for _ in requests]
+        for index, token_id in zip(request_indices.tolist(), token_ids, strict=True):
+            drafts[index].append(token_id)
+        return drafts
+
+    def write_drafts(self, slots: Ints, context_lens: Ints, draft_lens: Ints) -> list[Tensor]:
+        """As in `DeviceDrafter`. Returns for each depth the tokens of the drafts that reach it."""
         token_ids = []
         for depth in range(draft_lens.max()):
             active = np.flatnonzero(draft_lens > depth)
-            request_indices += active.tolist()
             token_ids.append(self._decode(slots[active], positions=context_lens[active] + depth))
-
-        drafts: list[list[int]] = [[] for _ in requests]
-        for index, token_id in zip(request_indices, torch.cat(token_ids).tolist(), strict=True):
-            drafts[index].append(token_id)
-        return drafts
+        return token_ids
 
     def _decode(self, slots: Ints, positions: Ints) -> Tensor:
         """Sample the tokens at these positions of these slots."""

@@ -1,7 +1,9 @@
-"""The interface of a drafter, and how drafters share a step's token budget among sequences."""
+"""The interfaces of drafters, and how drafters share a step's token budget among sequences."""
 
 from dataclasses import dataclass
 from typing import Protocol
+
+from tokenbus_worker.backends.batch import Ints
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,14 @@ class DraftRequest:
 class Drafter(Protocol):
     def __call__(self, requests: list[DraftRequest], token_budget: int) -> list[list[int]]:
         """The draft token ids for every request, at most `token_budget` in all. A draft may be empty."""
+
+
+class DeviceDrafter(Protocol):
+    def write_drafts(self, slots: Ints, context_lens: Ints, draft_lens: Ints) -> object:
+        """Queue the work that appends exactly `draft_lens` tokens to these slots, without waiting for the device.
+
+        `context_lens` are the host's, and so too high by `SlotTable.rejected`.
+        """
 
 
 def split_token_budget(max_tokens: list[int], token_budget: int) -> list[int]:

@@ -27,6 +27,9 @@ class LogitsProcessor(ABC):
     def add_sequence(self, sequence: Sequence) -> None:  # noqa: B027
         """Prepare for a sequence to which the processor applies. It replaces any earlier one in its slot."""
 
+    def prepare(self, rows: list[LogitsRow]) -> None:  # noqa: B027
+        """The host's work for the next `apply`. It comes before any processor's `apply`, which may wait for logits."""
+
     @abstractmethod
     def apply(self, logits: Tensor, rows: list[LogitsRow], token_ids: Tensor) -> None:
         """Change these rows of `logits` in place. `token_ids` is the slot table's, [slot, position]."""
