@@ -4,6 +4,9 @@ BIN := .venv/bin
 PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 INSTALLED := .venv/installed
 KERNEL_SOURCES := $(shell find services/worker/kernels -type f)
+MAX_CARRIED_MIB := 55
+STARTED := $(shell date +%s)
+OFFLINE_INSTALL := timeout 120 $(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --target build/gpu
 
 .PHONY: install run test pytest test-slow lint cross-check sanitize gpu-wheels gpu-check
 
@@ -27,7 +30,8 @@ pytest: install
 	$(BIN)/pytest -q --numprocesses 3 --dist loadfile -m 'not slow'
 
 test-slow: install
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile -m slow
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile -m 'slow and not gpu'
+	$(BIN)/python -m benchmarks.gpu --rehearse triton --seconds 7200 # every test marked `gpu` is in it
 
 lint: install
 	$(BIN)/ruff check .
@@ -51,23 +55,30 @@ build/sanitize: $(KERNEL_SOURCES) | $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ --config-settings cmake.define.TOKENBUS_SANITIZE=ON \
 	    --config-settings cmake.build-type=RelWithDebInfo --config-settings install.strip=false .
 
-# All that `gpu-check` needs but torch and Triton, for a machine with Python 3.12 and no network.
+# All that `gpu-check` needs but torch, Triton and numpy, for a machine with Python 3.12 and no network. hf-xet only
+# downloads models. The commit goes along, since a copy of the tree may have no .git.
 gpu-wheels: install
 	rm -rf wheels
 	$(BIN)/python deploy/dependencies.py --without torch > .venv/gpu-requirements.txt
 	$(BIN)/pip download --quiet --dest wheels --only-binary :all: --python-version 3.12 \
 	    $(foreach tag,_2_34 _2_31 _2_28 _2_27 _2_17 2014,--platform manylinux$(tag)_x86_64) --constraint constraints.txt \
-	    --requirement .venv/gpu-requirements.txt pytest scikit-build-core
+	    --requirement .venv/gpu-requirements.txt pytest pytest-xdist scikit-build-core
+	rm wheels/numpy-* wheels/hf_xet-*
+	git describe --always --dirty --abbrev=40 --exclude='*' > wheels/commit
+	@bytes=$$({ git ls-files -z --cached --others --exclude-standard; find wheels -type f -print0; } \
+	    | xargs -0 cat | wc -c); \
+	    echo "The tree and wheels/ take $$((bytes / 1024)) KiB, of at most $$(($(MAX_CARRIED_MIB) * 1024))."; \
+	    test $$bytes -lt $$(($(MAX_CARRIED_MIB) * 1024 * 1024))
 
-# Runs on the machine's own Python, torch and Triton. The CPU kernels are left out.
-gpu-check: export PYTHONPATH := $(CURDIR)/build/gpu
+# Runs on the machine's own Python, torch and Triton. The CPU kernels are left out. docs/gpu.md has the variables.
+gpu-check build/gpu: export PYTHONPATH := $(CURDIR)/build/gpu
+gpu-check: export PYTHONDONTWRITEBYTECODE :=
 gpu-check: build/gpu
-	$(PYTHON) -c 'import torch, sys; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
-	$(PYTHON) -m pytest -q -m gpu tests/worker/backends/ops tests/system/test_triton_backend.py
-	$(PYTHON) -m benchmarks.gpu
+	exec $(PYTHON) -m benchmarks.gpu --started $(STARTED) $(if $(REPORT),--report '$(REPORT)') \
+	    $(if $(PARTS),--parts $(PARTS)) $(if $(MATCH),--match '$(value MATCH)') \
+	    $(if $(REHEARSE),--rehearse $(REHEARSE)) $(if $(TIME_LIMIT),--seconds $(TIME_LIMIT)) $(if $(JOBS),--jobs $(JOBS))
 
 build/gpu: $(wildcard wheels/*.whl) $(shell find cli client common services -name '*.py')
 	rm -rf $@
-	$(PYTHON) -m pip install --quiet --no-index --no-deps --target $@ wheels/*.whl
-	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --config-settings wheel.cmake=false \
-	    --upgrade --target $@ .
+	$(OFFLINE_INSTALL) wheels/*.whl || { rm -rf $@; false; }
+	$(OFFLINE_INSTALL) --no-build-isolation --config-settings wheel.cmake=false --upgrade . || { rm -rf $@; false; }

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import TextIO
 
 import httpx
 
@@ -26,12 +27,12 @@ class Server:
 
 
 @contextmanager
-def serving(model: str, flags: str = "") -> Iterator[Server]:
+def serving(model: str, flags: str = "", stderr: TextIO | None = None) -> Iterator[Server]:
     """Yields once the server is healthy."""
     http_port, sdk_port = _two_free_ports()
     flags += f" --log-level error --port {http_port} --zmq-port {sdk_port}"
     command = [sys.executable, "-m", "tokenbus_cli", "serve", model, *flags.split()]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=stderr) as process:
         try:
             server = Server(f"http://{HOST}:{http_port}", f"tcp://{HOST}:{sdk_port}", process.pid)
             _wait_until_healthy(server, process)

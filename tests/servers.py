@@ -21,7 +21,8 @@ COMMAND = [sys.executable, "-m", "tokenbus_cli"]
 # A port is free only until its server starts, so each of pytest's workers has a range of its own. All of them lie below
 # the ports that the system hands out.
 _worker_index = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
-_ports = itertools.count(12000 + _worker_index % 8 * 2500 + os.getpid() % 50 * 20)
+_range_start = 12000 + _worker_index % 8 * 2500 + _worker_index // 8 % 2 * 1250
+_ports = itertools.count(_range_start + os.getpid() % 50 * 20)
 
 
 def free_ports(count):

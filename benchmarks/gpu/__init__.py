@@ -1,0 +1,1 @@
+"""`make gpu-check`: the GPU path's tests and timed loads, in parts with deadlines, and one report of them all."""
