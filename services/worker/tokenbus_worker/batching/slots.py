@@ -120,7 +120,7 @@ class SlotTable:
         if self.rejected is None:
             return self._device.upload(indices)
         device_slots, device_indices = self._device.upload(np.array([slots, indices]))
-        return device_indices - self.rejected.of(device_slots)
+        return torch.sub(device_indices, self.rejected.of(device_slots))
 
     def read_token_ids(self, indices: Tensor) -> Tensor:
         return self._flat_table[indices]

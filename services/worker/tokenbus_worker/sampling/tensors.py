@@ -53,7 +53,7 @@ class SamplingTensors:
     def uniforms(self, slots: Ints, positions: Ints) -> NDArray[np.float32]:
         """The `uniform` of every position. `slots` is broadcast to the shape of `positions`."""
         bits = _random_bits(self._seed_hashes[slots], positions.astype(np.uint64))
-        return (bits * UNIFORM_STEP).astype(np.float32)
+        return np.asarray(bits * UNIFORM_STEP, np.float32)
 
     def uniform(self, slot: int, position: int) -> float:
         """One row's `uniform`, which is quicker than `gather` for a few rows."""
