@@ -133,6 +133,7 @@ class Launcher:
         delta_states = torch.zeros(1, 1, 128, 128)
         self.backend.gated_delta_rule(batch, x, gates, DeltaNetParams(1, ones, ones), delta_states)
         self.backend.sample(x.float(), params=torch.zeros(num_tokens, 5))
+        self.backend.write_ngram_drafts(batch.token_ids, torch.ones(1, 3, dtype=torch.int32), 1, 1)
 
 
 def batch_of_one_sequence(num_tokens):
