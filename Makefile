@@ -8,7 +8,7 @@ MAX_CARRIED_MIB := 55
 STARTED := $(shell date +%s)
 OFFLINE_INSTALL := timeout 120 $(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --target build/gpu
 
-.PHONY: install run test pytest test-slow lint cross-check sanitize gpu-wheels gpu-check
+.PHONY: gpu-compile-check install run test pytest test-slow lint cross-check sanitize gpu-wheels gpu-check
 
 install: $(INSTALLED)
 
@@ -54,6 +54,10 @@ build/sanitize: $(KERNEL_SOURCES) | $(INSTALLED)
 	rm -rf $@
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ --config-settings cmake.define.TOKENBUS_SANITIZE=ON \
 	    --config-settings cmake.build-type=RelWithDebInfo --config-settings install.strip=false .
+
+# The whole worker on a stand-in GPU, and every kernel that it launches compiled for four cards. See CONTRIBUTING.md.
+gpu-compile-check: install
+	env -u TRITON_INTERPRET $(BIN)/python -m tests.gpu.compile_check $(FLAGS)
 
 # All that `gpu-check` needs but torch, Triton and numpy, for a machine with Python 3.12 and no network. hf-xet only
 # downloads models. The commit goes along, since a copy of the tree may have no .git.

@@ -18,6 +18,7 @@ class MachineCode:
     num_registers: int
     spill_bytes: int  # of a thread's stack, which a Triton kernel uses for nothing else
     loop_mma_opcodes: frozenset[str]  # the tensor-core instructions inside loops, such as HMMA, HGMMA or UTCHMMA
+    mma_opcodes: frozenset[str]  # the same, anywhere
 
 
 def read_machine_code(kernel):
@@ -27,7 +28,14 @@ def read_machine_code(kernel):
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", "--dump-sass", file.name]
         listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     num_registers, stack_bytes = map(int, re.search(r"REG:(\d+) STACK:(\d+)", listing).groups())
-    return MachineCode(kernel.name, kernel.metadata.shared, num_registers, stack_bytes, _loop_mma_opcodes(listing))
+    return MachineCode(
+        name=kernel.name,
+        shared_memory_bytes=kernel.metadata.shared,
+        num_registers=num_registers,
+        spill_bytes=stack_bytes,
+        loop_mma_opcodes=_loop_mma_opcodes(listing),
+        mma_opcodes=frozenset(opcode for _, opcode, _ in INSTRUCTION.findall(listing) if opcode.endswith("MMA")),
+    )
 
 
 def _loop_mma_opcodes(listing):
