@@ -20,7 +20,8 @@ from tokenbus_worker.backends.interface import (
 )
 from tokenbus_worker.backends.reference import ReferenceBackend
 from tokenbus_worker.backends.triton.attention_launch import launch_paged_attention, launch_rope_and_cache
-from tokenbus_worker.backends.triton.matmul_launch import launch_matmul, launch_quantized_embedding
+from tokenbus_worker.backends.triton.linear import grouped_linear, has_fp8_matmul, linear, logits
+from tokenbus_worker.backends.triton.matmul_launch import launch_quantized_embedding
 from tokenbus_worker.backends.triton.ngram import launch_ngram
 from tokenbus_worker.backends.triton.packing import pack_quantized
 from tokenbus_worker.backends.triton.recurrent_launch import (
@@ -49,6 +50,7 @@ class TritonBackend(ReferenceBackend):
         self.dtype = dtype
         self.target = find_target(device.place, dtype, is_deterministic)
         self.is_batch_invariant = is_deterministic
+        self.rounds_products = has_fp8_matmul(dtype, self.target)
 
     def pack_matrix(self, weight: Weight, bias: Tensor | None) -> Matrix:
         if not isinstance(weight, QuantizedWeight):
@@ -67,19 +69,13 @@ class TritonBackend(ReferenceBackend):
         return launch_quantized_embedding(indices, matrix, first_index, scale, self.dtype)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return launch_matmul(x, matrix, None, self.dtype, self.target) if matrix.quant else super().linear(x, matrix)
+        return linear(x, matrix, self.target)
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if matrix.quant:
-            return launch_matmul(x, matrix, None, torch.float32, self.target)
-        # Rounded to 16 bits, the best logits would often tie.
-        if not self.target.is_interpreted and self.dtype != torch.float32:
-            out = torch.mm(x, matrix.weight.t(), out_dtype=torch.float32)
-            return out if matrix.bias is None else out.add_(matrix.bias)
-        return super().logits(x, matrix)
+        return logits(x, matrix, self.target)
 
     def grouped_linear(self, x: Tensor, stack: Matrix, matrix_ids: Tensor) -> Tensor:
-        return launch_matmul(x, stack, matrix_ids, self.dtype, self.target)
+        return grouped_linear(x, stack, matrix_ids, self.target)
 
     def select_experts(self, logits: Tensor, params: RoutingParams) -> tuple[Tensor, Tensor]:
         return launch_select_experts(logits, params)

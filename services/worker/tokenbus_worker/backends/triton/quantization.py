@@ -1,4 +1,4 @@
-"""Conversions to and from 8-bit codes inside Triton kernels. They work on the bits, since sm_80 has no e4m3."""
+"""Conversions to and from 8-bit codes inside Triton kernels. On sm_80, which has no e4m3, they use the bits."""
 
 import triton
 import triton.language as tl
@@ -18,7 +18,7 @@ def from_e4m3(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _to_e4m3(x: tl.tensor) -> tl.tensor:
+def to_e4m3(x: tl.tensor) -> tl.tensor:
     magnitude = tl.abs(x)
     bits = magnitude.to(tl.int32, bitcast=True)
     normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3)  # ties go to the even code
@@ -35,10 +35,13 @@ def quantize_kv(x: tl.tensor, CODE_TYPE: tl.constexpr) -> tuple[tl.tensor, tl.te
     scales = tl.maximum(tl.div_rn(tl.max(tl.abs(x), 1, keep_dims=True), CODE_MAX), 1e-20)
     x = tl.div_rn(x, scales)
     # The floats near 3 * 2**22 are the integers, so adding that number rounds, and the sum's last byte is the code.
-    codes = (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8) if tl.int8 == CODE_TYPE else _to_e4m3(x)
+    codes = (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8) if tl.int8 == CODE_TYPE else to_e4m3(x)
     return codes, scales
 
 
 @triton.jit
-def dequantize_kv(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    return (codes.to(tl.float32) if codes.dtype == tl.int8 else from_e4m3(codes)) * scales
+def widen_kv(stored: tl.tensor, DTYPE: tl.constexpr, HAS_FP8: tl.constexpr) -> tl.tensor:
+    """Keys or values as the cache holds them, in DTYPE and without their scales. Every code is exact in 16 bits."""
+    if stored.dtype == tl.uint8:
+        stored = stored.to(tl.float8e4nv, bitcast=True).to(tl.float16) if HAS_FP8 else from_e4m3(stored)
+    return stored.to(DTYPE)
