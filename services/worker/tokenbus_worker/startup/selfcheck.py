@@ -21,6 +21,7 @@ from tokenbus_worker.runner.model_runner import ModelRunner
 from tokenbus_worker.startup.warmup import dummy_steps
 from tokenbus_worker.weights.checkpoint import RandomCheckpoint
 from tokenbus_worker.weights.quantization.grouping import regroup
+from tokenbus_worker.weights.quantization.random_weights import SAMPLE_SHAPE
 from tokenbus_worker.weights.quantization.rtn import quantize_rtn
 from tokenbus_worker.weights.quantization.weight import GROUP_SIZES, QuantizedWeight, QuantType, Weight
 
@@ -36,7 +37,8 @@ SAMPLING_PARAMS = [  # for every prompt: temperature, top_k, top_p, min_p, unifo
 TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 KV_CACHE_TOLERANCE = {"auto": 0, "int8": 1e-2, "fp8": 5e-2}
 ROUNDED_PRODUCT_TOLERANCE = 4e-2  # what inputs of 8 bits add to one product
-SAMPLE_SHAPE = (80, 512)
+SAMPLE_NUM_ROWS = (3, 260)  # A backend may multiply few rows and many rows in different ways.
+SAMPLE_EMBEDDING_STEP = 7
 CPU = torch.device("cpu")
 ADVICE = "--disable-custom-kernels serves without them"
 
@@ -97,11 +99,13 @@ def _compare_with_reference(
     backend = loader.backend
     tiny_loader = _random_weight_loader(loader)
     samples: list[Weight] = [*loader.checkpoint.quantized_samples()]  # Nothing here can round to their types.
+    weight = tiny_loader.checkpoint.linear("sample", *SAMPLE_SHAPE)
+    samples.append(weight)
+    if loader.quantize:
+        samples += [tiny_loader.quantized(weight), tiny_loader.quantized(weight, is_embedding=True)]
     if backend.rounds_products:
-        # A random router or recurrent layer can amplify rounding many times, so products are checked by themselves.
-        weight = tiny_loader.checkpoint.linear("sample", *SAMPLE_SHAPE)
-        samples += [weight, tiny_loader.quantized(weight), tiny_loader.quantized(weight, is_embedding=True)]
-        tiny_loader = replace(tiny_loader, checkpoint=RandomCheckpoint(torch.float32, CPU), quantize=None)
+        # A random router or recurrent layer can amplify rounding many times, so only the samples check such products.
+        tiny_loader = replace(tiny_loader, checkpoint=RandomCheckpoint(backend.dtype, CPU), quantize=None)
     output = run_tiny_model(tiny_loader)
     expected = run_tiny_model(replace(tiny_loader, backend=ReferenceBackend(loader.device, torch.float32)))
 
@@ -115,16 +119,23 @@ def _compare_with_reference(
 
 
 def _check_weight(weight: Weight, loader: WeightLoader) -> None:
-    """Multiplies one matrix, and reads its rows back."""
+    """Multiplies one matrix, by itself and in a stack, and reads some of its rows back."""
     backend = loader.backend
     place = loader.device.place
     matrix = backend.pack_matrix(weight, None)
+    stack = backend.pack_stack([weight])
     values = (weight.dequantize() if isinstance(weight, QuantizedWeight) else weight.float()).cpu()
-    x = torch.randn(len(PROMPT_LENS), matrix.in_features, generator=torch.Generator().manual_seed(0)).to(backend.dtype)
-    products = backend.linear(x.to(place), matrix)
-    embeddings = backend.embed(torch.arange(matrix.out_features, dtype=torch.int32, device=place), matrix)
+    indices = torch.arange(0, matrix.out_features, SAMPLE_EMBEDDING_STEP, dtype=torch.int32)
+    comparisons = [(backend.embed(indices.to(place), matrix), values[indices])]
+    for num_rows in SAMPLE_NUM_ROWS:
+        x = torch.randn(num_rows, matrix.in_features, generator=torch.Generator().manual_seed(0)).to(backend.dtype)
+        products = x.float() @ values.T
+        matrix_ids = torch.zeros(num_rows, dtype=torch.int32, device=place)
+        comparisons.append((backend.linear(x.to(place), matrix), products))
+        comparisons.append((backend.grouped_linear(x.to(place), stack, matrix_ids), products))
+
     tolerance = TOLERANCE[backend.dtype] + (ROUNDED_PRODUCT_TOLERANCE if backend.rounds_products else 0)
-    for actual, expected in ((products, x.float() @ values.T), (embeddings, values)):
+    for actual, expected in comparisons:
         if not (actual.float().cpu() - expected).norm() <= tolerance * expected.norm():
             weight_type = weight.quant_type if isinstance(weight, QuantizedWeight) else weight.dtype
             raise FatalError(f"the {backend.name} kernels misread {weight_type} weights; {ADVICE}")

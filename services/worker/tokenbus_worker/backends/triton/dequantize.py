@@ -9,13 +9,12 @@ from tokenbus_worker.backends.triton.quantization import from_e4m3
 from tokenbus_worker.weights.quantization.weight import CODEBOOKS, SUPER_BLOCK_SIZE, QuantType
 
 
-def _codebook_words(quant_type: QuantType, factor: int) -> tuple[int, ...]:
-    """The 16 values, times `factor`, as the signed bytes of four int32. A lookup then needs no memory."""
-    return struct.unpack("<4i", struct.pack("16b", *(int(value * factor) for value in CODEBOOKS[quant_type])))
+def _codebook_words(quant_type: QuantType) -> tuple[int, ...]:
+    """The 16 values as the signed bytes of four int32. A lookup then needs no memory."""
+    return struct.unpack("<4i", struct.pack("16b", *(int(value) for value in CODEBOOKS[quant_type])))
 
 
-IQ4_NL_WORDS = tl.constexpr(_codebook_words("iq4_nl", factor=1))
-DOUBLED_FP4_WORDS = tl.constexpr(_codebook_words("fp4", factor=2))
+IQ4_NL_WORDS = tl.constexpr(_codebook_words("iq4_nl"))
 SUPER_BLOCK = tl.constexpr(SUPER_BLOCK_SIZE)
 
 
@@ -50,6 +49,19 @@ def _look_up(codes: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _from_e2m1(codes: tl.tensor) -> tl.tensor:
+    """Shifted into the fields of an fp32, the same bits stand for 2**-126 of the number, subnormal or not."""
+    shifted_twice = codes.to(tl.uint32) * (1 << 28 | 1 << 22)  # for the sign, and for the other three bits
+    return (shifted_twice & 0x81C00000).to(tl.float32, bitcast=True) * 2.0**126
+
+
+@triton.jit
+def _from_unsigned(codes: tl.tensor) -> tl.tensor:
+    """The floats from 2**23 on are the integers. A GPU's instruction that converts has a fraction of a sum's rate."""
+    return (codes.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - 2.0**23
+
+
+@triton.jit
 def _load_group_parameter(
     values_ptr: tl.tensor, factors_ptr: tl.tensor, groups: tl.tensor, super_blocks: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
@@ -71,27 +83,30 @@ def dequantize_tile(
     weight_rows: tl.tensor, k_start: tl.tensor, num_columns: tl.tensor,
     QUANT_TYPE: tl.constexpr, CODE_BITS: tl.constexpr, GROUP_SIZE: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[BLOCK_N, BLOCK_K] in fp32, from the column `k_start` on. `weight_rows` is [BLOCK_N, 1], across a whole stack."""
+    """[BLOCK_N, BLOCK_K] in fp32, from the column `k_start` on. `weight_rows` is [BLOCK_N, 1], across a whole stack.
+
+    A GROUP_SIZE of None stands for a whole row.
+    """
     BLOCK_N: tl.constexpr = weight_rows.shape[0]
-    NUM_GROUPS: tl.constexpr = BLOCK_K // GROUP_SIZE
+    NUM_GROUPS: tl.constexpr = 1 if GROUP_SIZE is None else BLOCK_K // GROUP_SIZE
     # Every offset is a multiple of `k_tiles`, so that the compiler sees its alignment.
     k_tiles = weight_rows * (num_columns // BLOCK_K) + k_start // BLOCK_K
     codes = _load_codes(codes_ptr + k_tiles * (BLOCK_K * CODE_BITS // 8), CODE_BITS, BLOCK_K)
-    codes = tl.reshape(codes, (BLOCK_N, NUM_GROUPS, GROUP_SIZE))
-    groups = (k_tiles * NUM_GROUPS + tl.arange(0, NUM_GROUPS))[:, :, None]
+    codes = tl.reshape(codes, (BLOCK_N, NUM_GROUPS, BLOCK_K // NUM_GROUPS))
+    groups = (weight_rows if GROUP_SIZE is None else k_tiles * NUM_GROUPS + tl.arange(0, NUM_GROUPS))[:, :, None]
     super_blocks = (weight_rows * tl.cdiv(num_columns, SUPER_BLOCK) + k_start // SUPER_BLOCK)[:, :, None]
     if QUANT_TYPE == "fp8":
         values = from_e4m3(codes)
     elif QUANT_TYPE == "fp4":
-        values = _look_up(codes, DOUBLED_FP4_WORDS) * 0.5
+        values = _from_e2m1(codes)
     elif QUANT_TYPE == "iq4_nl":
         values = _look_up(codes, IQ4_NL_WORDS)
     elif zeros_ptr is not None:
-        values = codes.to(tl.float32) - tl.load(zeros_ptr + groups).to(tl.float32)
+        values = _from_unsigned(codes) - tl.load(zeros_ptr + groups).to(tl.float32)
     elif mins_ptr is not None:
-        values = codes.to(tl.float32)
+        values = _from_unsigned(codes)
     else:
-        values = codes.to(tl.float32) - (1 << (CODE_BITS - 1))
+        values = _from_unsigned(codes) - (1 << (CODE_BITS - 1))
     values *= _load_group_parameter(scales_ptr, super_scales_ptr, groups, super_blocks)
     if mins_ptr is not None:
         values -= _load_group_parameter(mins_ptr, super_mins_ptr, groups, super_blocks)

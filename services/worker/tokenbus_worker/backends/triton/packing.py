@@ -31,12 +31,17 @@ def pack_quantized(weights: Sequence[QuantizedWeight], bias: Tensor | None, devi
     input_perm = None
     if any(weight.input_perm is not None for weight in weights):
         input_perm = stack(_padded_input_perm(weight, num_columns) for weight in weights)
+    group_size = first.group_size
+    scales = parameter("scales", num_padding_groups)
+    if first.has_channel_scales:
+        group_size = num_columns
+        scales = stack(weight.scales[:, :1] for weight in weights)
     quant = QuantParams(
         quant_type=first.quant_type,
-        group_size=first.group_size,
+        group_size=group_size,
         num_columns=num_columns,
         input_perm=input_perm,
-        scales=parameter("scales", num_padding_groups),
+        scales=scales,
         zeros=parameter("zeros", num_padding_groups),
         mins=parameter("mins", num_padding_groups),
         super_scales=parameter("super_scales", 0),  # The padding stays within the last super-block.
@@ -45,6 +50,12 @@ def pack_quantized(weights: Sequence[QuantizedWeight], bias: Tensor | None, devi
     codes = stack(_packed_codes(weight, num_padding_columns, device) for weight in weights)
     out_features, in_features = first.shape
     return Matrix(codes, bias, out_features, in_features, quant)
+
+
+def has_channel_scales(matrix: Matrix) -> bool:
+    """Whether the matrix is in FP8 with one scale for each output."""
+    quant = matrix.quant
+    return quant is not None and quant.quant_type == "fp8" and quant.group_size == quant.num_columns
 
 
 def _readable(values: Tensor) -> Tensor:

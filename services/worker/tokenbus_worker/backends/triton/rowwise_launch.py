@@ -88,7 +88,7 @@ def launch_sample(logits: Tensor, params: Tensor) -> Tensor:
     return out
 
 
-def launch_sum_rows(x: Tensor, weights: Tensor | None, num_terms: int, out: Tensor) -> Tensor:
+def launch_sum_rows(x: Tensor, weights: Tensor, num_terms: int, out: Tensor) -> Tensor:
     num_rows, width = out.shape
     block_n = 256
     sum_rows_kernel[num_rows, cdiv(width, block_n)](
