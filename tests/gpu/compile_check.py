@@ -4,8 +4,10 @@ Run it as `python -m tests.gpu.compile_check`, with Triton's interpreter off. Tr
 """
 
 import argparse
+import importlib
 import logging
 import multiprocessing
+import pkgutil
 import sys
 import traceback
 from concurrent.futures import ProcessPoolExecutor
@@ -18,6 +20,7 @@ from tests.gpu.kernel_faults import find_faults
 from tests.gpu.serving import serve_case
 from tests.gpu.stand_in import CARDS
 from tokenbus_common.machine import cores
+from tokenbus_worker.backends import triton as triton_backend
 
 
 def parse_arguments(argv):
@@ -49,6 +52,12 @@ def compile_and_inspect(kernel, case):
     return [f"{kernel.describe()} {fault}" for fault in faults]
 
 
+def backend_kernel_names():
+    module_infos = pkgutil.walk_packages(triton_backend.__path__, f"{triton_backend.__name__}.")
+    modules = [importlib.import_module(module_info.name) for module_info in module_infos]
+    return {name for module in modules for name in vars(module) if name.endswith("_kernel") and name[0] != "_"}
+
+
 def check(arguments, pool):
     """Yields the faults as they are found. A kernel that several cases launch is listed under the first."""
     case_names = [name for name in CASES if fnmatch(name, arguments.model)]
@@ -68,6 +77,9 @@ def check(arguments, pool):
     print(f"{len(runs)} runs launch {len(distinct_kernels)} distinct kernels", flush=True)
     if not distinct_kernels:
         yield "no kernel matches --model and --kernel"
+    if arguments.model == arguments.kernel == "*":
+        launched_names = {kernel.name for _, kernel in distinct_kernels.values()}
+        yield from (f"no case launches {name}" for name in sorted(backend_kernel_names() - launched_names))
     if arguments.no_compile:
         return
     builds = [

@@ -65,7 +65,7 @@ def serve_case(case, capability, num_random_waves):
 
 @contextmanager
 def _loading_on(device):
-    """Leaves out what needs values: the self-check, an embedding model's weights, and Gemma 4's scalar weights."""
+    """Leaves out what needs values: the self-check, and the few weights that loading reads."""
     load_parameter = WeightLoader.parameter
 
     def parameter(loader, name, *shape, **options):
@@ -79,7 +79,8 @@ def _loading_on(device):
         "tokenbus_worker.startup.embedding._native_checkpoint": lambda *_: RandomCheckpoint(
             torch.bfloat16, device.place
         ),
-        "tokenbus_worker.layers.loader.WeightLoader.parameter": parameter,
+        "tokenbus_worker.layers.loader.WeightLoader.parameter": parameter,  # for Gemma 4
+        "torch.equal": lambda *_: True,  # Under GPTQ's act-order, fused layers have one order of columns.
     }
     with ExitStack() as patches:
         for name, replacement in replacements.items():
