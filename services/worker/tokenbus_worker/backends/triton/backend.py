@@ -55,13 +55,14 @@ class TritonBackend(ReferenceBackend):
     def pack_matrix(self, weight: Weight, bias: Tensor | None) -> Matrix:
         if not isinstance(weight, QuantizedWeight):
             return super().pack_matrix(weight, bias)
-        return pack_quantized([weight], None if bias is None else self._to_device(bias), self.device.place)
+        device_bias = None if bias is None else self._to_device(bias)
+        return pack_quantized([weight], device_bias, self.device.place, has_fp8_matmul(self.dtype, self.target))
 
     def pack_stack(self, weights: Sequence[Weight]) -> Matrix:
         quantized = [weight for weight in weights if isinstance(weight, QuantizedWeight)]
         if not quantized:
             return super().pack_stack(weights)
-        return pack_quantized(quantized, None, self.device.place)
+        return pack_quantized(quantized, None, self.device.place, has_fp8_matmul(self.dtype, self.target))
 
     def embed(self, indices: Tensor, matrix: Matrix, first_index: int = 0, scale: float = 1.0) -> Tensor:
         if matrix.quant is None:

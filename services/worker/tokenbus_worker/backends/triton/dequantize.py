@@ -96,7 +96,7 @@ def dequantize_tile(
     groups = (weight_rows if GROUP_SIZE is None else k_tiles * NUM_GROUPS + tl.arange(0, NUM_GROUPS))[:, :, None]
     super_blocks = (weight_rows * tl.cdiv(num_columns, SUPER_BLOCK) + k_start // SUPER_BLOCK)[:, :, None]
     if QUANT_TYPE == "fp8":
-        values = from_e4m3(codes)
+        values = from_e4m3(codes) if codes.dtype == tl.uint8 else codes.to(tl.float16).to(tl.float32)
     elif QUANT_TYPE == "fp4":
         values = _from_e2m1(codes)
     elif QUANT_TYPE == "iq4_nl":

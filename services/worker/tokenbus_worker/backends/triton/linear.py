@@ -32,7 +32,7 @@ def linear(x: Tensor, matrix: Matrix, target: Target) -> Tensor:
     num_rows = x.shape[0]
     if _takes_fp8_inputs(matrix, num_rows, x.dtype, target):
         return _fp8_linear(x, matrix, target)
-    # Older tensor cores sum a tile's columns in an order that depends on the type in which the weights were loaded.
+    # On older GPUs, the order in which Triton sums a tile's columns may depend on the weights' stored type.
     may_widen = not target.is_deterministic or has_async_mma(target)
     if matrix.quant and num_rows > MAX_ROWS_WITHOUT_WIDENING and may_widen:
         return _widened_linear(_in_column_order(x, matrix), matrix, target)
@@ -50,7 +50,7 @@ def logits(x: Tensor, matrix: Matrix, target: Target) -> Tensor:
 
 
 def grouped_linear(x: Tensor, stack: Matrix, matrix_ids: Tensor, target: Target) -> Tensor:
-    """torch._grouped_mm does not serve: it needs its rows gathered, and reads the device except in bf16 on sm_90 on."""
+    """torch._grouped_mm needs its rows gathered first, and reads the device unless it has bf16 on sm_90 or sm_100."""
     num_rows = matrix_ids.shape[0]
     out = x.new_empty(num_rows, stack.out_features)
     x_scales = None
@@ -73,7 +73,7 @@ def _takes_fp8_inputs(matrix: Matrix, rows_per_matrix: int, dtype: torch.dtype, 
 
 def _fp8_linear(x: Tensor, matrix: Matrix, target: Target) -> Tensor:
     codes, x_scales = quantize_inputs(x, matrix)
-    # With a scale for every row, bf16 is the one output type that torch gives on every GPU and in every release.
+    # Block scales and fp16 results depend on torch's release and on the GPU, so our kernel takes those.
     fits_scaled_mm = (
         has_channel_scales(matrix) and x.dtype == torch.bfloat16 and matrix.out_features % SCALED_MM_ALIGNMENT == 0
     )
@@ -81,10 +81,9 @@ def _fp8_linear(x: Tensor, matrix: Matrix, target: Target) -> Tensor:
         return _multiply(codes, matrix, x.dtype, target, x_scales)
     assert matrix.quant
     assert matrix.quant.scales is not None
-    weight = matrix.weight[0].view(torch.float8_e4m3fn)
     weight_scales = matrix.quant.scales.view(1, -1)
     return torch._scaled_mm(
-        codes, weight.t(), x_scales, weight_scales, bias=matrix.bias, out_dtype=x.dtype, use_fast_accum=True
+        codes, matrix.weight[0].t(), x_scales, weight_scales, bias=matrix.bias, out_dtype=x.dtype, use_fast_accum=True
     )
 
 

@@ -60,7 +60,7 @@ def launch_matmul(
         **_quant_arguments(matrix),
         x_ptr=x,
         x_scales_ptr=x_scales,
-        weight_ptr=matrix.weight if x_scales is None else matrix.weight.view(x.dtype),
+        weight_ptr=matrix.weight,
         input_perm_ptr=quant.input_perm if quant and matrix_ids is not None else None,
         sorted_rows_ptr=sorted_rows,
         bucket_ends_ptr=bucket_ends,

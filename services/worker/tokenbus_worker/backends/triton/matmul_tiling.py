@@ -97,7 +97,7 @@ def _choose_tile(
 ) -> Tile:
     narrow_block_n = min(NARROW_BLOCK_N, block_for(matrix.out_features))
     if x_dtype == torch.float32:  # No tensor core takes it, so a thread holds its operands in registers.
-        return Tile(SMALL_TILE_ROWS, block_n=16, num_warps=4, num_stages=2, programs_per_sm=4)
+        return Tile(SMALL_TILE_ROWS, narrow_block_n, num_warps=4, num_stages=2, programs_per_sm=4)
     gathers_columns = is_grouped and matrix.quant is not None and matrix.quant.input_perm is not None
     if rows_per_matrix <= SMALL_TILE_ROWS or gathers_columns:
         return Tile(SMALL_TILE_ROWS, narrow_block_n, num_warps=4, num_stages=4, programs_per_sm=4)
@@ -107,16 +107,17 @@ def _choose_tile(
 
 
 def _large_tile(matrix: Matrix, x_dtype: torch.dtype, has_segments: bool, target: Target) -> Tile:
-    """A thread has room for 128 sums. Folding segments takes a second set of them, and so do FP8's block scales."""
+    """A thread has room for 128 sums. Folding segments takes a second set of them, and so does scaling FP8."""
     tile = Tile(block_m=128, block_n=128, num_warps=8, num_stages=3, programs_per_sm=1)
     is_fp8 = x_dtype == torch.float8_e4m3fn
     dequantizes = matrix.quant is not None and not is_fp8
     has_block_scales = is_fp8 and not has_channel_scales(matrix)
     if dequantizes or has_block_scales:
-        if has_segments or not has_async_mma(target):
+        has_super_blocks = matrix.quant is not None and matrix.quant.super_scales is not None
+        if has_segments or has_super_blocks or not has_async_mma(target):
             tile = replace(tile, block_m=64)
     elif has_async_mma(target):
-        tile = replace(tile, block_n=128 if has_segments else 256, num_stages=4)
+        tile = replace(tile, block_n=128 if has_segments or is_fp8 else 256, num_stages=4)
     if matrix.quant and target.shared_memory_bytes < SMALL_SHARED_MEMORY_BYTES:
         tile = replace(tile, num_stages=2)
     return tile

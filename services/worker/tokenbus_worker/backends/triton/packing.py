@@ -13,8 +13,13 @@ QUANTIZED_BLOCK_K = max(GROUP_SIZES)  # so that a tile holds whole groups of any
 PLANE_BITS = (8, 4, 2, 1)
 
 
-def pack_quantized(weights: Sequence[QuantizedWeight], bias: Tensor | None, device: torch.device) -> Matrix:
-    """Every tensor becomes [matrix, output, ...], with the columns padded to a multiple of QUANTIZED_BLOCK_K."""
+def pack_quantized(
+    weights: Sequence[QuantizedWeight], bias: Tensor | None, device: torch.device, has_fp8: bool
+) -> Matrix:
+    """Every tensor becomes [matrix, output, ...], with the columns padded to a multiple of QUANTIZED_BLOCK_K.
+
+    Codes are bytes. If the GPU `has_fp8`, those of FP8 keep their type, which it converts and multiplies by itself.
+    """
     first = weights[0]
     num_padding_columns = -first.qweight.shape[1] % QUANTIZED_BLOCK_K
     num_columns = first.qweight.shape[1] + num_padding_columns
@@ -48,6 +53,8 @@ def pack_quantized(weights: Sequence[QuantizedWeight], bias: Tensor | None, devi
         super_mins=parameter("super_mins", 0),
     )
     codes = stack(_packed_codes(weight, num_padding_columns, device) for weight in weights)
+    if has_fp8 and first.quant_type == "fp8":
+        codes = codes.view(torch.float8_e4m3fn)
     out_features, in_features = first.shape
     return Matrix(codes, bias, out_features, in_features, quant)
 
