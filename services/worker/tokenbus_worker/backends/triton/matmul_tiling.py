@@ -118,6 +118,8 @@ def _large_tile(matrix: Matrix, x_dtype: torch.dtype, has_segments: bool, target
             tile = replace(tile, block_m=64)
     elif has_async_mma(target):
         tile = replace(tile, block_n=128 if has_segments or is_fp8 else 256, num_stages=4)
+    if is_fp8 and target.capability != 90:  # On the other GPUs, the scales of 128 rows spill.
+        tile = replace(tile, block_m=64)
     if matrix.quant and target.shared_memory_bytes < SMALL_SHARED_MEMORY_BYTES:
         tile = replace(tile, num_stages=2)
     return tile

@@ -33,7 +33,7 @@ def unpack(type_name: str, rows: Tensor) -> QuantizedWeight:
 
 
 def _weight(quant_type: QuantType, codes: Tensor, scales: Tensor, **parameters: Tensor) -> QuantizedWeight:
-    return QuantizedWeight(quant_type, codes, scales, zeros=None, in_features=codes.shape[1], **parameters)
+    return QuantizedWeight(quant_type, codes, scales, zeros=None, in_features=codes.shape[1]).with_tensors(parameters)
 
 
 def _bit_fields(data: Tensor, bits: int, run: int) -> Tensor:
