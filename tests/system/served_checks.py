@@ -38,9 +38,11 @@ def generate(server, prompt, num_tokens, **fields):
 
 def reference_logprobs(folder, dtype, prompts, replies):
     """The log-probabilities of all replies' tokens under `reference`, as one tensor."""
+    backend = ReferenceBackend(cpu(threads=1), dtype)
+    backend.dtype = dtype  # On a CPU it would compute in float32.
     logprobs = []
     for prompt, reply in zip(prompts, replies, strict=True):
-        logits = our_logits(folder, ReferenceBackend(cpu(threads=1), dtype), prompt + reply.token_ids)
+        logits = our_logits(folder, backend, prompt + reply.token_ids)
         rows = logits[len(prompt) - 1 : -1].float().log_softmax(dim=1)
         logprobs.append(rows[range(len(rows)), reply.token_ids])
     return torch.cat(logprobs)
