@@ -38,7 +38,7 @@ PARTIAL_EXTRAS = tl.constexpr(NUM_PARTIAL_EXTRAS)
 EMPTY_MAX = tl.constexpr(-1e30)  # the `row_max` of no scores; it is finite, so that subtracting it gives no NaN
 # A probability times the scale of an 8-bit value would often be subnormal in fp16, so `acc` carries this factor.
 V_SCALE_GAIN = tl.constexpr(64.0)
-MERGE_UNROLL = tl.constexpr(8)  # the partial results that are loaded at once
+MERGE_UNROLL = tl.constexpr(8)  # so that the loads of several partial results can overlap
 
 
 if triton.knobs.runtime.interpret:
