@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from tests.models import save_tiny_model
+from tests.models import FAMILY_SETTINGS, save_tiny_model
 from tests.worker.backends.ops.harness import HAS_GPU, cpu_device
 from tests.worker.steps import TOKEN_IDS, make_step, new_sequence, runner_for
 from tokenbus_common.settings import WorkerSettings
@@ -26,7 +26,7 @@ def test_the_sizes_end_at_the_limit_and_pad_little(max_tokens):
 @pytest.mark.parametrize("model_type", ["qwen3", "qwen3_5_moe_text", "granitemoehybrid", "deepseek_v3"])
 def test_a_padded_mixed_step_gives_the_logits_of_an_eager_one(tmp_path, model_type):
     triton = pytest.importorskip("tokenbus_worker.backends.triton")
-    folder = save_tiny_model(tmp_path, model_type)
+    folder = save_tiny_model(tmp_path, model_type, **FAMILY_SETTINGS[model_type])
     device = open_device(WorkerSettings(device="cuda:0")) if HAS_GPU else cpu_device()
 
     def run_steps(**graph_options):

@@ -113,6 +113,6 @@ def test_gated_delta_rule_on_sequences_of_several_chunks(assert_matches_referenc
         out = on.backend.gated_delta_rule(batch, on.activations(qkv), on.activations(gates), params, states)
         return out, states.flatten(1)
 
-    # With equal keys, a chunk's 64 rounded deltas all but cancel in the sum.
+    # With equal keys, a chunk's rounded deltas all but cancel in the sum.
     extra_tolerance = 8 * torch.finfo(tested.backend.dtype).eps if repeats_keys else 0
     assert_matches_reference(gated_delta_rule, extra_tolerance)

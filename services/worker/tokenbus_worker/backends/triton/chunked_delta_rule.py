@@ -16,9 +16,6 @@ import triton.language as tl
 
 from tokenbus_worker.backends.triton.recurrent import L2_NORM_EPSILON, softplus
 
-CHUNK_SIZE = 64
-CHUNK = tl.constexpr(CHUNK_SIZE)
-LOG2_CHUNK = tl.constexpr(CHUNK_SIZE.bit_length() - 1)
 # For every row and head, `factors` has these four numbers.
 NUM_ROW_FACTORS = 4
 ROW_FACTORS = tl.constexpr(NUM_ROW_FACTORS)
@@ -46,19 +43,21 @@ def list_long_sequences_kernel(
 
 
 @triton.jit
-def _invert_unit_lower(a: tl.tensor) -> tl.tensor:
+def _invert_unit_lower(a: tl.tensor, LOG2_CHUNK: tl.constexpr) -> tl.tensor:
     """inverse(I + A), where A is the part of `a` below the diagonal.
 
     Each level doubles the size of the diagonal blocks that are inverted. A power series would take as many matmuls,
     but its terms grow without bound where keys repeat.
     """
-    rows = tl.arange(0, CHUNK)[:, None]
-    columns = tl.arange(0, CHUNK)[None, :]
-    a = tl.where(rows > columns, a, 0)
-    inverse = tl.where(rows == columns, 1.0, tl.where(rows ^ columns == 1, -a, 0))
+    rows = tl.arange(0, 1 << LOG2_CHUNK)[:, None]
+    columns = tl.arange(0, 1 << LOG2_CHUNK)[None, :]
+    # No entry is much above 1, so fp16 is as exact as the tensor cores' tf32, in half the registers.
+    a = tl.where(rows > columns, a, 0).to(tl.float16)
+    inverse = tl.where(rows == columns, 1.0, tl.where(rows ^ columns == 1, -a, 0)).to(tl.float16)
     for level in range(1, LOG2_CHUNK):
         joins_two_blocks = (rows ^ columns) >> level == 1
-        inverse -= tl.dot(tl.dot(inverse, tl.where(joins_two_blocks, a, 0)), inverse)
+        left_product = tl.dot(inverse, tl.where(joins_two_blocks, a, 0)).to(tl.float16)
+        inverse -= tl.dot(left_product, inverse).to(tl.float16)
     return inverse
 
 
@@ -74,12 +73,13 @@ def prepare_chunks_kernel(
     query_start_loc_ptr: tl.tensor, long_seqs_ptr: tl.tensor,
     solves_ptr: tl.tensor, scores_ptr: tl.tensor, factors_ptr: tl.tensor,
     QKV_STRIDE: tl.constexpr, GATES_STRIDE: tl.constexpr, NUM_K_HEADS: tl.constexpr, NUM_V_HEADS: tl.constexpr,
-    K_DIM: tl.constexpr, BLOCK_K: tl.constexpr,
+    K_DIM: tl.constexpr, BLOCK_K: tl.constexpr, LOG2_CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each value head and lane. The lanes take turns at a sequence's chunks.
 
     `solves` gets inverse(I + A) * beta, and `scores` gets D * (Q @ K.T). Both are [row, value head, CHUNK].
     """
+    CHUNK: tl.constexpr = 1 << LOG2_CHUNK
     v_head = tl.program_id(0)
     num_lanes = tl.num_programs(1)
     tokens = tl.arange(0, CHUNK)
@@ -88,12 +88,13 @@ def prepare_chunks_kernel(
     decay_rate = tl.load(decay_rates_ptr + v_head)
     dt_bias = tl.load(dt_bias_ptr + v_head)
 
-    for index in range(tl.load(long_seqs_ptr)):
+    # Hoisted out of these loops, the square masks would take more registers than there are.
+    for index in tl.range(tl.load(long_seqs_ptr), disable_licm=True):
         seq = tl.load(long_seqs_ptr + 1 + index)
         end_row = tl.load(query_start_loc_ptr + seq + 1)
         first_chunk = (tl.program_id(1) + index) % num_lanes  # so that sequences of one chunk go to different lanes
         first_row = tl.load(query_start_loc_ptr + seq) + first_chunk * CHUNK
-        for chunk_start in range(first_row, end_row, num_lanes * CHUNK):
+        for chunk_start in tl.range(first_row, end_row, num_lanes * CHUNK, disable_licm=True):
             rows = (chunk_start + tokens).to(tl.int64)
             row_mask = rows < end_row
             q_ptrs = q_ptr + rows[:, None] * QKV_STRIDE + k_dims
@@ -121,8 +122,8 @@ def prepare_chunks_kernel(
             offsets = head_rows[:, None] * CHUNK + tokens[None, :]
             scores = tl.dot(q, tl.trans(k)) * key_weights * q_scales[:, None]
             tl.store(scores_ptr + offsets, scores, row_mask[:, None])
-            inverse = _invert_unit_lower(tl.dot(k, tl.trans(k)) * key_weights * (betas * k_scales)[:, None])
-            tl.store(solves_ptr + offsets, inverse * betas[None, :], row_mask[:, None])
+            a = tl.dot(k, tl.trans(k)) * key_weights * (betas * k_scales)[:, None]
+            tl.store(solves_ptr + offsets, _invert_unit_lower(a, LOG2_CHUNK) * betas[None, :], row_mask[:, None])
 
 
 @triton.jit
@@ -131,9 +132,10 @@ def scan_chunks_kernel(
     positions_ptr: tl.tensor, state_slots_ptr: tl.tensor, query_start_loc_ptr: tl.tensor, long_seqs_ptr: tl.tensor,
     solves_ptr: tl.tensor, scores_ptr: tl.tensor, factors_ptr: tl.tensor,
     QKV_STRIDE: tl.constexpr, NUM_K_HEADS: tl.constexpr, NUM_V_HEADS: tl.constexpr,
-    K_DIM: tl.constexpr, V_DIM: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
+    K_DIM: tl.constexpr, V_DIM: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, LOG2_CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each value head, tile of BLOCK_V value dims and lane. The lanes take turns at the sequences."""
+    CHUNK: tl.constexpr = 1 << LOG2_CHUNK
     v_head = tl.program_id(0)
     tokens = tl.arange(0, CHUNK)
     k_dims = tl.arange(0, BLOCK_K)

@@ -8,7 +8,6 @@ from tokenbus_worker.arithmetic import cdiv
 from tokenbus_worker.backends.batch import Batch
 from tokenbus_worker.backends.interface import DeltaNetParams, ScanParams
 from tokenbus_worker.backends.triton.chunked_delta_rule import (
-    CHUNK_SIZE,
     NUM_ROW_FACTORS,
     list_long_sequences_kernel,
     prepare_chunks_kernel,
@@ -93,18 +92,20 @@ def _launch_chunked_delta_rule(
     list_long_sequences_kernel[1,](
         batch.query_start_loc, long_seqs, batch.num_seqs, MIN_QUERY_LEN=MIN_CHUNKED_LEN, BLOCK_S=512
     )
+    log2_chunk = 6 if target.capability >= 90 else 5  # Older GPUs keep a matmul's operands in registers.
     common_arguments = {
         "qkv_ptr": qkv,
         "query_start_loc_ptr": batch.query_start_loc,
         "long_seqs_ptr": long_seqs,
-        "solves_ptr": qkv.new_empty(batch.num_tokens, num_v_heads, CHUNK_SIZE),
-        "scores_ptr": qkv.new_empty(batch.num_tokens, num_v_heads, CHUNK_SIZE),
+        "solves_ptr": qkv.new_empty(batch.num_tokens, num_v_heads, 1 << log2_chunk),
+        "scores_ptr": qkv.new_empty(batch.num_tokens, num_v_heads, 1 << log2_chunk),
         "factors_ptr": qkv.new_empty(batch.num_tokens, num_v_heads, NUM_ROW_FACTORS, dtype=torch.float32),
         "QKV_STRIDE": qkv.stride(0),
         "NUM_K_HEADS": params.num_key_heads,
         "NUM_V_HEADS": num_v_heads,
         "K_DIM": k_dim,
         "BLOCK_K": block_for(k_dim),
+        "LOG2_CHUNK": log2_chunk,
     }
     num_programs = CHUNKED_PROGRAMS_PER_SM * target.num_sms
     prepare_chunks_kernel[num_v_heads, cdiv(num_programs, num_v_heads)](
@@ -113,7 +114,7 @@ def _launch_chunked_delta_rule(
         dt_bias_ptr=params.dt_bias,
         GATES_STRIDE=gates.stride(0),
         **common_arguments,
-        num_warps=8,
+        num_warps=4,
         num_stages=1,
     )
     block_v = 32
