@@ -51,6 +51,7 @@ FP8_CHANNELS = {
 class Case:
     config: dict
     settings: dict = field(default_factory=dict)  # of the worker
+    limits: dict = field(default_factory=dict)  # of the scheduler
     draft_config: dict | None = None
     gguf_types: dict[str, str] | None = None  # of the matrices whose names contain these keys
     has_adapter: bool = False
@@ -62,8 +63,8 @@ class Case:
         return self.settings.get("dtype") != "float32"
 
     def write_files(self, folder):
-        """Returns the flags that name the files, for the scheduler and for the worker. The weights are left out."""
-        model_flags = {}
+        """Returns the scheduler's flags, and the worker's that name files. The weights are left out."""
+        model_flags = dict(self.limits)
         worker_flags = {}
         _write_json(folder / "config.json", self.config)
         if self.draft_config:
@@ -138,6 +139,12 @@ CASES = {
     "qwen3-float32": Case(QWEN3, {"dtype": "float32"} | EAGER),
     "qwen3-ngram": Case(QWEN3 | {"eos_token_id": EOS_TOKEN_ID}, {"speculate": 4}),
     "qwen3-draft-model": Case(with_layers(shapes.QWEN3_8B), {"speculate": 4} | DETERMINISTIC, draft_config=QWEN3),
+    "qwen3-odd-limits": Case(
+        QWEN3,
+        {"speculate": 7, "quantize": "int8"} | EAGER,
+        limits={"max_batch_size": 13, "max_batch_tokens": 1000},
+        draft_config=QWEN3,
+    ),
     "qwen3-fp8": Case(QWEN3_FP8, EAGER),
     "qwen3-fp8-deterministic": Case(QWEN3_FP8, DETERMINISTIC),
     "qwen3-moe": Case(QWEN3_MOE),

@@ -7,7 +7,7 @@ from tests.gpu.machine_code import read_machine_code
 MAX_TENSOR_MEMORY_COLUMNS = 512  # of sm_100
 MIN_WGMMA_ROWS = 64
 # A kernel with such a name spends its time in a loop of matrix products.
-MATRIX_KERNEL_NAME = re.compile(r"(matmul|attention)_kernel$")
+MATRIX_KERNEL_NAME = re.compile(r"(matmul|paged_attention)_kernel$")
 # A product that Triton has not moved to the tensor cores keeps a blocked layout.
 SCALAR_DOT = re.compile(r"\btt\.dot .*-> tensor<[^>]*#blocked")
 DOT_ROWS = re.compile(r"\btt\.dot .*-> tensor<(\d+)x\d+x[a-z]")
@@ -31,10 +31,11 @@ def find_faults(kernel, card, needs_tensor_cores=True):
 
 
 def _hot_loop_faults(kernel, code, card):
-    # A loop with few iterations, such as that over an adapter's rank, may be unrolled.
-    opcodes = code.loop_mma_opcodes or code.mma_opcodes
+    # Triton removes a loop of one iteration, such as that over an adapter's rank.
+    has_loop = "scf.for" in kernel.asm["ttgir"]
+    opcodes = code.loop_mma_opcodes if has_loop else code.mma_opcodes
     if not opcodes:
-        return ["has no tensor-core instruction"]
+        return ["has no tensor-core instruction in its loop"]
     has_large_tile = any(int(num_rows) >= MIN_WGMMA_ROWS for num_rows in DOT_ROWS.findall(kernel.asm["ttir"]))
     has_wgmma = any(opcode.endswith("GMMA") for opcode in opcodes)
     if card.capability == 90 and has_large_tile and not has_wgmma:

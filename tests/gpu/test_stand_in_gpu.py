@@ -30,9 +30,9 @@ def pool():
     ("case_name", "capability", "features"),
     [
         ("qwen3-ngram", 90, COMMON_FEATURES | {"grammar", "num_draft_tokens"}),
-        ("qwen3-fp8", 89, COMMON_FEATURES),
         ("qwen3.5", 80, COMMON_FEATURES | {"state_copies"}),
-        ("bert", 100, {"embeddings"}),
+        pytest.param("qwen3-fp8", 89, COMMON_FEATURES, marks=pytest.mark.slow),
+        pytest.param("bert", 100, {"embeddings"}, marks=pytest.mark.slow),
         pytest.param("qwen3-moe", 90, COMMON_FEATURES, marks=pytest.mark.slow),
         pytest.param("gpt-oss", 90, COMMON_FEATURES, marks=pytest.mark.slow),
         pytest.param("gemma4", 90, COMMON_FEATURES, marks=pytest.mark.slow),

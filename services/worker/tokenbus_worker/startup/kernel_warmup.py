@@ -14,6 +14,7 @@ from tokenbus_worker.startup.limits import BatchLimits
 from tokenbus_worker.startup.warmup import dummy_steps
 
 CPU_QUERY_LEN = 2  # A CPU compiles nothing, so one short prompt is enough.
+TRITON_DIVISOR = 16
 
 
 def warm_up(runner: ModelRunner, model_info: ModelInfo, limits: BatchLimits, device: Device) -> None:
@@ -61,12 +62,12 @@ def sweep_batches(limits: BatchLimits, max_query_len: int) -> list[list[int]]:
 
 
 def sweep_sizes(limit: int) -> list[int]:
-    """The first, the middle and the last size between every two powers of two, and the limit."""
-    sizes = {1, limit}
+    """The first, the middle and the last size between every two powers of two, and the last sizes up to the limit."""
+    sizes = {1, limit, limit - limit % TRITON_DIVISOR}
     for exponent in range(limit.bit_length()):
         power = 1 << exponent
         sizes |= {power + 1, power + power // 2, 2 * power}
-    return sorted(size for size in sizes if size <= limit)
+    return sorted(size for size in sizes if 0 < size <= limit)
 
 
 def _split_evenly(num_tokens: int, num_seqs: int) -> list[int]:
