@@ -31,7 +31,7 @@ pytest: install
 
 test-slow: install
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile -m 'slow and not gpu'
-	$(BIN)/python -m benchmarks.gpu --rehearse triton --seconds 7200 # every test marked `gpu` is in it
+	$(BIN)/python -m benchmarks.gpu --rehearse triton --seconds 14400 # every test marked `gpu` is in it
 
 lint: install
 	$(BIN)/ruff check .
