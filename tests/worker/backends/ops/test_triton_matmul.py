@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 
@@ -120,18 +119,6 @@ def test_experts_with_many_rows(kind):
     assert_close(actual, torch.einsum("rk,mnk->mrn", inputs, matrices)[matrix_ids, torch.arange(210)])
 
 
-@pytest.fixture
-def exact_dot(monkeypatch):
-    """The interpreter's tl.dot is numpy's matmul, whose order of summing depends on a tile's shape and a row's place.
-
-    In fp64, that order no longer shows after rounding. The order in which tiles are added still does.
-    """
-    if HAS_GPU:
-        return
-    matmul = np.matmul
-    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: matmul(a, b, dtype=np.float64).astype(dtype))
-
-
 def deterministic_cases():
     for kind in WEIGHT_KINDS:
         for operation in ("linear", "logits", "grouped_linear"):
@@ -146,7 +133,6 @@ CHUNKS = [slice(0, 1), slice(5, 21), slice(3, 40), slice(100, 230)]  # for every
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize(("kind", "operation"), list(deterministic_cases()))
-@pytest.mark.usefixtures("exact_dot")
 def test_a_deterministic_row_has_the_same_bits_in_any_batch(kind, operation, shape):
     on = harness(is_deterministic=True)
     backend = on.backend

@@ -29,6 +29,7 @@ from tokenbus_worker.backends.triton.attention_plan import (
     segment_at,
     segment_start,
 )
+from tokenbus_worker.backends.triton.dot import dot
 from tokenbus_worker.backends.triton.quantization import widen_kv
 from tokenbus_worker.backends.triton.rope import PAGE_SIZE
 
@@ -39,19 +40,6 @@ EMPTY_MAX = tl.constexpr(-1e30)  # the `row_max` of no scores; it is finite, so 
 # A probability times the scale of an 8-bit value would often be subnormal in fp16, so `acc` carries this factor.
 V_SCALE_GAIN = tl.constexpr(64.0)
 MERGE_UNROLL = tl.constexpr(8)  # so that the loads of several partial results can overlap
-
-
-if triton.knobs.runtime.interpret:
-
-    def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
-        """The interpreter uses numpy's matmul, whose sums in fp32 depend on a row's place in the tile."""
-        product = tl.dot(a.to(tl.float64), b.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
-        return product if acc is None else product + acc
-else:
-
-    @triton.jit
-    def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
-        return tl.dot(a, b, acc, input_precision="ieee")
 
 
 @triton.jit
@@ -135,12 +123,12 @@ def _attend(
         kv_offsets = (block_ids * (NUM_KV_HEADS * PAGE_SIZE * HEAD_DIM) + kv_positions % PAGE_SIZE * HEAD_DIM)[:, None]
         kv_mask = is_read[:, None] & (dims < HEAD_DIM)
         k = widen_kv(tl.load(k_cache_ptr + kv_offsets + dims, kv_mask, other=0), q.dtype, HAS_FP8)
-        scores = _dot(q, tl.trans(k), None)
+        scores = dot(q, tl.trans(k), None)
         if BLOCK_TAIL:
             tail_dims = BLOCK_D + tl.arange(0, BLOCK_TAIL)[None, :]
             tail_mask = is_read[:, None] & (tail_dims < HEAD_DIM)
             k_tail = widen_kv(tl.load(k_cache_ptr + kv_offsets + tail_dims, tail_mask, other=0), q.dtype, HAS_FP8)
-            scores = _dot(q_tail, tl.trans(k_tail), scores)
+            scores = dot(q_tail, tl.trans(k_tail), scores)
         if kv_scales_ptr is not None:
             k_scale_ptrs = kv_scales_ptr + block_ids * (NUM_KV_HEADS * 2 * PAGE_SIZE) + kv_positions % PAGE_SIZE
             k_scales = tl.load(k_scale_ptrs, is_read, other=0)
@@ -167,9 +155,9 @@ def _attend(
             probs *= (v_scales * V_SCALE_GAIN)[None, :]
         probs = probs.to(q.dtype)
         v = k if IS_LATENT else widen_kv(tl.load(v_cache_ptr + kv_offsets + dims, kv_mask, other=0), q.dtype, HAS_FP8)
-        acc = _dot(probs, v, acc * rescale[:, None])
+        acc = dot(probs, v, acc * rescale[:, None])
         if BLOCK_TAIL:
-            acc_tail = _dot(probs, k_tail, acc_tail * rescale[:, None])
+            acc_tail = dot(probs, k_tail, acc_tail * rescale[:, None])
     return acc, acc_tail, row_max, row_sum
 
 

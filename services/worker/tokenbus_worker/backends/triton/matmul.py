@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from tokenbus_worker.backends.triton.dequantize import dequantize_tile
+from tokenbus_worker.backends.triton.dot import dot
 from tokenbus_worker.backends.triton.row_grouping import find_sorted_rows, find_unsorted_rows
 
 SWIZZLE_M_TILES = tl.constexpr(8)  # Programs that run together share this many tiles of rows, which stay in L2.
@@ -88,9 +89,9 @@ def matmul_kernel(
             num_groups = num_columns // BLOCK_K
             weight_scales = tl.load(scales_ptr + weight_rows * num_groups + k_tile)
             x_scales = tl.load(x_scales_ptr + (x_rows * num_groups + k_tile))
-            acc = tl.fma(tl.dot(weight, x) * weight_scales, x_scales, acc)
+            acc = tl.fma(dot(weight, x, None) * weight_scales, x_scales, acc)
         else:
-            acc = tl.dot(weight, x, acc, input_precision="ieee")
+            acc = dot(weight, x, acc)
         if HAS_SEGMENTS:  # noqa: SIM102, since only this condition is known when compiling
             if (k_tile + 1) % k_tiles_per_segment == 0:
                 earlier_segments += acc

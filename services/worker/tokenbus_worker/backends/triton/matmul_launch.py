@@ -14,9 +14,8 @@ from tokenbus_worker.weights.quantization.weight import CODE_BITS
 
 SUM_SPLITS_BLOCK_N = 512
 WIDEN_BLOCK_N = 32
-MAX_REGISTERS = (
-    255  # of a thread. Unless it is told so, ptxas may spill a few to fit more programs on a multiprocessor.
-)
+# Unless it is told a thread's limit, ptxas may spill a few registers to fit more programs on a multiprocessor.
+MAX_REGISTERS = 255
 
 
 def launch_matmul(

@@ -21,6 +21,7 @@ from tokenbus_worker.backends.triton.tiling import block_for
 SMALL_TILE_ROWS = 16
 MEDIUM_TILE_ROWS = 64
 NARROW_BLOCK_N = 64  # the least that the tensor cores of sm_90 and sm_100 take at their full rate
+INTERPRETED_BLOCK_N = 4096  # for an LM head, since the interpreter's time goes by the number of programs
 DENSE_BLOCK_K = 64
 MAX_K_SPLITS = 16
 MIN_K_TILES_PER_SPLIT = 2
@@ -63,6 +64,8 @@ def matmul_tiling(
     num_segments = _count_segments(matrix, num_k_tiles, is_grouped) if target.is_deterministic else 1
 
     tile = _choose_tile(matrix, cdiv(num_rows, num_matrices), x_dtype, is_grouped, num_segments > 1, target)
+    if target.is_interpreted and matrix.out_features > INTERPRETED_BLOCK_N:
+        tile = replace(tile, block_n=INTERPRETED_BLOCK_N)
     num_m_tiles = cdiv(num_rows, tile.block_m)
     if is_grouped:
         num_m_tiles = min(num_rows, num_m_tiles + num_matrices)  # every bucket but one may add a partial tile
