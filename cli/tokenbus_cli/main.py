@@ -29,9 +29,10 @@ app = App(
 app.command(services.serve, sort_key=0)
 app.command(operator.chat, sort_key=1)
 app.command(operator.status, sort_key=2)
-# These two are registered by name, so that no other command pays for their imports.
+# These are registered by name, so that no other command pays for their imports.
 app.command("tokenbus_cli.batch.command:run_batch", name="run-batch", sort_key=3, help="Run a file of requests.")
 app.command("tokenbus_cli.bench.command:bench", sort_key=3, help="Measure running servers, and compare them.")
+app.command("tokenbus_cli.commands.check:check", sort_key=3, help="Validate a config file.")
 app.command(operator.reset_cache, sort_key=4)
 app.command(operator.profile, sort_key=5)
 app.command(operator.keygen, sort_key=6)

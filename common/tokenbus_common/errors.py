@@ -37,6 +37,10 @@ class FatalError(Exception):
     """A process cannot go on, and starting it again will not help. Shown as one message, with no traceback."""
 
 
+class NoRoomError(FatalError):
+    """A worker lacks memory or a free GPU. It may start once older workers have ended."""
+
+
 class RequestError(Exception):
     """One request cannot be served. A message about one field begins with the field's path: "top_p: ..."."""
 

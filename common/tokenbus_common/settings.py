@@ -43,6 +43,19 @@ class ProcessSettings(Settings):
     """Seconds that a process may spend on loading or graph capture, downloads aside, before it ends itself as stuck."""
 
 
+class ConfigSettings(Settings):
+    config: Path | None = None
+    """A TOML file of flags and models. This process then supervises its service for each model of the file."""
+    only: tuple[str, ...] = ()
+    """The name of a model in --config for which to run this service. It may repeat. Default: every model."""
+
+    @model_validator(mode="after")
+    def _check_only(self) -> Self:
+        if self.only and not self.config:
+            raise ValueError("--only needs --config")
+        return self
+
+
 class BusSettings(Settings):
     bus: str | None = None
     """The scheduler's address: tcp://HOST:PORT, which takes PORT + 1 too, or ipc://FOLDER."""
@@ -79,6 +92,8 @@ class ModelSettings(Settings):
     """The name by which clients know the model. Default: MODEL as it was given."""
     lora_adapters: str | None = None
     """NAME=PATH,... of LoRA adapters in peft's format, each a folder or a Hub id. A request's `model` picks one."""
+    max_loras: Annotated[int, Field(ge=1, le=64)] | None = None
+    """Slots for adapters in each worker, so that --config can change adapters with no restart. Default: none."""
     rope_scaling: Literal["linear", "dynamic", "llama3", "yarn"] | None = None
     """The RoPE scaling that extends the context by --rope-factor. It overrides config.json."""
     rope_factor: Annotated[float, Field(ge=1, le=1024)] | None = None
@@ -163,6 +178,25 @@ class GatewaySettings(Settings):
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ValueError("--ssl-keyfile needs --ssl-certfile")
         return self
+
+
+class TenantSettings(Settings):
+    """A table of the config file. Its limits hold in each gateway."""
+
+    keys: Annotated[tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...], Field(repr=False)] = ()
+    keys_file: Path | None = None
+    """A file with one key on each line, such as a mounted secret."""
+    max_concurrent_requests: PositiveInt | None = None
+    tokens_per_minute: PositiveInt | None = None
+    weight: Annotated[float, Field(ge=0.01, le=100)] = 1
+    """The tenant's share of a busy model, in proportion to the other tenants' weights."""
+
+
+class RecordSettings(Settings):
+    record: Path | None = None
+    """A folder in which each scheduler writes what it is told, for `tokenbus replay`. The files hold the prompts."""
+    record_size: Annotated[float, Field(gt=0, le=1024)] = 1
+    """GiB at which a record stops."""
 
 
 class WorkerSettings(Settings):

@@ -6,12 +6,13 @@ from contextlib import asynccontextmanager
 
 from tests.model_info import with_adapters
 from tests.servers import free_ports
-from tokenbus_common.protocol.control import ClusterStatus, MemberInfo
+from tokenbus_common.plan import GatewayPlan
+from tokenbus_common.protocol.control import PIPELINE_ROLES, ClusterStatus, MemberInfo
 from tokenbus_common.protocol.output import DirectResult, Output, OutputEnd, OutputExtras, PositionLogprobs
 from tokenbus_common.protocol.scheduling import Accepted, Encode
-from tokenbus_common.settings import GatewaySettings
+from tokenbus_common.settings import BusSettings, GatewaySettings
 from tokenbus_gateway.core import RequestTable
-from tokenbus_gateway.request import NEEDED, local_time
+from tokenbus_gateway.request import local_time
 from tokenbus_gateway.sdk_server import serve_sdk
 from tokenbus_gateway.sdk_server.limits import PortLimits
 
@@ -20,12 +21,26 @@ LOGPROBS = PositionLogprobs(token_ids=[7], token_bytes=[b"x"], is_special=[False
 
 def cluster_status(*extra_ids, without=()):
     """One member of each role, whose id is the role. An extra id such as "tokenizer-2" begins with its role."""
-    member_ids = [member_id for member_id in (*NEEDED, *extra_ids) if member_id not in without]
+    member_ids = [member_id for member_id in (*PIPELINE_ROLES, *extra_ids) if member_id not in without]
     members = [MemberInfo(role=member_id.partition("-")[0], id=member_id, host="", pid=0) for member_id in member_ids]
     return ClusterStatus(members=members)
 
 
-class AnsweringTable(RequestTable):
+class OneBusTable(RequestTable):
+    """A lone gateway's table, which is driven as the core of its one bus."""
+
+    def __init__(self, settings, rng, now, wall_clock=local_time):
+        super().__init__(GatewayPlan.for_one_bus(settings, BusSettings()), rng, now, wall_clock)
+        (self.upstream,) = self.catalog.upstreams
+        self.receive = self.upstream.receive
+        self.reset = self.upstream.reset
+
+    def tick(self, now):
+        super().tick(now)
+        return self.upstream.tick(now)
+
+
+class AnsweringTable(OneBusTable):
     """Answers each attempt with the token 7, whose text is "x". With `finishes=False` the reply then stays open."""
 
     def __init__(self, finishes=True, settings=None, wall_clock=local_time):

@@ -10,7 +10,6 @@ from tests.model_info import with_adapters
 from tokenbus import AsyncClient, InvalidRequestError
 from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_common.protocol.scheduling import MetricEvent
-from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway.http.app import create_app
 
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -18,7 +17,7 @@ CHAT = [{"role": "user", "content": "Hello"}]
 
 def http_request(table, path, body=None):
     async def send():
-        transport = httpx.ASGITransport(create_app(table, GatewaySettings()))
+        transport = httpx.ASGITransport(create_app(table))
         async with httpx.AsyncClient(transport=transport, base_url="http://gateway") as http:
             return await http.request("POST" if body else "GET", path, json=body)
 
@@ -90,7 +89,9 @@ def test_only_the_streams_of_an_adapter_that_has_changed_end(later_adapters):
     for name in (None, "first", "second"):
         table.open(InferenceRequest(prompt="a", model=name), lambda event: None, 0)
     table.answer()
+    table.reset(0)
     table.receive("", with_adapters(**later_adapters), 0)
+    table.tick(0)
     assert [request.inputs.model for request in table.requests] == [None, "second"]
 
 

@@ -4,18 +4,18 @@ import random
 
 import pytest
 
+from tests.gateway.fakes import OneBusTable
 from tokenbus_common.errors import RequestError
 from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway import admission
-from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.request import Caller
 
 HELLO = InferenceRequest(prompt="Hello")
 
 
 def new_table(**settings):
-    return RequestTable(GatewaySettings(**settings), random.Random(0), 0)
+    return OneBusTable(GatewaySettings(**settings), random.Random(0), 0)
 
 
 def ignore(event):

@@ -13,7 +13,6 @@ from tokenbus_common.protocol.codec import decode, encode
 from tokenbus_common.protocol.records import Route
 from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_common.protocol.scheduling import Encode
-from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway.http.app import create_app
 from tokenbus_gateway.sdk_server.commands import parse_command, parse_request
 
@@ -25,7 +24,7 @@ TEXTS = ["a", "first", "", "é🦀", "\x00", "7", '{"a": 1}', "2026-01-01T00:00:
 MESSAGE = {"role": "user", "content": "a"}
 ANY_VALUES = [None, True, -1, 2**63, 0.5, "a", [], [1, None], {}, {"type": "string", "default": None}, MESSAGE]
 
-OPENAPI = create_app(AnsweringTable(), GatewaySettings()).openapi()
+OPENAPI = create_app(AnsweringTable()).openapi()
 BODY_SCHEMAS = {
     path: methods["post"]["requestBody"]["content"]["application/json"]["schema"]
     for path, methods in OPENAPI["paths"].items()

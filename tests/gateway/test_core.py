@@ -5,21 +5,21 @@ from datetime import UTC, datetime
 
 import pytest
 
-from tests.gateway.fakes import cluster_status
+from tests.gateway.fakes import OneBusTable, cluster_status
 from tests.model_info import WELCOME
 from tokenbus_common.protocol.control import HUB
 from tokenbus_common.protocol.output import DirectResult, Output
 from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_common.protocol.scheduling import Accepted, Cancel, Encode
 from tokenbus_common.settings import GatewaySettings
-from tokenbus_gateway.core import MAX_FAILED_ATTEMPTS, RequestTable
+from tokenbus_gateway.core import MAX_FAILED_ATTEMPTS
 
 HELLO = InferenceRequest(prompt="Hello")
 
 
 @pytest.fixture
 def table():
-    table = RequestTable(GatewaySettings(recovery_timeout=60), random.Random(0), 0)
+    table = OneBusTable(GatewaySettings(recovery_timeout=60), random.Random(0), 0)
     table.receive("", WELCOME, 0)
     table.receive("", cluster_status(), 0)
     return table
@@ -50,14 +50,14 @@ def test_a_retry_has_the_same_seed_the_tokens_so_far_and_a_new_attempt(table):
     assert second.request.sampling == first.request.sampling
     assert second.request.output == [7]
     assert second.route.attempt != first.route.attempt
-    assert b"tokenbus_recoveries_total 1.0\n" in table.metrics.render(table.cluster, 1)
+    assert b"tokenbus_recoveries_total 1.0\n" in table.metrics.render(table.upstream.cluster, 1)
 
 
 def test_tokens_that_arrive_together_share_their_latency(table):
     table.open(HELLO, ignore, 0)
     attempt = start_reply(table).route.attempt
     table.receive("", Output(attempts=[attempt] * 4, token_ids=[7] * 4, texts=["x"] * 4, ends={}), 0.3)
-    metrics = table.metrics.render(table.cluster, 1)
+    metrics = table.metrics.render(table.upstream.cluster, 1)
     assert b'tokenbus_inter_token_latency_seconds_bucket{le="0.05"} 0.0\n' in metrics
     assert b'tokenbus_inter_token_latency_seconds_bucket{le="0.1"} 4.0\n' in metrics
 
@@ -159,7 +159,7 @@ def test_tokenizing_names_the_service_that_it_lacks(table):
 
 def test_every_attempt_at_a_chat_is_rendered_at_the_time_of_its_opening():
     times = iter([datetime(2030, 12, 31, 23, 59, 59, tzinfo=UTC), datetime(2031, 1, 1, tzinfo=UTC)])
-    table = RequestTable(GatewaySettings(), random.Random(0), 0, wall_clock=times.__next__)
+    table = OneBusTable(GatewaySettings(), random.Random(0), 0, wall_clock=times.__next__)
     table.receive("", cluster_status(), 0)
     table.open(InferenceRequest(chat={"messages": [{"role": "user", "content": "Hello"}]}), ignore, 0)
     first = start_reply(table)
@@ -185,6 +185,7 @@ def test_a_reply_outlives_a_restart_only_if_the_model_has_the_same_content(table
     events.clear()
     table.reset(0)
     table.receive("", WELCOME.model_copy(update={"model": WELCOME.model.model_copy(update=change)}), 0)
+    table.tick(0)
     assert [error.code for error in events] == error_codes
 
 
@@ -198,4 +199,5 @@ def test_a_reply_ends_if_another_context_length_would_cut_its_prompt_elsewhere(t
     for model, expected in ((WELCOME.model, []), (shorter, error_codes)):
         table.reset(0)
         table.receive("", WELCOME.model_copy(update={"model": model}), 0)
-        assert [error.code for error in events] == expected
+        table.tick(0)
+    assert [error.code for error in events] == expected

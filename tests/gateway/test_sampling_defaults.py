@@ -5,14 +5,13 @@ import random
 import httpx
 import pytest
 
-from tests.gateway.fakes import AnsweringTable, cluster_status, sdk_port
+from tests.gateway.fakes import AnsweringTable, OneBusTable, cluster_status, sdk_port
 from tests.gateway.http.serving import in_event_loop
 from tests.gateway.test_core import HELLO, sent, start_reply
 from tests.model_info import MODEL_INFO, WELCOME
 from tokenbus import AsyncClient
 from tokenbus_common.protocol.scheduling import Encode
 from tokenbus_common.settings import GatewaySettings
-from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.app import create_app
 
 DEFAULTS = {"temperature": 0.6, "top_k": 20, "top_p": 0.9}
@@ -33,7 +32,7 @@ def table():
 
 
 async def post(table, path, body):
-    transport = httpx.ASGITransport(create_app(table, GatewaySettings()))
+    transport = httpx.ASGITransport(create_app(table))
     async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
         return (await client.post(path, json=body)).raise_for_status().json()
 
@@ -68,7 +67,7 @@ async def test_the_fields_that_an_sdk_call_leaves_out(table):
 
 
 def test_a_reply_goes_on_under_the_same_defaults_and_under_no_others():
-    table = RequestTable(GatewaySettings(), random.Random(0), 0)
+    table = OneBusTable(GatewaySettings(), random.Random(0), 0)
     events = []
     table.open(HELLO, events.append, 0)  # before the gateway knows the model
 
@@ -84,4 +83,5 @@ def test_a_reply_goes_on_under_the_same_defaults_and_under_no_others():
     (second,) = sent(table, Encode)
     assert (second.request.sampling, second.request.output) == (first.request.sampling, [7])
     join_scheduler(WELCOME)
+    table.tick(0)
     assert events[-1].code == "unavailable"

@@ -8,7 +8,7 @@ from tokenbus_common.protocol.output import StartOutput
 from tokenbus_common.protocol.scheduling import Encode
 from tokenbus_common.protocol.steps import BLOCK_SIZE
 from tokenbus_detokenizer.core import Detokenizer
-from tokenbus_gateway.core import RequestTable
+from tokenbus_gateway.upstream import Upstream
 from tokenbus_scheduler.kv_cache.block_pool import BlockPool
 from tokenbus_scheduler.kv_cache.offload import TieredBlockPool
 from tokenbus_scheduler.kv_cache.state_cache import StateCache
@@ -44,7 +44,7 @@ def replay_no_tokens(self, sender, message, now, receive=Detokenizer.receive):
     return receive(self, sender, message, now)
 
 
-def never_send_a_recovery(self, now, tick=RequestTable.tick):
+def never_send_a_recovery(self, now, tick=Upstream.tick):
     def is_recovery(message):
         return isinstance(message, Encode) and bool(message.request.output)
 
@@ -97,7 +97,7 @@ def go_on_without_lookahead(self, advance=MultiStep.advance):
     ("owner", "name", "bug", "fault", "detail"),
     [
         (Detokenizer, "receive", replay_no_tokens, Fault.WRONG_TEXT, ""),
-        (RequestTable, "tick", never_send_a_recovery, Fault.NEVER_ENDS, ""),
+        (Upstream, "tick", never_send_a_recovery, Fault.NEVER_ENDS, ""),
         (Sequence, "block_hashes", hash_blocks_without_a_chain, Fault.WRONG_TOKENS, ""),
         # Without isolation, an innocent request shares all the crashes of the poisoned one.
         (Sequence, "is_isolated", False, Fault.WRONG_END, "internal in place of"),

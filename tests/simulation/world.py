@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+from tests.gateway.fakes import OneBusTable
 from tests.simulation.clients import random_clients
 from tests.simulation.fakes import FakeTokenBytes, FakeTokenizer, FakeWorker, WorkerCrashError
 from tests.simulation.toy_model import WELCOME
@@ -23,7 +24,6 @@ from tokenbus_common.protocol.operator import ResetCache
 from tokenbus_common.protocol.scheduling import MetricEvent
 from tokenbus_common.settings import GatewaySettings, ProcessSettings
 from tokenbus_detokenizer.core import Detokenizer
-from tokenbus_gateway.core import RequestTable
 from tokenbus_scheduler.core import Scheduler
 from tokenbus_scheduler.sequence import FAIL_AFTER_CRASHES
 
@@ -108,7 +108,7 @@ class World:
 
     def random_processes(self):
         new_cores = {
-            "gateway": lambda: RequestTable(GATEWAY_SETTINGS, random.Random(self.rng.random()), self.now),
+            "gateway": lambda: OneBusTable(GATEWAY_SETTINGS, random.Random(self.rng.random()), self.now),
             "tokenizer": FakeTokenizer,
             "detokenizer": lambda: Detokenizer(lambda _: FakeTokenBytes()),
         }

@@ -3,6 +3,7 @@
 import json
 import shlex
 
+from tokenbus_cli.fleet.config import FleetConfig
 from tokenbus_common.logs import as_text, log, stdout_stream
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.settings import GatewaySettings
@@ -20,17 +21,19 @@ def gateway_addresses(gateway: GatewaySettings) -> tuple[str, str]:
     return f"{scheme}://{host}:{gateway.port}", f"tcp://{host}:{gateway.zmq_port}"
 
 
-def print_banner(model: ModelInfo, gateway: GatewaySettings, *, json_output: bool) -> None:
-    http_url, sdk_address = gateway_addresses(gateway)
-    if json_output:
-        log.info("ready", model=model.name, http=http_url, sdk=sdk_address)
+def print_banner(models: list[ModelInfo], config: FleetConfig) -> None:
+    """The example is for the first model."""
+    http_url, sdk_address = gateway_addresses(config.gateway)
+    names = ", ".join(model.name for model in models)
+    if config.process.json_output:
+        log.info("ready", model=names, http=http_url, sdk=sdk_address)
         return
     print(
-        f"\ntokenbus is serving {model.name}\n"
+        f"\ntokenbus is serving {names}\n"
         f"  HTTP  {http_url} (with a live page)\n"
         f"  SDK   {sdk_address}\n"
         "\nTry it:\n"
-        f"  {_example_command(model, http_url, needs_key=bool(gateway.api_key))}\n",
+        f"  {_example_command(models[0], http_url, needs_key=config.needs_key)}\n",
         file=as_text(stdout_stream()),
     )
 

@@ -15,6 +15,7 @@ from contextlib import suppress
 
 from tokenbus_cli.commands.banner import gateway_addresses
 from tokenbus_common.bus.keys import read_key
+from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.settings import GatewaySettings
 
 STDIN_FILENO = 0
@@ -31,7 +32,7 @@ class Launcher:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
         threading.Thread(target=self._stop_with_launcher, daemon=True).start()
 
-    def report_ready(self) -> None:
+    def report_ready(self, _models: list[ModelInfo]) -> None:
         url, address = gateway_addresses(self.gateway)
         report = {
             "url": url,

@@ -1,7 +1,8 @@
 """The entry point of a supervised process: `python -m tokenbus_cli.process.child ROLE`.
 
-Standard input is the control socket, which carries lines of JSON: the ServiceSpec comes in, and heartbeats and a fatal
-error go out. The socket closes when the supervisor ends, however that happens, and this process then ends too.
+Standard input is the control socket, which carries lines of JSON: the ServiceSpec and its later versions come in, and
+heartbeats and a fatal error go out. The socket closes when the supervisor ends, however that happens, and this process
+then ends too.
 """
 
 import json
@@ -11,8 +12,9 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
+from queue import SimpleQueue
 
-from tokenbus_common.errors import FatalError
+from tokenbus_common.errors import FatalError, NoRoomError
 from tokenbus_common.logs import flush_logs
 
 STDIN_FILENO = 0
@@ -20,16 +22,18 @@ STDIN_FILENO = 0
 
 def main() -> None:
     control_socket = socket.socket(fileno=STDIN_FILENO)
-    spec_json = control_socket.makefile("rb").readline()
-    threading.Thread(target=_exit_with_supervisor, args=(control_socket,), daemon=True).start()
+    lines: SimpleQueue[bytes] = SimpleQueue()
+    threading.Thread(target=_read_until_supervisor_ends, args=(control_socket, lines), daemon=True).start()
     exit_status = 1
     try:
         from tokenbus_cli.process.service import ServiceSpec, run_service
 
-        run_service(ServiceSpec.model_validate_json(spec_json), control_socket)
+        specs = map(ServiceSpec.model_validate_json, iter(lines.get, None))
+        run_service(next(specs), control_socket, later_specs=specs)
         exit_status = 0
     except FatalError as error:
-        control_socket.sendall(json.dumps({"fatal": str(error)}).encode() + b"\n")
+        report = {"fatal": str(error), "lacks_room": isinstance(error, NoRoomError)}
+        control_socket.sendall(json.dumps(report).encode() + b"\n")
     except Exception:
         traceback.print_exc()
     sys.stderr.flush()
@@ -37,9 +41,10 @@ def main() -> None:
     os._exit(exit_status)  # skips the teardown, which can hang on a faulted device or a broken collective
 
 
-def _exit_with_supervisor(control_socket: socket.socket) -> None:
+def _read_until_supervisor_ends(control_socket: socket.socket, lines: SimpleQueue[bytes]) -> None:
     with suppress(OSError):
-        control_socket.recv(1)  # the supervisor sends nothing more, so this returns when the socket closes
+        for line in control_socket.makefile("rb"):
+            lines.put(line)
     os._exit(1)
 
 

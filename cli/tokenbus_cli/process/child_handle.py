@@ -32,6 +32,8 @@ class ChildHandle:
         self.heartbeat_timeout = STARTUP_GRACE_SECONDS
         self.has_been_ready = False
         self.fatal_error: str | None = None
+        self.lacks_room = False  # whether the fatal error is a NoRoomError
+        self._unsent = b""
         self._cpu_seconds_when_overdue: float | None = None
         self._stderr_tail = b""
         self._partial_line = b""
@@ -42,7 +44,6 @@ class ChildHandle:
         command = [sys.executable, "-P", "-m", "tokenbus_cli.process.child", spec.role]
         with child_socket, ExitStack() as on_failure:
             on_failure.enter_context(self._control_socket)
-            self._control_socket.sendall(spec.model_dump_json().encode() + b"\n")
             # The child gets a process group of its own, so that Ctrl-C reaches only the supervisor.
             self.process = subprocess.Popen(
                 command, stdin=child_socket.fileno(), stderr=subprocess.PIPE, process_group=0
@@ -57,6 +58,18 @@ class ChildHandle:
         }
         for descriptor in self.readers:
             os.set_blocking(descriptor, False)
+        self.send_spec(spec)
+
+    def send_spec(self, spec: ServiceSpec) -> None:
+        """The first spec starts the service. A later one brings a gateway's plan or a scheduler's adapters."""
+        self._unsent += spec.model_dump_json().encode() + b"\n"
+        self.flush()
+
+    def flush(self) -> None:
+        """Send what the socket takes without waiting. A child that has ended is noticed elsewhere."""
+        with suppress(OSError):
+            while self._unsent:
+                self._unsent = self._unsent[os.write(self._control_socket.fileno(), self._unsent) :]
 
     def close(self) -> None:
         """Read what the ended process left unread, and close its descriptors."""
@@ -122,6 +135,7 @@ class ChildHandle:
                 report = json.loads(line)
                 if "fatal" in report:
                     self.fatal_error = report["fatal"]
+                    self.lacks_room = report.get("lacks_room", False)
                 elif report["ready"]:
                     self.has_been_ready = True
                     self.heartbeat_timeout = report["timeout"]

@@ -3,7 +3,7 @@
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from tokenbus_common.bus.address import BusAddress
@@ -17,27 +17,27 @@ PROBE_TIMEOUT = 1
 
 
 @contextmanager
-def given_or_private_bus(settings: BusSettings) -> Iterator[BusSettings]:
-    """Valid settings for the bus in --bus, or else for a private bus whose folder is removed afterwards."""
-    with ExitStack() as stack:
-        if not settings.bus:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=FOLDER_PREFIX, dir=PARENT_FOLDER))
-            settings = settings.model_copy(update={"bus": f"ipc://{folder}"})
-        BusAddress.parse(settings)
-        yield settings
+def private_folder() -> Iterator[Path]:
+    """A folder of this user's alone, for a supervisor's buses and keys. It is removed afterwards."""
+    with tempfile.TemporaryDirectory(prefix=FOLDER_PREFIX, dir=PARENT_FOLDER) as folder:
+        yield Path(folder)
 
 
 def find_bus(settings: BusSettings) -> BusAddress:
-    """The bus in --bus, or else the private bus of this user's only server on this host."""
+    """The bus in --bus, or else the only private bus of this user's on this host."""
     if settings.bus:
         return BusAddress.parse(settings)
     folders = sorted(PARENT_FOLDER.glob(f"{FOLDER_PREFIX}*"))
     # Any user can make a folder with the prefix, so only one that is this user's alone is trusted.
-    buses = [f"ipc://{folder}" for folder in folders if is_private_folder(folder) and _is_listening(folder)]
+    folders = [folder for folder in folders if is_private_folder(folder)]
+    folders += [subfolder for folder in folders for subfolder in sorted(folder.glob("*/"))]  # one for each model
+    buses = [f"ipc://{folder}" for folder in folders if _is_listening(folder)]
     if not buses:
         raise FatalError("no `tokenbus serve` of yours runs on this host with a private bus; name a bus with --bus")
     if len(buses) > 1:
-        raise FatalError(f"{len(buses)} servers of yours run on this host; choose with --bus: {', '.join(buses)}")
+        raise FatalError(
+            f"{len(buses)} servers or models of yours run on this host; choose with --bus: {', '.join(buses)}"
+        )
     return BusAddress.parse(settings.model_copy(update={"bus": buses[0]}))
 
 

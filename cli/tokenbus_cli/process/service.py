@@ -4,6 +4,9 @@ import gc
 import os
 import socket
 import sys
+import threading
+from collections.abc import Iterable
+from queue import SimpleQueue
 
 from tokenbus_cli.process.setup import set_up_process
 from tokenbus_common.bus.address import BusAddress
@@ -11,14 +14,16 @@ from tokenbus_common.bus.heartbeat import Heartbeater
 from tokenbus_common.bus.service_loop import Core, ServiceLoop, run_hub
 from tokenbus_common.logs import log
 from tokenbus_common.model.opening import open_served_files
-from tokenbus_common.protocol.control import HUB, MemberInfo, Role, Welcome
+from tokenbus_common.plan import GatewayPlan
+from tokenbus_common.protocol.codec import Message
+from tokenbus_common.protocol.control import HUB, AdaptersChanged, MemberInfo, Role, Welcome
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.settings import (
     BusSettings,
-    GatewaySettings,
     ModelSource,
     ProcessSettings,
     RankSettings,
+    RecordSettings,
     Settings,
     WorkerSettings,
 )
@@ -33,37 +38,49 @@ class ServiceSpec(Settings):
     bus: BusSettings
     welcome: Welcome | None = None  # for the scheduler
     source: ModelSource = ModelSource()
-    gateway: GatewaySettings = GatewaySettings()
+    record: RecordSettings = RecordSettings()
+    plan: GatewayPlan | None = None  # for the gateway, whose buses are in it
     worker: WorkerSettings = WorkerSettings()
     ranks: RankSettings = RankSettings()
+    inherited_fields: frozenset[str] = frozenset()  # the worker's settings that were given for all models
 
 
-def run_service(spec: ServiceSpec, control_socket: socket.socket | None = None) -> None:
-    """Serve until SIGTERM or SIGINT. `control_socket` leads to the supervisor, if this process has one."""
+def run_service(
+    spec: ServiceSpec, control_socket: socket.socket | None = None, later_specs: Iterable[ServiceSpec] = ()
+) -> None:
+    """Serve until SIGTERM or SIGINT. The other arguments are from the supervisor, and `later_specs` may block."""
     # Garbage collection takes a fifth of the time of importing and loading. The service loop turns it on again.
     gc.disable()
     set_up_process(spec.role, spec.process)
-    address = BusAddress.parse(spec.bus)
     heartbeater = Heartbeater(spec.process, control_socket)
     if spec.role == "scheduler":
-        _run_scheduler(spec, address, heartbeater)
-    elif spec.role == "gateway":
+        _run_scheduler(spec, later_specs, heartbeater)
+    elif spec.plan:
         from tokenbus_gateway.server import run_gateway
 
-        run_gateway(spec.gateway, address, heartbeater)
+        run_gateway(spec.plan, (later.plan for later in later_specs if later.plan), heartbeater)
     else:
+        address = BusAddress.parse(spec.bus)
         ServiceLoop(spec.role, _create_core(spec), address, heartbeater).run()
     flush_traces()
 
 
-def _run_scheduler(spec: ServiceSpec, address: BusAddress, heartbeater: Heartbeater) -> None:
+def _run_scheduler(spec: ServiceSpec, later_specs: Iterable[ServiceSpec], heartbeater: Heartbeater) -> None:
     from tokenbus_scheduler.core import Scheduler
 
     assert spec.welcome
-    heartbeater.shared = spec.welcome.settings
+    address = BusAddress.parse(spec.bus)
+    own_messages: SimpleQueue[Message] = SimpleQueue()
+
+    def follow_adapters() -> None:
+        for later in later_specs:
+            assert later.welcome
+            own_messages.put(AdaptersChanged(adapters=later.welcome.model.adapters))
+
+    threading.Thread(target=follow_adapters, name="adapters", daemon=True).start()
     member_info = MemberInfo(role="scheduler", id=HUB, host=socket.gethostname(), pid=os.getpid())
     log.info("opening the bus", bus=address.name, model=spec.welcome.model.name, encrypted=bool(address.key))
-    run_hub(Scheduler(spec.welcome, member_info), address, heartbeater)
+    run_hub(Scheduler(spec.welcome, member_info), address, spec.welcome.settings, heartbeater, own_messages)
 
 
 def _create_core(spec: ServiceSpec) -> Core:
@@ -79,7 +96,7 @@ def _create_worker(spec: ServiceSpec) -> Core:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # keeps the lines of torch's profiler out of the log
     from tokenbus_worker.core import Worker
 
-    return Worker(spec.source, spec.worker, spec.ranks)
+    return Worker(spec.source, spec.worker, spec.ranks, spec.inherited_fields)
 
 
 def _create_tokenizer(spec: ServiceSpec) -> Core:

@@ -6,7 +6,6 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 from tokenbus_cli.process.service import ServiceSpec
-from tokenbus_common.errors import FatalError
 from tokenbus_common.machine import NumaNode, cores, free_memory, numa_nodes
 from tokenbus_common.settings import RankSettings, WorkerSettings
 
@@ -21,9 +20,6 @@ def worker_specs(template: ServiceSpec, *, num_groups: int, world_size: int) -> 
     if num_processes == 0:
         return []
     settings = template.worker
-    device_has_index = settings.device is not None and ":" in settings.device
-    if num_processes > 1 and device_has_index:
-        raise FatalError(f"{num_processes} worker processes cannot share {settings.device}; leave the index out")
     placed_settings = iter(_place(settings, num_processes))
 
     specs = []

@@ -7,6 +7,7 @@ import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from tokenbus_common.logs import flush_logs, log, stderr_stream
 from tokenbus_common.settings import ProcessSettings, SharedSettings
@@ -18,16 +19,23 @@ STARTUP_GRACE_SECONDS = 120.0  # how much longer a process may be silent until i
 EXIT_STUCK = 70
 
 
+@dataclass(eq=False)
+class BusState:
+    """A process's standing on one bus. Only a gateway is on several."""
+
+    shared: SharedSettings = field(default_factory=SharedSettings)  # The defaults hold until a scheduler's arrive.
+    ready: bool = False
+    send_heartbeat: Callable[[], None] | None = None
+
+
 class Heartbeater:
-    """Sends heartbeats to the hub, the supervisor and the health file. Ends the process if its main loop is stuck.
+    """Sends heartbeats to the hubs, the supervisor and the health file. Ends the process if its main loop is stuck.
 
     `control_socket` leads to the supervisor, if the process has one.
     """
 
     def __init__(self, settings: ProcessSettings, control_socket: socket.socket | None = None) -> None:
-        self.shared = SharedSettings()  # the defaults hold until the scheduler's settings arrive
-        self.ready = False
-        self.send_to_hub: Callable[[], None] | None = None
+        self.buses: tuple[BusState, ...] = ()  # replaced whole, since the thread reads it
         self._health_file = settings.health_file
         self._control_socket = control_socket
         self._control_lock = threading.Lock()
@@ -38,6 +46,17 @@ class Heartbeater:
         threading.Thread(target=self._run, name="heartbeat", daemon=True).start()
 
     @property
+    def shared(self) -> SharedSettings:
+        """The settings of the bus that needs the most heartbeats."""
+        return min(
+            (bus.shared for bus in self.buses), key=lambda shared: shared.member_timeout, default=SharedSettings()
+        )
+
+    @property
+    def ready(self) -> bool:
+        return any(bus.ready for bus in self.buses)
+
+    @property
     def interval(self) -> float:
         return self.shared.member_timeout / HEARTBEATS_PER_TIMEOUT
 
@@ -45,9 +64,17 @@ class Heartbeater:
         """The main loop calls this on every iteration."""
         self._watchdog.progress()
 
-    def set_ready(self, ready: bool) -> None:
+    def add_bus(self) -> BusState:
+        bus = BusState()
+        self.buses = (*self.buses, bus)
+        return bus
+
+    def remove_bus(self, bus: BusState) -> None:
+        self.buses = tuple(other for other in self.buses if other is not bus)
+
+    def set_ready(self, bus: BusState, ready: bool) -> None:
         self._watchdog.progress()
-        self.ready = ready
+        bus.ready = ready
         self._beat_now.set()
 
     def extend_timeout(self, seconds: float) -> None:
@@ -61,8 +88,9 @@ class Heartbeater:
             self._beat_now.wait(self.interval)
             self._beat_now.clear()
             self._exit_if_stuck()
-            if self.send_to_hub:
-                self.send_to_hub()
+            for bus in self.buses:
+                if bus.send_heartbeat:
+                    bus.send_heartbeat()
             self._send_to_supervisor()
             self._touch_health_file()
 

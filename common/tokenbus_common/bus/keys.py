@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import zmq
 
+from tokenbus_common.digest import bytes_digest
 from tokenbus_common.errors import FatalError
 
 SECRET_KEY_FILES = ("bus.key", "sdk.key")
@@ -27,7 +28,7 @@ def generate_keys(folder: Path) -> list[Path]:
         for name in SECRET_KEY_FILES:
             path = folder / name
             if not path.exists():
-                _write_secret_key(path)
+                _write_secret_key(path, secret=zmq.curve_keypair()[1])
                 written.append(path)
         if sdk_secret_file in written or not sdk_public_file.exists():
             sdk_public_file.write_bytes(read_key(sdk_secret_file).public + b"\n")
@@ -48,8 +49,15 @@ def read_key(file: Path) -> KeyPair:
         raise FatalError(f"{file} is no key from `tokenbus keygen`") from None
 
 
-def _write_secret_key(path: Path) -> None:
-    _, secret = zmq.curve_keypair()
+def copy_key(key: KeyPair, folder: Path) -> Path:
+    """A file in this folder that holds the key. One key always gets the same file."""
+    path = folder / f"{bytes_digest(key.public)}.key"
+    if not path.exists():
+        _write_secret_key(path, key.secret)
+    return path
+
+
+def _write_secret_key(path: Path, secret: bytes) -> None:
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, SECRET_KEY_MODE)
     with open(descriptor, "wb") as file:
         file.write(secret + b"\n")

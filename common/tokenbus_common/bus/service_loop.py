@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Callable
 from functools import partial
+from queue import SimpleQueue
 
 import zmq
 
@@ -17,6 +18,7 @@ from tokenbus_common.errors import FatalError
 from tokenbus_common.logs import log
 from tokenbus_common.protocol.codec import InvalidAttemptError, Message, Outbox
 from tokenbus_common.protocol.control import HUB, Evict, ExtendTimeout, Heartbeat, Ready, Role, Welcome
+from tokenbus_common.settings import SharedSettings
 from tokenbus_common.tracing import configure_tracing
 
 RECONNECT_DELAY = 0.2  # seconds between attempts to reach the hub
@@ -57,6 +59,7 @@ class ServiceLoop:
         self._core = core
         self._address = address
         self._heartbeater = heartbeater
+        self._state = heartbeater.add_bus()
         self._connection: BusConnection | None = None
         self._admitted = False
         self._last_heard = 0.0
@@ -71,13 +74,14 @@ class ServiceLoop:
                 self.run_once(self.poll_timeout())
         except SystemExit:
             self.leave()
+            flush_connections()
 
     def leave(self) -> None:
         """Leave the bus for good. The scheduler and the gateways continue this member's work elsewhere."""
+        self._heartbeater.remove_bus(self._state)
         if self._connection:
             self.on_connection(None)
             self._connection.leave("it was asked to stop")
-            zmq.Context.instance().term()  # waits until the last message has gone out
 
     def poll_timeout(self) -> float:
         """The seconds that may pass before the next `run_once`, if no message arrives."""
@@ -115,24 +119,24 @@ class ServiceLoop:
     def _max_silence(self) -> float:
         """The connection to a frozen hub closes by itself (see pings.py), so a silent hub may be only busy."""
         grace = BUSY_GRACE_SECONDS if self._admitted else 0
-        return self._heartbeater.shared.member_timeout + grace
+        return self._state.shared.member_timeout + grace
 
     def _connect(self) -> None:
         connection = BusConnection(self._address, self._role)
         connection.send_hello()
         self._connection = connection
-        self._heartbeater.send_to_hub = partial(connection.send, HUB, Heartbeat())
+        self._state.send_heartbeat = partial(connection.send, HUB, Heartbeat())
         self._last_heard = time.monotonic()
         self.on_connection(connection)
 
     def _handle(self, sender: str, message: Message, now: float) -> None:
         if isinstance(message, Evict):
-            if message.final:
+            if message.final and len(self._heartbeater.buses) == 1:  # A gateway goes on for its other buses.
                 raise FatalError(f"refused: {message.reason}")
             raise ConnectionLostError(message.reason)
         if isinstance(message, Welcome):
             self._admitted = True
-            self._heartbeater.shared = message.settings
+            self._state.shared = message.settings
             configure_tracing(self._role, message.settings)
         if not isinstance(message, Heartbeat):
             self._send(self._core.receive(sender, message, now))
@@ -142,7 +146,7 @@ class ServiceLoop:
             assert self._connection, "a core sends nothing between a reset and a welcome"
             if isinstance(message, Ready):
                 _freeze_startup_heap()
-                self._heartbeater.set_ready(True)
+                self._heartbeater.set_ready(self._state, True)
             elif isinstance(message, ExtendTimeout):
                 self._heartbeater.extend_timeout(message.seconds)
             self._connection.send(receiver, message)
@@ -163,11 +167,11 @@ class ServiceLoop:
         self._admitted = False
         self._last_logged_cause = ""
         self._core.reset(time.monotonic())
-        self._heartbeater.set_ready(False)
+        self._heartbeater.set_ready(self._state, False)
         self._heartbeater.extend_timeout(0)
 
     def _reconnect_delay(self) -> float:
-        if self._heartbeater.ready:
+        if self._state.ready:
             return 0
         return EVICTED_RECONNECT_DELAY if self._admitted else RECONNECT_DELAY
 
@@ -178,13 +182,29 @@ class ServiceLoop:
             log.info("waiting for the scheduler", bus=self._address.name, cause=cause)
 
 
-def run_hub(core: Core, address: BusAddress, heartbeater: Heartbeater) -> None:
-    """Open the bus, and run the scheduler's core on it until SIGTERM or SIGINT."""
+def flush_connections() -> None:
+    """Wait until the last messages have gone out, after this process has left every bus."""
+    zmq.Context.instance().term()
+
+
+def run_hub(
+    core: Core,
+    address: BusAddress,
+    shared: SharedSettings,
+    heartbeater: Heartbeater,
+    own_messages: SimpleQueue[Message],
+) -> None:
+    """Open the bus, and run the scheduler's core on it until SIGTERM or SIGINT.
+
+    Another thread may put messages into `own_messages`, which the core receives as from HUB.
+    """
+    state = heartbeater.add_bus()
+    state.shared = shared
     _exit_on_stop_signals()
-    configure_tracing("scheduler", heartbeater.shared)
-    hub = Hub(address, heartbeater.shared.member_timeout)
+    configure_tracing("scheduler", shared)
+    hub = Hub(address, shared.member_timeout)
     _freeze_startup_heap()
-    heartbeater.set_ready(True)
+    heartbeater.set_ready(state, True)
 
     def send(outbox: Outbox) -> None:
         for receiver, message in outbox:
@@ -197,6 +217,8 @@ def run_hub(core: Core, address: BusAddress, heartbeater: Heartbeater) -> None:
             heartbeater.progress()
             for sender, message in hub.receive(now, has_subscriptions):
                 send(core.receive(sender, message, now))
+            while not own_messages.empty():
+                send(core.receive(HUB, own_messages.get(), now))
             send(core.tick(now))
     except SystemExit:
         hub.close()

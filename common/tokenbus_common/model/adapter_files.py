@@ -27,7 +27,7 @@ class _Location:
 def read_adapters(flag_value: str, model_name: str, download_dir: Path | None) -> list[AdapterInfo]:
     """The adapters that --lora-adapters lists. The whole list is checked before anything is downloaded."""
     adapters = []
-    for name, source in _parse_flag(flag_value, model_name).items():
+    for name, source in parse_adapters(flag_value, model_name).items():
         location = _locate(name, source, commit=None, download_dir=download_dir)
         adapter = AdapterInfo(
             name=name,
@@ -47,7 +47,7 @@ def adapter_folder(adapter: AdapterInfo, local: ModelSource) -> Path:
     return folder
 
 
-def _parse_flag(flag_value: str, model_name: str) -> dict[str, str]:
+def parse_adapters(flag_value: str, model_name: str) -> dict[str, str]:
     """Each adapter's folder or Hub id, by name."""
     sources: dict[str, str] = {}
     for entry in flag_value.split(","):

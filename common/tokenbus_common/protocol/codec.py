@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from tokenbus_common.errors import RequestError, describe_problem
 from tokenbus_common.protocol.control import (
+    AdaptersChanged,
     ClusterStatus,
     Evict,
     ExtendTimeout,
@@ -14,6 +15,7 @@ from tokenbus_common.protocol.control import (
     Hello,
     InitProcessGroup,
     MemberLeft,
+    Notice,
     Ready,
     RegisterRank,
     Welcome,
@@ -29,6 +31,8 @@ MAX_MESSAGE_BYTES = 256 << 20
 ControlMessage = (
     Hello
     | Welcome
+    | AdaptersChanged
+    | Notice
     | Heartbeat
     | ExtendTimeout
     | Evict

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from tokenbus_common.protocol.model_info import ModelInfo
+from tokenbus_common.protocol.model_info import AdapterInfo, ModelInfo
 from tokenbus_common.protocol.records import Record
 from tokenbus_common.settings import SharedSettings
 
@@ -12,6 +12,7 @@ HUB = "the-scheduler".ljust(MEMBER_ID_LENGTH, "-")  # the id to which members se
 NO_LIMIT = 1 << 30
 Role = Literal["gateway", "tokenizer", "scheduler", "worker", "detokenizer", "operator"]
 SERVICES: list[Role] = ["gateway", "tokenizer", "scheduler", "worker", "detokenizer"]  # in a request's order
+PIPELINE_ROLES: list[Role] = ["scheduler", "tokenizer", "worker", "detokenizer"]  # what a bus needs in order to serve
 
 
 class Hello(Record):
@@ -31,6 +32,22 @@ class Welcome(Record):
     model: ModelInfo
     settings: SharedSettings
     member_id: str = ""  # the receiver's id
+    generation: str = ""  # the digest of the model's settings, if a config file gives them
+
+
+class AdaptersChanged(Record):
+    """The new list of `ModelInfo.adapters`, from the scheduler's supervisor to the scheduler, and on to its members."""
+
+    type: Literal["adapters_changed"] = "adapters_changed"
+    adapters: list[AdapterInfo]
+
+
+class Notice(Record):
+    """Supervisor to scheduler: what to tell the gateways, until the next Notice or until the supervisor leaves."""
+
+    type: Literal["notice"] = "notice"
+    draining: bool = False
+    failures: dict[str, str] = {}
 
 
 class Heartbeat(Record):
@@ -115,7 +132,7 @@ class BlockUsage(Record):
 
 
 class MemberInfo(Record):
-    """One member, as /status shows it. Only a worker has a group, a rank and blocks."""
+    """One member, as /status shows it. Only a worker has a group, a rank, blocks and numerics."""
 
     role: Role
     id: str
@@ -125,6 +142,7 @@ class MemberInfo(Record):
     group: str | None = None
     rank: int | None = None
     blocks: BlockUsage | None = None
+    numerics_id: str | None = None  # as in RegisterRank
 
 
 class ClusterStatus(Record):
@@ -135,3 +153,5 @@ class ClusterStatus(Record):
     running: int = 0
     waiting: int = 0
     blocks: BlockUsage = BlockUsage()
+    draining: bool = False  # The workers are about to give way to those of another bus, so start no new request here.
+    failures: dict[str, str] = {}  # by the name of any model: why its newest settings cannot start

@@ -1,16 +1,15 @@
 """Admission control: API keys, and the limits on requests that need no tokenizer."""
 
 import hashlib
-import hmac
 from collections import Counter, deque
 
 from pydantic import BaseModel
 
 from tokenbus_common.errors import RequestError
+from tokenbus_common.plan import GatewayPlan
 from tokenbus_common.protocol.codec import encode
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.request import MAX_REQUEST_BYTES, InferenceRequest
-from tokenbus_common.settings import GatewaySettings
 
 # Parsing a request stalls every stream, so the limit on its size grows only with the model's context.
 BASE_REQUEST_BYTES = 4 << 20
@@ -23,35 +22,41 @@ BYTES_PER_OBJECT = 32  # roughly what a token id or a JSON value takes in memory
 class Admission:
     """Decides whether a request may be opened. Every refusal is a RequestError."""
 
-    def __init__(self, settings: GatewaySettings) -> None:
+    def __init__(self, plan: GatewayPlan) -> None:
         self.draining = False
-        self._settings = settings
-        self._tenants = [_key_digest(key) for key in settings.api_key]
+        self.configure(plan)
         self._num_open: Counter[str] = Counter()  # by tenant
         self._num_open_bytes = 0
         # `check_together` leaves each choice's packed size here, in order, so that `admit` need not pack it again.
         self._measured_choices: deque[tuple[InferenceRequest, int]] = deque()
 
-    def tenant(self, api_key: str | None) -> str:
-        """Return the key's tenant, which is a digest so that the key itself never reaches the bus."""
-        if not self._tenants:
-            return ""
-        digest = _key_digest(api_key or "")
-        # Every key is compared, so that the time taken says nothing about which key matched.
-        matches = [hmac.compare_digest(digest, tenant) for tenant in self._tenants]
-        if not any(matches):
-            raise RequestError("the API key is wrong" if api_key else "an API key is needed", "unauthorized")
-        return digest
+    def configure(self, plan: GatewayPlan) -> None:
+        """Take new keys and limits. Open requests go on."""
+        self._settings = plan.settings
+        # A key of --api-key is a tenant by itself. Its name is a digest, so that the key never reaches the bus.
+        self._tenants_by_digest = {_key_digest(key): _key_digest(key) for key in plan.settings.api_key}
+        for name, tenant in plan.tenants.items():
+            self._tenants_by_digest |= {_key_digest(key): name for key in tenant.keys}
+        self._needs_key = bool(plan.settings.api_key or plan.tenants)
 
-    def check_size(self, num_bytes: int, model: ModelInfo | None) -> None:
+    def tenant(self, api_key: str | None) -> str:
+        """The name of the key's tenant. The lookup goes by a digest, so its time says nothing about any key."""
+        if not self._needs_key:
+            return ""
+        tenant = self._tenants_by_digest.get(_key_digest(api_key or ""))
+        if tenant is None:
+            raise RequestError("the API key is wrong" if api_key else "an API key is needed", "unauthorized")
+        return tenant
+
+    def check_size(self, num_bytes: int, max_total_tokens: int | None) -> None:
         """Check the size of an HTTP body or an SDK frame."""
         max_bytes = MAX_REQUEST_BYTES
-        if model:
-            max_bytes = min(max_bytes, BASE_REQUEST_BYTES + REQUEST_BYTES_PER_TOKEN * model.max_total_tokens)
+        if max_total_tokens:
+            max_bytes = min(max_bytes, BASE_REQUEST_BYTES + REQUEST_BYTES_PER_TOKEN * max_total_tokens)
         if num_bytes > max_bytes:
             raise RequestError(f"the request is larger than the limit of {max_bytes} bytes", "too_large")
 
-    def check_together(self, choices: list[InferenceRequest], model: ModelInfo | None) -> None:
+    def check_together(self, choices: list[InferenceRequest], max_total_tokens: int | None) -> None:
         """Check the choices or inputs of one HTTP request, before any of them is opened."""
         max_open = self._settings.max_concurrent_requests
         if self._settings.max_concurrent_requests_per_key:
@@ -66,7 +71,7 @@ class Admission:
             packed_size = _packed_size(choice)
             self._measured_choices.append((choice, packed_size))
             total_bytes += packed_size
-            self.check_size(total_bytes, model)
+            self.check_size(total_bytes, max_total_tokens)
 
     def admit(self, inputs: InferenceRequest, tenant: str, model: ModelInfo | None) -> int:
         """Check a request, and count it as open until `release`. Returns the bytes of memory counted for it."""
@@ -76,8 +81,6 @@ class Admission:
         if model:
             _check_prompt_length(inputs, model)
         num_bytes = self._take_packed_size(inputs) + BYTES_PER_OBJECT * _count_objects(inputs)
-        if model:
-            model.adapter_named(inputs.model)  # raises for an unknown name
         if self._num_open_bytes + num_bytes > MAX_OPEN_REQUEST_BYTES:
             cause = f"the open requests would pass the limit of {MAX_OPEN_REQUEST_BYTES} bytes together"
             raise RequestError(cause, "overloaded")

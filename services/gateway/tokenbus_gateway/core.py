@@ -9,62 +9,62 @@ import random
 from collections import Counter
 from collections.abc import Callable
 
-from tokenbus_common.bus.service_loop import Core
 from tokenbus_common.errors import RequestError
 from tokenbus_common.logs import log
-from tokenbus_common.protocol.codec import Message, Outbox
-from tokenbus_common.protocol.control import HUB, ClusterStatus, Ready, Role, Welcome
-from tokenbus_common.protocol.model_info import ModelInfo
+from tokenbus_common.plan import GatewayPlan
+from tokenbus_common.protocol.codec import Message
+from tokenbus_common.protocol.control import HUB
 from tokenbus_common.protocol.output import DirectResult, Output, OutputExtras
 from tokenbus_common.protocol.records import Route
 from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_common.protocol.scheduling import Accepted, Cancel, Encode, Failed, MetricEvent
-from tokenbus_common.settings import GatewaySettings
 from tokenbus_common.tracing import Span
 from tokenbus_gateway.admission import Admission
+from tokenbus_gateway.catalog import Catalog, ServedModel
 from tokenbus_gateway.metrics import Metrics
 from tokenbus_gateway.output import NO_EXTRA, OutputChunk, Usage
-from tokenbus_gateway.request import NEEDED, Listener, WallClock, local_time, with_defaults
 from tokenbus_gateway.request import Caller as Caller
+from tokenbus_gateway.request import Listener, WallClock, local_time, with_defaults
 from tokenbus_gateway.request import Request as Request
+from tokenbus_gateway.routing import can_move, missing_role, possible_upstreams
+from tokenbus_gateway.upstream import Upstream
 
 MAX_FAILED_ATTEMPTS = 10  # in a row, with no token between them
 DEADLINE_POLL_SECONDS = 0.05
+RECOVERY_POLL_SECONDS = 0.25
+# While a model is down, its requests may take this share of --max-concurrent-requests from the other models.
+MAX_HELD_SHARE = 0.5
 ANONYMOUS = Caller()
 
 
-class RequestTable(Core):
-    """Frontends call `open` and `cancel`. The service loop calls `receive`, `tick` and `reset`."""
+class RequestTable:
+    """Frontends call `open` and `cancel`, and each bus's Upstream reports here. Call `tick` after every `wake`."""
 
-    def __init__(
-        self, settings: GatewaySettings, rng: random.Random, now: float, wall_clock: WallClock = local_time
-    ) -> None:
-        self.admission = Admission(settings)
+    def __init__(self, plan: GatewayPlan, rng: random.Random, now: float, wall_clock: WallClock = local_time) -> None:
+        self.admission = Admission(plan)
         self.metrics = Metrics()
-        self.wake: Callable[[], None] = lambda: None  # asks the service loop for a tick
-        self._recovery_timeout = settings.recovery_timeout
+        self.catalog = Catalog(lambda bus, now: Upstream(bus, self, now))
+        self.wake: Callable[[], None] = lambda: None
         self._rng = rng
         self._wall_clock = wall_clock  # read only for the time that a chat template sees
-        self._outbox: Outbox = []
-
-        self.id = ""  # this gateway's member id
-        self.model: ModelInfo | None = None
-        self.cluster = ClusterStatus(members=[])
-        self.missing = NEEDED  # the roles that have no ready member
-        self._missing_since = now
-        self._num_attempts: Counter[str] = Counter()  # by the member id of a tokenizer or detokenizer
 
         # The dicts without values are ordered sets.
         self.requests: dict[Request, None] = {}
         self.unsent: dict[Request, None] = {}
+        self._untried: dict[Request, None] = {}  # The other unsent requests wait for a bus to change.
         self._by_attempt: dict[int, Request] = {}
         self._attempt_ids = itertools.count(rng.getrandbits(62))  # a random start keeps gateways' ids apart
         self._deadlines: dict[Request, float] = {}
         self._next_deadline_check = math.inf  # never later than the earliest deadline
+        self._next_recovery_check = now
+        self.apply(plan, now)
 
-    @property
-    def sampling_defaults(self) -> dict[str, int | float]:
-        return self.model.sampling_defaults if self.model else {}
+    def apply(self, plan: GatewayPlan, now: float) -> None:
+        self.plan = plan
+        self.admission.configure(plan)
+        self.catalog.apply(plan.models, now)
+        self._reroute()
+        self.wake()
 
     def open(self, inputs: InferenceRequest, listener: Listener, now: float, caller: Caller = ANONYMOUS) -> Request:
         """Start a request, or raise RequestError.
@@ -72,15 +72,19 @@ class RequestTable(Core):
         The listener gets chunks until one has the usage, or until it gets an error.
         """
         try:
-            num_bytes = self.admission.admit(inputs, caller.tenant, self.model)
+            served = self.catalog.find(inputs.model, inputs.task)
+            if not inputs.output:  # A reply that another gateway has begun always waits.
+                self._check_worth_waiting(served, now)
+            num_bytes = self.admission.admit(inputs, caller.tenant, served.info)
         except RequestError as error:
             self.record_refusal(error)
             raise
-        inputs = with_defaults(inputs, self.model, self._rng, self._wall_clock)
+        inputs = with_defaults(inputs, served, self._rng, self._wall_clock)
         request = Request(
             id=f"{self._rng.getrandbits(96):024x}",
             inputs=inputs,
             listener=listener,
+            served=served,
             tenant=caller.tenant,
             num_bytes=num_bytes,
             span=Span(inputs.task, caller.traceparent),
@@ -89,12 +93,11 @@ class RequestTable(Core):
             output_token_ids=list(inputs.output),
         )
         self.requests[request] = None
-        self.unsent[request] = None
+        self._queue_attempt(request)
         if inputs.sampling.deadline:
             deadline = now + inputs.sampling.deadline
             self._deadlines[request] = deadline
             self._next_deadline_check = min(self._next_deadline_check, deadline)
-        self.wake()
         return request
 
     def record_refusal(self, error: RequestError) -> None:
@@ -107,7 +110,6 @@ class RequestTable(Core):
         if request in self.requests:
             log.info("cancelled", request=request.id, completion_tokens=len(request.output_token_ids))
             self._close(request, "cancelled")
-            self.wake()
 
     def fail(self, request: Request, error: RequestError) -> None:
         # The cause of an invalid request is not logged, since a chat template's complaint may quote the prompt.
@@ -116,12 +118,12 @@ class RequestTable(Core):
         self._close(request, error.code)
         request.listener(error)
 
-    def receive(self, sender: str, message: Message, now: float) -> Outbox:
+    def on_attempt_message(self, upstream: Upstream, message: Message, now: float) -> None:
         match message:
             case Output():
                 self._on_output(message, now)
             case Accepted():
-                self._on_accepted(message)
+                self._on_accepted(upstream, message)
             case MetricEvent():
                 # The counts of draft tokens may arrive after their attempt has ended.
                 if message.attempt in self._by_attempt or message.event == "drafted":
@@ -130,30 +132,54 @@ class RequestTable(Core):
                 self._on_direct_result(message, now)
             case Failed() if message.attempt in self._by_attempt:
                 self.fail(self._by_attempt[message.attempt], RequestError(message.message, message.code))
-            case ClusterStatus():
-                self._on_cluster_status(message, now)
-            case Welcome():
-                self._on_welcome(message)
-                return [(HUB, Ready())]
-        return []
 
-    def tick(self, now: float) -> Outbox:
-        if self.unsent:
-            self._start_attempts()
-        if self.missing and now - self._missing_since > self._recovery_timeout:
+    def on_upstream_change(self, upstream: Upstream, lost_ids: set[str]) -> None:
+        for request in list(upstream.requests):
+            if request.route and (request.tokenizer_id in lost_ids or request.route.detokenizer in lost_ids):
+                self._retry(request)
+        self._reroute()
+
+    def tick(self, now: float) -> None:
+        untried = self._untried
+        self._untried = {}
+        for request in untried:
+            if request in self.unsent:
+                self._try_attempt(request)
+        if now >= self._next_recovery_check:
+            self._next_recovery_check = now + RECOVERY_POLL_SECONDS
             self._fail_unserved_requests(now)
         if now >= self._next_deadline_check:
             self._fail_overdue_requests(now)
-        outbox = self._outbox
-        self._outbox = []
-        return outbox
+        self.catalog.retiring = [upstream for upstream in self.catalog.retiring if upstream.requests]
 
     def poll_timeout(self) -> float:
-        return DEADLINE_POLL_SECONDS if self._deadlines else math.inf
+        return DEADLINE_POLL_SECONDS if self._deadlines else RECOVERY_POLL_SECONDS
 
-    def reset(self, now: float) -> None:
-        self._on_cluster_status(ClusterStatus(members=[]), now)
-        self._outbox.clear()
+    def _check_worth_waiting(self, served: ServedModel, now: float) -> None:
+        """A request waits for a model that is loading or recovering, as long as that harms no other model."""
+        upstream = served.upstream
+        if upstream.is_serving:
+            return
+        if served.plan.failure:
+            raise RequestError(f"the model {served.name} cannot start: {served.plan.failure}", "unavailable")
+        if len(self.catalog.models) == 1:
+            return
+        settings = self.plan.settings
+        has_timed_out = now - upstream.missing_since > settings.recovery_timeout
+        if has_timed_out or len(self.unsent) >= MAX_HELD_SHARE * settings.max_concurrent_requests:
+            raise RequestError(f"the model {served.name} is down", "unavailable")
+
+    def _reroute(self) -> None:
+        """Move what can be moved off the retiring buses, and try every unsent request again."""
+        for old in self.catalog.retiring:
+            for request in list(old.requests):
+                if request.served.upstreams and can_move(request, old, request.served.upstream):
+                    self._end_attempt(request, send_cancel=True)
+                    self._set_upstream(request, request.served.upstream)
+                    self._queue_attempt(request)
+        if self.unsent:
+            self._untried = dict(self.unsent)
+            self.wake()
 
     def _record_latencies(self, output: Output, now: float) -> None:
         """Tokens that arrive together share the time since the one before them."""
@@ -199,11 +225,11 @@ class RequestTable(Core):
             request.listener(chunk)
         self.metrics.generation_tokens.inc(num_tokens)
 
-    def _on_accepted(self, accepted: Accepted) -> None:
+    def _on_accepted(self, upstream: Upstream, accepted: Accepted) -> None:
         request = self._by_attempt.get(accepted.attempt)
         if request is None:
             # The first cancel reached the scheduler before the attempt did.
-            self._outbox.append((HUB, Cancel(attempt=accepted.attempt)))
+            upstream.send(HUB, Cancel(attempt=accepted.attempt))
             return
         self._release_tokenizer(request)
         is_first_acceptance = request.num_prompt_tokens is None
@@ -217,37 +243,16 @@ class RequestTable(Core):
         chunk = OutputChunk(result.text, result.token_ids, finish_reason="stop", usage=usage, vector=result.embedding)
         request.listener(chunk)
 
-    def _on_cluster_status(self, cluster: ClusterStatus, now: float) -> None:
-        lost_ids = {member.id for member in self.cluster.members} - {member.id for member in cluster.members}
-        ready_roles = {member.role for member in cluster.members}
-        if not self.missing:
-            self._missing_since = now
-        self.cluster = cluster
-        self.missing = [role for role in NEEDED if role not in ready_roles]
-        if not lost_ids:
-            return
-        for request in list(self._by_attempt.values()):
-            assert request.route
-            if request.tokenizer_id in lost_ids or request.route.detokenizer in lost_ids:
-                self._retry(request)
-        for member_id in lost_ids:
-            del self._num_attempts[member_id]
-
-    def _on_welcome(self, welcome: Welcome) -> None:
-        if self.model:
-            for request in list(self.requests):
-                if not request.can_continue(old=self.model, new=welcome.model):
-                    self.fail(request, RequestError("the server now serves another model", "unavailable"))
-        self.model = welcome.model
-        self.id = welcome.member_id
-
     def _fail_unserved_requests(self, now: float) -> None:
-        overdue = [request for request in self.requests if now - request.last_token_time > self._recovery_timeout]
+        timeout = self.plan.settings.recovery_timeout
+        overdue = [request for request in self.requests if now - request.last_token_time > timeout]
         for request in overdue:
-            missing_role = self._first_missing_role(request)
-            if missing_role:
-                cause = f"waited {self._recovery_timeout:g} s for a {missing_role}, and none has joined"
-                self.fail(request, RequestError(cause, "unavailable"))
+            upstream = request.upstream or request.served.upstream
+            role = missing_role(request, upstream)
+            if role and now - upstream.missing_since > timeout:
+                self.fail(
+                    request, RequestError(f"waited {timeout:g} s for a {role}, and none has joined", "unavailable")
+                )
 
     def _fail_overdue_requests(self, now: float) -> None:
         overdue = [request for request, deadline in self._deadlines.items() if now >= deadline]
@@ -256,61 +261,71 @@ class RequestTable(Core):
             self.fail(request, RequestError(cause, "deadline"))
         self._next_deadline_check = min(self._deadlines.values(), default=math.inf)
 
-    def _first_missing_role(self, request: Request) -> Role | None:
-        for role in self.missing:
-            if role in request.needed_roles:
-                return role
-        return None
+    def _queue_attempt(self, request: Request) -> None:
+        self.unsent[request] = None
+        self._untried[request] = None
+        self.wake()
 
-    def _start_attempts(self) -> None:
-        for request in list(self.unsent):
-            if self._first_missing_role(request) is None:
-                self._start_attempt(request)
+    def _try_attempt(self, request: Request) -> None:
+        upstreams = possible_upstreams(request)
+        for upstream in upstreams:
+            if missing_role(request, upstream) is None:
+                self._start_attempt(request, upstream)
+                return
+        if not upstreams:
+            cause = "the server now serves another model" if request.upstream else "the model has been removed"
+            self.fail(request, RequestError(cause, "unavailable"))
+        elif request.served.plan.failure and not request.output_token_ids:
+            cause = f"the model {request.served.name} cannot start: {request.served.plan.failure}"
+            self.fail(request, RequestError(cause, "unavailable"))
 
-    def _start_attempt(self, request: Request) -> None:
+    def _start_attempt(self, request: Request, upstream: Upstream) -> None:
         del self.unsent[request]
-        request.tokenizer_id = self._assign_least_loaded("tokenizer")
+        self._set_upstream(request, upstream)
+        request.model = upstream.model
+        request.tokenizer_id = upstream.assign_least_loaded("tokenizer", self._rng)
         needs_detokenizer = "detokenizer" in request.needed_roles
         request.route = Route(
             request_id=request.id,
             attempt=next(self._attempt_ids),
-            gateway=self.id,
-            detokenizer=self._assign_least_loaded("detokenizer") if needs_detokenizer else "",
+            gateway=upstream.id,
+            detokenizer=upstream.assign_least_loaded("detokenizer", self._rng) if needs_detokenizer else "",
             tenant=request.tenant,
             traceparent=request.span.traceparent,
         )
         self._by_attempt[request.route.attempt] = request
         # The defaults are part of the model's digest, so a reply that has begun never goes on under others.
-        sampling = request.inputs.sampling.with_defaults(self.sampling_defaults)
+        sampling = request.inputs.sampling.with_defaults(upstream.model.sampling_defaults if upstream.model else {})
         inputs = request.inputs.model_copy(update={"sampling": sampling, "output": list(request.output_token_ids)})
-        encode = Encode(route=request.route, request=inputs, recovery_timeout=self._recovery_timeout)
-        self._outbox.append((request.tokenizer_id, encode))
+        encode = Encode(route=request.route, request=inputs, recovery_timeout=self.plan.settings.recovery_timeout)
+        upstream.send(request.tokenizer_id, encode)
 
-    def _assign_least_loaded(self, role: Role) -> str:
-        member_ids = [member.id for member in self.cluster.members if member.role == role]
-        self._rng.shuffle(member_ids)  # Idle gateways would otherwise all pick the same member.
-        member_id = min(member_ids, key=self._num_attempts.__getitem__)
-        self._num_attempts[member_id] += 1
-        return member_id
+    def _set_upstream(self, request: Request, upstream: Upstream | None) -> None:
+        if request.upstream:
+            del request.upstream.requests[request]
+        request.upstream = upstream
+        if upstream:
+            upstream.requests[request] = None
 
     def _release_tokenizer(self, request: Request) -> None:
-        if request.tokenizer_id:
-            self._num_attempts[request.tokenizer_id] -= 1
+        if request.upstream and request.tokenizer_id:
+            request.upstream.release(request.tokenizer_id)
             request.tokenizer_id = None
 
     def _end_attempt(self, request: Request, send_cancel: bool) -> None:
         route = request.route
-        if route is None:
+        upstream = request.upstream
+        if route is None or upstream is None:
             return
         if send_cancel:
             cancel = Cancel(attempt=route.attempt)
-            self._outbox.append((HUB, cancel))
+            upstream.send(HUB, cancel)
             if request.tokenizer_id:  # The attempt may still be in that tokenizer's queue.
-                self._outbox.append((request.tokenizer_id, cancel))
+                upstream.send(request.tokenizer_id, cancel)
         del self._by_attempt[route.attempt]
         self._release_tokenizer(request)
         if route.detokenizer:
-            self._num_attempts[route.detokenizer] -= 1
+            upstream.release(route.detokenizer)
         request.route = None
 
     def _retry(self, request: Request) -> None:
@@ -322,7 +337,7 @@ class RequestTable(Core):
         log.info("recovering", request=request.id, completion_tokens=len(request.output_token_ids))
         self.metrics.recoveries.inc()
         self._end_attempt(request, send_cancel=True)
-        self.unsent[request] = None
+        self._queue_attempt(request)
 
     def _finish(self, request: Request, num_cached_tokens: int, now: float) -> Usage:
         usage = Usage(
@@ -353,3 +368,4 @@ class RequestTable(Core):
         error = None if outcome in ("finished", "cancelled") else outcome
         request.span.end(error, request=request.id, outcome=outcome, completion_tokens=len(request.output_token_ids))
         self._end_attempt(request, send_cancel=outcome != "finished")
+        self._set_upstream(request, None)

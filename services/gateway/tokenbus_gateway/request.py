@@ -6,17 +6,18 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.protocol.control import Role
-from tokenbus_common.protocol.model_info import ModelInfo
+from tokenbus_common.protocol.control import PIPELINE_ROLES, Role
+from tokenbus_common.protocol.model_info import PLACEHOLDERS, ModelInfo
 from tokenbus_common.protocol.records import Route
 from tokenbus_common.protocol.request import DEFAULT_COMPLETION_TOKENS, TRUNCATE_TO_FIT, InferenceRequest
 from tokenbus_common.tracing import Span
+from tokenbus_gateway.catalog import ServedModel
 from tokenbus_gateway.output import OutputChunk
+from tokenbus_gateway.upstream import Upstream
 
 Listener = Callable[[OutputChunk | RequestError], None]
 WallClock = Callable[[], datetime]
 
-NEEDED: list[Role] = ["scheduler", "tokenizer", "worker", "detokenizer"]
 NEEDED_TO_TOKENIZE: list[Role] = ["scheduler", "tokenizer"]  # The scheduler only relays the messages.
 
 
@@ -33,6 +34,7 @@ class Request:
     id: str
     inputs: InferenceRequest
     listener: Listener
+    served: ServedModel
     tenant: str
     num_bytes: int  # as counted by admission
     span: Span
@@ -41,17 +43,20 @@ class Request:
     output_token_ids: list[int]
     num_prompt_tokens: int | None = None  # None until the scheduler has accepted an attempt
     num_reasoning_tokens: int = 0
+    upstream: Upstream | None = None  # of the latest attempt
+    model: ModelInfo | None = None  # as it was when that attempt began
     route: Route | None = None  # of the current attempt
     tokenizer_id: str | None = None  # set until the current attempt has reached the scheduler
     failed_attempts: int = 0  # since the last token
 
     @property
     def needed_roles(self) -> list[Role]:
-        return NEEDED_TO_TOKENIZE if self.inputs.task in ("tokenize", "detokenize") else NEEDED
+        return NEEDED_TO_TOKENIZE if self.inputs.task in ("tokenize", "detokenize") else PIPELINE_ROLES
 
-    def can_continue(self, old: ModelInfo, new: ModelInfo) -> bool:
-        """Whether the new model may continue the reply that the old model began."""
-        if not self.output_token_ids:
+    def can_continue(self, new: ModelInfo) -> bool:
+        """Whether this model may continue the reply."""
+        old = self.model
+        if old is None or not self.output_token_ids:
             return True
         is_cut_to_fit = self.inputs.sampling.truncate_prompt_tokens == TRUNCATE_TO_FIT
         has_same_lengths = old.max_input_tokens == new.max_input_tokens and old.max_total_tokens == new.max_total_tokens
@@ -66,7 +71,7 @@ def local_time() -> datetime:
 
 
 def with_defaults(
-    inputs: InferenceRequest, model: ModelInfo | None, rng: random.Random, wall_clock: WallClock
+    inputs: InferenceRequest, served: ServedModel, rng: random.Random, wall_clock: WallClock
 ) -> InferenceRequest:
     """Fill in what the client left open, so that every attempt at the request gives the same reply."""
     seed = inputs.sampling.seed
@@ -81,7 +86,7 @@ def with_defaults(
 
     # The base model's name is dropped, because a restarted scheduler may serve the same model under another name.
     model_name = inputs.model
-    if model and not model.adapter_named(model_name):
+    if model_name in PLACEHOLDERS or (served.name and model_name not in served.adapter_names):
         model_name = None
 
     # A chat template may print today's date.

@@ -11,7 +11,16 @@ from tokenbus_common.bus.service_loop import Core
 from tokenbus_common.errors import ErrorCode, prompt_too_long
 from tokenbus_common.logs import log
 from tokenbus_common.protocol.codec import Message, Outbox
-from tokenbus_common.protocol.control import ClusterStatus, Hello, MemberInfo, MemberLeft, Ready, RegisterRank, Welcome
+from tokenbus_common.protocol.control import (
+    ClusterStatus,
+    Hello,
+    MemberInfo,
+    MemberLeft,
+    Notice,
+    Ready,
+    RegisterRank,
+    Welcome,
+)
 from tokenbus_common.protocol.operator import CacheReset, ResetCache
 from tokenbus_common.protocol.scheduling import Accepted, Cancel, Failed, MetricEvent, Submit
 from tokenbus_common.protocol.steps import StepResult
@@ -64,6 +73,9 @@ class Scheduler(Core):
                 return self._on_ready(sender, message)
             case MemberLeft():
                 return self._on_member_left(sender, message)
+            case Notice():  # It also serves the supervisor as a heartbeat, and as a request for the status.
+                self.membership.members[sender].notice = message
+                return [(sender, self._status())]
             case ResetCache():
                 return self._on_reset_cache(sender)
         return []

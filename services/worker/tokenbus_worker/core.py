@@ -7,7 +7,7 @@ import torch
 
 from tokenbus_common.bus.connection import BlamelessRejoinError, ConnectionLostError
 from tokenbus_common.bus.service_loop import Core
-from tokenbus_common.errors import FatalError
+from tokenbus_common.errors import NoRoomError
 from tokenbus_common.protocol.codec import Message, Outbox
 from tokenbus_common.protocol.control import HUB, NO_LIMIT, Capacity, InitProcessGroup, Ready, RegisterRank, Welcome
 from tokenbus_common.protocol.operator import CancelProfile, Profile
@@ -15,7 +15,7 @@ from tokenbus_common.protocol.steps import Step
 from tokenbus_common.settings import ModelSource, RankSettings, WorkerSettings
 from tokenbus_worker.devices import open_device
 from tokenbus_worker.devices.cpu import CpuDevice
-from tokenbus_worker.distributed import ParallelGroup
+from tokenbus_worker.distributed import ParallelGroup, group_name
 from tokenbus_worker.multi_step import MultiStep
 from tokenbus_worker.profiler import Profiler
 from tokenbus_worker.runner.embedding.runner import FinishedStep
@@ -37,10 +37,16 @@ MIN_TOKEN_BUDGET_SHARE = 1 / 16
 class Worker(Core):
     """Answers `Welcome` with `RegisterRank`, `InitProcessGroup` with `Ready`, and every `Step` with a `StepResult`."""
 
-    def __init__(self, source: ModelSource, settings: WorkerSettings, rank_settings: RankSettings) -> None:
-        device = open_device(settings)
+    def __init__(
+        self,
+        source: ModelSource,
+        settings: WorkerSettings,
+        rank_settings: RankSettings,
+        inherited_fields: frozenset[str] = frozenset(),
+    ) -> None:
+        device = open_device(settings, group_name(rank_settings))
         self._parallel_group = ParallelGroup(rank_settings, device.collectives, settings.deterministic)
-        self._context = WorkerContext(source, settings, device, self._parallel_group)
+        self._context = WorkerContext(source, settings, device, self._parallel_group, inherited_fields)
         self._profiler = Profiler(device.place)
         self._loaded: LoadedModel | None = None
         self._queued: deque[Step] = deque()  # received, and not yet launched
@@ -88,7 +94,7 @@ class Worker(Core):
                     return self._profiler.cancel(sender)
         except torch.OutOfMemoryError as error:
             summary = " ".join(str(error).split(". ")[:3])  # torch's later sentences are about tuning its allocator
-            raise FatalError(
+            raise NoRoomError(
                 f"the model does not fit: {summary}. Lower --max-batch-tokens, "
                 "--max-batch-size or --kv-cache-tokens, or raise --tensor-parallel"
             ) from None

@@ -35,7 +35,7 @@ class ParallelGroup:
         """`collectives` is the torch.distributed backend."""
         self.rank = settings.rank
         self.world_size = settings.world_size
-        self.name = _group_name(settings)
+        self.name = group_name(settings)
         self.capturable = self.world_size == 1 or collectives != "gloo"  # whether a graph can hold the collectives
         self.reserved_bytes = NCCL_RESERVED_BYTES if self.world_size > 1 and collectives == "nccl" else 0
         # A ring adds in an order that depends on a row's index in the batch. Two terms have one sum in either order.
@@ -165,7 +165,7 @@ class ParallelGroup:
         return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
-def _group_name(settings: RankSettings) -> str:
+def group_name(settings: RankSettings) -> str:
     """The same for all ranks of a group, and different for every other group on the bus."""
     if settings.world_size == 1:
         return f"{socket.gethostname()}/{os.getpid()}-{os.urandom(2).hex()}"

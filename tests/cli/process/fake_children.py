@@ -1,13 +1,14 @@
-"""A real supervisor in a thread, whose children run the test's script in place of a service."""
+"""A real fleet in a thread, whose children run the test's script in place of a service."""
 
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from tokenbus_cli.process import supervisor
-from tokenbus_cli.process.service import ServiceSpec
-from tokenbus_common.settings import BusSettings, ProcessSettings, RankSettings
+from tokenbus_cli.fleet import fleet
+from tokenbus_cli.fleet.config import FleetConfig, ModelConfig
+from tokenbus_cli.process import child_group, supervisor, topology
+from tokenbus_common.settings import BusSettings, ProcessSettings, Replicas
 
 # The script is the child's sitecustomize. `number` counts the starts of one child, from 1.
 PRELUDE = """
@@ -41,31 +42,24 @@ class FakeChildren:
         self._folder = folder
         self._handlers = {}
         monkeypatch.setenv("PYTHONPATH", str(folder))
-        monkeypatch.setattr(supervisor.signal, "signal", self._handlers.__setitem__)
-        monkeypatch.setattr(supervisor, "MAX_RESTART_DELAY", 0.05)
+        monkeypatch.setattr(fleet.signal, "signal", self._handlers.__setitem__)
+        monkeypatch.setattr(child_group, "MAX_RESTART_DELAY", 0.05)
         monkeypatch.setattr(supervisor, "POLL_INTERVAL", 0.05)
+        monkeypatch.setattr(topology, "_free_ports", lambda num_ports: range(1, 1 + num_ports))
 
-    def spec(self, role, group=1, rank=0):
-        ranks = RankSettings(master_port=group, rank=rank, world_size=2)
-        process = ProcessSettings(health_file=self.health_file)
-        return ServiceSpec(role=role, process=process, bus=BusSettings(), ranks=ranks)
-
-    def num_starts(self, role, group=1, rank=0):
-        file = self._folder / f"{role}-{group}-{rank}"
-        return file.stat().st_size if file.exists() else 0
-
-    def supervisor(self, specs, script):
-        (self._folder / "sitecustomize.py").write_text(PRELUDE + script)
-        return supervisor.Supervisor(specs)
-
-    def supervise(self, specs, script):
-        return self.run(self.supervisor(specs, script))
+    def num_starts(self, role, group=None, rank=0):
+        """Worker groups are numbered from 1."""
+        return sum(file.stat().st_size for file in self._folder.glob(f"{role}-{group or '*'}-{rank}"))
 
     @contextmanager
-    def run(self, made):
-        """Yields the future of `Supervisor.run`, and stops the supervisor afterwards."""
+    def supervise(self, roles, script, **replicas):
+        """Yields the future of `Fleet.run`, and stops the fleet afterwards."""
+        (self._folder / "sitecustomize.py").write_text(PRELUDE + script)
+        model = ModelConfig("model", "model", BusSettings(), replicas=Replicas(**replicas))
+        config = FleetConfig([model], ProcessSettings(health_file=self.health_file))
+        made = fleet.Fleet(config, None, frozenset(roles), self._folder)
         with ThreadPoolExecutor(1) as thread:
-            running = thread.submit(made.run, self.announced.set)
+            running = thread.submit(made.run, lambda _: self.announced.set())
             try:
                 yield running
             finally:

@@ -1,27 +1,38 @@
-"""Children that start while the supervisor still reads the model."""
+"""Workers, which start while the supervisor still reads the model."""
 
-from contextlib import suppress
+import threading
 
 import psutil
+import pytest
 
+from tests.model_info import WELCOME
 from tests.servers import until
+from tokenbus_cli.fleet import generation
+from tokenbus_cli.fleet.model_reading import ModelReading
 from tokenbus_common.errors import FatalError
 
 
-def test_an_early_child_is_kept_and_the_others_join_it(children):
-    supervisor = children.supervisor([children.spec("worker")], "beat()")
-    with supervisor.starting_early():
+def test_an_early_worker_is_kept_and_the_scheduler_joins_it(children, monkeypatch):
+    is_read = threading.Event()
+    monkeypatch.setattr(generation, "read_model", lambda *_, **__: is_read.wait() and ModelReading(WELCOME, 0))
+    with children.supervise(["worker", "scheduler"], "beat()"):
         until(lambda: children.num_starts("worker"))
-    supervisor.add([children.spec("detokenizer")])
-    with children.run(supervisor):
+        assert not children.num_starts("scheduler")
+        is_read.set()
         until(children.announced.is_set)
-    assert (children.num_starts("worker"), children.num_starts("detokenizer")) == (1, 1)
+    assert (children.num_starts("worker"), children.num_starts("scheduler")) == (1, 1)
 
 
-def test_a_model_that_cannot_be_read_leaves_no_child(children):
-    others = set(psutil.Process().children())
-    supervisor = children.supervisor([children.spec("worker")], "beat(ready=False)")
-    with suppress(FatalError), supervisor.starting_early():
-        (worker,) = set(psutil.Process().children()) - others
+def test_a_model_that_cannot_be_read_leaves_no_child(children, monkeypatch):
+    def read_model(*_, **__):
+        until(lambda: children.num_starts("worker"))
         raise FatalError("no such model")
-    assert not worker.is_running()
+
+    others = set(psutil.Process().children())
+    monkeypatch.setattr(generation, "read_model", read_model)
+    with (
+        children.supervise(["worker", "scheduler"], "beat(ready=False)") as running,
+        pytest.raises(FatalError, match=r"^no such model$"),
+    ):
+        running.result(45)
+    assert set(psutil.Process().children()) <= others

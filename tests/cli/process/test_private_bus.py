@@ -8,7 +8,7 @@ import pytest
 
 from tokenbus_cli.main import app
 from tokenbus_cli.process import private_bus
-from tokenbus_cli.process.private_bus import find_bus, given_or_private_bus
+from tokenbus_cli.process.private_bus import find_bus, private_folder
 from tokenbus_common.errors import FatalError
 from tokenbus_common.settings import BusSettings
 
@@ -21,8 +21,8 @@ def open_private_bus(monkeypatch):
         monkeypatch.setattr(private_bus, "PARENT_FOLDER", Path(parent_folder))
 
         def open_bus():
-            name = stack.enter_context(given_or_private_bus(BusSettings())).bus
-            folder = Path(name.removeprefix("ipc://"))
+            folder = stack.enter_context(private_folder())
+            name = f"ipc://{folder}"
             listener = stack.enter_context(socket.create_server(f"{folder}/in", family=socket.AF_UNIX))
             return SimpleNamespace(name=name, folder=folder, listener=listener)
 
@@ -41,7 +41,7 @@ def test_a_bus_is_found_only_if_it_is_private_and_listening(open_private_bus):
 def test_two_private_buses_are_listed_to_choose_from(open_private_bus):
     bus = open_private_bus()
     open_private_bus()
-    with pytest.raises(FatalError, match=f"2 servers .*{bus.name}"):
+    with pytest.raises(FatalError, match=f"2 servers or models .*{bus.name}"):
         find_bus(BusSettings())
 
 

@@ -12,7 +12,7 @@ for _ in range(50):
 os.write(2, b"\\n")
 beat()
 """
-    with children.supervise([children.spec("worker", group=1), children.spec("worker", group=2)], script):
+    with children.supervise(["worker"], script, workers=2):
         until(children.announced.is_set)
     flush_logs()
     assert {"1" * 50, "2" * 50} <= set(capfd.readouterr().err.splitlines())

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.servers import until
-from tokenbus_cli.process.supervisor import MAX_FAILED_STARTS
+from tokenbus_cli.process.child_group import MAX_FAILED_STARTS
 from tokenbus_common.errors import FatalError
 
 MANY_STARTS = MAX_FAILED_STARTS + 2
@@ -21,16 +21,15 @@ def assert_keeps_restarting(children, running, role, group=1):
 def test_a_child_that_can_never_start_is_given_up_with_its_signal_and_last_output(children):
     script = "os.write(2, b'out of luck\\n'); die()"
     with (
-        children.supervise([children.spec("detokenizer")], script) as running,
+        children.supervise(["detokenizer"], script) as running,
         pytest.raises(FatalError, match=r"detokenizer has failed to start 5 times.*SIGKILL.*out of luck"),
     ):
         running.result(TIMEOUT)
 
 
 def test_a_group_with_a_rank_that_can_never_start_is_given_up(children):
-    specs = [children.spec("worker", rank=0), children.spec("worker", rank=1)]
     with (
-        children.supervise(specs, "die() if rank else beat(ready=False)") as running,
+        children.supervise(["worker"], "die() if rank else beat(ready=False)", tensor_parallel=2) as running,
         pytest.raises(FatalError, match="worker has failed to start"),
     ):
         running.result(TIMEOUT)
@@ -38,7 +37,7 @@ def test_a_group_with_a_rank_that_can_never_start_is_given_up(children):
 
 def test_a_fatal_error_ends_a_server_that_has_never_been_ready(children):
     with (
-        children.supervise([children.spec("worker")], "report(fatal='no room'); die()") as running,
+        children.supervise(["worker"], "report(fatal='no room'); die()") as running,
         pytest.raises(FatalError, match=r"^no room$"),
     ):
         running.result(TIMEOUT)
@@ -54,21 +53,19 @@ if number == 1:
         time.sleep(0.01)
 {failure}
 """
-    with children.supervise([children.spec("worker")], script) as running:
+    with children.supervise(["worker"], script) as running:
         assert_keeps_restarting(children, running, "worker")
 
 
 def test_a_server_is_ready_with_one_worker_of_two(children):
-    specs = [children.spec("worker", group=1), children.spec("worker", group=2)]
-    with children.supervise(specs, "die() if group == 2 else beat()") as running:
+    with children.supervise(["worker"], "die() if group == 2 else beat()", workers=2) as running:
         assert_keeps_restarting(children, running, "worker", group=2)
         assert children.announced.wait(TIMEOUT)
         assert children.health_file.exists()
 
 
 def test_a_worker_that_keeps_dying_does_not_end_another_that_is_still_loading(children):
-    specs = [children.spec("worker", group=1), children.spec("worker", group=2)]
-    with children.supervise(specs, "die() if group == 2 else beat(ready=False)") as running:
+    with children.supervise(["worker"], "die() if group == 2 else beat(ready=False)", workers=2) as running:
         assert_keeps_restarting(children, running, "worker", group=2)
         assert not children.announced.is_set()
         assert not children.health_file.exists()
@@ -84,6 +81,6 @@ def test_a_process_that_cannot_be_created_is_tried_again(children, monkeypatch):
         return real_popen(*arguments, **options)
 
     monkeypatch.setattr(subprocess, "Popen", popen)
-    with children.supervise([children.spec("worker")], "beat()") as running:
+    with children.supervise(["worker"], "beat()") as running:
         until(lambda: running.done() or children.announced.is_set())
         assert not running.done(), running.exception()

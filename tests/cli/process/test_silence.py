@@ -13,7 +13,7 @@ time.sleep(1)
 starts.with_name("woke").touch()
 beat()
 """
-    with children.supervise([children.spec("tokenizer")], script):
+    with children.supervise(["tokenizer"], script):
         until(lambda: children.health_file.with_name("woke").exists() or children.num_starts("tokenizer") > 1)
         assert children.num_starts("tokenizer") == 1
 
@@ -31,5 +31,5 @@ if number > 1:
 report(ready=True, timeout=0.2)
 {fault}
 """
-    with children.supervise([children.spec("tokenizer")], script):
+    with children.supervise(["tokenizer"], script):
         until(lambda: children.num_starts("tokenizer") == 2)

@@ -8,6 +8,7 @@ import json
 import select
 import sys
 import time
+from queue import SimpleQueue
 
 from tests.model_info import MODEL_INFO
 from tokenbus_common.bus.address import BusAddress
@@ -67,8 +68,7 @@ def main(role, bus, shared, process, loading):
     heartbeater = Heartbeater(process)
     core = ScriptedCore(shared, loading)
     if role == "scheduler":
-        heartbeater.shared = shared
-        run_hub(core, address, heartbeater)
+        run_hub(core, address, shared, heartbeater, SimpleQueue())
     else:
         ServiceLoop(role, core, address, heartbeater).run()
 

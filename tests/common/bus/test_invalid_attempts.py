@@ -7,6 +7,7 @@ import pytest
 from tests.common.bus.manual_hub import ManualHub
 from tests.model_info import MODEL_INFO
 from tests.servers import free_ports, until
+from tokenbus_common.bus.heartbeat import BusState
 from tokenbus_common.bus.service_loop import Core, ServiceLoop
 from tokenbus_common.protocol.control import HUB, MemberLeft, Welcome
 from tokenbus_common.protocol.records import Route
@@ -41,7 +42,7 @@ def route_of(gateway):
 def test_an_invalid_encode_fails_its_request_and_the_tokenizer_stays(hub):
     gateway = hub.add_ready_member()
     core = RecordingCore()
-    heartbeater = SimpleNamespace(shared=SharedSettings(), progress=lambda: None)
+    heartbeater = SimpleNamespace(add_bus=BusState, progress=lambda: None)
     loop = ServiceLoop("tokenizer", core, hub.address, heartbeater)
     loop.on_connection = hub.connections.append
     loop.run_once(0)

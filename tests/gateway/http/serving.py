@@ -109,6 +109,7 @@ class Frontend:
         response_task = asyncio.create_task(self.http.post(path, json=body))
         await until(lambda: self.table.requests)
         (request,) = self.table.requests
+        self.table.tick(0)
         for chunk in chunks:
             request.listener(chunk)
         return await response_task
@@ -127,7 +128,7 @@ async def serve(*, finishes=True, settings=None, **limits):
     settings = settings or GatewaySettings()
     table = AnsweringTable(finishes, settings)
     listener = listen("127.0.0.1", 0, flag="--port", backlog=LISTEN_BACKLOG)
-    server = HttpServer(create_app(table, settings), listener, settings, ConnectionLimits(**limits))
+    server = HttpServer(create_app(table), listener, settings, ConnectionLimits(**limits))
     server_task = asyncio.create_task(server.serve_until_stopped())
     frontend = Frontend(table, listener.getsockname()[1])
     try:

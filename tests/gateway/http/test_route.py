@@ -137,7 +137,7 @@ async def test_a_refusal_names_its_param_and_is_counted_and_logged(path, body, p
 @in_event_loop
 async def test_an_overflow_has_openais_code():
     async with serve() as frontend:
-        prompt = [1] * (frontend.table.model.max_total_tokens + 1)
+        prompt = [1] * (frontend.table.upstream.model.max_total_tokens + 1)
         response = await frontend.http.post("/v1/completions", json={"prompt": prompt})
         assert (response.status_code, response.json()["error"]["code"]) == (400, "context_length_exceeded")
 

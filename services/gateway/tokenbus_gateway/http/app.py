@@ -8,7 +8,6 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 
-from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.errors import add_error_handlers
 from tokenbus_gateway.http.middleware import check_key_and_size
@@ -21,14 +20,14 @@ PAGE_FOLDER = Path(__file__).with_name("page")
 PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:"}
 
 
-def create_app(table: RequestTable, settings: GatewaySettings) -> FastAPI:
+def create_app(table: RequestTable) -> FastAPI:
+    settings = table.plan.settings
     # FastAPI's documentation pages are off, because they load scripts from a CDN.
     app = FastAPI(title="tokenbus", version=version("tokenbus"), docs_url=None, redoc_url=None)
-    app.router.route_class = route_class(table, settings)
+    app.router.route_class = route_class(table)
     add_error_handlers(app)
-    for module in (completions, chat, responses, embeddings, rerank, models, messages, tokenize, status):
+    for module in (completions, chat, responses, embeddings, rerank, models, messages, tokenize, status, tgi):
         module.add_routes(app, table)
-    tgi.add_routes(app, table, settings)
     _add_page(app)
 
     app.add_middleware(check_key_and_size, table)

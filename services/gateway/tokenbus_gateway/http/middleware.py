@@ -16,7 +16,7 @@ def check_key_and_size(app: ASGIApp, table: RequestTable) -> ASGIApp:
 
     def check_size(num_bytes: int) -> None:
         try:
-            table.admission.check_size(num_bytes, table.model)
+            table.admission.check_size(num_bytes, table.catalog.max_total_tokens)
         except RequestError as error:  # FastAPI lets no other kind of error out of reading a body
             raise HTTPException(413, str(error)) from None
 

@@ -12,6 +12,7 @@ from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from tokenbus_common.errors import RequestError
+from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.request import MAX_LOGPROBS, InferenceRequest
 from tokenbus_gateway.core import Caller, Request, RequestTable
 from tokenbus_gateway.http.errors import openai_error_body
@@ -40,9 +41,24 @@ def sse_event(data: Json, name: str | None = None) -> str:
 class ResponseFormatter:
     """Turns output into the JSON of one API. A choice is the index of an inference request in its HTTP request."""
 
-    request_id = ""  # of the first choice; set before any method is called
+    request: Request  # of the first choice; set before any method is called
     choice_name: str | None = None  # With this, the error of one choice among several gives its index.
     ping_event: str | None = None  # what a silent stream sends, in an API that has such an event
+
+    @property
+    def request_id(self) -> str:
+        return self.request.id
+
+    @property
+    def model(self) -> ModelInfo:
+        """The model that has accepted the request, which may since have been removed."""
+        assert self.request.model
+        return self.request.model
+
+    @property
+    def model_name(self) -> str:
+        """The adapter's name, or else the model's."""
+        return self.request.inputs.model or self.model.name
 
     def join_chunks(self, chunks: list[OutputChunk]) -> OutputChunk:
         """The complete output of one choice, for `whole_body`."""
@@ -116,7 +132,7 @@ class InferenceResponse(Response):
 
     def _check_together(self) -> None:
         try:
-            self._table.admission.check_together(self._requests, self._table.model)
+            self._table.admission.check_together(self._requests, self._table.catalog.max_total_tokens)
         except RequestError as error:
             self._table.record_refusal(error)
             raise
@@ -129,7 +145,7 @@ class InferenceResponse(Response):
                 self._open_requests.append(self._table.open(request, listener, now, caller))
             except RequestError as error:
                 raise self._with_index(error, choice) from None
-        self._formatter.request_id = self._open_requests[0].id
+        self._formatter.request = self._open_requests[0]
 
     def _cancel(self) -> None:
         for request in self._open_requests:

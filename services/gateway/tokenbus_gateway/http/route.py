@@ -14,7 +14,6 @@ from starlette.exceptions import HTTPException
 from tokenbus_common.errors import RequestError
 from tokenbus_common.logs import log
 from tokenbus_common.protocol.validation import ignoring_unknown_fields
-from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.body import CountedRequest
 from tokenbus_gateway.http.errors import to_request_error
@@ -26,7 +25,7 @@ MAX_LOGGED_NAMES = 1024  # in the life of a gateway
 Handler = Callable[[Request], Coroutine[Any, Any, Response]]
 
 
-def route_class(table: RequestTable, settings: GatewaySettings) -> type[APIRoute]:
+def route_class(table: RequestTable) -> type[APIRoute]:
     """The class of all routes of one application."""
     logged_names: set[str] = set()
 
@@ -41,7 +40,7 @@ def route_class(table: RequestTable, settings: GatewaySettings) -> type[APIRoute
     async def handle(handler: Handler, request: Request) -> Response:
         ignored_names: dict[str, None] = {}
         try:
-            with nullcontext() if settings.strict_fields else ignoring_unknown_fields(ignored_names):
+            with nullcontext() if table.plan.settings.strict_fields else ignoring_unknown_fields(ignored_names):
                 # With a request of its own, the handler frees the body when it returns and not when a stream ends.
                 response = await _call(handler, CountedRequest(request.scope, request.receive))
         except RequestError as error:

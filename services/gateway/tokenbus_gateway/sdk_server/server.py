@@ -38,7 +38,7 @@ class _Client:
     """A connection that holds a lease."""
 
     connection: Connection
-    tenant: str
+    api_key: str | None = field(repr=False)  # It is checked for each request, since the keys may change.
     last_command_time: float = 0.0
     requests: dict[int, Request] = field(default_factory=dict)  # by the id that the client chose
 
@@ -98,7 +98,7 @@ class SdkServer:
         client.last_command_time = monotonic()
         match command:
             case Ping():
-                is_serving = not self._table.missing and not self._table.admission.draining
+                is_serving = self._table.catalog.is_serving and not self._table.admission.draining
                 self._reply(connection, {"type": "pong", "serving": is_serving})
             case Generate():
                 self._reply(connection, self._on_generate(client, command, num_bytes=len(message)))
@@ -120,11 +120,11 @@ class SdkServer:
         if connection not in self._clients and len(self._clients) >= max_clients:
             return error_reply(None, "overloaded", f"{max_clients} clients are connected, which is the limit")
         try:
-            tenant = self._table.admission.tenant(hello.api_key)
+            self._table.admission.tenant(hello.api_key)
         except RequestError as error:
             return error_reply(None, error.code, str(error))
         if connection not in self._clients:
-            self._clients[connection] = _Client(connection, tenant)
+            self._clients[connection] = _Client(connection, hello.api_key)
             connection.set_lease(True)
         self._clients[connection].last_command_time = monotonic()
         return {"type": "welcome", "version": PROTOCOL_VERSION, "lease": self._limits.lease_seconds}
@@ -133,8 +133,8 @@ class SdkServer:
         if command.id in client.requests:
             return error_reply(None, "protocol", f"the id {command.id} is that of an open request")
         try:
-            self._table.admission.check_size(num_bytes, self._table.model)
-            caller = Caller(client.tenant, parse_traceparent(command))
+            self._table.admission.check_size(num_bytes, self._table.catalog.max_total_tokens)
+            caller = Caller(self._table.admission.tenant(client.api_key), parse_traceparent(command))
             inputs = parse_request(command)
         except RequestError as error:
             self._table.record_refusal(error)
@@ -156,8 +156,8 @@ class SdkServer:
             return
 
         reply = piece_reply(request_id, event)
-        model = self._table.model
         request = client.requests[request_id]
+        model = request.model
         inputs = request.inputs
         is_first_piece = len(request.output_token_ids) == len(inputs.output) + len(event.token_ids)
         if model and inputs.model:

@@ -4,7 +4,7 @@ import secrets
 from dataclasses import dataclass
 
 from tokenbus_common.protocol.codec import Outbox
-from tokenbus_common.protocol.control import Capacity, Evict, Hello, InitProcessGroup, Ready, RegisterRank, Role
+from tokenbus_common.protocol.control import Capacity, Evict, Hello, InitProcessGroup, Notice, Ready, RegisterRank, Role
 from tokenbus_scheduler.planner.group import GroupScheduler
 
 
@@ -16,6 +16,7 @@ class MemberState:
     registration: RegisterRank | None = None  # Only a worker registers.
     in_process_group: bool = False  # Whether the worker was sent an InitProcessGroup.
     ready: Ready | None = None
+    notice: Notice | None = None  # Only a supervisor sends one.
 
 
 class Membership:

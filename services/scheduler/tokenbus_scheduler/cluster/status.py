@@ -32,7 +32,15 @@ def cluster_status(
         cached=sum(usage.cached for usage in usages),
         total=sum(usage.total for usage in usages),
     )
-    return ClusterStatus(members=members, running=num_running, waiting=num_sequences - num_running, blocks=total_usage)
+    notices = [state.notice for state in membership.members.values() if state.notice]
+    return ClusterStatus(
+        members=members,
+        running=num_running,
+        waiting=num_sequences - num_running,
+        blocks=total_usage,
+        draining=any(notice.draining for notice in notices),
+        failures={name: cause for notice in notices for name, cause in notice.failures.items()},
+    )
 
 
 def _workers(group: GroupScheduler, usage: BlockUsage, membership: Membership) -> list[MemberInfo]:
@@ -48,6 +56,7 @@ def _workers(group: GroupScheduler, usage: BlockUsage, membership: Membership) -
             group=group.name,
             rank=rank,
             blocks=usage,
+            numerics_id=group.numerics_id,
         )
         workers.append(worker)
     return workers

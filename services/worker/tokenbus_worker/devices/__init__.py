@@ -12,8 +12,8 @@ from tokenbus_worker.devices.interface import Device
 ENTRY_POINT_GROUP = "tokenbus.devices"
 
 
-def open_device(settings: WorkerSettings) -> Device:
-    """The device that --device names, or else the most preferred one that is present."""
+def open_device(settings: WorkerSettings, group: str = "") -> Device:
+    """The device that --device names, or else the most preferred one that is present. `group` names the rank's."""
     if settings.numa_node is not None:
         run_on_numa_node(settings.numa_node)
     classes: dict[str, type[Device]] = {"cpu": CpuDevice, "cuda": CudaDevice}
@@ -21,7 +21,7 @@ def open_device(settings: WorkerSettings) -> Device:
     if settings.device is None:
         present = [device_class for device_class in classes.values() if device_class.present()]
         preferred = max(present, key=lambda device_class: device_class.preference)
-        return preferred(settings, None)
+        return preferred(settings, preferred.claim_index(settings, group))
 
     name, colon, index = settings.device.partition(":")
     has_bad_index = bool(colon) and not index.isdecimal()
@@ -29,4 +29,4 @@ def open_device(settings: WorkerSettings) -> Device:
         raise FatalError(f"--device must be NAME or NAME:INDEX with one of {', '.join(classes)}, not {settings.device}")
     if not classes[name].present():
         raise FatalError(f"--device is {settings.device}, but torch finds no such device here")
-    return classes[name](settings, int(index) if index else None)
+    return classes[name](settings, int(index) if index else classes[name].claim_index(settings, group))

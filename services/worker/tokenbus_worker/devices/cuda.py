@@ -32,11 +32,11 @@ class CudaDevice(Device):
 
     def __init__(self, settings: WorkerSettings, index: int | None) -> None:
         super().__init__(settings, index)
-        uuids = [str(torch.cuda.get_device_properties(gpu).uuid) for gpu in range(torch.cuda.device_count())]
+        num_gpus = torch.cuda.device_count()
         if index is None:
-            index = claim(settings.gpu_lock_dir, uuids)
-        elif index >= len(uuids):
-            raise FatalError(f"--device is cuda:{index}, but only {len(uuids)} GPUs are visible")
+            index = self.claim_index(settings, group="")
+        elif index >= num_gpus:
+            raise FatalError(f"--device is cuda:{index}, but only {num_gpus} GPUs are visible")
         torch.cuda.set_device(index)
         torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN's attention plans anew for every shape
         self.place = torch.device("cuda", index)
@@ -58,6 +58,11 @@ class CudaDevice(Device):
             except RuntimeError as error:
                 log.warning("this host has a GPU that torch cannot use", cause=" ".join(str(error).split()))
         return False
+
+    @staticmethod
+    def claim_index(settings: WorkerSettings, group: str) -> int:
+        uuids = [str(torch.cuda.get_device_properties(gpu).uuid) for gpu in range(torch.cuda.device_count())]
+        return claim(settings.gpu_lock_dir, uuids, settings.cuda_memory_fraction, group)
 
     def room(self, largest_step: Callable[[], object] | None = None) -> int:
         torch.cuda.empty_cache()

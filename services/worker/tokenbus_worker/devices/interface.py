@@ -67,6 +67,11 @@ class Device(ABC):
     def present() -> bool:
         """Whether this host has such a device."""
 
+    @staticmethod
+    def claim_index(settings: WorkerSettings, group: str) -> int | None:
+        """The index for a rank of this worker group, where --device has none. None leaves it to the constructor."""
+        return None
+
     @abstractmethod
     def room(self, largest_step: Callable[[], object] | None = None) -> int:
         """The free memory in bytes that the worker may still take.

@@ -14,6 +14,16 @@ from tokenbus_worker.startup.context import WorkerContext
 from tokenbus_worker.startup.limits import requested_graph_sizes, resolve_batch_limits
 from tokenbus_worker.weights.quantization.formats import choose_format
 
+# As defaults for all of a server's models, these are meant for those that generate.
+CACHE_AND_DECODE_FIELDS = {
+    "kv_cache_tokens",
+    "kv_cache_dtype",
+    "swap_space",
+    "cuda_graphs",
+    "cuda_graph_tokens",
+    "speculate",
+}
+
 
 def check_model_supports_settings(name: str, config: ModelConfig, settings: WorkerSettings) -> None:
     """For the target model and the draft model alike. `name` is what a message calls the model."""
@@ -73,4 +83,6 @@ def check_embedding_settings(welcome: Welcome, context: WorkerContext) -> None:
         "--speculate": bool(settings.speculate),
         "so small a --max-batch-tokens": max_batch_tokens < welcome.model.max_input_tokens,
     }
+    for name in context.inherited_fields & CACHE_AND_DECODE_FIELDS:
+        del is_set_by_flag[f"--{name.replace('_', '-')}"]
     refuse_set_flags(is_set_by_flag, "an embedding model")

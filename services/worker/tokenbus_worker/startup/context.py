@@ -13,3 +13,4 @@ class WorkerContext:
     settings: WorkerSettings
     device: Device
     parallel_group: ParallelGroup
+    inherited_fields: frozenset[str] = frozenset()  # the settings that were given for all models of a server

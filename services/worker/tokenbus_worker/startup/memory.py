@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
-from tokenbus_common.errors import FatalError
+from tokenbus_common.errors import FatalError, NoRoomError
 from tokenbus_common.machine import free_memory
 from tokenbus_common.protocol.steps import BLOCK_SIZE, NUM_EXTRA_WINDOW_BLOCKS
 from tokenbus_worker.arithmetic import cdiv
@@ -79,7 +79,7 @@ def estimate_weight_bytes(config: ModelConfig, loader: WeightLoader) -> int:
 
 def check_weights_fit(weight_bytes: int, free_bytes: int) -> None:
     if weight_bytes > free_bytes:
-        raise FatalError(
+        raise NoRoomError(
             f"the model does not fit: this rank's weights take {_gib(weight_bytes)} and "
             f"{_gib(free_bytes)} is free for them. Raise --tensor-parallel or, on a GPU, "
             "--cuda-memory-fraction, or choose a smaller --dtype or --quantize"
@@ -170,7 +170,7 @@ def size_state_cache(
     num_slots = min(2 * max_batch_size + NUM_EXTRA_SNAPSHOTS, max_slots)
     if num_slots < MIN_STATE_SLOTS:
         num_needed = MIN_STATE_SLOTS + 1
-        raise FatalError(
+        raise NoRoomError(
             f"the state cache does not fit: it needs {num_needed} states, which take {_gib(num_needed * state_bytes)}, "
             f"and {_gib(budget_bytes)} is left beside the weights and {advice} --tensor-parallel or, "
             "on a GPU, --cuda-memory-fraction"
@@ -192,7 +192,7 @@ def count_host_blocks(block_bytes: int, swap_space_gib: float) -> int:
 
 def _check_blocks_fit(num_blocks: int, block_bytes: int, free_bytes: int) -> None:
     if (num_blocks + 1) * block_bytes > free_bytes:  # one block is for padding rows
-        raise FatalError(
+        raise NoRoomError(
             f"the KV cache does not fit: {num_blocks * BLOCK_SIZE} tokens take {_gib(num_blocks * block_bytes)}, "
             f"and the weights and the largest step leave {_gib(free_bytes)}. Lower --kv-cache-tokens or "
             "--max-batch-tokens, or raise --tensor-parallel or, on a GPU, --cuda-memory-fraction"

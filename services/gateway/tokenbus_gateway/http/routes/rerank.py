@@ -11,7 +11,6 @@ from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.response import InferenceResponse, Json, ResponseFormatter
 from tokenbus_gateway.http.routes.openai.embeddings import MAX_INPUTS
 from tokenbus_gateway.http.routes.openai.fields import OpenAIBody
-from tokenbus_gateway.http.routes.openai.models import check_model, served_model
 from tokenbus_gateway.output import OutputChunk
 
 PATHS = ("/rerank", "/v1/rerank", "/v2/rerank")
@@ -41,6 +40,7 @@ class RerankBody(OpenAIBody):
         sampling = SamplingParams(truncate_prompt_tokens=self.truncate_prompt_tokens)
         return [
             InferenceRequest.model_construct(
+                model=self.model,
                 task="rerank",
                 query=self.query,
                 prompt=document,
@@ -54,9 +54,8 @@ class RerankBody(OpenAIBody):
 class RerankFormatter(ResponseFormatter):
     choice_name = "document"
 
-    def __init__(self, body: RerankBody, table: RequestTable) -> None:
+    def __init__(self, body: RerankBody) -> None:
         self._body = body
-        self._table = table
 
     def whole_body(self, outputs: list[OutputChunk]) -> Json:
         results = []
@@ -70,7 +69,7 @@ class RerankFormatter(ResponseFormatter):
         num_tokens = sum(output.usage.prompt_tokens for output in outputs if output.usage)
         return {
             "id": f"rerank-{self.request_id}",
-            "model": served_model(self._table).name,
+            "model": self.model.name,
             "results": results[: self._body.top_n or None],
             "usage": {"prompt_tokens": num_tokens, "total_tokens": num_tokens},
         }
@@ -78,8 +77,7 @@ class RerankFormatter(ResponseFormatter):
 
 def add_routes(app: FastAPI, table: RequestTable) -> None:
     async def rerank(body: RerankBody) -> InferenceResponse:
-        check_model(table, body.model)
-        return InferenceResponse(table, body.to_requests(), RerankFormatter(body, table))
+        return InferenceResponse(table, body.to_requests(), RerankFormatter(body))
 
     for path in PATHS:
         app.post(path)(rerank)

@@ -13,11 +13,9 @@ from tokenbus_common.model.generation_config import SAMPLING_FIELDS
 from tokenbus_common.protocol.output import TokenLogprob
 from tokenbus_common.protocol.request import MAX_STOP_STRINGS, MAX_TOP_LOGPROBS, InferenceRequest, SamplingParams
 from tokenbus_common.protocol.validation import Schema, UnservedFields, at_most
-from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.errors import tgi_error_body
 from tokenbus_gateway.http.response import InferenceResponse, Json, ResponseFormatter, sse_event
-from tokenbus_gateway.http.routes.openai.models import served_model
 from tokenbus_gateway.output import OutputChunk, join
 
 # These routes have defaults of their own, so every field that generation_config.json could fill in is set.
@@ -173,7 +171,7 @@ def _token_entries(tokens: list[TokenLogprob]) -> list[Json]:
     return [_token_entry(token) for token in tokens]
 
 
-def add_routes(app: FastAPI, table: RequestTable, settings: GatewaySettings) -> None:
+def add_routes(app: FastAPI, table: RequestTable) -> None:
     def respond(body: GenerateBody, *, stream: bool, wrap_in_list: bool = False) -> InferenceResponse:
         request = body.to_request(stream=stream)
         formatter = TgiFormatter(body, seed=request.sampling.seed, wrap_in_list=wrap_in_list)
@@ -193,12 +191,12 @@ def add_routes(app: FastAPI, table: RequestTable, settings: GatewaySettings) -> 
 
     @app.get("/info")
     async def info() -> Json:
-        model = served_model(table)
+        model = table.catalog.info(None)
         return {
             "model_id": model.name,
             "model_sha": model.commit,
             "model_pipeline_tag": PIPELINE_TAGS[model.task],
-            "max_concurrent_requests": settings.max_concurrent_requests,
+            "max_concurrent_requests": table.plan.settings.max_concurrent_requests,
             "max_best_of": 1,
             "max_stop_sequences": MAX_STOP_STRINGS,
             "max_top_n_tokens": MAX_TOP_LOGPROBS,

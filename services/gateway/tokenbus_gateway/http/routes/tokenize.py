@@ -7,7 +7,6 @@ from tokenbus_common.protocol.validation import Schema
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.response import InferenceResponse, Json, ResponseFormatter
 from tokenbus_gateway.http.routes.openai import unserved
-from tokenbus_gateway.http.routes.openai.models import check_model, served_model
 from tokenbus_gateway.output import OutputChunk
 
 
@@ -26,12 +25,9 @@ class DetokenizeBody(Schema):
 
 
 class TokenizeFormatter(ResponseFormatter):
-    def __init__(self, table: RequestTable) -> None:
-        self._table = table
-
     def whole_body(self, outputs: list[OutputChunk]) -> Json:
         token_ids = outputs[0].token_ids
-        max_model_len = served_model(self._table).max_total_tokens
+        max_model_len = self.model.max_total_tokens
         return {"tokens": token_ids, "count": len(token_ids), "max_model_len": max_model_len}
 
 
@@ -43,15 +39,13 @@ class DetokenizeFormatter(ResponseFormatter):
 def add_routes(app: FastAPI, table: RequestTable) -> None:
     @app.post("/tokenize")
     async def tokenize(body: TokenizeBody) -> InferenceResponse:
-        check_model(table, body.model)
         chat = Chat.of(body) if body.messages else None
         request = InferenceRequest(
-            task="tokenize", prompt=body.prompt, chat=chat, add_special_tokens=body.add_special_tokens
+            task="tokenize", model=body.model, prompt=body.prompt, chat=chat, add_special_tokens=body.add_special_tokens
         )
-        return InferenceResponse(table, [request], TokenizeFormatter(table))
+        return InferenceResponse(table, [request], TokenizeFormatter())
 
     @app.post("/detokenize")
     async def detokenize(body: DetokenizeBody) -> InferenceResponse:
-        check_model(table, body.model)
-        request = InferenceRequest(task="detokenize", prompt=body.tokens)
+        request = InferenceRequest(task="detokenize", model=body.model, prompt=body.tokens)
         return InferenceResponse(table, [request], DetokenizeFormatter())

@@ -12,7 +12,6 @@ from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.errors import anthropic_error_body
 from tokenbus_gateway.http.response import InferenceResponse, Json, ResponseFormatter, sse_event
 from tokenbus_gateway.http.routes.anthropic.body import CountTokensBody, MessagesBody
-from tokenbus_gateway.http.routes.openai.models import check_model, served_name
 from tokenbus_gateway.output import OutputChunk, Usage, split_calls
 
 # Some clients send a thinking block back only if it has a signature. Nothing checks it.
@@ -24,10 +23,8 @@ class MessagesFormatter(ResponseFormatter):
 
     ping_event = sse_event({"type": "ping"}, "ping")
 
-    def __init__(self, body: MessagesBody, table: RequestTable) -> None:
-        self._requested_model = body.model
+    def __init__(self, body: MessagesBody) -> None:
         self._max_tokens = body.max_tokens
-        self._table = table
         self._block_index = -1
         self._block_type: str | None = None
 
@@ -103,7 +100,7 @@ class MessagesFormatter(ResponseFormatter):
             "id": f"msg_{self.request_id}",
             "type": "message",
             "role": "assistant",
-            "model": served_name(self._table, self._requested_model),
+            "model": self.model_name,
             "content": content,
             "stop_reason": None,
             "stop_sequence": None,
@@ -165,11 +162,9 @@ def _usage_entry(usage: Usage) -> Json:
 def add_routes(app: FastAPI, table: RequestTable) -> None:
     @app.post("/v1/messages")
     async def messages(body: MessagesBody) -> InferenceResponse:
-        check_model(table, body.model)
-        return InferenceResponse(table, [body.to_request()], MessagesFormatter(body, table), stream=body.stream)
+        return InferenceResponse(table, [body.to_request()], MessagesFormatter(body), stream=body.stream)
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(body: CountTokensBody) -> InferenceResponse:
-        check_model(table, body.model)
         request = InferenceRequest(task="tokenize", chat=body.to_chat())
         return InferenceResponse(table, [request], CountTokensFormatter())

@@ -13,7 +13,6 @@ from tokenbus_gateway.http.response import InferenceResponse, Json
 from tokenbus_gateway.http.routes.openai import unserved
 from tokenbus_gateway.http.routes.openai.choices import ChoicesFormatter
 from tokenbus_gateway.http.routes.openai.fields import ChoicesBody, Reasoning
-from tokenbus_gateway.http.routes.openai.models import check_model
 from tokenbus_gateway.output import OutputChunk, merge_calls
 
 
@@ -90,5 +89,4 @@ def _token_entry(token: TokenLogprob) -> Json:
 def add_routes(app: FastAPI, table: RequestTable) -> None:
     @app.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody) -> InferenceResponse:
-        check_model(table, body.model)
-        return InferenceResponse(table, body.to_requests(), ChatFormatter(body, table), stream=body.stream)
+        return InferenceResponse(table, body.to_requests(), ChatFormatter(body), stream=body.stream)

@@ -6,10 +6,8 @@ from dataclasses import replace
 from typing import ClassVar
 
 from tokenbus_common.errors import RequestError
-from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.response import Json, ResponseFormatter, sse_event
 from tokenbus_gateway.http.routes.openai.fields import ChoicesBody
-from tokenbus_gateway.http.routes.openai.models import served_name
 from tokenbus_gateway.output import OutputChunk, Usage
 
 
@@ -19,9 +17,8 @@ class ChoicesFormatter(ResponseFormatter):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, body: ChoicesBody, table: RequestTable) -> None:
+    def __init__(self, body: ChoicesBody) -> None:
         self._body = body
-        self._table = table
         self._created = int(time.time())
         self._usage_by_choice: dict[int, Usage] = {}  # With continuous_usage_stats, also of unfinished choices.
 
@@ -53,7 +50,7 @@ class ChoicesFormatter(ResponseFormatter):
             "id": f"{self.id_prefix}-{self.request_id}",
             "object": object_type,
             "created": self._created,
-            "model": served_name(self._table, self._body.model),
+            "model": self.model_name,
         }
 
     def _choice_entry(self, choice: int, chunk: OutputChunk, *, streamed: bool) -> Json | None:

@@ -14,7 +14,6 @@ from tokenbus_gateway.http.response import InferenceResponse, Json
 from tokenbus_gateway.http.routes.openai import unserved
 from tokenbus_gateway.http.routes.openai.choices import ChoicesFormatter
 from tokenbus_gateway.http.routes.openai.fields import MAX_CHOICES, ONE_OR_MANY, ChoicesBody, Prompts
-from tokenbus_gateway.http.routes.openai.models import check_model
 from tokenbus_gateway.output import OutputChunk
 
 UTF8_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
@@ -56,8 +55,8 @@ class CompletionFormatter(ChoicesFormatter):
     whole_object = "text_completion"
     chunk_object = "text_completion"
 
-    def __init__(self, body: CompletionBody, table: RequestTable) -> None:
-        super().__init__(body, table)
+    def __init__(self, body: CompletionBody) -> None:
+        super().__init__(body)
         self._prompts = body.prompt
         self._text_offsets: Counter[int] = Counter()  # by choice: where its next token begins, in characters
 
@@ -119,5 +118,4 @@ def _token_text(token: TokenLogprob) -> str:
 def add_routes(app: FastAPI, table: RequestTable) -> None:
     @app.post("/v1/completions")
     async def completions(body: CompletionBody) -> InferenceResponse:
-        check_model(table, body.model)
-        return InferenceResponse(table, body.to_requests(), CompletionFormatter(body, table), stream=body.stream)
+        return InferenceResponse(table, body.to_requests(), CompletionFormatter(body), stream=body.stream)

@@ -13,7 +13,6 @@ from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.response import InferenceResponse, Json, ResponseFormatter
 from tokenbus_gateway.http.routes.openai import unserved
 from tokenbus_gateway.http.routes.openai.fields import ONE_OR_MANY, OpenAIBody, Prompts
-from tokenbus_gateway.http.routes.openai.models import check_model, served_model
 from tokenbus_gateway.output import OutputChunk
 
 MAX_INPUTS = 2048
@@ -37,6 +36,7 @@ class EmbeddingBody(OpenAIBody):
         sampling = SamplingParams(truncate_prompt_tokens=self.truncate_prompt_tokens)
         return [
             InferenceRequest.model_construct(
+                model=self.model,
                 task="embed",
                 prompt=prompt,
                 sampling=sampling,
@@ -56,9 +56,8 @@ class EmbeddingBody(OpenAIBody):
 class EmbeddingFormatter(ResponseFormatter):
     choice_name = "input"
 
-    def __init__(self, body: EmbeddingBody, table: RequestTable) -> None:
+    def __init__(self, body: EmbeddingBody) -> None:
         self._encoding_format = body.encoding_format
-        self._table = table
 
     def whole_body(self, outputs: list[OutputChunk]) -> Json:
         num_tokens = sum(output.usage.prompt_tokens for output in outputs if output.usage)
@@ -67,7 +66,7 @@ class EmbeddingFormatter(ResponseFormatter):
             for index, output in enumerate(outputs)
         ]
         usage = {"prompt_tokens": num_tokens, "total_tokens": num_tokens}
-        return {"object": "list", "model": served_model(self._table).name, "data": data, "usage": usage}
+        return {"object": "list", "model": self.model.name, "data": data, "usage": usage}
 
     def serialize(self, body: Any) -> bytes:
         """All streams wait meanwhile, and the standard library takes eight times as long over millions of floats."""
@@ -83,5 +82,4 @@ class EmbeddingFormatter(ResponseFormatter):
 def add_routes(app: FastAPI, table: RequestTable) -> None:
     @app.post("/v1/embeddings")
     async def embeddings(body: EmbeddingBody) -> InferenceResponse:
-        check_model(table, body.model)
-        return InferenceResponse(table, body.to_requests(), EmbeddingFormatter(body, table))
+        return InferenceResponse(table, body.to_requests(), EmbeddingFormatter(body))

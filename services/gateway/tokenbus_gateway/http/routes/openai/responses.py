@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Iterator
+from functools import cached_property
 
 from fastapi import FastAPI
 
@@ -12,7 +13,6 @@ from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.response import InferenceResponse, Json, ResponseFormatter, sse_event
 from tokenbus_gateway.http.routes.openai.chat import logprob_entry
 from tokenbus_gateway.http.routes.openai.custom_input import CustomInputDecoder
-from tokenbus_gateway.http.routes.openai.models import check_model, served_name
 from tokenbus_gateway.http.routes.openai.responses_body import ResponsesBody
 from tokenbus_gateway.http.routes.openai.responses_tools import Hosted, ToolIdentity
 from tokenbus_gateway.output import OutputChunk, Usage, join, split_calls
@@ -67,19 +67,21 @@ class ResponsesFormatter(ResponseFormatter):
     The last item is open until output of another type comes. A whole response is built like a stream of one chunk.
     """
 
-    def __init__(self, body: ResponsesBody, table: RequestTable) -> None:
-        self._requested_model = body.model
-        self._echoed_fields = body.with_defaults(table.sampling_defaults).model_dump(include=ECHOED_FIELDS)
-        self._echoed_fields["tools"] = [tool.model_dump() for tool in body.tools if not isinstance(tool, Hosted)]
+    def __init__(self, body: ResponsesBody) -> None:
+        self._body = body
         self._tool_identities = body.tool_set.identities
         self._custom_input = CustomInputDecoder()  # of the open item
-        self._table = table
         self._created = int(time.time())
         self._items: list[Json] = []
         self._sequence_numbers = itertools.count()
         self._message_logprobs = MessageLogprobs()
         self._status = "in_progress"
         self._usage: Usage | None = None
+
+    @cached_property
+    def _echoed_fields(self) -> Json:
+        fields = self._body.with_defaults(self.model.sampling_defaults).model_dump(include=ECHOED_FIELDS)
+        return {**fields, "tools": [tool.model_dump() for tool in self._body.tools if not isinstance(tool, Hosted)]}
 
     def join_chunks(self, chunks: list[OutputChunk]) -> OutputChunk:
         output = join(chunks)
@@ -208,7 +210,7 @@ class ResponsesFormatter(ResponseFormatter):
             "id": f"resp_{self.request_id}",
             "object": "response",
             "created_at": self._created,
-            "model": served_name(self._table, self._requested_model),
+            "model": self.model_name,
             "status": self._status,
             "incomplete_details": {"reason": "max_output_tokens"} if self._status == "incomplete" else None,
             "error": None,
@@ -232,5 +234,4 @@ def _usage_entry(usage: Usage) -> Json:
 def add_routes(app: FastAPI, table: RequestTable) -> None:
     @app.post("/v1/responses")
     async def responses(body: ResponsesBody) -> InferenceResponse:
-        check_model(table, body.model)
-        return InferenceResponse(table, [body.to_request()], ResponsesFormatter(body, table), stream=body.stream)
+        return InferenceResponse(table, [body.to_request()], ResponsesFormatter(body), stream=body.stream)

@@ -1,0 +1,263 @@
+"""Which generations run, give way and end while the config changes.
+
+Every supervisor follows these rules by itself, from the same file and the same buses:
+
+- A generation that the file names starts beside the older ones. It *has served* once its bus has had every role.
+- One that the file no longer names stays in the gateways' plan until its successors have served, and is then *retired*.
+  It ends once no gateway is on its bus. A gateway leaves when its last request there has moved or ended.
+- Where a new generation lacks memory, a GPU or its address, the older ones drain and *give way* first.
+  If it then fails, they start again.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tokenbus_cli.fleet.bus_watch import BusWatch
+from tokenbus_cli.fleet.config import FleetConfig, ModelConfig
+from tokenbus_cli.fleet.generation import Generation
+from tokenbus_cli.process.child_group import Failure
+from tokenbus_common.logs import log
+from tokenbus_common.plan import ModelPlan
+from tokenbus_common.protocol.control import PIPELINE_ROLES, Notice, Role
+
+FIRST_RETRY_SECONDS = 15.0  # after a generation has failed to start; the pause then doubles
+MAX_RETRY_SECONDS = 600.0
+UNUSED_SECONDS = 3.0  # for which a retired bus has had no gateway, which may only have been joining again
+DRAIN_NOTICE_SECONDS = 1.0  # until every gateway has heard of a drain, and the status shows what they sent before
+
+
+@dataclass(eq=False)
+class Stage:
+    """A generation's place in the rollout."""
+
+    generation: Generation
+    watch: BusWatch | None  # None with no config file, when nothing changes
+    has_served: bool = False
+    successor_names: set[str] | None = None  # None while the file names this generation
+    is_retired: bool = False
+    last_used: float = 0.0
+
+    failure: str | None = None  # of its last start
+    retry_at: float = math.inf
+    retry_seconds: float = FIRST_RETRY_SECONDS
+
+    needed_roles: set[Role] = field(default_factory=set)  # that older generations must give up before it starts them
+    has_displaced: bool = False
+    gives_way_to: "Stage | None" = None
+    giving_way_since: float = 0.0
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.generation.config
+
+    @property
+    def is_wanted(self) -> bool:
+        return self.successor_names is None
+
+
+class Rollout:
+    def __init__(self, new_stage: Callable[[ModelConfig], Stage]) -> None:
+        self.wanted: dict[str, Stage] = {}  # by name, in the order of the config
+        self._older: list[Stage] = []  # those that the config no longer names, the oldest first
+        self._new_stage = new_stage
+        self._max_drain_seconds = 0.0
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [*self._older, *self.wanted.values()]
+
+    def apply(self, config: FleetConfig) -> None:
+        # New requests wait through a drain and the loading after it, and must not time out.
+        self._max_drain_seconds = min(config.gateway.graceful_termination_timeout, config.gateway.recovery_timeout / 2)
+        added_names = {model.name for model in config.models} - self.wanted.keys()
+        others = self.stages
+        self.wanted = {model.name: self._adopt(model, others) for model in config.models}
+        self._older = [stage for stage in others if stage not in self.wanted.values()]
+        for stage in self._older:
+            if stage.config.name in self.wanted:
+                stage.successor_names = {stage.config.name}
+            elif stage.successor_names is None:  # It may have been renamed, so it stays until those models serve.
+                stage.successor_names = added_names
+
+    def retry(self) -> None:
+        """Start every failed generation again, and read all adapters again."""
+        for stage in self.wanted.values():
+            if stage.failure and not stage.has_served:
+                stage.retry_at = 0
+                stage.has_displaced = False
+            elif stage.generation.reading and stage.config.settings.max_loras:
+                stage.generation.read()
+
+    def tick(self, now: float) -> None:
+        failures = self.local_failures()
+        for stage in self.stages:
+            if stage.watch:
+                stage.watch.poll(Notice(draining=stage.gives_way_to is not None, failures=failures), now)
+            self._note_serving(stage)
+        for stage in self.wanted.values():
+            if not stage.has_served:
+                self._advance_start(stage, now)
+        for stage in list(self._older):
+            self._advance_end(stage, now)
+        for stage in self.stages:
+            stage.generation.tick()
+
+    def local_failures(self) -> dict[str, str]:
+        """By the model's name: what keeps its newest settings from being in force on this host."""
+        causes = {name: stage.failure or stage.generation.reading_failure for name, stage in self.wanted.items()}
+        return {name: cause for name, cause in causes.items() if cause}
+
+    def failures(self) -> dict[str, str]:
+        """The same for all hosts."""
+        failures: dict[str, str] = {}
+        for stage in self.stages:
+            if stage.watch and stage.watch.status:
+                failures |= stage.watch.status.failures
+        return {name: cause for name, cause in failures.items() if name in self.wanted} | self.local_failures()
+
+    def model_plans(self) -> list[ModelPlan]:
+        """For the gateway. A removed model that is still served stays ahead, since it may be the default."""
+        listed = [stage for stage in self._older if not stage.is_retired]
+        removed_names = [stage.config.name for stage in listed if stage.config.name not in self.wanted]
+        listed += self.wanted.values()
+        failures = self.failures()
+        plans = []
+        for name in dict.fromkeys([*removed_names, *self.wanted]):
+            stages = [stage for stage in listed if stage.config.name == name]
+            plan = ModelPlan(
+                name=name,
+                buses=list(dict.fromkeys(stage.generation.bus for stage in stages)),
+                adapter_names=stages[0].config.adapter_names,
+                failure=None if stages[0].has_served else failures.get(name),
+            )
+            plans.append(plan)
+        return plans
+
+    def _adopt(self, config: ModelConfig, stages: list[Stage]) -> Stage:
+        """The generation with these settings, which is new unless it still runs."""
+        for stage in stages:
+            if (stage.config.name, stage.config.digest) == (config.name, config.digest):
+                self._keep(stage, config)
+                return stage
+        stage = self._new_stage(config)
+        if any(other.config.bus.bus == config.bus.bus for other in stages):
+            stage.needed_roles = set(PIPELINE_ROLES)
+            stage.generation.held_roles = set(PIPELINE_ROLES)
+        return stage
+
+    def _keep(self, stage: Stage, config: ModelConfig) -> None:
+        has_other_adapters = config.settings.lora_adapters != stage.config.settings.lora_adapters
+        stage.generation.config = config
+        if has_other_adapters:
+            stage.generation.read()
+        if not stage.is_wanted:
+            stage.successor_names = None
+            stage.is_retired = False
+            self._resume(stage)
+
+    def _note_serving(self, stage: Stage) -> None:
+        generation = stage.generation
+        if stage.has_served or not generation.can_serve:
+            return
+        if stage.watch:
+            ready_roles = {member.role for member in stage.watch.status.members} if stage.watch.status else set()
+            if not ready_roles.issuperset(PIPELINE_ROLES) or not generation.is_settled:
+                return
+            log.info("a model is ready", model=stage.config.name, bus=stage.config.bus.bus)
+        stage.has_served = True
+        stage.failure = None
+
+    def _advance_start(self, stage: Stage, now: float) -> None:
+        generation = stage.generation
+        if stage.retry_at < math.inf or (stage.failure and stage.has_displaced):
+            if now >= stage.retry_at and not generation.has_processes(set(PIPELINE_ROLES)):
+                stage.retry_at = math.inf
+                stage.failure = None if stage.needed_roles else stage.failure
+                generation.held_roles = set(stage.needed_roles)
+                generation.read()
+            return
+        failure = generation.failure
+        if failure and not (failure.lacks_room and stage.needed_roles):
+            self._on_failure(stage, failure, now)
+        elif stage.needed_roles:
+            self._make_room(stage, now)
+
+    def _on_failure(self, stage: Stage, failure: Failure, now: float) -> None:
+        could_free_room = any(older.generation.has_processes({"worker"}) for older in self._older)
+        if failure.lacks_room and could_free_room and not stage.has_displaced:
+            log.info("new workers will start in place of the old", model=stage.config.name, cause=failure.cause)
+            stage.needed_roles = {"worker"}
+            stage.generation.held_roles = {"worker"}
+            return
+        stage.failure = failure.cause
+        stage.generation.held_roles = set(PIPELINE_ROLES)
+        shares_address = any(older.config.bus.bus == stage.config.bus.bus for older in self._older)
+        stage.needed_roles = set(PIPELINE_ROLES) if shares_address else set()
+        # A start that has cost the older generation its processes is not tried again until SIGHUP.
+        stage.retry_at = math.inf if stage.has_displaced else now + stage.retry_seconds
+        stage.retry_seconds = min(2 * stage.retry_seconds, MAX_RETRY_SECONDS)
+
+    def _make_room(self, stage: Stage, now: float) -> None:
+        """Older generations give way only once the new one's model has been read, here or by its scheduler's host."""
+        generation = stage.generation
+        if not generation.reading and not (stage.watch and stage.watch.welcome):
+            return
+        roles = stage.needed_roles
+        in_the_way = [
+            older for older in self._older if "scheduler" not in roles or older.config.bus.bus == stage.config.bus.bus
+        ]
+        for older in in_the_way:
+            if older.gives_way_to is None:
+                older.gives_way_to = stage
+                older.giving_way_since = now
+            if self._is_drained(older, stage, now):
+                older.generation.held_roles |= roles
+        if not any(each.generation.has_processes(roles) for each in (stage, *in_the_way)):
+            stage.has_displaced = bool(in_the_way)
+            stage.needed_roles = set()
+            generation.held_roles = set()
+
+    def _is_drained(self, older: Stage, newer: Stage, now: float) -> bool:
+        status = older.watch.status if older.watch else None
+        seconds = now - older.giving_way_since
+        if status is None or seconds > self._max_drain_seconds or _has_same_weights(older.config, newer.config):
+            return True
+        return seconds > DRAIN_NOTICE_SECONDS and status.running + status.waiting == 0
+
+    def _advance_end(self, stage: Stage, now: float) -> None:
+        assert stage.successor_names is not None
+        successors = [self.wanted[name] for name in stage.successor_names if name in self.wanted]
+        if not stage.is_retired and (not stage.has_served or all(successor.has_served for successor in successors)):
+            stage.is_retired = True
+            stage.last_used = now
+        newer = stage.gives_way_to
+        if newer and not stage.is_retired and (newer.failure or not newer.is_wanted):
+            self._resume(stage)
+        if not stage.is_retired:
+            return
+
+        status = stage.watch.status if stage.watch else None
+        if stage.has_served and status and any(member.role == "gateway" for member in status.members):
+            stage.last_used = now
+        if not stage.has_served or now - stage.last_used > UNUSED_SECONDS:
+            stage.generation.held_roles = set(PIPELINE_ROLES)
+            if not stage.generation.has_processes(set(PIPELINE_ROLES)):
+                self._older.remove(stage)
+                if stage.watch:
+                    stage.watch.close()
+
+    def _resume(self, stage: Stage) -> None:
+        stage.gives_way_to = None
+        stage.generation.held_roles = set(stage.needed_roles)
+
+
+def _has_same_weights(old: ModelConfig, new: ModelConfig) -> bool:
+    """Whether open streams can move to the new generation, and so need not end first."""
+
+    def what_decides_the_text(config: ModelConfig) -> object:
+        worker = config.worker
+        arithmetic = worker.dtype, worker.quantize, worker.kv_cache_dtype, worker.backend, worker.device
+        return config.model, config.settings, arithmetic, config.replicas.tensor_parallel
+
+    return what_decides_the_text(old) == what_decides_the_text(new)

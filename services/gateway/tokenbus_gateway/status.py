@@ -1,0 +1,75 @@
+"""The state of all buses together, for /status and the metrics."""
+
+import os
+import socket
+from collections import Counter
+from typing import Any
+
+from tokenbus_common.protocol.control import BlockUsage, ClusterStatus, MemberInfo
+from tokenbus_gateway.catalog import ServedModel
+from tokenbus_gateway.core import RequestTable
+from tokenbus_gateway.upstream import Upstream
+
+SHOWN_FIELDS = {"members", "running", "waiting", "blocks"}
+
+
+def total_status(upstreams: list[Upstream]) -> ClusterStatus:
+    """A gateway is a member of every bus, and is listed once."""
+    clusters = [upstream.cluster for upstream in upstreams]
+    members: list[MemberInfo] = []
+    gateway_indices: dict[tuple[str, int], int] = {}
+    for member in (member for cluster in clusters for member in cluster.members):
+        index = len(members)
+        if member.role == "gateway" and len(clusters) > 1:
+            index = gateway_indices.setdefault((member.host, member.pid), index)
+        if index == len(members):
+            members.append(member)
+        else:
+            members[index] = member.model_copy(update={"running": members[index].running + member.running})
+    blocks: Counter[str] = Counter()
+    for cluster in clusters:
+        blocks.update(dict(cluster.blocks))
+    return ClusterStatus(
+        members=members,
+        running=sum(cluster.running for cluster in clusters),
+        waiting=sum(cluster.waiting for cluster in clusters),
+        blocks=BlockUsage(**blocks),
+    )
+
+
+def status_report(table: RequestTable) -> dict[str, Any]:
+    """The body of /status."""
+    upstreams = table.catalog.upstreams
+    total = total_status(upstreams)
+    if not total.members:  # without a scheduler, a gateway knows only of itself
+        own = MemberInfo(role="gateway", id=upstreams[0].id, host=socket.gethostname(), pid=os.getpid())
+        total = total.model_copy(update={"members": [own]})
+    num_held = Counter(request.served for request in table.unsent)
+    models = [_model_report(model, num_held[model]) for model in table.catalog.models]
+    return {**_shown(total, len(table.unsent)), "models": models, "problems": table.plan.problems}
+
+
+def unavailable_cause(model: ServedModel) -> str | None:
+    """None if the model serves."""
+    upstream = model.upstream
+    if upstream.is_serving:
+        return None
+    if model.plan.failure:
+        return model.plan.failure
+    return f"there is no {upstream.missing[0]}" if upstream.missing else "its workers are being replaced"
+
+
+def _model_report(model: ServedModel, num_held: int) -> dict[str, Any]:
+    cause = unavailable_cause(model)
+    report = {"name": model.name, "serving": cause is None, "adapters": model.adapter_names}
+    if model.info:
+        report["task"] = model.info.task
+    if cause:
+        report["cause"] = cause
+    return {**report, **_shown(total_status(model.upstreams), num_held)}
+
+
+def _shown(cluster: ClusterStatus, num_held: int) -> dict[str, Any]:
+    """`num_held` requests wait in the gateway."""
+    cluster = cluster.model_copy(update={"waiting": cluster.waiting + num_held})
+    return cluster.model_dump(include=SHOWN_FIELDS, exclude_none=True)
