@@ -3,6 +3,7 @@
 python -m tests.simulation.world FIRST_SEED END_SEED
 """
 
+import inspect
 import itertools
 import random
 import sys
@@ -298,15 +299,16 @@ class World:
                 require(not group.cache.state_cache.pool.usage().used, Fault.LEAKED_BLOCKS, "in the state cache")
 
 
-def simulate(seeds):
+def simulate(seeds, world_class=World):
     """Returns the coverage of all the runs. An exception keeps its type, and gets a note of how to repeat it."""
     configure_logging("simulation", ProcessSettings(log_level="error"))
     coverage = Counter()
     for seed in seeds:
         try:
-            coverage += World(seed).run()
+            coverage += world_class(seed).run()
         except Exception as error:
-            error.add_note(f"seed {seed} fails: python -m tests.simulation.world {seed} {seed + 1}")
+            module = inspect.getmodule(world_class).__spec__.name
+            error.add_note(f"seed {seed} fails: python -m {module} {seed} {seed + 1}")
             raise
     return coverage
 
