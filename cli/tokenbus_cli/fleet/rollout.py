@@ -24,7 +24,7 @@ from tokenbus_common.protocol.control import PIPELINE_ROLES, Notice, Role
 FIRST_RETRY_SECONDS = 15.0  # after a generation has failed to start; the pause then doubles
 MAX_RETRY_SECONDS = 600.0
 UNUSED_SECONDS = 3.0  # for which a retired bus has had no gateway, which may only have been joining again
-DRAIN_NOTICE_SECONDS = 1.0  # until every gateway has heard of a drain, and the status shows what they sent before
+IDLE_SECONDS = 1.5  # until every gateway has heard of a drain, and has received the last tokens
 
 
 @dataclass(eq=False)
@@ -46,6 +46,7 @@ class Stage:
     has_displaced: bool = False
     gives_way_to: "Stage | None" = None
     giving_way_since: float = 0.0
+    last_busy: float = 0.0
 
     @property
     def config(self) -> ModelConfig:
@@ -54,6 +55,27 @@ class Stage:
     @property
     def is_wanted(self) -> bool:
         return self.successor_names is None
+
+    @property
+    def is_on_bus(self) -> bool:
+        """Whether its scheduler runs, on any host."""
+        return self.watch is not None and self.watch.welcome is not None
+
+    @property
+    def ready_roles(self) -> set[Role]:
+        """Those that have a member on its bus, from any host."""
+        return {member.role for member in self.watch.status.members} if self.watch and self.watch.status else set()
+
+    @property
+    def has_every_role(self) -> bool:
+        return self.ready_roles.issuperset(PIPELINE_ROLES)
+
+    @property
+    def num_sequences(self) -> int:
+        return self.watch.status.running + self.watch.status.waiting if self.watch and self.watch.status else 0
+
+    def shares_address(self, other: "Stage") -> bool:
+        return self.config.bus.bus == other.config.bus.bus
 
 
 class Rollout:
@@ -77,8 +99,9 @@ class Rollout:
         for stage in self._older:
             if stage.config.name in self.wanted:
                 stage.successor_names = {stage.config.name}
-            elif stage.successor_names is None:  # It may have been renamed, so it stays until those models serve.
-                stage.successor_names = added_names
+            elif stage.successor_names is None or not stage.successor_names <= self.wanted.keys():
+                # It may have been renamed, so it stays until the new models serve.
+                stage.successor_names = ((stage.successor_names or set()) & self.wanted.keys()) | added_names
 
     def retry(self) -> None:
         """Start every failed generation again, and read all adapters again."""
@@ -141,7 +164,7 @@ class Rollout:
                 self._keep(stage, config)
                 return stage
         stage = self._new_stage(config)
-        if any(other.config.bus.bus == config.bus.bus for other in stages):
+        if any(map(stage.shares_address, stages)):
             stage.needed_roles = set(PIPELINE_ROLES)
             stage.generation.held_roles = set(PIPELINE_ROLES)
         return stage
@@ -161,8 +184,7 @@ class Rollout:
         if stage.has_served or not generation.can_serve:
             return
         if stage.watch:
-            ready_roles = {member.role for member in stage.watch.status.members} if stage.watch.status else set()
-            if not ready_roles.issuperset(PIPELINE_ROLES) or not generation.is_settled:
+            if not stage.has_every_role or not generation.is_settled:
                 return
             log.info("a model is ready", model=stage.config.name, bus=stage.config.bus.bus)
         stage.has_served = True
@@ -185,15 +207,14 @@ class Rollout:
 
     def _on_failure(self, stage: Stage, failure: Failure, now: float) -> None:
         could_free_room = any(older.generation.has_processes({"worker"}) for older in self._older)
-        if failure.lacks_room and could_free_room and not stage.has_displaced:
+        if failure.lacks_room and could_free_room:
             log.info("new workers will start in place of the old", model=stage.config.name, cause=failure.cause)
             stage.needed_roles = {"worker"}
             stage.generation.held_roles = {"worker"}
             return
         stage.failure = failure.cause
         stage.generation.held_roles = set(PIPELINE_ROLES)
-        shares_address = any(older.config.bus.bus == stage.config.bus.bus for older in self._older)
-        stage.needed_roles = set(PIPELINE_ROLES) if shares_address else set()
+        stage.needed_roles = set(PIPELINE_ROLES) if any(map(stage.shares_address, self._older)) else set()
         # A start that has cost the older generation its processes is not tried again until SIGHUP.
         stage.retry_at = math.inf if stage.has_displaced else now + stage.retry_seconds
         stage.retry_seconds = min(2 * stage.retry_seconds, MAX_RETRY_SECONDS)
@@ -201,29 +222,31 @@ class Rollout:
     def _make_room(self, stage: Stage, now: float) -> None:
         """Older generations give way only once the new one's model has been read, here or by its scheduler's host."""
         generation = stage.generation
-        if not generation.reading and not (stage.watch and stage.watch.welcome):
+        if not generation.reading and not stage.is_on_bus:
             return
         roles = stage.needed_roles
-        in_the_way = [
-            older for older in self._older if "scheduler" not in roles or older.config.bus.bus == stage.config.bus.bus
-        ]
+        in_the_way = [older for older in self._older if "scheduler" not in roles or older.shares_address(stage)]
         for older in in_the_way:
             if older.gives_way_to is None:
                 older.gives_way_to = stage
                 older.giving_way_since = now
+                older.last_busy = now
             if self._is_drained(older, stage, now):
                 older.generation.held_roles |= roles
         if not any(each.generation.has_processes(roles) for each in (stage, *in_the_way)):
-            stage.has_displaced = bool(in_the_way)
+            stage.has_displaced |= any(older.has_served for older in in_the_way)
             stage.needed_roles = set()
             generation.held_roles = set()
 
     def _is_drained(self, older: Stage, newer: Stage, now: float) -> bool:
-        status = older.watch.status if older.watch else None
-        seconds = now - older.giving_way_since
-        if status is None or seconds > self._max_drain_seconds or _has_same_weights(older.config, newer.config):
+        """Whether the older generation's streams have ended, can go on in the newer one, or have had their time."""
+        has_lost_address = older.shares_address(newer) and newer.is_on_bus
+        if not older.has_served or has_lost_address or _has_same_weights(older.config, newer.config):
             return True
-        return seconds > DRAIN_NOTICE_SECONDS and status.running + status.waiting == 0
+        # Gateways may hold streams for a bus that lacks a role.
+        if not older.has_every_role or older.num_sequences:
+            older.last_busy = now
+        return now - older.last_busy > IDLE_SECONDS or now - older.giving_way_since > self._max_drain_seconds
 
     def _advance_end(self, stage: Stage, now: float) -> None:
         assert stage.successor_names is not None
@@ -232,13 +255,12 @@ class Rollout:
             stage.is_retired = True
             stage.last_used = now
         newer = stage.gives_way_to
-        if newer and not stage.is_retired and (newer.failure or not newer.is_wanted):
+        if newer and not newer.has_served and (newer.failure or not newer.is_wanted):
             self._resume(stage)
         if not stage.is_retired:
             return
 
-        status = stage.watch.status if stage.watch else None
-        if stage.has_served and status and any(member.role == "gateway" for member in status.members):
+        if stage.has_served and "gateway" in stage.ready_roles:
             stage.last_used = now
         if not stage.has_served or now - stage.last_used > UNUSED_SECONDS:
             stage.generation.held_roles = set(PIPELINE_ROLES)
@@ -258,6 +280,6 @@ def _has_same_weights(old: ModelConfig, new: ModelConfig) -> bool:
     def what_decides_the_text(config: ModelConfig) -> object:
         worker = config.worker
         arithmetic = worker.dtype, worker.quantize, worker.kv_cache_dtype, worker.backend, worker.device
-        return config.model, config.settings, arithmetic, config.replicas.tensor_parallel
+        return config.name, config.model, config.settings, arithmetic, config.replicas.tensor_parallel
 
     return what_decides_the_text(old) == what_decides_the_text(new)
