@@ -146,6 +146,8 @@ class GatewaySettings(Settings):
     """The HTTP port."""
     zmq_port: Port = 5555
     """The SDK's port."""
+    metrics_port: Port | None = None
+    """A further port with only /metrics, /live, /ready and /health, in plain HTTP and with no key."""
     sdk_key: Path | None = None
     """The sdk.key file from `tokenbus keygen`. It encrypts the SDK's port; clients need sdk.pub."""
     max_concurrent_requests: PositiveInt = 2048

@@ -13,6 +13,7 @@ from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_common.protocol.scheduling import Accepted, Cancel, Encode
 from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway.core import MAX_FAILED_ATTEMPTS
+from tokenbus_gateway.status import render_metrics
 
 HELLO = InferenceRequest(prompt="Hello")
 
@@ -50,14 +51,14 @@ def test_a_retry_has_the_same_seed_the_tokens_so_far_and_a_new_attempt(table):
     assert second.request.sampling == first.request.sampling
     assert second.request.output == [7]
     assert second.route.attempt != first.route.attempt
-    assert b"tokenbus_recoveries_total 1.0\n" in table.metrics.render(table.upstream.cluster, 1)
+    assert b"tokenbus_recoveries_total 1.0\n" in render_metrics(table)
 
 
 def test_tokens_that_arrive_together_share_their_latency(table):
     table.open(HELLO, ignore, 0)
     attempt = start_reply(table).route.attempt
     table.receive("", Output(attempts=[attempt] * 4, token_ids=[7] * 4, texts=["x"] * 4, ends={}), 0.3)
-    metrics = table.metrics.render(table.upstream.cluster, 1)
+    metrics = render_metrics(table)
     assert b'tokenbus_inter_token_latency_seconds_bucket{le="0.05"} 0.0\n' in metrics
     assert b'tokenbus_inter_token_latency_seconds_bucket{le="0.1"} 4.0\n' in metrics
 

@@ -13,7 +13,16 @@ from tokenbus_common.settings import ProcessSettings
 CHECK_SECONDS = 0.4
 RETRY_SECONDS = 5.0  # while the file is wrong, since the cause may be a file that has yet to be mounted
 # The gateway reads these once, when it opens its ports.
-LISTENER_FIELDS = ("host", "port", "zmq_port", "sdk_key", "ssl_certfile", "ssl_keyfile", "allowed_origin")
+LISTENER_FIELDS = (
+    "host",
+    "port",
+    "zmq_port",
+    "metrics_port",
+    "sdk_key",
+    "ssl_certfile",
+    "ssl_keyfile",
+    "allowed_origin",
+)
 
 Signature = list[tuple[int, int, int] | None]
 

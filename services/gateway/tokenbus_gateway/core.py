@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Callable
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.logs import log
 from tokenbus_common.plan import GatewayPlan
 from tokenbus_common.protocol.codec import Message
 from tokenbus_common.protocol.control import HUB
@@ -19,6 +18,7 @@ from tokenbus_common.protocol.records import Route
 from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_common.protocol.scheduling import Accepted, Cancel, Encode, Failed, MetricEvent
 from tokenbus_common.tracing import Span
+from tokenbus_gateway.accounting import Accounting, tenant_labels
 from tokenbus_gateway.admission import Admission
 from tokenbus_gateway.catalog import Catalog, ServedModel
 from tokenbus_gateway.metrics import Metrics
@@ -43,6 +43,7 @@ class RequestTable:
     def __init__(self, plan: GatewayPlan, rng: random.Random, now: float, wall_clock: WallClock = local_time) -> None:
         self.admission = Admission(plan)
         self.metrics = Metrics()
+        self._accounting = Accounting(self.metrics)
         self.catalog = Catalog(lambda bus, now: Upstream(bus, self, now))
         self.wake: Callable[[], None] = lambda: None
         self._rng = rng
@@ -57,12 +58,14 @@ class RequestTable:
         self._deadlines: dict[Request, float] = {}
         self._next_deadline_check = math.inf  # never later than the earliest deadline
         self._next_recovery_check = now
+        self.last_serving_time = -math.inf  # of any model
         self.apply(plan, now)
 
     def apply(self, plan: GatewayPlan, now: float) -> None:
         self.plan = plan
         self.admission.configure(plan)
         self.catalog.apply(plan.models, now)
+        self.metrics.configure(self.catalog.models, tenant_labels(plan, self.admission))
         self._reroute()
         self.wake()
 
@@ -71,13 +74,14 @@ class RequestTable:
 
         The listener gets chunks until one has the usage, or until it gets an error.
         """
+        served = None
         try:
             served = self.catalog.find(inputs.model, inputs.task)
             if not inputs.output:  # A reply that another gateway has begun always waits.
                 self._check_worth_waiting(served, now)
             num_bytes = self.admission.admit(inputs, caller.tenant, served.info)
         except RequestError as error:
-            self.record_refusal(error)
+            self.record_refusal(error, caller, served)
             raise
         inputs = with_defaults(inputs, served, self._rng, self._wall_clock)
         request = Request(
@@ -88,11 +92,14 @@ class RequestTable:
             tenant=caller.tenant,
             num_bytes=num_bytes,
             span=Span(inputs.task, caller.traceparent),
+            series=self.metrics.series(served, caller.tenant),
+            log_entry=caller.log_entry,
             arrival_time=now,
             last_token_time=now,
             output_token_ids=list(inputs.output),
         )
         self.requests[request] = None
+        self._accounting.opened(request)
         self._queue_attempt(request)
         if inputs.sampling.deadline:
             deadline = now + inputs.sampling.deadline
@@ -100,22 +107,17 @@ class RequestTable:
             self._next_deadline_check = min(self._next_deadline_check, deadline)
         return request
 
-    def record_refusal(self, error: RequestError) -> None:
-        """Count and log a request that is never opened. The cause is not logged, since it may quote the request."""
-        self.metrics.requests.labels(error.code).inc()
-        log.info("refused", code=error.code, param=error.param)
+    def record_refusal(self, error: RequestError, caller: Caller, served: ServedModel | None = None) -> None:
+        """Count a request that is never opened."""
+        self._accounting.refused(error, caller, served)
 
     def cancel(self, request: Request) -> None:
         """End a request without telling its listener. A request that has already ended is left alone."""
         if request in self.requests:
-            log.info("cancelled", request=request.id, completion_tokens=len(request.output_token_ids))
-            self._close(request, "cancelled")
+            self._close(request, None)
 
     def fail(self, request: Request, error: RequestError) -> None:
-        # The cause of an invalid request is not logged, since a chat template's complaint may quote the prompt.
-        cause = "" if error.code == "invalid_request" else str(error)
-        log.info("failed", request=request.id, code=error.code, cause=cause)
-        self._close(request, error.code)
+        self._close(request, error)
         request.listener(error)
 
     def on_attempt_message(self, upstream: Upstream, message: Message, now: float) -> None:
@@ -125,11 +127,9 @@ class RequestTable:
             case Accepted():
                 self._on_accepted(upstream, message)
             case MetricEvent():
-                # The counts of draft tokens may arrive after their attempt has ended.
-                if message.attempt in self._by_attempt or message.event == "drafted":
-                    self.metrics.record(message)
+                self._accounting.scheduler_event(self._by_attempt.get(message.attempt), message)
             case DirectResult() if message.attempt in self._by_attempt:
-                self._on_direct_result(message, now)
+                self._on_direct_result(message)
             case Failed() if message.attempt in self._by_attempt:
                 self.fail(self._by_attempt[message.attempt], RequestError(message.message, message.code))
 
@@ -148,6 +148,8 @@ class RequestTable:
         if now >= self._next_recovery_check:
             self._next_recovery_check = now + RECOVERY_POLL_SECONDS
             self._fail_unserved_requests(now)
+            if self.catalog.is_serving:
+                self.last_serving_time = now
         if now >= self._next_deadline_check:
             self._fail_overdue_requests(now)
         self.catalog.retiring = [upstream for upstream in self.catalog.retiring if upstream.requests]
@@ -181,22 +183,11 @@ class RequestTable:
             self._untried = dict(self.unsent)
             self.wake()
 
-    def _record_latencies(self, output: Output, now: float) -> None:
-        """Tokens that arrive together share the time since the one before them."""
-        for attempt, num_tokens in Counter(output.attempts).items():
-            request = self._by_attempt.get(attempt)
-            if request is None:
-                continue
-            if not request.output_token_ids:
-                self.metrics.time_to_first_token.observe(now - request.last_token_time)
-                request.last_token_time = now
-                num_tokens -= 1
-            for _ in range(num_tokens):
-                self.metrics.inter_token_latency.observe((now - request.last_token_time) / num_tokens)
-            request.last_token_time = now
-
     def _on_output(self, output: Output, now: float) -> None:
-        self._record_latencies(output, now)
+        for attempt, num_rows in Counter(output.attempts).items():
+            if request := self._by_attempt.get(attempt):
+                self._accounting.tokens_arrived(request, num_rows, now)
+                request.last_token_time = now
         # An attempt may have several rows, and only the last of them ends the reply.
         last_rows = {attempt: row for row, attempt in enumerate(output.attempts)} if output.ends else {}
         num_tokens = 0
@@ -214,6 +205,7 @@ class RequestTable:
                 chunk = OutputChunk(text, [token_id], extra)
                 request.output_token_ids.append(token_id)
                 num_tokens += 1
+                request.series.num_generated_tokens += 1
                 if extra.reasoning:
                     request.num_reasoning_tokens += 1
 
@@ -221,7 +213,7 @@ class RequestTable:
             if end and row == last_rows[attempt]:
                 chunk.finish_reason = end.finish_reason if chunk.token_ids else "length"
                 chunk.stop_string = end.stop_string
-                chunk.usage = self._finish(request, end.num_cached_tokens, now)
+                self._finish(request, chunk, end.num_cached_tokens)
             request.listener(chunk)
         self.metrics.generation_tokens.inc(num_tokens)
 
@@ -235,12 +227,13 @@ class RequestTable:
         is_first_acceptance = request.num_prompt_tokens is None
         request.num_prompt_tokens = accepted.num_prompt_tokens
         if is_first_acceptance:
+            self._accounting.accepted(request, accepted.num_prompt_tokens)
             request.listener(OutputChunk(num_prompt_tokens=accepted.num_prompt_tokens))
 
-    def _on_direct_result(self, result: DirectResult, now: float) -> None:
+    def _on_direct_result(self, result: DirectResult) -> None:
         request = self._by_attempt[result.attempt]
-        usage = self._finish(request, num_cached_tokens=0, now=now)
-        chunk = OutputChunk(result.text, result.token_ids, finish_reason="stop", usage=usage, vector=result.embedding)
+        chunk = OutputChunk(result.text, result.token_ids, finish_reason="stop", vector=result.embedding)
+        self._finish(request, chunk, num_cached_tokens=0)
         request.listener(chunk)
 
     def _fail_unserved_requests(self, now: float) -> None:
@@ -334,38 +327,25 @@ class RequestTable:
             cause = f"a service was lost in each of {request.failed_attempts} attempts at this request"
             self.fail(request, RequestError(cause, "internal"))
             return
-        log.info("recovering", request=request.id, completion_tokens=len(request.output_token_ids))
-        self.metrics.recoveries.inc()
+        self._accounting.recovering(request)
         self._end_attempt(request, send_cancel=True)
         self._queue_attempt(request)
 
-    def _finish(self, request: Request, num_cached_tokens: int, now: float) -> Usage:
-        usage = Usage(
+    def _finish(self, request: Request, last_chunk: OutputChunk, num_cached_tokens: int) -> None:
+        last_chunk.usage = Usage(
             prompt_tokens=request.num_prompt_tokens or 0,
             completion_tokens=len(request.output_token_ids),
             cached_tokens=num_cached_tokens,
             reasoning_tokens=request.num_reasoning_tokens,
         )
-        self.metrics.prompt_tokens.inc(usage.prompt_tokens)
-        self.metrics.cached_tokens.inc(num_cached_tokens)
-        log.info(
-            "finished",
-            request=request.id,
-            prompt_tokens=usage.prompt_tokens,
-            completion_tokens=usage.completion_tokens,
-            seconds=round(now - request.arrival_time, 3),
-        )
-        self._close(request, "finished")
-        return usage
+        self._close(request, last_chunk)
 
-    def _close(self, request: Request, outcome: str) -> None:
-        """`outcome` is "finished", "cancelled" or an error code."""
+    def _close(self, request: Request, end: OutputChunk | RequestError | None) -> None:
+        """`end` is the reply's last chunk, or its error, or None if it was cancelled."""
         del self.requests[request]
         self.unsent.pop(request, None)
         self._deadlines.pop(request, None)
         self.admission.release(request.tenant, request.num_bytes)
-        self.metrics.requests.labels(outcome).inc()
-        error = None if outcome in ("finished", "cancelled") else outcome
-        request.span.end(error, request=request.id, outcome=outcome, completion_tokens=len(request.output_token_ids))
-        self._end_attempt(request, send_cancel=outcome != "finished")
+        self._accounting.closed(request, end)
+        self._end_attempt(request, send_cancel=not isinstance(end, OutputChunk))
         self._set_upstream(request, None)

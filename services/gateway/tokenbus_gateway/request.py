@@ -13,6 +13,8 @@ from tokenbus_common.protocol.request import DEFAULT_COMPLETION_TOKENS, TRUNCATE
 from tokenbus_common.tracing import Span
 from tokenbus_gateway.catalog import ServedModel
 from tokenbus_gateway.output import OutputChunk
+from tokenbus_gateway.request_log import LogEntry
+from tokenbus_gateway.series import TenantSeries
 from tokenbus_gateway.upstream import Upstream
 
 Listener = Callable[[OutputChunk | RequestError], None]
@@ -23,10 +25,11 @@ NEEDED_TO_TOKENIZE: list[Role] = ["scheduler", "tokenizer"]  # The scheduler onl
 
 @dataclass(frozen=True)
 class Caller:
-    """Who sent a request, and the trace that the request belongs to."""
+    """Who sent a request, and the trace and the log line that the request belongs to."""
 
     tenant: str = ""
     traceparent: str | None = None
+    log_entry: LogEntry | None = None
 
 
 @dataclass(eq=False)
@@ -38,6 +41,8 @@ class Request:
     tenant: str
     num_bytes: int  # as counted by admission
     span: Span
+    series: TenantSeries
+    log_entry: LogEntry | None
     arrival_time: float
     last_token_time: float  # the arrival time, until the first token
     output_token_ids: list[int]

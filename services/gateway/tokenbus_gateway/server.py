@@ -17,13 +17,15 @@ from tokenbus_common.machine import raise_open_file_limit
 from tokenbus_common.plan import GatewayPlan
 from tokenbus_gateway.bus_tasks import run_buses
 from tokenbus_gateway.core import RequestTable
-from tokenbus_gateway.http.app import create_app
+from tokenbus_gateway.http.app import create_app, create_monitoring_app
+from tokenbus_gateway.http.connections.limits import ConnectionLimits
 from tokenbus_gateway.http.connections.server import LISTEN_BACKLOG, HttpServer
 from tokenbus_gateway.listener import listen
 from tokenbus_gateway.sdk_server import serve_sdk
 from tokenbus_gateway.sdk_server.limits import PortLimits
 
 DRAIN_POLL_SECONDS = 0.05
+MONITORING_LIMITS = ConnectionLimits(max_connections=64, max_buffered_body_bytes=1 << 20)
 
 
 def run_gateway(plan: GatewayPlan, later_plans: Iterable[GatewayPlan], heartbeater: Heartbeater) -> None:
@@ -36,8 +38,11 @@ async def _serve(plan: GatewayPlan, later_plans: Iterable[GatewayPlan], heartbea
     settings = plan.settings
     listener = listen(settings.host, settings.port, flag="--port", backlog=LISTEN_BACKLOG)
     table = RequestTable(plan, random.SystemRandom(), time.monotonic())
-    http_server = HttpServer(create_app(table), listener, settings)
-    sdk_limits = PortLimits().fitted_to(raise_open_file_limit() - http_server.max_connections)
+    http_servers = [HttpServer(create_app(table), listener, settings)]
+    if settings.metrics_port:
+        http_servers.append(_monitoring_server(table, settings.metrics_port))
+    num_http_connections = sum(server.max_connections for server in http_servers)
+    sdk_limits = PortLimits().fitted_to(raise_open_file_limit() - num_http_connections)
     loop = asyncio.get_running_loop()
 
     def follow_plans() -> None:
@@ -46,11 +51,11 @@ async def _serve(plan: GatewayPlan, later_plans: Iterable[GatewayPlan], heartbea
 
     threading.Thread(target=follow_plans, name="plans", daemon=True).start()
     async with serve_sdk(table, settings, sdk_limits):
-        http_task = asyncio.create_task(http_server.serve_until_stopped())
+        http_tasks = {asyncio.create_task(server.serve_until_stopped()) for server in http_servers}
         bus_task = asyncio.create_task(run_buses(table, heartbeater))
-        drain_task = asyncio.create_task(_drain_on_signal(table, http_server))
-        pending = {http_task, bus_task, drain_task}
-        while http_task in pending:
+        drain_task = asyncio.create_task(_drain_on_signal(table, http_servers))
+        pending = {*http_tasks, bus_task, drain_task}
+        while http_tasks & pending:
             done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 task.result()  # an exception in any task ends the process
@@ -58,7 +63,14 @@ async def _serve(plan: GatewayPlan, later_plans: Iterable[GatewayPlan], heartbea
         await asyncio.wait([bus_task])
 
 
-async def _drain_on_signal(table: RequestTable, http_server: HttpServer) -> None:
+def _monitoring_server(table: RequestTable, port: int) -> HttpServer:
+    """It speaks plain HTTP, since probes and scrapers call an address that no certificate names."""
+    settings = table.plan.settings.model_copy(update={"ssl_certfile": None, "ssl_keyfile": None})
+    listener = listen(settings.host, port, flag="--metrics-port", backlog=LISTEN_BACKLOG)
+    return HttpServer(create_monitoring_app(table), listener, settings, MONITORING_LIMITS)
+
+
+async def _drain_on_signal(table: RequestTable, http_servers: list[HttpServer]) -> None:
     loop = asyncio.get_running_loop()
     signalled = asyncio.Event()
     loop.add_signal_handler(signal.SIGTERM, signalled.set)
@@ -78,4 +90,5 @@ async def _drain_on_signal(table: RequestTable, http_server: HttpServer) -> None
         await asyncio.sleep(DRAIN_POLL_SECONDS)
     for request in list(table.requests):
         table.fail(request, RequestError("the server shut down before the reply was complete", "draining"))
-    http_server.stop()
+    for server in http_servers:
+        server.stop()

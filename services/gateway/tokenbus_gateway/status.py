@@ -8,6 +8,7 @@ from typing import Any
 from tokenbus_common.protocol.control import BlockUsage, ClusterStatus, MemberInfo
 from tokenbus_gateway.catalog import ServedModel
 from tokenbus_gateway.core import RequestTable
+from tokenbus_gateway.metrics import GaugeValues
 from tokenbus_gateway.upstream import Upstream
 
 SHOWN_FIELDS = {"members", "running", "waiting", "blocks"}
@@ -49,6 +50,18 @@ def status_report(table: RequestTable) -> dict[str, Any]:
     return {**_shown(total, len(table.unsent)), "models": models, "problems": table.plan.problems}
 
 
+def render_metrics(table: RequestTable) -> bytes:
+    """The body of /metrics."""
+    num_held = Counter(request.served for request in table.unsent)
+    values = GaugeValues(
+        total=total_status(table.catalog.upstreams),
+        by_model={model: _with_held(total_status(model.upstreams), num_held[model]) for model in table.catalog.models},
+        num_open_requests=len(table.requests),
+        num_problems=len(table.plan.problems),
+    )
+    return table.metrics.render(values)
+
+
 def unavailable_cause(model: ServedModel) -> str | None:
     """None if the model serves."""
     upstream = model.upstream
@@ -70,6 +83,9 @@ def _model_report(model: ServedModel, num_held: int) -> dict[str, Any]:
 
 
 def _shown(cluster: ClusterStatus, num_held: int) -> dict[str, Any]:
+    return _with_held(cluster, num_held).model_dump(include=SHOWN_FIELDS, exclude_none=True)
+
+
+def _with_held(cluster: ClusterStatus, num_held: int) -> ClusterStatus:
     """`num_held` requests wait in the gateway."""
-    cluster = cluster.model_copy(update={"waiting": cluster.waiting + num_held})
-    return cluster.model_dump(include=SHOWN_FIELDS, exclude_none=True)
+    return cluster.model_copy(update={"waiting": cluster.waiting + num_held})

@@ -130,7 +130,7 @@ async def test_a_refusal_names_its_param_and_is_counted_and_logged(path, body, p
         assert (error["param"], error["type"]) == (param, "invalid_request_error")
         assert "ChatMessage" not in error["message"]
         assert response.headers["x-should-retry"] == "false"
-        assert [(entry["event"], entry["param"]) for entry in logs] == [("refused", param)]
+        assert [(entry["event"], entry["param"]) for entry in logs] == [("request", param)]
         assert await metric(frontend, f'requests_total{{outcome="{error["code"]}"}}') == 1
 
 

@@ -23,6 +23,7 @@ from tests.gateway.sdk_server.ports import (
 )
 from tests.servers import until
 from tokenbus_gateway.sdk_server.limits import PortLimits
+from tokenbus_gateway.status import render_metrics
 
 MIB = 1 << 20
 
@@ -276,5 +277,5 @@ def test_a_client_that_does_not_read_cannot_hold_up_the_shutdown():
 def test_a_refused_request_is_counted_once(request_fields, code):
     with running_port() as port:
         assert port.dealer().exchange(generate(**request_fields))["code"] == code
-        metrics = port.table.metrics.render(port.table.upstream.cluster, num_open_requests=0).decode()
+        metrics = render_metrics(port.table).decode()
     assert f'tokenbus_requests_total{{outcome="{code}"}} 1.0' in metrics

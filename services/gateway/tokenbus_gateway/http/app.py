@@ -7,10 +7,13 @@ from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
+from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.errors import add_error_handlers
 from tokenbus_gateway.http.middleware import check_key_and_size
+from tokenbus_gateway.http.request_ids import REQUEST_ID_HEADERS, identify_and_log
 from tokenbus_gateway.http.route import IGNORED_HEADER, route_class
 from tokenbus_gateway.http.routes import rerank, status, tgi, tokenize
 from tokenbus_gateway.http.routes.anthropic import messages
@@ -20,10 +23,17 @@ PAGE_FOLDER = Path(__file__).with_name("page")
 PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:"}
 
 
+class LoggedApp(FastAPI):
+    def build_middleware_stack(self) -> ASGIApp:
+        """`add_middleware` would leave out the response to an unhandled exception."""
+        known_paths = {route.path for route in self.routes if isinstance(route, Route)}
+        return identify_and_log(super().build_middleware_stack(), known_paths)
+
+
 def create_app(table: RequestTable) -> FastAPI:
     settings = table.plan.settings
     # FastAPI's documentation pages are off, because they load scripts from a CDN.
-    app = FastAPI(title="tokenbus", version=version("tokenbus"), docs_url=None, redoc_url=None)
+    app = LoggedApp(title="tokenbus", version=version("tokenbus"), docs_url=None, redoc_url=None)
     app.router.route_class = route_class(table)
     add_error_handlers(app)
     for module in (completions, chat, responses, embeddings, rerank, models, messages, tokenize, status, tgi):
@@ -38,8 +48,16 @@ def create_app(table: RequestTable) -> FastAPI:
             allow_origins=settings.allowed_origin,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["Retry-After", "X-Should-Retry", IGNORED_HEADER],
+            expose_headers=["Retry-After", "X-Should-Retry", IGNORED_HEADER, *REQUEST_ID_HEADERS],
         )
+    return app
+
+
+def create_monitoring_app(table: RequestTable) -> FastAPI:
+    """The application of --metrics-port, which needs no key."""
+    app = FastAPI(openapi_url=None)
+    add_error_handlers(app)
+    status.add_monitoring_routes(app, table)
     return app
 
 

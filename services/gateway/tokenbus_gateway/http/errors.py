@@ -82,6 +82,8 @@ def error_response(error: RequestError, path: str = "") -> JSONResponse:
 def add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(RequestError)
     async def on_request_error(request: Request, error: RequestError) -> JSONResponse:
+        if log_entry := request.scope.get("log_entry"):  # --metrics-port logs no requests
+            log_entry.set_error(error)
         return error_response(error, request.scope["path"])
 
     @app.exception_handler(HTTPException)

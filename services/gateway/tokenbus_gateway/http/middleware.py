@@ -7,8 +7,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tokenbus_common.errors import RequestError
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.errors import error_response
+from tokenbus_gateway.http.request_ids import caller_of
 
-PUBLIC_PATHS = {"/", "/health", "/page/page.js", "/page/page.css"}  # GET and HEAD need no API key here
+# GET and HEAD need no API key here.
+PUBLIC_PATHS = {"/", "/live", "/ready", "/health", "/page/page.js", "/page/page.css"}
 
 
 def check_key_and_size(app: ASGIApp, table: RequestTable) -> ASGIApp:
@@ -38,9 +40,10 @@ def check_key_and_size(app: ASGIApp, table: RequestTable) -> ASGIApp:
             try:
                 scope["tenant"] = table.admission.tenant(_api_key(headers))
             except RequestError as error:
-                table.record_refusal(error)
+                table.record_refusal(error, caller_of(scope))
                 await error_response(error, scope["path"])(scope, receive, send)
                 return
+            scope["log_entry"].tenant = table.metrics.tenant_label(scope["tenant"])
         await app(scope, receive_within_limit, send)
 
     return middleware

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from fastapi.responses import Response
-from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from tokenbus_common.errors import RequestError
@@ -16,6 +15,7 @@ from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.request import MAX_LOGPROBS, InferenceRequest
 from tokenbus_gateway.core import Caller, Request, RequestTable
 from tokenbus_gateway.http.errors import openai_error_body
+from tokenbus_gateway.http.request_ids import caller_of
 from tokenbus_gateway.output import OutputChunk, join
 
 Json = dict[str, Any]
@@ -110,11 +110,12 @@ class InferenceResponse(Response):
         self._wakeup = asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        caller = caller_of(scope)
         if len(self._requests) > 1:
-            self._check_together()
+            self._check_together(caller)
         disconnect_watcher = asyncio.create_task(self._watch_for_disconnect(receive))
         try:
-            self._open(Caller(scope["tenant"], Headers(scope=scope).get("traceparent")))
+            self._open(caller)
             # Even a stream waits until every choice is accepted, so that a refusal can have its own HTTP status.
             await self._wakeup.wait()
             if self._disconnected:
@@ -127,14 +128,16 @@ class InferenceResponse(Response):
             else:
                 await self._whole_response()(scope, receive, send)
         finally:
+            if self._error:
+                scope["log_entry"].set_error(self._error)
             disconnect_watcher.cancel()
             self._cancel()
 
-    def _check_together(self) -> None:
+    def _check_together(self, caller: Caller) -> None:
         try:
             self._table.admission.check_together(self._requests, self._table.catalog.max_total_tokens)
         except RequestError as error:
-            self._table.record_refusal(error)
+            self._table.record_refusal(error, caller)
             raise
 
     def _open(self, caller: Caller) -> None:

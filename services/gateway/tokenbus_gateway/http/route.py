@@ -17,6 +17,7 @@ from tokenbus_common.protocol.validation import ignoring_unknown_fields
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.body import CountedRequest
 from tokenbus_gateway.http.errors import to_request_error
+from tokenbus_gateway.http.request_ids import caller_of
 
 IGNORED_HEADER = "X-Tokenbus-Ignored"
 MAX_NAME_CHARS = 64  # in that header and in the log
@@ -45,7 +46,7 @@ def route_class(table: RequestTable) -> type[APIRoute]:
                 response = await _call(handler, CountedRequest(request.scope, request.receive))
         except RequestError as error:
             if request.method == "POST":  # a failed health check is no refused request
-                table.record_refusal(error)
+                table.record_refusal(error, caller_of(request.scope))
             raise
         if ignored_names:
             report_ignored([_printable(name) for name in ignored_names], response)

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from http import HTTPStatus
 from time import monotonic
 
 import msgpack
@@ -12,8 +13,10 @@ import msgpack
 from tokenbus_common.errors import RequestError
 from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway.core import RequestTable
+from tokenbus_gateway.http.errors import STATUS_BY_CODE
 from tokenbus_gateway.output import OutputChunk
 from tokenbus_gateway.request import Caller, Request
+from tokenbus_gateway.request_log import CLIENT_CLOSED_REQUEST, LogEntry
 from tokenbus_gateway.sdk_server.commands import (
     Cancel,
     Generate,
@@ -31,6 +34,7 @@ from tokenbus_gateway.sdk_server.transport.listener import listening
 
 PROTOCOL_VERSION = 1
 NUM_CHECKS_PER_LEASE = 5
+ROUTE = "sdk"  # in the log
 
 
 @dataclass
@@ -103,7 +107,7 @@ class SdkServer:
             case Generate():
                 self._reply(connection, self._on_generate(client, command, num_bytes=len(message)))
             case Cancel() if command.id in client.requests:
-                self._table.cancel(client.requests.pop(command.id))
+                self._cancel(client.requests.pop(command.id))
 
     def on_rejected_message(self, connection: Connection, cause: str) -> None:
         if not connection.has_lease:
@@ -122,6 +126,7 @@ class SdkServer:
         try:
             self._table.admission.tenant(hello.api_key)
         except RequestError as error:
+            _log_refusal(LogEntry(), error)
             return error_reply(None, error.code, str(error))
         if connection not in self._clients:
             self._clients[connection] = _Client(connection, hello.api_key)
@@ -132,24 +137,30 @@ class SdkServer:
     def _on_generate(self, client: _Client, command: Generate, num_bytes: int) -> Reply:
         if command.id in client.requests:
             return error_reply(None, "protocol", f"the id {command.id} is that of an open request")
+        entry = LogEntry()
+        tenant = ""
         try:
+            tenant = self._table.admission.tenant(client.api_key)
+            entry.tenant = self._table.metrics.tenant_label(tenant)
             self._table.admission.check_size(num_bytes, self._table.catalog.max_total_tokens)
-            caller = Caller(self._table.admission.tenant(client.api_key), parse_traceparent(command))
+            caller = Caller(tenant, parse_traceparent(command), entry)
             inputs = parse_request(command)
         except RequestError as error:
-            self._table.record_refusal(error)
+            self._table.record_refusal(error, Caller(tenant))
+            _log_refusal(entry, error)
             return error_reply(command.id, error.code, str(error))
         listener = partial(self._on_output, client, command.id)
         try:
             request = self._table.open(inputs, listener, client.last_command_time, caller)
-        except RequestError as error:  # The table has recorded this refusal.
+        except RequestError as error:  # The table has counted this refusal.
+            _log_refusal(entry, error)
             return error_reply(command.id, error.code, str(error))
         client.requests[command.id] = request
         return {"type": "opened", "id": command.id}
 
     def _on_output(self, client: _Client, request_id: int, event: OutputChunk | RequestError) -> None:
         if isinstance(event, RequestError):
-            del client.requests[request_id]
+            _log_end(client.requests.pop(request_id), STATUS_BY_CODE[event.code])
             self._reply(client.connection, error_reply(request_id, event.code, str(event)))
             return
         if event.opening:
@@ -165,7 +176,7 @@ class SdkServer:
             if adapter_digest:
                 reply["adapter_digest"] = adapter_digest
         if event.usage:
-            del client.requests[request_id]
+            _log_end(client.requests.pop(request_id), HTTPStatus.OK.value)
         elif is_first_piece:
             # With these fields another gateway can continue the reply from the same model and the same prompt.
             if model:
@@ -183,4 +194,18 @@ class SdkServer:
         client = self._clients.pop(connection, None)
         if client:
             for request in client.requests.values():
-                self._table.cancel(request)
+                self._cancel(request)
+
+    def _cancel(self, request: Request) -> None:
+        self._table.cancel(request)
+        _log_end(request, CLIENT_CLOSED_REQUEST)
+
+
+def _log_end(request: Request, status: int) -> None:
+    assert request.log_entry
+    request.log_entry.write(ROUTE, status)
+
+
+def _log_refusal(entry: LogEntry, error: RequestError) -> None:
+    entry.set_error(error)
+    entry.write(ROUTE, STATUS_BY_CODE[error.code])

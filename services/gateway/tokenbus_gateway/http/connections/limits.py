@@ -7,6 +7,7 @@ from dataclasses import dataclass
 class ConnectionLimits:
     # Connections beyond one for each of --max-concurrent-requests.
     num_spare_connections: int = 4096
+    max_connections: int | None = None  # a fixed number in their place, for a port that serves no inference
 
     max_header_bytes: int = 32 << 10  # the request line and the headers of one request
     max_headers: int = 128

@@ -7,7 +7,9 @@ from contextlib import suppress
 from enum import Enum, auto
 from http import HTTPStatus
 from itertools import islice
+from typing import cast
 
+from starlette.types import Scope
 from uvicorn.config import Config
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 from uvicorn.server import ServerState
@@ -16,6 +18,7 @@ from tokenbus_common.errors import RequestError
 from tokenbus_gateway.http.connections.limits import ConnectionLimits
 from tokenbus_gateway.http.connections.pool import ConnectionPool
 from tokenbus_gateway.http.errors import error_response
+from tokenbus_gateway.http.request_ids import id_headers, log_connection_refusal
 
 
 class Stage(Enum):
@@ -86,7 +89,8 @@ class HttpConnection(HttpToolsProtocol):
             if current:
                 _disconnect(current)
             if not was_answered:
-                self.transport.write(_serialize_refusal(error))
+                scope = cast(Scope, current.scope) if current else None
+                self.transport.write(_logged_refusal(error, scope))
             if self.transport.can_write_eof():
                 self.transport.write_eof()
         self.flow.resume_reading()
@@ -266,13 +270,15 @@ def _disconnect(cycle: RequestResponseCycle) -> None:
     cycle.message_event.set()
 
 
-def _serialize_refusal(error: RequestError) -> bytes:
+def _logged_refusal(error: RequestError, scope: Scope | None) -> bytes:
+    """Logs the refusal, and returns the bytes of its response."""
     response = error_response(error)
     status = HTTPStatus(response.status_code)
     if status == HTTPStatus.REQUEST_TIMEOUT:  # Unlike a passed deadline, a slow upload may succeed the next time.
         del response.headers["X-Should-Retry"]
     if isinstance(error, _HeadersTooLargeError):
         status = HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE
+    response.raw_headers += id_headers(log_connection_refusal(scope, error, status.value))
     lines = [f"HTTP/1.1 {status.value} {status.phrase}".encode(), b"connection: close"]
     lines += [name + b": " + value for name, value in response.raw_headers]
     return b"\r\n".join([*lines, b"", response.body])

@@ -34,12 +34,8 @@ class HttpServer(uvicorn.Server):
     ) -> None:
         super().__init__(_load_config(app, settings, limits))
         self._stopped = asyncio.Event()
-        num_wanted_connections = settings.max_concurrent_requests + limits.num_spare_connections
-        max_connections = min(num_wanted_connections, int(OPEN_FILES_SHARE * raise_open_file_limit()))
-        if max_connections < settings.max_concurrent_requests:
-            log.warning("`ulimit -n` is too low for --max-concurrent-requests", max_http_connections=max_connections)
-        self.max_connections = max_connections
-        pool = ConnectionPool(max_connections=max_connections, max_body_bytes=limits.max_buffered_body_bytes)
+        self.max_connections = limits.max_connections or _fit_connections(settings, limits)
+        pool = ConnectionPool(max_connections=self.max_connections, max_body_bytes=limits.max_buffered_body_bytes)
 
         def create_connection(sock: socket.socket) -> HttpConnection:
             return HttpConnection(self.config, self.server_state, sock, pool, limits)
@@ -67,6 +63,14 @@ class HttpServer(uvicorn.Server):
                     await asyncio.wait_for(self._stopped.wait(), timeout=1)
         finally:
             self._acceptor.close()
+
+
+def _fit_connections(settings: GatewaySettings, limits: ConnectionLimits) -> int:
+    num_wanted_connections = settings.max_concurrent_requests + limits.num_spare_connections
+    max_connections = min(num_wanted_connections, int(OPEN_FILES_SHARE * raise_open_file_limit()))
+    if max_connections < settings.max_concurrent_requests:
+        log.warning("`ulimit -n` is too low for --max-concurrent-requests", max_http_connections=max_connections)
+    return max_connections
 
 
 def _load_config(app: ASGIApp, settings: GatewaySettings, limits: ConnectionLimits) -> uvicorn.Config:

@@ -1,4 +1,6 @@
-"""The routes that report the server's state: /health, /status and /metrics."""
+"""The routes that report the server's state: /live, /ready, /health, /status and /metrics."""
+
+import time
 
 from fastapi import FastAPI
 from fastapi.responses import JSONResponse, Response
@@ -6,10 +8,36 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from tokenbus_common.errors import RequestError
 from tokenbus_gateway.core import RequestTable
-from tokenbus_gateway.status import status_report, total_status
+from tokenbus_gateway.status import render_metrics, status_report
 
 
 def add_routes(app: FastAPI, table: RequestTable) -> None:
+    add_monitoring_routes(app, table)
+
+    @app.get("/status")
+    async def status() -> JSONResponse:
+        """The members that are ready and their load, in all and by model, and what is wrong with the config file."""
+        return JSONResponse(status_report(table))
+
+
+def add_monitoring_routes(app: FastAPI, table: RequestTable) -> None:
+    """The routes that --metrics-port has too."""
+
+    @app.get("/live")
+    async def live() -> dict[str, str]:
+        """200 whenever the gateway answers at all."""
+        return {"status": "ok"}
+
+    @app.get("/ready")
+    async def ready() -> dict[str, str]:
+        """200 when a request would be served or held through a recovery, and otherwise 503."""
+        if table.admission.draining:
+            raise RequestError("the server is shutting down", "draining")
+        is_recovering = time.monotonic() - table.last_serving_time <= table.plan.settings.recovery_timeout
+        if not table.catalog.is_serving and not is_recovering:
+            raise RequestError("no model is serving", "unavailable")
+        return {"status": "ok"}
+
     @app.get("/health")
     async def health(model: str | None = None) -> dict[str, str]:
         """200 when a request would be served, by this model or else by any, and otherwise 503."""
@@ -23,12 +51,6 @@ def add_routes(app: FastAPI, table: RequestTable) -> None:
             raise RequestError(f"there is no {(models[0].upstream.missing or ['worker'])[0]}", "unavailable")
         return {"status": "ok"}
 
-    @app.get("/status")
-    async def status() -> JSONResponse:
-        """The members that are ready and their load, in all and by model, and what is wrong with the config file."""
-        return JSONResponse(status_report(table))
-
     @app.get("/metrics")
     async def metrics() -> Response:
-        text = table.metrics.render(total_status(table.catalog.upstreams), len(table.requests))
-        return Response(text, media_type=CONTENT_TYPE_LATEST)
+        return Response(render_metrics(table), media_type=CONTENT_TYPE_LATEST)
