@@ -1,8 +1,8 @@
 """The base class of every message, and the records that several messages carry."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 
 class Record(BaseModel):
@@ -20,6 +20,12 @@ class Route(Record):
     detokenizer: str
     tenant: str = ""  # every tenant has a prefix cache of its own
     traceparent: str | None = None
+    # The tenant's weight in fair queueing. On a server with no [tenants] it is None, and all keys queue as one.
+    weight: Annotated[float, Field(ge=0.01, le=100)] | None = None
+
+    @property
+    def queue_name(self) -> str:
+        return "" if self.weight is None else self.tenant
 
 
 class ReasoningMarkers(Record):

@@ -9,6 +9,7 @@ import math
 
 from tokenbus_common.bus.service_loop import Core
 from tokenbus_common.errors import ErrorCode, prompt_too_long
+from tokenbus_common.fairness import leaves_room_for_others
 from tokenbus_common.logs import log
 from tokenbus_common.protocol.codec import Message, Outbox
 from tokenbus_common.protocol.control import (
@@ -27,11 +28,13 @@ from tokenbus_common.protocol.steps import StepResult
 from tokenbus_common.tracing import Span
 from tokenbus_scheduler.cluster.membership import Membership, MemberState
 from tokenbus_scheduler.cluster.status import cluster_status
+from tokenbus_scheduler.fair_preemption import find_victim
 from tokenbus_scheduler.placement import best_group
 from tokenbus_scheduler.planner.group import GroupScheduler
 from tokenbus_scheduler.sequence import FAIL_AFTER_CRASHES, Sequence
 from tokenbus_scheduler.sequence_table import SequenceTable
 from tokenbus_scheduler.step_results import process_result
+from tokenbus_scheduler.tenant import Resources
 
 STATUS_INTERVAL_SECONDS = 0.25  # Between two ClusterStatus messages that differ only in load.
 MAX_WAITING_BYTES = 2 << 30  # Of memory, for queued and parked sequences: about 44 million tokens.
@@ -51,6 +54,7 @@ class Scheduler(Core):
         self._next_status_time = math.inf
         # Unlike membership.max_seq_len, this counts groups that are lost and may yet come back.
         self._max_seq_len = 0
+        self._resources = Resources(num_slots=0, num_blocks=0)
 
     def receive(self, sender: str, message: Message, now: float) -> Outbox:
         self._next_status_time = min(self._next_status_time, now + STATUS_INTERVAL_SECONDS)
@@ -81,8 +85,7 @@ class Scheduler(Core):
         return []
 
     def tick(self, now: float) -> Outbox:
-        outbox: Outbox = []
-        self._assign_queued(now)
+        outbox = self._assign_queued(now)
         for group in self.membership.groups.values():
             if group.needs_scheduling:
                 outbox += self._schedule_group(group, now)
@@ -117,22 +120,52 @@ class Scheduler(Core):
         max_bytes = self._max_waiting_bytes if is_new else RESUMED_STREAM_HEADROOM * self._max_waiting_bytes
         if self.sequences.queue.num_bytes + sequence.num_bytes() > max_bytes:
             return _refuse(submit, "overloaded", f"the waiting queue would pass its limit of {max_bytes} bytes")
+        tenant = self.sequences.tenants.get(route.queue_name)
+        if is_new and tenant and tenant.name:
+            num_free_bytes = max_bytes - self.sequences.queue.num_bytes
+            if not leaves_room_for_others(tenant.num_waiting_bytes, sequence.num_bytes(), num_free_bytes):
+                return _refuse(submit, "overloaded", "the rest of the waiting queue is kept for other tenants")
         self.sequences.add(sequence)
         return [(route.gateway, Accepted(attempt=route.attempt, num_prompt_tokens=sequence.num_prompt_tokens))]
 
-    def _assign_queued(self, now: float) -> None:
+    def _assign_queued(self, now: float) -> Outbox:
         """Assign sequences to groups in the queue's order, until one has to wait."""
         queue = self.sequences.queue
-        while sequence := queue.peek():
+        outbox: Outbox = []
+        while sequence := queue.peek(self._resources):
             if sequence.required_len > self.membership.max_seq_len:
-                queue.pop()
+                queue.pop(sequence)
                 queue.park(sequence, now)
                 continue
             group = best_group(sequence, self.membership.groups.values())
-            if group is None:
-                return
-            queue.pop()
-            self.sequences.assign(sequence, group)
+            if group:
+                queue.pop(sequence)
+                self.sequences.assign(sequence, group)
+            elif not self._preempt_for(sequence, outbox):
+                break
+        return outbox
+
+    def _preempt_for(self, sequence: Sequence, outbox: Outbox) -> bool:
+        """Queue one sequence of a tenant that is above its share again. False if there is none."""
+        tenants = self.sequences.tenants
+        if len(tenants) == 1:
+            return False
+        found = find_victim(sequence, tenants.values(), self.membership.groups.values(), self._resources)
+        if found is None:
+            return False
+        victim, group = found
+        if victim not in group.waiting:
+            outbox.append((victim.route.gateway, MetricEvent(attempt=victim.attempt, event="preempted")))
+        group.remove(victim)
+        self.sequences.requeue(victim)
+        return True
+
+    def _count_resources(self) -> None:
+        capacities = [group.capacity for group in self.membership.groups.values()]
+        self._resources = Resources(
+            num_slots=sum(capacity.max_batch_size for capacity in capacities),
+            num_blocks=sum(capacity.num_blocks for capacity in capacities),
+        )
 
     def _schedule_group(self, group: GroupScheduler, now: float) -> Outbox:
         outbox: Outbox = []
@@ -163,6 +196,7 @@ class Scheduler(Core):
         log.info(f"{hello.role} joined", id=member_id, host=hello.host, pid=hello.pid)
         self._send_status_at_next_tick()
         self._max_seq_len = max(self._max_seq_len, self.membership.max_seq_len)
+        self._count_resources()
         self.sequences.queue.unpark(self.membership.max_seq_len)
         return []
 
@@ -175,6 +209,7 @@ class Scheduler(Core):
         write_log(f"{role} left", id=member_id, cause=left.reason)
         self._send_status_at_next_tick()
         if lost_group:
+            self._count_resources()
             outbox += self._recover_sequences(lost_group, crashed=not left.graceful)
         return outbox + self.sequences.abort_routed_through(member_id)
 

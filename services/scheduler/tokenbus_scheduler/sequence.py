@@ -10,6 +10,7 @@ from tokenbus_common.protocol.scheduling import Submit
 from tokenbus_common.protocol.steps import BLOCK_SIZE, NewSequence
 from tokenbus_common.tracing import Span
 from tokenbus_scheduler.block_hash import BlockHash, extend_block_hashes, root_hash
+from tokenbus_scheduler.tenant import Tenant
 
 # After one crash a sequence is still batched with others, since most workers die of other causes than a request.
 ISOLATE_AFTER_CRASHES = 2
@@ -76,6 +77,7 @@ class Sequence:
         "span",
         "state_slot",
         "stop_token_ids",
+        "tenant",
         "token_ids",
         "window_block_table",
     )
@@ -85,6 +87,7 @@ class Sequence:
         # The request.
         self.route = submit.route
         self.attempt = submit.route.attempt
+        self.tenant: Tenant  # Set by SequenceTable.add.
         self.detokenizer = sys.intern(submit.route.detokenizer)  # Interned, as it is compared for every row.
         self.sampling = _without_structured_outputs(submit.sampling)
         self.stop_token_ids = submit.stop_token_ids
@@ -157,6 +160,11 @@ class Sequence:
         if self.is_open_ended:
             return max(len(self.token_ids) + 1, self.num_prompt_tokens + self.sampling.min_tokens)
         return self.max_len
+
+    @property
+    def num_blocks(self) -> int:
+        """The KV blocks that the known tokens take."""
+        return num_blocks_for(len(self.token_ids))
 
     @property
     def num_unscheduled_tokens(self) -> int:

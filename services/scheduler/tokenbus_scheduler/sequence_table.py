@@ -9,6 +9,7 @@ from tokenbus_common.protocol.output import AbortOutput
 from tokenbus_common.protocol.scheduling import Failed, MetricEvent
 from tokenbus_scheduler.planner.group import GroupScheduler
 from tokenbus_scheduler.sequence import Sequence
+from tokenbus_scheduler.tenant import Tenant
 from tokenbus_scheduler.waiting_queue import WaitingQueue
 
 
@@ -21,6 +22,7 @@ class SequenceTable:
     def __init__(self, on_empty: Callable[[], None]) -> None:
         self.queue = WaitingQueue()
         self.load: Counter[str] = Counter()  # Open sequences, by the member id of their gateway and detokenizer.
+        self.tenants: dict[str, Tenant] = {}  # Those with an open sequence, by name.
         self._by_attempt: dict[int, Sequence] = {}
         self._groups: dict[Sequence, GroupScheduler] = {}
         self._on_empty = on_empty
@@ -32,6 +34,12 @@ class SequenceTable:
         return self._by_attempt.get(attempt)
 
     def add(self, sequence: Sequence) -> None:
+        name = sequence.route.queue_name
+        if name not in self.tenants:
+            self.tenants[name] = Tenant(name)
+        sequence.tenant = self.tenants[name]
+        sequence.tenant.weight = sequence.route.weight or 1.0  # The latest request has the weight that is in force.
+        sequence.tenant.num_open += 1
         self._by_attempt[sequence.attempt] = sequence
         self.load[sequence.route.gateway] += 1
         self.load[sequence.detokenizer] += 1
@@ -41,10 +49,13 @@ class SequenceTable:
         """Give a group a sequence that has left the queue."""
         group.assign(sequence)
         self._groups[sequence] = group
+        sequence.tenant.num_slots += 1
+        sequence.tenant.num_blocks += sequence.num_blocks
 
     def requeue(self, sequence: Sequence) -> None:
         """Take back a sequence whose group has removed it, or is lost."""
         del self._groups[sequence]
+        _release_usage(sequence)
         sequence.prompt_logprobs = []  # The next prefill computes them again.
         self.queue.add(sequence)
 
@@ -56,8 +67,12 @@ class SequenceTable:
         group = self._groups.pop(sequence, None)
         if group:
             group.remove(sequence)
+            _release_usage(sequence)
         else:
             self.queue.discard(sequence)
+        sequence.tenant.num_open -= 1
+        if not sequence.tenant.num_open:
+            del self.tenants[sequence.tenant.name]
         sequence.span.end(group=group.name if group else "", cached_tokens=sequence.num_cached_tokens or 0)
         if not self._by_attempt:
             self._on_empty()
@@ -93,3 +108,8 @@ class SequenceTable:
                     outbox += self.abort(sequence)
         del self.load[member_id]
         return outbox
+
+
+def _release_usage(sequence: Sequence) -> None:
+    sequence.tenant.num_slots -= 1
+    sequence.tenant.num_blocks -= sequence.num_blocks

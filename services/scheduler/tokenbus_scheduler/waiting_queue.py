@@ -3,56 +3,85 @@
 import heapq
 import math
 
+from tokenbus_common.fairness import VirtualClock
 from tokenbus_scheduler.sequence import QueueKey, Sequence
+from tokenbus_scheduler.tenant import Resources, Tenant
+
+
+class _TenantQueue:
+    """One tenant's queued sequences, by priority and then by arrival."""
+
+    def __init__(self) -> None:
+        self.sequences: dict[QueueKey, Sequence] = {}
+        self._heap: list[QueueKey] = []  # A removed sequence is freed at once, and its key is removed lazily.
+
+    def add(self, sequence: Sequence) -> None:
+        self.sequences[sequence.queue_key] = sequence
+        heapq.heappush(self._heap, sequence.queue_key)
+
+    def first(self) -> Sequence:
+        while self._heap[0] not in self.sequences:
+            heapq.heappop(self._heap)
+        return self.sequences[self._heap[0]]
+
+    def remove(self, sequence: Sequence) -> None:
+        del self.sequences[sequence.queue_key]
+        if self._heap[0] == sequence.queue_key:
+            heapq.heappop(self._heap)
+        elif len(self._heap) > 2 * len(self.sequences):  # Stale keys would pile up behind a first sequence that stays.
+            self._heap = list(self.sequences)
+            heapq.heapify(self._heap)
 
 
 class WaitingQueue:
-    """Queued sequences leave by priority, then by arrival. A parked one holds no other sequence up.
+    """Each tenant has a queue, and the tenant with the lowest usage goes first. A parked sequence holds no other up.
 
     `num_bytes` is the memory of both kinds. A sequence's size does not change while it is here.
     """
 
     def __init__(self) -> None:
         self.num_bytes = 0
-        self._queued: dict[QueueKey, Sequence] = {}
-        self._heap: list[QueueKey] = []  # A discarded sequence is freed at once, and its key is removed lazily.
+        self._queues: dict[Tenant, _TenantQueue] = {}  # None is empty.
+        self._clock = VirtualClock()  # Orders tenants of equal usage, as when they outnumber the slots.
         self._parked: dict[Sequence, float] = {}  # The value is the sequence's deadline.
         self._next_deadline = math.inf  # No parked sequence expires before this time.
 
     def add(self, sequence: Sequence) -> None:
-        self.num_bytes += sequence.num_bytes()
+        self._count_bytes(sequence, sequence.num_bytes())
         self._enqueue(sequence)
 
-    def peek(self) -> Sequence | None:
+    def peek(self, total: Resources) -> Sequence | None:
         """The queued sequence whose turn it is."""
-        while self._heap:
-            if sequence := self._queued.get(self._heap[0]):
-                return sequence
-            heapq.heappop(self._heap)
-        return None
+        if len(self._queues) <= 1:
+            return next(iter(self._queues.values())).first() if self._queues else None
 
-    def pop(self) -> None:
-        """Remove the sequence that `peek` has just returned."""
-        sequence = self._queued.pop(heapq.heappop(self._heap))
-        self.num_bytes -= sequence.num_bytes()
+        def turn(sequence: Sequence) -> tuple[float, float, int]:
+            _, arrival_index = sequence.queue_key
+            return sequence.tenant.usage(total), self._clock.start_time(sequence.tenant.name), arrival_index
+
+        return min((queue.first() for queue in self._queues.values()), key=turn)
+
+    def pop(self, sequence: Sequence) -> None:
+        """Remove the sequence that `peek` has just returned, which uses up its tenant's turn."""
+        self._clock.charge(sequence.tenant.name, len(sequence.token_ids), sequence.tenant.weight)
+        self.discard(sequence)
 
     def discard(self, sequence: Sequence) -> None:
-        """Remove a sequence that has ended while it was queued or parked. It must not be added again."""
+        """Remove a sequence that is queued or parked."""
         if sequence in self._parked:
             del self._parked[sequence]
         else:
-            del self._queued[sequence.queue_key]
-        self.num_bytes -= sequence.num_bytes()
-        # Stale keys would pile up behind a first sequence that stays in the queue.
-        if len(self._heap) > 2 * len(self._queued):
-            self._heap = list(self._queued)
-            heapq.heapify(self._heap)
+            queue = self._queues[sequence.tenant]
+            queue.remove(sequence)
+            if not queue.sequences:
+                del self._queues[sequence.tenant]
+        self._count_bytes(sequence, -sequence.num_bytes())
 
     def park(self, sequence: Sequence, now: float) -> None:
         """Set a sequence aside until a large enough group joins, or its recovery timeout passes."""
         deadline = now + sequence.recovery_timeout
         self._parked[sequence] = deadline
-        self.num_bytes += sequence.num_bytes()
+        self._count_bytes(sequence, sequence.num_bytes())
         self._next_deadline = min(self._next_deadline, deadline)
 
     def unpark(self, max_seq_len: int) -> None:
@@ -71,5 +100,10 @@ class WaitingQueue:
         return [sequence for sequence, deadline in self._parked.items() if deadline < now]
 
     def _enqueue(self, sequence: Sequence) -> None:
-        self._queued[sequence.queue_key] = sequence
-        heapq.heappush(self._heap, sequence.queue_key)
+        if sequence.tenant not in self._queues:
+            self._queues[sequence.tenant] = _TenantQueue()
+        self._queues[sequence.tenant].add(sequence)
+
+    def _count_bytes(self, sequence: Sequence, num_bytes: int) -> None:
+        self.num_bytes += num_bytes
+        sequence.tenant.num_waiting_bytes += num_bytes

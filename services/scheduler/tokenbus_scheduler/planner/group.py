@@ -5,20 +5,23 @@ the next step if they do not fit.
 """
 
 import itertools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from operator import attrgetter
 
+from tokenbus_common.fairness import VirtualClock
 from tokenbus_common.protocol.control import Capacity
 from tokenbus_common.protocol.steps import BLOCK_SIZE, Step, StepResult
 from tokenbus_scheduler.kv_cache.block_pool import BlockPool
 from tokenbus_scheduler.kv_cache.prefix_cache import PrefillCost, PrefixCache
 from tokenbus_scheduler.kv_cache.window_cache import WindowCache
 from tokenbus_scheduler.planner.lookahead import roll_back_unused_lookahead, schedule_lookahead
+from tokenbus_scheduler.planner.prefill_turns import in_turns
 from tokenbus_scheduler.planner.scheduled_step import ScheduledStep
 from tokenbus_scheduler.planner.step_time import StepTime, StepTimeModel
 from tokenbus_scheduler.planner.token_budget import TokenBudget
 from tokenbus_scheduler.sequence import Sequence, num_blocks_for
+from tokenbus_scheduler.tenant import Tenant
 
 MAX_STEPS_IN_FLIGHT = 2
 MAX_STEPS_PER_MULTI_STEP = 16  # More would save little, and hold more blocks for lookahead.
@@ -40,6 +43,7 @@ class GroupScheduler:
         self.free_slots = capacity.max_batch_size
         self.running: dict[int, Sequence] = {}  # By sequence id, in the order of admission.
         self.waiting: dict[Sequence, PrefillCost] = {}  # Assigned, and admitted as soon as a step has budget left.
+        self.tenants: Counter[Tenant] = Counter()  # How many of both kinds each tenant has. No count is zero.
         # The caller of next_steps empties these two lists.
         self.started: list[Sequence] = []  # Admitted for the first time, to any group.
         self.preempted: list[Sequence] = []
@@ -54,6 +58,9 @@ class GroupScheduler:
         self._step_numbers = itertools.count()
         self._may_have_isolated = False
         self._num_prioritized = 0  # Sequences with a priority other than 0. Without any, no step sorts by priority.
+        # For the step being built: the tenants from the fewest blocks for their weight to the most. Empty for just one.
+        self._tenant_ranks: dict[Tenant, int] = {}
+        self._prefill_clock = VirtualClock()
 
         # The group's speed and the work ahead of a new sequence, for placement.
         self.step_time = StepTimeModel()
@@ -64,11 +71,14 @@ class GroupScheduler:
         self._num_waiting_blocks = 0
         self._num_waiting_window_blocks = 0
 
+    @property
+    def num_available_blocks(self) -> int:
+        return self.pool.num_free - self._num_reserved_blocks()
+
     def prefill_cost(self, sequence: Sequence) -> PrefillCost | None:
         """What the sequence would need here. None if it does not fit."""
         cost = self.cache.estimate_cost(sequence)
-        num_available_blocks = self.pool.num_free - self._num_reserved_blocks()
-        has_blocks = cost.num_blocks <= num_available_blocks
+        has_blocks = cost.num_blocks <= self.num_available_blocks
         if window_cache := self.cache.window_cache:
             num_spare_blocks = window_cache.num_spare_blocks(len(self.running))
             has_blocks &= self._num_waiting_window_blocks + cost.num_window_blocks <= num_spare_blocks
@@ -96,6 +106,7 @@ class GroupScheduler:
             self._may_have_isolated = True
         if sequence.priority:
             self._num_prioritized += 1
+        self.tenants[sequence.tenant] += 1
         self.free_slots -= 1
         self.needs_scheduling = True
 
@@ -110,6 +121,9 @@ class GroupScheduler:
             sequence.fast_schedule_until = 0  # _schedule_running may yet come to a sequence that it has preempted.
         if sequence.priority:
             self._num_prioritized -= 1
+        self.tenants[sequence.tenant] -= 1
+        if not self.tenants[sequence.tenant]:
+            del self.tenants[sequence.tenant]
         self.free_slots += 1
         self.needs_scheduling = True
         self.last_refused = None
@@ -130,6 +144,7 @@ class GroupScheduler:
         seq_len = len(sequence.token_ids)
         if seq_len % BLOCK_SIZE == 0:
             self.cache.cache_full_blocks(sequence, seq_len)
+            sequence.tenant.num_blocks += 1
         sequence.token_ids.append(token_id)
         sequence.crash_count = 0
         sequence.numerics_id = self.numerics_id
@@ -166,11 +181,15 @@ class GroupScheduler:
             return None  # A further step would cut the multi-step short, which only a new sequence is worth.
         self._token_budget.update(now)
         step = ScheduledStep(token_budget=self._token_budget.num_tokens, sent_time=now)
+        self._rank_tenants()
         isolated = self._find_isolated()
         if isolated is None:
-            self._schedule_running(step)
-            if self.waiting:
-                self._schedule_waiting(step)
+            if self._tenant_ranks:
+                self._schedule_tenants(step)
+            else:
+                self._schedule_running(self._running_in_order(), step)
+                if self.waiting:
+                    self._schedule_waiting(step)
             self._count_unscheduled_tokens()
         elif not self._steps_in_flight:
             self._schedule_isolated(isolated, step)
@@ -198,12 +217,42 @@ class GroupScheduler:
             return 1
         return min(num_steps, MAX_STEPS_PER_MULTI_STEP)
 
-    def _schedule_running(self, step: ScheduledStep) -> None:
+    def _rank_tenants(self) -> None:
+        self._tenant_ranks = {}
+        if len(self.tenants) > 1:
+            tenants = sorted(self.tenants, key=lambda tenant: tenant.num_blocks / tenant.weight)
+            self._tenant_ranks = {tenant: rank for rank, tenant in enumerate(tenants)}
+
+    def _preemption_key(self, sequence: Sequence) -> tuple[int, int]:
+        """The sequence with the highest key is preempted first."""
+        return self._tenant_ranks.get(sequence.tenant, 0), sequence.priority
+
+    def _schedule_tenants(self, step: ScheduledStep) -> None:
+        """Schedule the decodes, and then let the tenants take turns at the rest of the budget.
+
+        The decodes are in the order of `_preemption_key`, so no victim is in the step already.
+        """
+        decodes: list[Sequence] = []
+        prefills: list[Sequence] = []
+        for sequence in sorted(self.running.values(), key=self._preemption_key):
+            is_prefill = len(sequence.token_ids) - sequence.num_computed_tokens > 1
+            (prefills if is_prefill else decodes).append(sequence)
+        self._schedule_running(decodes, step)
+
+        prefills += sorted(self.waiting, key=attrgetter("queue_key"))
+        is_admitting = True
+        for sequence in in_turns(prefills, step, self._prefill_clock):
+            if sequence in self.waiting:
+                is_admitting = is_admitting and self._admit_if_allowed(sequence, step)
+            elif sequence.id in self.running:
+                self._schedule_sequence(sequence, step)
+
+    def _schedule_running(self, sequences: list[Sequence], step: ScheduledStep) -> None:
         # The loop runs for every row, so it reads and counts through locals.
         token_budget = step.token_budget
         append_sequence_id = step.sequence_ids.append
         append_num_tokens = step.num_scheduled_tokens.append
-        for sequence in self._running_in_order():
+        for sequence in sequences:
             if not token_budget:
                 break
             if sequence.num_computed_tokens < sequence.fast_schedule_until:
@@ -233,20 +282,23 @@ class GroupScheduler:
         return sequences
 
     def _schedule_waiting(self, step: ScheduledStep) -> None:
-        num_new_tokens = 0
-        step_grammar = None  # A worker compiles a grammar between two steps, so a step brings only one.
         for sequence in sorted(self.waiting, key=attrgetter("queue_key")):
-            if not step.token_budget or num_new_tokens >= MAX_NEW_SEQUENCE_TOKENS or self.preempted:
+            if not self._admit_if_allowed(sequence, step):
                 break
-            if step.lacks_window_blocks:
-                break
-            if not step_grammar:
-                step_grammar = sequence.grammar
-            if sequence.grammar not in (None, step_grammar):
-                break
-            if not self._admit(sequence, step):
-                break
-            num_new_tokens += len(sequence.token_ids)
+
+    def _admit_if_allowed(self, sequence: Sequence, step: ScheduledStep) -> bool:
+        """False if the sequence must wait, and then no later one may pass it."""
+        if not step.token_budget or step.num_new_tokens >= MAX_NEW_SEQUENCE_TOKENS or self.preempted:
+            return False
+        if step.lacks_window_blocks:
+            return False
+        step.grammar = step.grammar or sequence.grammar
+        if sequence.grammar not in (None, step.grammar):
+            return False
+        if not self._admit(sequence, step):
+            return False
+        step.num_new_tokens += len(sequence.token_ids)
+        return True
 
     def _find_isolated(self) -> Sequence | None:
         if self._may_have_isolated:
@@ -352,9 +404,10 @@ class GroupScheduler:
         return True
 
     def _preempt(self) -> Sequence:
-        """Preempt the youngest of the sequences with the highest priority number, which are the least urgent."""
+        """Preempt the least urgent sequence, and of those the youngest, of the tenant with the most blocks."""
         youngest_first = reversed(self.running.values())
-        victim = max(youngest_first, key=attrgetter("priority")) if self._num_prioritized else next(youngest_first)
+        are_all_equal = not self._num_prioritized and not self._tenant_ranks
+        victim = next(youngest_first) if are_all_equal else max(youngest_first, key=self._preemption_key)
         self.remove(victim)
         self.preempted.append(victim)
         return victim
@@ -366,7 +419,7 @@ class GroupScheduler:
         self._num_waiting_tokens -= cost.num_tokens
 
     def _count_unscheduled_tokens(self) -> None:
-        max_num_prefills = None if self.cache.state_cache else 1  # See _running_in_order.
+        max_num_prefills = None if self.cache.state_cache or self._tenant_ranks else 1  # See _running_in_order.
         youngest = itertools.islice(reversed(self.running.values()), max_num_prefills)
         self._num_unscheduled_tokens = sum([sequence.num_unscheduled_tokens for sequence in youngest])
 
