@@ -211,7 +211,7 @@ def _follow_config(role: Role, config: ConfigSettings, *groups: Settings) -> Non
     flags = given_flags(*groups)
     if flags.pop("model", None):
         raise FatalError("with --config, a single service takes its models from the file alone")
-    command = CommandLine(flags, config_file=config.config, only=config.only)
+    command = CommandLine(flags, config_file=config.config, only=config.only, has_gateway=role == "gateway")
     fleet_config = read_config(command)
     unknown_names = set(config.only) - {model.name for model in fleet_config.models}
     set_up_process("supervisor", fleet_config.process)

@@ -1,7 +1,7 @@
 """The address of each model's bus, which every host works out by itself from the config file.
 
 An address depends on the digest of the model's settings. So changed settings get a new bus beside the old one, and no
-model's bus moves when another model comes or goes.
+model's bus moves when another model comes or goes. Hosts of different versions must derive the same address.
 """
 
 import re

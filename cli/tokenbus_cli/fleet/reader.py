@@ -45,6 +45,8 @@ MODEL_GROUPS = (ModelSettings, SharedSettings, WorkerSettings, Replicas, RecordS
 FIRST_MODEL_FIELDS = ("served_model_name", "lora_adapters")  # As flags, these are for the first MODEL alone.
 MODEL_FIELDS = {"trust_remote_code"}.union(*(group.model_fields for group in MODEL_GROUPS))
 TOP_FIELDS = MODEL_FIELDS | {"models", "tenants", *GatewaySettings.model_fields, *ProcessSettings.model_fields}
+# What concerns a host with no gateway, beside its models. The two timeouts bound a drain.
+INNER_FIELDS = {*ProcessSettings.model_fields, "graceful_termination_timeout", "recovery_timeout"}
 MODEL_TABLE_FIELDS = MODEL_FIELDS - {"served_model_name"} | {"model", "adapters"}
 
 
@@ -56,6 +58,7 @@ class CommandLine:
     only: tuple[str, ...] = ()  # the models to run, by name; empty for all
     private_bus: str | None = None  # for the models that are given no bus
     needs_model: bool = True
+    has_gateway: bool = True  # A host without one reads no tenants, and none of the gateway's own settings.
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,9 @@ def read_config(command: CommandLine) -> FleetConfig:
     if not models:  # `tokenbus check` takes a file whose model is to come from the command line.
         for group in MODEL_GROUPS:
             build_group(group, defaults, "")
+    if not command.has_gateway:
+        defaults = {name: value for name, value in defaults.items() if name in INNER_FIELDS}
+        tenant_tables = {}
     gateway = build_group(GatewaySettings, defaults, "")
     return FleetConfig(
         models=[model for model in models if not command.only or model.name in command.only],

@@ -135,3 +135,16 @@ def test_check_opens_each_model(tiny_model, tmp_path, capsys):
     app(["check", str(file), "--skip-models"])
     with pytest.raises(FatalError, match=r"models\.a: .*absent"):
         app(["check", str(file)])
+
+
+def test_every_version_derives_the_same_address(read):
+    text = f'threads = 2\ninsecure-bus = true\n{CHAT}bus = "tcp://head"\nrope-factor = 1.5\nadapters.a = "./a"'
+    (model,) = read(text).models
+    assert (model.digest, model.bus.bus) == ("326a4a918894d8cd", "tcp://head:7372")
+
+
+def test_a_host_with_no_gateway_needs_no_keys(tmp_path):
+    file = tmp_path / "tokenbus.toml"
+    file.write_text(f'port = 9\n{CHAT}[tenants.a]\nkeys-file = "absent"')
+    config = read_config(CommandLine({"bus": "tcp://127.0.0.1"}, config_file=file, has_gateway=False))
+    assert (config.tenants, config.gateway.port) == ({}, 8000)
