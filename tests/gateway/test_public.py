@@ -72,7 +72,7 @@ def gateways(tiny_model, tmp_path_factory, collector):
 
 
 @pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer first-keys"}], ids=["no key", "wrong key"])
-def test_every_route_but_health_and_the_page_needs_a_key(gateways, headers):
+def test_every_route_but_the_probes_and_the_page_needs_a_key(gateways, headers):
     plain, _ = gateways
     methods_by_path = plain.http.get("/openapi.json", headers=FIRST_KEY).json()["paths"]
     methods_by_path["/openapi.json"] = ["get"]
@@ -81,7 +81,7 @@ def test_every_route_but_health_and_the_page_needs_a_key(gateways, headers):
         for method in methods:
             if plain.http.request(method, path, headers=headers).status_code != 401:
                 public_routes.append(f"{method} {path}")
-    assert public_routes == ["get /health"]
+    assert public_routes == ["get /live", "get /ready", "get /health"]
     for path in ("/", "/page/page.js", "/page/page.css"):
         assert plain.http.get(path, headers=headers).status_code == 200
     assert "-key" not in plain.process.output().replace("--api-key", "")

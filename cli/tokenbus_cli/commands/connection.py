@@ -21,11 +21,14 @@ class OperatorConnection:
     def __init__(self, address: BusAddress) -> None:
         self.shared = SharedSettings()  # the defaults hold until the scheduler's settings arrive
         self._connection = BusConnection(address, "operator")
+        self.model_name = ""
         self._admitted = False
 
     def join(self) -> None:
         self._connection.send_hello()
-        self.shared = self.expect(Welcome).settings
+        welcome = self.expect(Welcome)
+        self.shared = welcome.settings
+        self.model_name = welcome.model.name
         self._admitted = True
 
     def leave(self) -> None:
@@ -65,11 +68,13 @@ class OperatorConnection:
 
 
 @contextmanager
-def connect_operator(address: BusAddress) -> Iterator[OperatorConnection]:
+def connect_operator(address: BusAddress, model_name: str | None = None) -> Iterator[OperatorConnection]:
     """Be a member of the bus for the length of the block. A lost connection becomes a FatalError."""
     connection = OperatorConnection(address)
     try:
         connection.join()
+        if model_name and connection.model_name != model_name:
+            raise FatalError(f"{address.name} serves {connection.model_name}, not {model_name} (--model)")
         yield connection
     except ConnectionLostError as error:
         raise FatalError(f"cannot use the bus at {address.name}: {error}") from None

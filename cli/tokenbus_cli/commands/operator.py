@@ -1,7 +1,11 @@
 """The commands for using and operating a server: chat, status, reset-cache, profile and keygen."""
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter, Token
 
 from tokenbus import Client
 from tokenbus_cli.commands.chat import run_chat
@@ -14,6 +18,17 @@ from tokenbus_common.errors import FatalError
 from tokenbus_common.protocol.control import HUB
 from tokenbus_common.protocol.operator import CacheReset, ResetCache
 from tokenbus_common.settings import BusSettings, ProfileSettings
+
+
+def _flag_only(_type: object, tokens: Sequence[Token]) -> str | None:
+    """TOKENBUS_MODEL says what `serve` loads, which need not be a served name, so it is no default for --model."""
+    return next((token.value for token in tokens if token.source == "cli"), None)
+
+
+ModelNameFlag = Annotated[
+    str | None,
+    Parameter(converter=_flag_only, show_env_var=False, help="The served name, where a server has several models."),
+]
 
 
 def chat(
@@ -57,17 +72,19 @@ def status(*, url: str = "http://127.0.0.1:8000", api_key: str | None = None) ->
         sys.exit(1)
 
 
-def reset_cache(*, bus: BusFlags = BusSettings()) -> None:
+def reset_cache(*, model: ModelNameFlag = None, bus: BusFlags = BusSettings()) -> None:
     """Empty a running server's prefix cache. Without --bus, that of your one `tokenbus serve` on this host."""
-    with connect_operator(find_bus(bus)) as connection:
+    with connect_operator(find_bus(bus, model), model) as connection:
         connection.send(HUB, ResetCache())
         reply = connection.expect(CacheReset)
         print(f"the prefix cache has forgotten {reply.num_blocks} blocks")
 
 
-def profile(*, settings: ProfileFlags = ProfileSettings(), bus: BusFlags = BusSettings()) -> None:
+def profile(
+    *, model: ModelNameFlag = None, settings: ProfileFlags = ProfileSettings(), bus: BusFlags = BusSettings()
+) -> None:
     """Record a torch trace of a worker's next steps. Without --bus, in your one `tokenbus serve` on this host."""
-    write_profile(find_bus(bus), settings)
+    write_profile(find_bus(bus, model), model, settings)
 
 
 def keygen(folder: Path = Path("keys")) -> None:

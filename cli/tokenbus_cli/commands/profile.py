@@ -17,13 +17,13 @@ from tokenbus_common.settings import ProfileSettings
 GZIP_LEVEL = 3
 
 
-def write_profile(address: BusAddress, settings: ProfileSettings) -> None:
+def write_profile(address: BusAddress, model_name: str | None, settings: ProfileSettings) -> None:
     """Record a worker's next steps, and write them to `settings.output` as a Chrome trace."""
     output = settings.output
     if not _is_writable(output):
         raise FatalError(f"cannot write to {output} (--output)")
 
-    with connect_operator(address) as connection:
+    with connect_operator(address, model_name) as connection:
         worker_id = _choose_worker(connection.expect(ClusterStatus), settings.worker)
         notice = f"recording the next {settings.steps} steps of {worker_id}; send it requests"
         print(notice, file=sys.stderr, flush=True)

@@ -1,15 +1,35 @@
 """`tokenbus status`: a server's members and their load, as a table."""
 
 import httpx
+from pydantic import BaseModel
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from tokenbus_common.errors import FatalError
-from tokenbus_common.protocol.control import SERVICES, ClusterStatus, MemberInfo
+from tokenbus_common.protocol.control import SERVICES, BlockUsage, MemberInfo
 
 HTTP_TIMEOUT = 5
 PIPE_WIDTH = 200  # columns for output that is no terminal, so that no cell is cut short
+
+
+class Load(BaseModel):
+    members: list[MemberInfo]
+    running: int
+    waiting: int
+    blocks: BlockUsage
+
+
+class ModelReport(Load):
+    name: str | None
+    cause: str = "serving"
+
+
+class StatusReport(Load):
+    """The body of /status. An older gateway's has only the totals."""
+
+    models: list[ModelReport] = []
+    problems: list[str] = []
 
 
 def show_status(url: str, api_key: str | None) -> bool:
@@ -18,17 +38,29 @@ def show_status(url: str, api_key: str | None) -> bool:
     try:
         with httpx.Client(base_url=url, timeout=HTTP_TIMEOUT, headers=headers) as http:
             response = http.get("/status").raise_for_status()
-            cluster = ClusterStatus.model_validate_json(response.content)
+            report = StatusReport.model_validate_json(response.content)
             health = http.get("/health")
     except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
         cause = str(error).splitlines()[0]
         raise FatalError(f"cannot get the status from {url}: {cause}") from None
 
-    _print_members(cluster.members)
-    state = "serving" if health.is_success else health.json()["error"]["message"]
-    blocks = f"{cluster.blocks.used} used, {cluster.blocks.cached} cached, {cluster.blocks.total} in all"
-    print(f"\n{state}: {cluster.running} running, {cluster.waiting} waiting; blocks: {blocks}")
+    if len(report.models) > 1:
+        for model in report.models:
+            print(_summary(f"{model.name}: {model.cause}", model))
+            _print_members(model.members)
+            print()
+    else:
+        _print_members(report.members)
+        print()
+    print(_summary("serving" if health.is_success else health.json()["error"]["message"], report))
+    for problem in report.problems:
+        print(f"not in force: {problem}")
     return health.is_success
+
+
+def _summary(state: str, load: Load) -> str:
+    blocks = f"{load.blocks.used} used, {load.blocks.cached} cached, {load.blocks.total} in all"
+    return f"{state}: {load.running} running, {load.waiting} waiting; blocks: {blocks}"
 
 
 def _print_members(members: list[MemberInfo]) -> None:

@@ -20,11 +20,15 @@ def is_whole_address(address: str) -> bool:
     return match is None or match["port"] is not None
 
 
+def folder_name(model_name: str) -> str:
+    """What stands before the digest in the name of a model's subfolder."""
+    return re.sub(r"[^\w.-]", "_", model_name[-MAX_FOLDER_NAME_CHARS:], flags=re.ASCII)
+
+
 def derive_address(base: str, name: str, digest: str) -> str:
     """A subfolder of an ipc:// address, or a port after that of a tcp:// address."""
     if base.startswith("ipc://"):
-        readable_name = re.sub(r"[^\w.-]", "_", name[-MAX_FOLDER_NAME_CHARS:], flags=re.ASCII)
-        return f"{base}/{readable_name}-{digest}"
+        return f"{base}/{folder_name(name)}-{digest}"
     match = TCP_BASE.fullmatch(base)
     if match is None:
         raise FatalError(f"a bus must be tcp://HOST, tcp://HOST:PORT or ipc://FOLDER, not {base}")

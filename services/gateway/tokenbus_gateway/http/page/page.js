@@ -25,25 +25,30 @@ async function fetchApi(path, options = {}) {
 
 // The pipeline
 
-const members = new Map(); // by id, each with the time at which /status last listed it
+const members = new Map(); // each with the time at which /status last listed it
+
+// An id is unique only on one model's bus.
+const memberKey = (member) => `${member.host} ${member.pid} ${member.id}`;
 
 function memberElement(member, status, now) {
   const address = createElement("small", {}, `${member.host} · pid ${member.pid}`);
   if (member.lastSeen < now) return createElement("li", { className: "departed" }, "left", address);
 
   let load = `${member.running} ${member.running === 1 ? "request" : "requests"}`;
-  if (member.role === "scheduler") load += `, ${status.waiting} waiting`;
+  const model = status.models.find((each) => each.members.some((other) => memberKey(other) === memberKey(member)));
+  if (member.role === "scheduler" && model) load += `, ${model.waiting} waiting`;
+  if (member.role !== "gateway" && model && status.models.length > 1) load = `${model.name}: ${load}`;
   const element = createElement("li", { className: member.running ? "busy" : "" }, load, address);
   if (member.blocks) element.append(createElement("meter", { max: member.blocks.total, value: member.blocks.used }));
   return element;
 }
 
 function drawPipeline(status, now) {
-  for (const member of status.members) members.set(member.id, { ...member, lastSeen: now });
+  for (const member of status.members) members.set(memberKey(member), { ...member, lastSeen: now });
   for (const list of byId("pipeline").querySelectorAll("ul")) list.replaceChildren();
-  for (const [id, member] of members) {
+  for (const [key, member] of members) {
     byId(member.role).append(memberElement(member, status, now));
-    if (now - member.lastSeen > SHOW_DEPARTED_MS) members.delete(id);
+    if (now - member.lastSeen > SHOW_DEPARTED_MS) members.delete(key);
   }
 }
 
@@ -104,12 +109,11 @@ async function poll() {
     const now = performance.now();
     drawPipeline(status, now);
     drawPlots(await metricsResponse.text(), status.blocks, now);
-    if (!byId("model").textContent) {
-      const models = await (await fetchApi("v1/models")).json();
-      byId("model").textContent = models.data[0].id;
-    }
+    byId("model").textContent = status.models.map((model) => model.name).join(", ");
     await fetchApi("health");
-    showState("serving", "");
+    const causes = status.models.filter((model) => !model.serving).map((model) => `${model.name}: ${model.cause}`);
+    const troubles = [...causes, ...status.problems];
+    showState(["serving", ...troubles].join("; "), troubles.length ? "bad" : "");
   } catch (error) {
     showState(error.message, "bad");
   }
