@@ -14,8 +14,9 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from tokenbus_common.bus.address import BusAddress, Socket
-from tokenbus_common.protocol.codec import InvalidAttemptError, Message, decode, encode
-from tokenbus_common.protocol.control import HUB, MEMBER_ID_LENGTH, PROTOCOL, Hello, MemberLeft, Role
+from tokenbus_common.logs import log
+from tokenbus_common.protocol.codec import InvalidAttemptError, Message, UnknownMessageError, decode, encode
+from tokenbus_common.protocol.control import HUB, MEMBER_ID_LENGTH, PROTOCOL, Heartbeat, Hello, MemberLeft, Role
 
 # A hub with another key hangs up just as a proxy with no hub behind it does, so a failed handshake is never final.
 HANDSHAKE_FAILED = (
@@ -86,6 +87,9 @@ class BusConnection:
             return sender, decode(payload)
         except InvalidAttemptError:
             raise
+        except UnknownMessageError as error:
+            log.warning("skipped a message of an unknown type", sender=sender, type=str(error))
+            return sender, Heartbeat()  # All that it tells is that the link is alive.
         except ValueError:
             raise ConnectionLostError(f"{sender} sent an invalid message") from None
 

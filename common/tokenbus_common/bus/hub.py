@@ -19,11 +19,12 @@ from tokenbus_common.bus.keys import KeyPair
 from tokenbus_common.bus.pings import Pinger, connection_of
 from tokenbus_common.errors import FatalError
 from tokenbus_common.logs import log
-from tokenbus_common.protocol.codec import InvalidAttemptError, Message, decode, encode
+from tokenbus_common.protocol.codec import InvalidAttemptError, Message, UnknownMessageError, decode, encode
 from tokenbus_common.protocol.control import (
     HUB,
     MEMBER_ID_LENGTH,
     PROTOCOL,
+    ROLES_ONE_VERSION_AHEAD,
     Evict,
     ExtendTimeout,
     Heartbeat,
@@ -82,6 +83,7 @@ class Hub:
         self._last_check = 0.0
         self._num_checks = 0
         self._peers: dict[str, _Peer] = {}
+        self._last_decoded: tuple[Message | None, bytes] = (None, b"")
 
         self._context = zmq.Context()
         self._authenticator = ThreadAuthenticator(self._context)
@@ -108,12 +110,15 @@ class Hub:
         events = self._poller.poll(math.ceil(1000 * timeout))
         return any(socket is self._xpub for socket, _ in events)
 
-    def send(self, receiver: str, message: Message) -> None:
-        """A message for a member that has left is dropped. An Evict removes its receiver from the bus."""
+    def send(self, receiver: str, message: Message, payload: bytes | None = None) -> None:
+        """A message for a member that has left is dropped. An Evict removes its receiver from the bus.
+
+        `payload` is the encoded message, if the caller has it.
+        """
         if receiver not in self._peers:
             return
         self._xpub.send((receiver + HUB).encode(), zmq.SNDMORE)
-        self._xpub.send(encode(message))
+        self._xpub.send(payload or encode(message))
         if isinstance(message, Evict):
             del self._peers[receiver]
 
@@ -134,6 +139,11 @@ class Hub:
             yield from self._on_subscription(self._xpub.recv(), now)
         if now - self._last_check >= self._check_interval:
             yield from self._check_peers(now)
+
+    def payload_of(self, message: Message) -> bytes:
+        """The encoded message. That costs nothing for the one that has just arrived."""
+        last_message, payload = self._last_decoded
+        return payload if message is last_message else encode(message)
 
     def _require_key(self, key: KeyPair) -> None:
         self._authenticator.start()
@@ -175,9 +185,13 @@ class Hub:
                 log.warning("a request is invalid on the bus", request=error.route.request_id)
                 self.send(error.route.gateway, error.to_failed())
             return
+        except UnknownMessageError as error:
+            log.warning("skipped a message of an unknown type", sender=sender, type=str(error))
+            return
         except ValueError:
             yield from self._evict(sender, "it sent an invalid message")
             return
+        self._last_decoded = (message, payload)
         if isinstance(message, Hello):
             self._forget_closed_connections()  # this connection may have the descriptor of one of them
             peer = self._peers.setdefault(sender, _Peer(now))
@@ -205,7 +219,8 @@ class Hub:
         peer = self._peers[member_id]
         if peer.hello is None or not peer.subscribed:
             return
-        if peer.hello.protocol == PROTOCOL:
+        may_be_ahead = peer.hello.role in ROLES_ONE_VERSION_AHEAD
+        if peer.hello.protocol == PROTOCOL or (may_be_ahead and peer.hello.protocol == PROTOCOL + 1):
             yield member_id, peer.hello
         else:
             reason = f"this process speaks bus protocol {peer.hello.protocol} and the scheduler {PROTOCOL}"

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
+from typing import Protocol
 
 import zmq
 
@@ -16,8 +17,8 @@ from tokenbus_common.bus.heartbeat import BUSY_GRACE_SECONDS, Heartbeater
 from tokenbus_common.bus.hub import Hub
 from tokenbus_common.errors import FatalError
 from tokenbus_common.logs import log
-from tokenbus_common.protocol.codec import InvalidAttemptError, Message, Outbox
-from tokenbus_common.protocol.control import HUB, Evict, ExtendTimeout, Heartbeat, Ready, Role, Welcome
+from tokenbus_common.protocol.codec import InvalidAttemptError, Message, Outbox, encode
+from tokenbus_common.protocol.control import HUB, PROTOCOL, Evict, ExtendTimeout, Heartbeat, Ready, Role, Welcome
 from tokenbus_common.settings import SharedSettings
 from tokenbus_common.tracing import configure_tracing
 
@@ -44,6 +45,16 @@ class Core:
 
     def reset(self, now: float) -> None:
         """Called when the connection to the hub is lost, and with it all that the bus knew of this member."""
+
+
+class Observer(Protocol):
+    """Is told all that goes into a core and comes out of it, in order. A payload is an encoded message."""
+
+    def on_receive(self, sender: str, message: Message, payload: bytes, now: float) -> None: ...
+
+    def on_tick(self, now: float) -> None: ...
+
+    def on_send(self, receiver: str, payload: bytes) -> None: ...
 
 
 class ServiceLoop:
@@ -137,6 +148,8 @@ class ServiceLoop:
         if isinstance(message, Welcome):
             self._admitted = True
             self._state.shared = message.settings
+            if message.protocol != PROTOCOL:
+                log.info("the bus is one version back", bus=self._address.name, protocol=message.protocol)
             configure_tracing(self._role, message.settings)
         if not isinstance(message, Heartbeat):
             self._send(self._core.receive(sender, message, now))
@@ -193,6 +206,7 @@ def run_hub(
     shared: SharedSettings,
     heartbeater: Heartbeater,
     own_messages: SimpleQueue[Message],
+    observer: Observer | None = None,
 ) -> None:
     """Open the bus, and run the scheduler's core on it until SIGTERM or SIGINT.
 
@@ -208,7 +222,15 @@ def run_hub(
 
     def send(outbox: Outbox) -> None:
         for receiver, message in outbox:
-            hub.send(receiver, message)
+            payload = encode(message)
+            if observer:
+                observer.on_send(receiver, payload)
+            hub.send(receiver, message, payload)
+
+    def deliver(sender: str, message: Message, now: float) -> None:
+        if observer:
+            observer.on_receive(sender, message, hub.payload_of(message), now)
+        send(core.receive(sender, message, now))
 
     try:
         while True:
@@ -216,9 +238,11 @@ def run_hub(
             now = time.monotonic()
             heartbeater.progress()
             for sender, message in hub.receive(now, has_subscriptions):
-                send(core.receive(sender, message, now))
+                deliver(sender, message, now)
             while not own_messages.empty():
-                send(core.receive(HUB, own_messages.get(), now))
+                deliver(HUB, own_messages.get(), now)
+            if observer:
+                observer.on_tick(now)
             send(core.tick(now))
     except SystemExit:
         hub.close()

@@ -24,6 +24,7 @@ from tokenbus_common.protocol.operator import CacheReset, CancelProfile, Profile
 from tokenbus_common.protocol.output import AbortOutput, DirectResult, Output, StartOutput, Tokens
 from tokenbus_common.protocol.records import Route
 from tokenbus_common.protocol.scheduling import Accepted, Cancel, Encode, Failed, MetricEvent, Submit
+from tokenbus_common.protocol.sparse import sparse_fields
 from tokenbus_common.protocol.steps import Step, StepResult
 
 MAX_MESSAGE_BYTES = 256 << 20
@@ -53,6 +54,10 @@ Outbox = list[tuple[str, Message]]  # (receiver id, message), in the order of se
 _validator: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
 
 
+class UnknownMessageError(ValueError):
+    """A message of a type that this version does not have. Its receiver skips it."""
+
+
 class InvalidAttemptError(ValueError):
     """An Encode or a Submit with a valid route and an invalid request. Only that request must fail for it."""
 
@@ -61,7 +66,10 @@ class InvalidAttemptError(ValueError):
         path = problem["loc"][1:]  # The first entry is the message's type.
         if path[0] == "request":
             path = path[1:]
-        super().__init__(describe_problem(path, problem))
+        cause = describe_problem(path, problem)
+        if problem["type"] == "extra_forbidden":  # The gateway has accepted the field, so it is of a newer release.
+            cause += " until this model's services are upgraded to the gateway's release"
+        super().__init__(cause)
         self.route = route
 
     def to_request_error(self) -> RequestError:
@@ -73,7 +81,7 @@ class InvalidAttemptError(ValueError):
 
 
 def encode(record: BaseModel) -> bytes:
-    packed: bytes = msgpack.packb(record, default=_fields)
+    packed: bytes = msgpack.packb(record, default=sparse_fields if type(record) is Encode else _fields)
     return packed
 
 
@@ -87,6 +95,9 @@ def decode(packed: bytes) -> Message:
     except ValidationError as error:
         if isinstance(fields, dict) and fields.get("type") in ("encode", "submit"):
             raise InvalidAttemptError(Route.model_validate(fields.get("route")), error) from None
+        problem = error.errors(include_url=False, include_input=False)[0]
+        if problem["type"] == "union_tag_invalid" and not problem["loc"] and isinstance(fields["type"], str):
+            raise UnknownMessageError(f"{fields['type']!r:.40}") from None
         raise
 
 

@@ -1,18 +1,21 @@
 """The messages by which members join and leave the bus, and the status of the cluster."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
 
 from tokenbus_common.protocol.model_info import AdapterInfo, ModelInfo
 from tokenbus_common.protocol.records import Record
 from tokenbus_common.settings import SharedSettings
 
-PROTOCOL = 5  # the version of the bus's messages; the hub refuses a member that has another
+PROTOCOL = 5  # the version of the bus's messages
 MEMBER_ID_LENGTH = 16  # all ids have one length, since ZeroMQ matches subscriptions by prefix
 HUB = "the-scheduler".ljust(MEMBER_ID_LENGTH, "-")  # the id to which members send what is for the scheduler
 NO_LIMIT = 1 << 30
 Role = Literal["gateway", "tokenizer", "scheduler", "worker", "detokenizer", "operator"]
 SERVICES: list[Role] = ["gateway", "tokenizer", "scheduler", "worker", "detokenizer"]  # in a request's order
 PIPELINE_ROLES: list[Role] = ["scheduler", "tokenizer", "worker", "detokenizer"]  # what a bus needs in order to serve
+ROLES_ONE_VERSION_AHEAD: list[Role] = ["gateway", "operator"]  # A hub also admits these with PROTOCOL + 1.
 
 
 class Hello(Record):
@@ -25,12 +28,20 @@ class Hello(Record):
     pid: int
 
 
+def _drop_unknown_settings(settings: Any) -> Any:
+    """A scheduler of another version may have a setting that this one lacks."""
+    if not isinstance(settings, dict):
+        return settings
+    return {name: value for name, value in settings.items() if name in SharedSettings.model_fields}
+
+
 class Welcome(Record):
     """The scheduler's answer to a Hello: what the member must load, and the settings that all members share."""
 
     type: Literal["welcome"] = "welcome"
     model: ModelInfo
-    settings: SharedSettings
+    settings: Annotated[SharedSettings, BeforeValidator(_drop_unknown_settings)]
+    protocol: int = PROTOCOL  # the scheduler's
     member_id: str = ""  # the receiver's id
     generation: str = ""  # the digest of the model's settings, if a config file gives them
 

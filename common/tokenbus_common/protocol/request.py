@@ -160,7 +160,7 @@ class SamplingParams(Schema):
     deadline: Annotated[float, Field(gt=0, le=MAX_DEADLINE_SECONDS)] | None = None  # seconds
 
     def given_fields(self) -> dict[str, Any]:
-        """The sampling fields that the client has set. Only the gateway knows which: the bus carries them all."""
+        """The sampling fields that the client has set. Only the gateway knows which: the bus drops defaults."""
         return {name: getattr(self, name) for name in self.model_fields_set if name in SamplingParams.model_fields}
 
     def with_defaults(self, defaults: dict[str, int | float]) -> Self:

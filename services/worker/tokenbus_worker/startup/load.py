@@ -19,6 +19,7 @@ from tokenbus_worker.startup.builder import ModelBuilder
 from tokenbus_worker.startup.conflicts import check_embedding_settings
 from tokenbus_worker.startup.context import WorkerContext
 from tokenbus_worker.startup.embedding import build_embedding_runner
+from tokenbus_worker.startup.kernel_version import kernel_version
 from tokenbus_worker.startup.kernel_warmup import warm_up, warm_up_encoder
 from tokenbus_worker.startup.limits import BatchLimits, clamp_graph_sizes, resolve_batch_limits, resolve_graph_sizes
 from tokenbus_worker.startup.memory import (
@@ -93,8 +94,9 @@ def _load_embedding_model(welcome: Welcome, context: WorkerContext) -> LoadedMod
     log.info("loaded", device=str(device.place), backend=runs_on, threads=device.threads)
 
     capacity = embedding_capacity(welcome, context)
+    numerics_id = f"{device.name} {kernel_version()}"
     # An embedding model runs on one rank, so there is no other rank to agree with.
-    registration = _registration(context, files.weights_digest(), numerics_id=device.name, group_settings={})
+    registration = _registration(context, files.weights_digest(), numerics_id, group_settings={})
     origin = ModelOrigin.of(welcome, files, capacity)
     return LoadedModel(
         origin, runner, registration, graph_sizes=GraphSizes(decode=[]), welcome=welcome, capacity=capacity
@@ -163,7 +165,7 @@ def _registration(
 def _numerics_id(loader: WeightLoader) -> str:
     """Everything that decides the bits of a result."""
     invariance = "invariant" if loader.backend.is_batch_invariant else "variant"
-    hardware = f"{loader.backend.name} batch-{invariance} {loader.device.name}"
+    hardware = f"{loader.backend.name} batch-{invariance} {loader.device.name} {kernel_version()}"
     return f"{hardware} kv-{loader.kv_cache_dtype} {_weight_type(loader)} x{loader.parallel_group.world_size}"
 
 
