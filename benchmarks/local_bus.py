@@ -4,7 +4,7 @@ import itertools
 import time
 from collections import deque
 
-from tokenbus_common.bus.service_loop import Core
+from tokenbus_common.bus.service_loop import Core, Observer
 from tokenbus_common.protocol.codec import Message, decode, encode
 from tokenbus_common.protocol.control import HUB, PROTOCOL, Hello, MemberInfo, Ready, Role, Welcome
 from tokenbus_common.protocol.records import Route
@@ -22,7 +22,9 @@ class LocalBus:
     def __init__(self, welcome: Welcome, workers: dict[str, Core]) -> None:
         self.scheduler = Scheduler(welcome, MemberInfo(role="scheduler", id=HUB, host="", pid=0))
         self.cpu_seconds = 0.0  # The scheduler's: unpacking, its core, and packing.
+        self.observer_cpu_seconds = 0.0
         self.num_rows = 0  # Of the steps that the workers have answered.
+        self.observer: Observer | None = None
         self._workers = workers
         self._attempts = itertools.count(FIRST_ATTEMPT)
         self._worker_inbox: deque[tuple[str, bytes]] = deque()
@@ -66,6 +68,13 @@ class LocalBus:
         outbox = self.scheduler.receive(sender, decode(packed), now) + self.scheduler.tick(now)
         packed_outbox = [(receiver, encode(outgoing)) for receiver, outgoing in outbox]
         self.cpu_seconds += time.thread_time() - start_time
+        if self.observer:
+            start_time = time.thread_time()
+            self.observer.on_receive(sender, message, packed, now)
+            self.observer.on_tick(now)
+            for receiver, outgoing_bytes in packed_outbox:
+                self.observer.on_send(receiver, outgoing_bytes)
+            self.observer_cpu_seconds += time.thread_time() - start_time
         for receiver, outgoing_bytes in packed_outbox:
             if receiver in self._workers:
                 self._worker_inbox.append((receiver, outgoing_bytes))

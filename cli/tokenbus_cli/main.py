@@ -35,6 +35,7 @@ app.command("tokenbus_cli.bench.command:bench", sort_key=3, help="Measure runnin
 app.command("tokenbus_cli.commands.check:check", sort_key=3, help="Validate a config file.")
 app.command(operator.reset_cache, sort_key=4)
 app.command(operator.profile, sort_key=5)
+app.command("tokenbus_cli.commands.replay:replay", sort_key=5, help="Run a record from --record again.")
 app.command(operator.keygen, sort_key=6)
 for service in (services.scheduler, services.gateway, services.tokenizer, services.detokenizer, services.worker):
     app.command(service, group="Single services")

@@ -67,6 +67,7 @@ def run_service(
 
 def _run_scheduler(spec: ServiceSpec, later_specs: Iterable[ServiceSpec], heartbeater: Heartbeater) -> None:
     from tokenbus_scheduler.core import Scheduler
+    from tokenbus_scheduler.record.recorder import recording
 
     assert spec.welcome
     address = BusAddress.parse(spec.bus)
@@ -80,7 +81,9 @@ def _run_scheduler(spec: ServiceSpec, later_specs: Iterable[ServiceSpec], heartb
     threading.Thread(target=follow_adapters, name="adapters", daemon=True).start()
     member_info = MemberInfo(role="scheduler", id=HUB, host=socket.gethostname(), pid=os.getpid())
     log.info("opening the bus", bus=address.name, model=spec.welcome.model.name, encrypted=bool(address.key))
-    run_hub(Scheduler(spec.welcome, member_info), address, spec.welcome.settings, heartbeater, own_messages)
+    scheduler = Scheduler(spec.welcome, member_info)
+    with recording(spec.record, spec.welcome, member_info) as recorder:
+        run_hub(scheduler, address, spec.welcome.settings, heartbeater, own_messages, recorder)
 
 
 def _create_core(spec: ServiceSpec) -> Core:
