@@ -94,6 +94,10 @@ class ModelSettings(Settings):
     """NAME=PATH,... of LoRA adapters in peft's format, each a folder or a Hub id. A request's `model` picks one."""
     max_loras: Annotated[int, Field(ge=1, le=64)] | None = None
     """Slots for adapters in each worker, so that --config can change adapters with no restart. Default: none."""
+    max_lora_rank: Annotated[int, Field(ge=1, le=512)] | None = None
+    """The largest LoRA rank that a slot of --max-loras takes. Default: 16."""
+    max_expert_lora_rank: Annotated[int, Field(ge=0, le=512)] | None = None
+    """The same for a MoE model's experts, which take most of a slot's memory; 0 for none. Default: --max-lora-rank."""
     rope_scaling: Literal["linear", "dynamic", "llama3", "yarn"] | None = None
     """The RoPE scaling that extends the context by --rope-factor. It overrides config.json."""
     rope_factor: Annotated[float, Field(ge=1, le=1024)] | None = None
@@ -153,7 +157,7 @@ class GatewaySettings(Settings):
     max_concurrent_requests: PositiveInt = 2048
     """The most open requests of one gateway. Further ones get 429."""
     max_concurrent_requests_per_key: PositiveInt | None = None
-    """The most open requests of each --api-key in one gateway. Default: no separate limit."""
+    """The most open requests in one gateway of each --api-key, and of each tenant with no limit of its own."""
     api_key: Annotated[tuple[str, ...], Field(repr=False)] = ()
     """A key that clients must present. It may repeat, and each key has a prefix cache of its own."""
     allowed_origin: tuple[str, ...] = ()
@@ -175,8 +179,6 @@ class GatewaySettings(Settings):
     def _check_dependent_flags(self) -> Self:
         if not all(self.api_key):
             raise ValueError("--api-key must not be empty")
-        if self.max_concurrent_requests_per_key and not self.api_key:
-            raise ValueError("--max-concurrent-requests-per-key needs an --api-key")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ValueError("--ssl-keyfile needs --ssl-certfile")
         return self

@@ -30,10 +30,11 @@ def num_cached_tokens(steps):
 class Driver:
     """Attempts are numbered from 0 as they are submitted, and a group's sequence ids from 0 as they are admitted."""
 
-    def __init__(self, **scheduler_options):
+    def __init__(self, welcome=WELCOME, **scheduler_options):
         own_info = MemberInfo(role="scheduler", id=HUB, host="", pid=0)
-        self.scheduler = Scheduler(WELCOME, own_info, **scheduler_options)
+        self.scheduler = Scheduler(welcome, own_info, **scheduler_options)
         self.now = 0.0
+        self.weights = {}  # By tenant.
         self._outbox = []
         self._attempts = itertools.count()
         for role in ("gateway", "detokenizer"):
@@ -58,18 +59,19 @@ class Driver:
         return self.scheduler.membership.groups[name]
 
     def submit(
-        self, prompt, max_tokens=10, *, output=(), grammar=None, tenant="", adapter_index=None, stop_ids=(), **sampling
+        self, prompt, max_tokens=10, *, output=(), grammar=None, tenant="", adapter=None, stop_ids=(), **sampling
     ):
         attempt = next(self._attempts)
+        route = Route(request_id="", attempt=attempt, gateway="gateway", detokenizer="detokenizer", tenant=tenant)
         submit = Submit(
-            route=Route(request_id="", attempt=attempt, gateway="gateway", detokenizer="detokenizer", tenant=tenant),
+            route=route.model_copy(update={"weight": self.weights.get(tenant)}),
             prompt_token_ids=prompt,
             output_token_ids=output,
             sampling=SamplingParams(max_tokens=max_tokens, **sampling),
             stop_token_ids=stop_ids,
             recovery_timeout=RECOVERY_TIMEOUT,
             grammar=grammar,
-            adapter_index=adapter_index,
+            adapter=adapter,
         )
         self.send("tokenizer", submit)
 

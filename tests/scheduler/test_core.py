@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.model_info import MODEL_INFO
+from tests.model_info import MODEL_INFO, with_adapters
 from tests.scheduler.driver import RECOVERY_TIMEOUT, Driver, new_sequences
 from tokenbus_common.protocol.control import MemberLeft
 from tokenbus_common.protocol.output import Tokens
@@ -21,7 +21,7 @@ def test_a_request_that_can_never_fit_is_refused_at_once():
 
 def test_an_unknown_adapter_is_refused():
     driver = Driver().add_worker()
-    driver.submit([1], adapter_index=2)
+    driver.submit([1], adapter=with_adapters(a="unknown").model.adapters[0])
     assert [failed.code for failed in driver.take(Failed)] == ["invalid_request"]
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tests.simulation.toy_model import POISON_TOKEN_ID, SEEDS_PER_ADAPTER, expected_reply
+from tests.simulation.toy_model import POISON_TOKEN_ID, expected_reply
 from tests.simulation.violations import Fault, require
 from tokenbus_common.errors import RequestError
 from tokenbus_common.protocol.request import InferenceRequest, SamplingParams
@@ -11,6 +11,8 @@ from tokenbus_gateway.core import RequestTable
 
 MAX_HISTORY_TOKENS = 118  # With a turn's new tokens and its reply, this fits the smallest KV cache.
 POISON_PROBABILITY = 0.15
+MODEL_NAMES = [None, "a", "b"]  # The base model and its adapters, whose first digests equal their names.
+SEEDS_PER_MODEL = 3
 
 
 @dataclass(eq=False)
@@ -21,6 +23,7 @@ class Client:
     starts_after: "Client | None" = None
     overtakes: "Client | None" = None  # A less urgent client, whose first token this one waits for.
     is_poisoned: bool = False
+    adapter_digest: str | None = None
     token_ids: list[int] = field(default_factory=list)
     text: str = ""
     outcome: str | None = None  # A finish reason, an error code or "cancelled".
@@ -54,7 +57,7 @@ class Client:
         self.outcome = output.finish_reason
 
     def check_reply(self):
-        expected = expected_reply(self.request)
+        expected = expected_reply(self.request, self.adapter_digest)
         token_ids = expected.token_ids
         text = expected.text
         outcome = expected.finish_reason
@@ -74,20 +77,22 @@ class Client:
         require(self.outcome == outcome, Fault.WRONG_END, f"{self.outcome} in place of {outcome}")
 
 
-def random_clients(rng):
+def random_clients(rng, model_names=None):
     """Clients whose prompts share prefixes. Some continue an earlier client's conversation, and one may be poisoned."""
-    num_models = rng.choice([1, 1, 3])  # The base model, and maybe two adapters.
+    model_names = model_names or MODEL_NAMES[: rng.choice([1, 1, 3])]
     priorities = rng.choice([[0], [-1, 0, 1, 5]])
     prefixes = random_prefixes(rng)
     clients = []
     for _ in range(rng.randint(1, 10)):
         priority = rng.choice(priorities)
-        request = first_turn(rng, rng.choice(prefixes), num_models, priority)
+        request = first_turn(rng, rng.choice(prefixes), model_names, priority)
         less_urgent = [client for client in clients if client.request.sampling.priority > priority]
         clients.append(Client(request, overtakes=less_urgent[-1] if less_urgent else None))
     # The later turns run one by one, so that the blocks of the earlier turn may have been swapped out by then.
     for earlier in rng.choices(clients, k=rng.choice([0, 3, 6])):
         clients.append(Client(next_turn(rng, earlier.request), starts_after=clients[-1]))
+    for client in clients:
+        client.adapter_digest = client.request.model
     if rng.random() < POISON_PROBABILITY:
         poisoned = rng.choice(clients)
         poisoned.is_poisoned = True
@@ -105,19 +110,21 @@ def random_prefixes(rng):
     return prefixes
 
 
-def first_turn(rng, prefix, num_models, priority):
+def first_turn(rng, prefix, model_names, priority):
+    max_tokens = rng.randint(1, 60)
+    model_index, seed = divmod(rng.randrange(SEEDS_PER_MODEL * len(model_names)), SEEDS_PER_MODEL)
     sampling = SamplingParams(
-        max_tokens=rng.randint(1, 60),
-        seed=rng.randrange(SEEDS_PER_ADAPTER * num_models),
+        max_tokens=max_tokens,
+        seed=seed,
         stop=rng.choice([[], [], ["b a", "ab a"], ["é"]]),
         priority=priority,
     )
     suffix = rng.choices([1, 2], k=rng.choice([1, 1, 2, 16, 19]))
-    return InferenceRequest(prompt=prefix + suffix, sampling=sampling)
+    return InferenceRequest(model=model_names[model_index], prompt=prefix + suffix, sampling=sampling)
 
 
 def next_turn(rng, earlier):
-    history = earlier.prompt + expected_reply(earlier).token_ids
+    history = earlier.prompt + expected_reply(earlier, earlier.model).token_ids
     suffix = rng.choices([1, 2], k=rng.randint(0, 3))
     sampling = earlier.sampling.model_copy(update={"max_tokens": rng.randint(1, 6)})
-    return InferenceRequest(prompt=history[:MAX_HISTORY_TOKENS] + suffix, sampling=sampling)
+    return InferenceRequest(model=earlier.model, prompt=history[:MAX_HISTORY_TOKENS] + suffix, sampling=sampling)

@@ -14,7 +14,7 @@ from tests.simulation import toy_model
 from tests.simulation.violations import Fault, require
 from tokenbus_common.bus.service_loop import Core
 from tokenbus_common.protocol.control import HUB, InitProcessGroup, Ready, RegisterRank, Welcome
-from tokenbus_common.protocol.scheduling import Encode, Submit
+from tokenbus_common.protocol.scheduling import Encode, Failed, Submit
 from tokenbus_common.protocol.steps import BLOCK_SIZE, NewSequence, Step, StepResult
 from tokenbus_worker.multi_step import MultiStep
 
@@ -39,6 +39,10 @@ class FakeTokenizer(Core):
             case Welcome():
                 return [(HUB, Ready())]
             case Encode(request=request):
+                if request.adapter_digest and request.adapter_digest != message.adapter.digest:
+                    return [
+                        (message.route.gateway, Failed(attempt=message.route.attempt, code="unavailable", message=""))
+                    ]
                 submit = Submit(
                     route=message.route,
                     prompt_token_ids=request.prompt,
@@ -46,7 +50,7 @@ class FakeTokenizer(Core):
                     sampling=request.sampling,
                     stop_token_ids=[toy_model.EOS_TOKEN_ID],
                     recovery_timeout=message.recovery_timeout,
-                    adapter_index=toy_model.adapter_index(request.sampling),
+                    adapter=message.adapter,
                 )
                 return [(HUB, submit)]
         return []
@@ -63,6 +67,7 @@ class WorkerSequence:
     block_table: list[int]
     window_block_table: list[int | None]
     num_computed_tokens: int
+    adapter_digest: str | None
     stopped: bool = False
 
 
@@ -100,7 +105,9 @@ class FakeWorker(Core):
 
     def receive(self, sender, message, now):
         match message:
-            case Welcome():
+            case Welcome(model=model):
+                listed = [] if model.max_loras else model.adapters
+                self.adapter_digests = {slot: adapter.digest for slot, adapter in enumerate(listed)}
                 return [(HUB, self.registration)]
             case InitProcessGroup():
                 return [(HUB, Ready(capacity=self.capacity))]
@@ -162,6 +169,10 @@ class FakeWorker(Core):
         require_valid(sequence_id in self.sequences, "it names a sequence that the worker does not hold")
         return self.sequences[sequence_id]
 
+    def adapter_in(self, slot):
+        require(slot is None or slot in self.adapter_digests, Fault.WRONG_ADAPTER, "its slot is not filled")
+        return self.adapter_digests.get(slot)
+
     def update_sequences(self, step):
         for sequence_id in step.removed_ids:
             self.sequence(sequence_id)
@@ -173,6 +184,7 @@ class FakeWorker(Core):
                 block_table=new.block_table,
                 window_block_table=[None] * new.first_window_block + new.window_block_table,
                 num_computed_tokens=new.num_computed_tokens,
+                adapter_digest=self.adapter_in(new.adapter_index),
             )
             if self.capacity.num_state_slots and new.num_computed_tokens:
                 self.coverage["resumed from a snapshot"] += 1
@@ -247,8 +259,10 @@ class FakeWorker(Core):
             raise WorkerCrashError
         position = sequence.num_computed_tokens
         state_slot = sequence.admitted_as.state_slot
+        adapter_digest = self.adapter_in(sequence.admitted_as.adapter_index)
+        require(adapter_digest == sequence.adapter_digest, Fault.WRONG_ADAPTER, "its slot was overwritten")
         if position == 0:
-            previous_kv = toy_model.initial_state(sequence.admitted_as.adapter_index)
+            previous_kv = toy_model.initial_state(adapter_digest)
         elif self.capacity.num_state_slots:
             previous_kv = read(self.states, state_slot, "a state slot")
         else:

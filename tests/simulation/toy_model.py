@@ -12,7 +12,6 @@ WELCOME = with_adapters(a="a", b="b")
 EOS_TOKEN_ID = 0
 POISON_TOKEN_ID = 255  # A worker that computes this token crashes.
 NUM_SAMPLED_TOKEN_IDS = 97
-SEEDS_PER_ADAPTER = 3
 BASE_MODEL_STATE = -7
 TOKEN_BYTES = [b"a", b"b", b" ", b"ab", b"\xc3", b"\xa9", b"\xe2\x82", b"\xac"]  # Some are parts of a character.
 
@@ -28,13 +27,8 @@ def token_bytes(token_id):
     return TOKEN_BYTES[token_id % len(TOKEN_BYTES)]
 
 
-def adapter_index(sampling):
-    """The seed stands in for the name of a model."""
-    return [None, 0, 1][sampling.seed // SEEDS_PER_ADAPTER]
-
-
-def initial_state(adapter_index):
-    return BASE_MODEL_STATE if adapter_index is None else adapter_index
+def initial_state(adapter_digest):
+    return BASE_MODEL_STATE if adapter_digest is None else int.from_bytes(adapter_digest.encode())
 
 
 def compute_kv(previous_kv, token_id):
@@ -45,11 +39,11 @@ def sample_token(kv, seed):
     return hash((seed, *kv)) % NUM_SAMPLED_TOKEN_IDS
 
 
-def expected_reply(request):
+def expected_reply(request, adapter_digest=None):
     """The reference, which uses no blocks and no incremental decoding."""
     sampling = request.sampling
     kv = []
-    state = initial_state(adapter_index(sampling))
+    state = initial_state(adapter_digest)
     for token_id in request.prompt:
         state = compute_kv(state, token_id)
         kv.append(state)

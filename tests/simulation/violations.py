@@ -14,6 +14,8 @@ class Fault(Enum):
     WRONG_VICTIM = "a sequence was preempted while a less urgent one ran on"
     INVALID_STEP = "a step broke the protocol or the worker's capacity"
     WRONG_WINDOW = "a sliding window's blocks did not hold the sequence's KV"
+    WRONG_ADAPTER = "a sequence ran on other weights than its adapter's"
+    LEAKED_ADAPTER = "an adapter's slot stayed in use after the last request"
     UNWRITTEN_MEMORY = "a step read a block or a state slot that no step had written"
 
 

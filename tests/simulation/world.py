@@ -62,10 +62,6 @@ class Process:
         self.connection = None
 
 
-def new_scheduler():
-    return Scheduler(WELCOME, MemberInfo(role="scheduler", id=HUB, host="here", pid=0))
-
-
 def random_capacity(rng, world_size):
     max_batch_size = rng.randint(1, 8)
     speculative = {"max_draft_tokens": rng.choice([1, 3, 20]), "draft_rows": rng.choice([2, 8, 64])}
@@ -91,6 +87,8 @@ def over_the_wire(message):
 class World:
     """One run. The seed decides the cluster, the requests, the failures and the order of all events."""
 
+    welcome = WELCOME
+
     def __init__(self, seed):
         self.rng = random.Random(seed)
         self.now = 0.0
@@ -98,14 +96,23 @@ class World:
         self.member_numbers = itertools.count()
         self.connections = []
         self.admitted = {}  # The connections that the hub knows, by member id.
-        self.scheduler = new_scheduler()
+        self.scheduler = self.new_scheduler()
         self.processes = self.random_processes()
-        self.clients = random_clients(self.rng)
+        self.clients = self.random_clients()
         # A poisoned request crashes workers by itself, so a run with one has no other failures.
         is_poisoned = any(client.is_poisoned for client in self.clients)
         self.failure_probability = 0 if is_poisoned else self.rng.choice([0, 0.002, 0.02])
         self.failures_left = {"worker": MAX_WORKER_FAILURES, "other": MAX_OTHER_FAILURES}
         self.reset_probability = self.rng.choice([0, 0, 0.005])
+
+    def new_scheduler(self):
+        return Scheduler(self.welcome, MemberInfo(role="scheduler", id=HUB, host="here", pid=0))
+
+    def new_worker(self, group, rank, world_size, capacity):
+        return FakeWorker(group, rank, world_size, capacity, self.coverage)
+
+    def random_clients(self):
+        return random_clients(self.rng)
 
     def random_processes(self):
         new_cores = {
@@ -120,7 +127,7 @@ class World:
             world_size = self.rng.choice([1, 1, 2])
             capacity = random_capacity(self.rng, world_size)
             for rank in range(world_size):
-                new_worker = partial(FakeWorker, str(group), rank, world_size, capacity, self.coverage)
+                new_worker = partial(self.new_worker, str(group), rank, world_size, capacity)
                 processes.append(Process("worker", new_worker))
         return processes
 
@@ -134,7 +141,7 @@ class World:
         else:
             raise ViolationError(Fault.NEVER_ENDS, f"after {MAX_EVENTS} events")
         for client in self.clients:
-            client.check_reply()
+            self.check_reply(client)
             self.coverage[client.outcome] += 1
         # The last cancels, and the news of the last crash, have yet to arrive.
         for _ in range(SETTLING_ROUNDS_PER_PROCESS * len(self.processes)):
@@ -142,6 +149,9 @@ class World:
             self.run_member()
         self.check_for_leaks()
         return self.coverage
+
+    def check_reply(self, client):
+        client.check_reply()
 
     def is_finished(self):
         if not all(client.outcome for client in self.clients):
@@ -168,7 +178,7 @@ class World:
         if role == "scheduler":
             for connection in self.admitted.values():
                 self.break_connection(connection)
-            self.scheduler = new_scheduler()
+            self.scheduler = self.new_scheduler()
             self.admitted = {}
         elif victim.connection:
             self.break_connection(victim.connection)
@@ -274,9 +284,12 @@ class World:
         if not client.is_active or not gateways:
             return
         if client.gateway not in gateways:
-            client.send(self.rng.choice(gateways), self.now)
+            self.open_request(client, self.rng.choice(gateways))
         elif self.rng.random() < CANCEL_PROBABILITY:
             client.cancel()
+
+    def open_request(self, client, gateway):
+        client.send(gateway, self.now)
 
     def cores(self, role):
         return [process.core for process in self.processes if process.role == role and process.core is not None]

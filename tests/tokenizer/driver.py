@@ -20,9 +20,9 @@ def load_model(model, **settings):
     return files, files.model_info("model", ModelSettings(**settings))
 
 
-def encode_message(attempt=0, **request):
+def encode_message(attempt=0, adapter=None, **request):
     route = Route(request_id="", attempt=attempt, gateway="gateway", detokenizer="")
-    return Encode(route=route, request=InferenceRequest(**request), recovery_timeout=1)
+    return Encode(route=route, request=InferenceRequest(**request), recovery_timeout=1, adapter=adapter)
 
 
 def allowed_token_ids(matcher):

@@ -96,12 +96,12 @@ def test_no_other_truncation_below_one_is_valid(driver, num_tokens):
         driver.process(prompt="a", sampling={"truncate_prompt_tokens": num_tokens})
 
 
-def test_an_adapter_is_passed_on_by_its_index_unless_it_has_changed(tiny_model, tmp_path):
-    driver = ProcessorDriver.for_model(tiny_model, lora_adapters=f"a={save_adapter(tmp_path)},b={tmp_path}")
-    indices = [driver.process(prompt="x", model=name).adapter_index for name in (None, "model", "a", "b")]
-    assert indices == [None, None, 0, 1]
-    assert refusal(driver, prompt="x", model="c").code == "unknown_model"
-    assert refusal(driver, prompt="x", model="a", output=[1], adapter_digest="another").code == "unavailable"
+def test_an_adapter_is_passed_on_unless_it_has_changed(tiny_model, tmp_path):
+    driver = ProcessorDriver.for_model(tiny_model, lora_adapters=f"a={save_adapter(tmp_path)}")
+    (adapter,) = driver.model_info.adapters
+    assert driver.process(prompt="x").adapter is None
+    assert driver.process(prompt="x", adapter=adapter, adapter_digest=adapter.digest).adapter == adapter
+    assert refusal(driver, prompt="x", adapter=adapter, output=[1], adapter_digest="another").code == "unavailable"
 
 
 def test_a_reply_that_another_model_began_is_refused(driver):

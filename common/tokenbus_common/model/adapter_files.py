@@ -10,11 +10,13 @@ from tokenbus_common.digest import DIGEST_LENGTH
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model.download import fetch_snapshot, local_folder
 from tokenbus_common.protocol.model_info import PLACEHOLDERS, AdapterInfo
-from tokenbus_common.settings import ModelSource
+from tokenbus_common.settings import ModelSettings, ModelSource
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-MAX_ADAPTERS = 64  # every worker holds them all in memory
+MAX_ADAPTERS = 64  # Without --max-loras, every worker holds them all in memory.
+MAX_ADAPTER_BYTES = 16 << 30  # of one file, which a worker reads whole
+DEFAULT_MAX_LORA_RANK = 16
 ADAPTER_NAME = re.compile(r"\w[\w./:@+-]{0,199}", re.ASCII)
 
 
@@ -22,6 +24,54 @@ ADAPTER_NAME = re.compile(r"\w[\w./:@+-]{0,199}", re.ASCII)
 class _Location:
     folder: Path
     commit: str | None  # None unless the adapter is from the Hub
+
+
+@dataclass(frozen=True)
+class RankLimits:
+    """The largest LoRA ranks that a slot takes."""
+
+    linear: int
+    expert: int
+
+
+@dataclass(frozen=True)
+class AdapterFiles:
+    """An adapter's two files in memory, where a trainer that overwrites them does no harm."""
+
+    config: bytes
+    weights: bytes
+
+    @classmethod
+    def read(cls, name: str, folder: Path) -> "AdapterFiles":
+        _check_files(name, folder)
+        try:
+            return cls((folder / ADAPTER_CONFIG).read_bytes(), (folder / ADAPTER_WEIGHTS).read_bytes())
+        except OSError as error:
+            raise FatalError(f"cannot read the adapter {name}: {error}") from None
+
+    def digest(self) -> str:
+        hasher = hashlib.sha256(self.config)
+        hasher.update(self.weights)
+        return hasher.hexdigest()[:DIGEST_LENGTH]
+
+
+def resolve_rank_limits(settings: ModelSettings) -> RankLimits:
+    if not settings.max_loras:
+        if settings.max_lora_rank is not None or settings.max_expert_lora_rank is not None:
+            raise FatalError("--max-lora-rank and --max-expert-lora-rank need --max-loras")
+        return RankLimits(linear=0, expert=0)
+    linear = settings.max_lora_rank or DEFAULT_MAX_LORA_RANK
+    expert = linear if settings.max_expert_lora_rank is None else settings.max_expert_lora_rank
+    return RankLimits(linear, expert)
+
+
+def fetch_adapter(adapter: AdapterInfo, local: ModelSource) -> AdapterFiles:
+    """Download the adapter if this host lacks it, and read it. Files with another digest are refused."""
+    folder = _locate(adapter.name, adapter.source, adapter.commit, local.download_dir).folder
+    files = AdapterFiles.read(adapter.name, folder)
+    if files.digest() != adapter.digest:
+        raise FatalError(f"the files of the adapter {adapter.name} in {folder} have changed since the server read them")
+    return files
 
 
 def read_adapters(flag_value: str, model_name: str, download_dir: Path | None) -> list[AdapterInfo]:
@@ -79,11 +129,17 @@ def _locate(name: str, source: str, commit: str | None, download_dir: Path | Non
     return _Location(snapshot, commit=snapshot.name)
 
 
-def _digest(name: str, folder: Path) -> str:
-    """A hash of every byte, since adapters are small and two checkpoints of one training run are much alike."""
+def _check_files(name: str, folder: Path) -> None:
     for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
         if not (folder / file).is_file():
             raise FatalError(f"the adapter {name} has no {file} in {folder}; it must be in peft's safetensors format")
+        if (folder / file).stat().st_size > MAX_ADAPTER_BYTES:
+            raise FatalError(f"the {file} of the adapter {name} passes the limit of {MAX_ADAPTER_BYTES >> 30} GiB")
+
+
+def _digest(name: str, folder: Path) -> str:
+    """A hash of every byte, since adapters are small and two checkpoints of one training run are much alike."""
+    _check_files(name, folder)
     try:
         config = (folder / ADAPTER_CONFIG).read_bytes()
         if not isinstance(json.loads(config), dict):

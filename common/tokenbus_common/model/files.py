@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from tokenbus_common.digest import DIGEST_LENGTH, bytes_digest, json_digest
 from tokenbus_common.errors import FatalError, explain
-from tokenbus_common.model.adapter_files import read_adapters
+from tokenbus_common.model.adapter_files import read_adapters, resolve_rank_limits
 from tokenbus_common.model.config import ContextLength, read_context_length, text_config
 from tokenbus_common.model.download import fetch_file, fetch_snapshot, list_files, local_folder
 from tokenbus_common.model.embedding_config import (
@@ -81,6 +81,7 @@ class ModelFiles:
         if not random_weights and not self.has_tokenizer():
             raise FatalError(f"{name} has no tokenizer.json{self._gguf_hint()}")
         adapters = read_adapters(settings.lora_adapters, name, settings.download_dir) if settings.lora_adapters else []
+        rank_limits = resolve_rank_limits(settings)
         has_local_weights = not random_weights and not self.commit
         generation_config = self.json("generation_config.json") if settings.generation_config == "auto" else {}
         try:
@@ -104,6 +105,9 @@ class ModelFiles:
                 sampling_defaults=read_sampling_defaults(generation_config),
                 rope=context.rope_overrides,
                 adapters=adapters,
+                max_loras=settings.max_loras or 0,
+                max_lora_rank=rank_limits.linear,
+                max_expert_lora_rank=rank_limits.expert,
             )
         except (OSError, UnicodeError) as error:
             raise FatalError(f"cannot read a file of {name}: {error}") from None
@@ -233,6 +237,8 @@ class ModelFiles:
         if not self._is_embedding_model():
             check_is_no_encoder(name, self.config())
             return read_context_length(name, self.config(), settings)
+        if settings.max_loras:
+            raise FatalError("--max-loras cannot be used with an embedding model")
         if settings.lora_adapters or settings.rope_factor:
             flag = "--lora-adapters" if settings.lora_adapters else "--rope-factor"
             raise FatalError(f"{flag} cannot be used with an embedding model")

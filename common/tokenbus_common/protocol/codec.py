@@ -25,7 +25,7 @@ from tokenbus_common.protocol.output import AbortOutput, DirectResult, Output, S
 from tokenbus_common.protocol.records import Route
 from tokenbus_common.protocol.scheduling import Accepted, Cancel, Encode, Failed, MetricEvent, Submit
 from tokenbus_common.protocol.sparse import sparse_fields
-from tokenbus_common.protocol.steps import Step, StepResult
+from tokenbus_common.protocol.steps import AdapterLoaded, LoadAdapter, Step, StepResult
 
 MAX_MESSAGE_BYTES = 256 << 20
 
@@ -44,7 +44,7 @@ ControlMessage = (
     | ClusterStatus
 )
 SchedulingMessage = Encode | Submit | Cancel | Accepted | MetricEvent | Failed
-StepMessage = Step | StepResult
+StepMessage = Step | StepResult | LoadAdapter | AdapterLoaded
 OutputMessage = StartOutput | Tokens | AbortOutput | DirectResult | Output
 OperatorMessage = ResetCache | CacheReset | Profile | CancelProfile | TracePart
 Message = ControlMessage | SchedulingMessage | StepMessage | OutputMessage | OperatorMessage

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from tokenbus_common.errors import ErrorCode
+from tokenbus_common.protocol.model_info import AdapterInfo
 from tokenbus_common.protocol.records import ParserConfig, Record, Route
 from tokenbus_common.protocol.request import InferenceRequest, SamplingParams
 
@@ -14,6 +15,7 @@ class Encode(Record):
     route: Route
     request: InferenceRequest
     recovery_timeout: float  # passed on in Submit
+    adapter: AdapterInfo | None = None  # what `request.model` named when the reply began; passed on in Submit
 
 
 class Submit(Record):
@@ -31,7 +33,7 @@ class Submit(Record):
     # A looser grammar, for when that one does not compile. It does not leave the tokenizer.
     fallback_grammar: str | None = None
     parser_config: ParserConfig = ParserConfig()
-    adapter_index: int | None = None  # into ModelInfo.adapters
+    adapter: AdapterInfo | None = None  # Its digest identifies it, and the rest says where a worker finds it.
     dimensions: int | None = None  # of an embedding
     num_instruction_tokens: int = 0  # the first tokens of an embedding's input, up to the end of the model's prompt
     num_second_segment_tokens: int = 0  # the last tokens of a reranker's prompt, which have the token type 1

@@ -5,6 +5,7 @@ Both are columns: lists of equal length, with one entry for each sequence or tok
 
 from typing import Literal
 
+from tokenbus_common.protocol.model_info import AdapterInfo
 from tokenbus_common.protocol.records import Logprobs, Record
 from tokenbus_common.protocol.request import SamplingParams
 
@@ -29,7 +30,7 @@ class NewSequence(Record):
     bad_word_token_ids: list[list[int]] = []
     grammar: str | None = None
     wants_prompt_logprobs: bool = False
-    adapter_index: int | None = None
+    adapter_index: int | None = None  # the slot that holds the sequence's adapter
     dimensions: int | None = None  # of an embedding
     num_instruction_tokens: int = 0  # the first tokens of an embedding's input, up to the end of the model's prompt
     num_second_segment_tokens: int = 0  # the last tokens of a reranker's prompt, which have the token type 1
@@ -63,6 +64,22 @@ class Step(Record):
     # Above 1 this is a multi-step, in which every sequence decodes and has lookahead. The worker repeats the batch up
     # to this often, and stops sooner if a sequence ends or has no position left, or if the next Step arrives.
     max_steps: int = 1
+
+
+class LoadAdapter(Record):
+    """Scheduler to every rank: fill a slot. Earlier steps still need its old contents, and later ones do not wait."""
+
+    type: Literal["load_adapter"] = "load_adapter"
+    slot: int
+    adapter: AdapterInfo
+
+
+class AdapterLoaded(Record):
+    """Every rank to scheduler: the answer to a LoadAdapter. No step names the slot until all ranks have answered."""
+
+    type: Literal["adapter_loaded"] = "adapter_loaded"
+    slot: int
+    failure: str | None = None  # why the slot is not filled
 
 
 class StepResult(Record):

@@ -41,7 +41,7 @@ class RequestTable:
     """Frontends call `open` and `cancel`, and each bus's Upstream reports here. Call `tick` after every `wake`."""
 
     def __init__(self, plan: GatewayPlan, rng: random.Random, now: float, wall_clock: WallClock = local_time) -> None:
-        self.admission = Admission(plan)
+        self.admission = Admission(plan, now)
         self.metrics = Metrics()
         self._accounting = Accounting(self.metrics)
         self.catalog = Catalog(lambda bus, now: Upstream(bus, self, now))
@@ -63,7 +63,7 @@ class RequestTable:
 
     def apply(self, plan: GatewayPlan, now: float) -> None:
         self.plan = plan
-        self.admission.configure(plan)
+        self.admission.configure(plan, now)
         self.catalog.apply(plan.models, now)
         self.metrics.configure(self.catalog.models, tenant_labels(plan, self.admission))
         self._reroute()
@@ -79,7 +79,7 @@ class RequestTable:
             served = self.catalog.find(inputs.model, inputs.task)
             if not inputs.output:  # A reply that another gateway has begun always waits.
                 self._check_worth_waiting(served, now)
-            num_bytes = self.admission.admit(inputs, caller.tenant, served.info)
+            ticket = self.admission.admit(inputs, caller.tenant, served.info, now)
         except RequestError as error:
             self.record_refusal(error, caller, served)
             raise
@@ -90,7 +90,7 @@ class RequestTable:
             listener=listener,
             served=served,
             tenant=caller.tenant,
-            num_bytes=num_bytes,
+            ticket=ticket,
             span=Span(inputs.task, caller.traceparent),
             series=self.metrics.series(served, caller.tenant),
             log_entry=caller.log_entry,
@@ -125,7 +125,7 @@ class RequestTable:
             case Output():
                 self._on_output(message, now)
             case Accepted():
-                self._on_accepted(upstream, message)
+                self._on_accepted(upstream, message, now)
             case MetricEvent():
                 self._accounting.scheduler_event(self._by_attempt.get(message.attempt), message)
             case DirectResult() if message.attempt in self._by_attempt:
@@ -204,6 +204,8 @@ class RequestTable:
             else:
                 chunk = OutputChunk(text, [token_id], extra)
                 request.output_token_ids.append(token_id)
+                if request.ticket.tokens:
+                    request.ticket.tokens.count_reply_token(now)
                 num_tokens += 1
                 request.series.num_generated_tokens += 1
                 if extra.reasoning:
@@ -217,7 +219,7 @@ class RequestTable:
             request.listener(chunk)
         self.metrics.generation_tokens.inc(num_tokens)
 
-    def _on_accepted(self, upstream: Upstream, accepted: Accepted) -> None:
+    def _on_accepted(self, upstream: Upstream, accepted: Accepted, now: float) -> None:
         request = self._by_attempt.get(accepted.attempt)
         if request is None:
             # The first cancel reached the scheduler before the attempt did.
@@ -226,6 +228,8 @@ class RequestTable:
         self._release_tokenizer(request)
         is_first_acceptance = request.num_prompt_tokens is None
         request.num_prompt_tokens = accepted.num_prompt_tokens
+        if request.ticket.tokens:
+            request.ticket.tokens.count_prompt(accepted.num_prompt_tokens, now)
         if is_first_acceptance:
             self._accounting.accepted(request, accepted.num_prompt_tokens)
             request.listener(OutputChunk(num_prompt_tokens=accepted.num_prompt_tokens))
@@ -273,6 +277,11 @@ class RequestTable:
             self.fail(request, RequestError(cause, "unavailable"))
 
     def _start_attempt(self, request: Request, upstream: Upstream) -> None:
+        try:
+            request.adapter = request.adapter_on(upstream.model) if upstream.model else None
+        except RequestError as error:
+            self.fail(request, error)
+            return
         del self.unsent[request]
         self._set_upstream(request, upstream)
         request.model = upstream.model
@@ -285,12 +294,14 @@ class RequestTable:
             detokenizer=upstream.assign_least_loaded("detokenizer", self._rng) if needs_detokenizer else "",
             tenant=request.tenant,
             traceparent=request.span.traceparent,
+            weight=self.admission.weight(request.tenant),
         )
         self._by_attempt[request.route.attempt] = request
         # The defaults are part of the model's digest, so a reply that has begun never goes on under others.
         sampling = request.inputs.sampling.with_defaults(upstream.model.sampling_defaults if upstream.model else {})
         inputs = request.inputs.model_copy(update={"sampling": sampling, "output": list(request.output_token_ids)})
-        encode = Encode(route=request.route, request=inputs, recovery_timeout=self.plan.settings.recovery_timeout)
+        recovery_timeout = self.plan.settings.recovery_timeout
+        encode = Encode(route=request.route, request=inputs, recovery_timeout=recovery_timeout, adapter=request.adapter)
         upstream.send(request.tokenizer_id, encode)
 
     def _set_upstream(self, request: Request, upstream: Upstream | None) -> None:
@@ -345,7 +356,7 @@ class RequestTable:
         del self.requests[request]
         self.unsent.pop(request, None)
         self._deadlines.pop(request, None)
-        self.admission.release(request.tenant, request.num_bytes)
+        self.admission.release(request.ticket)
         self._accounting.closed(request, end)
         self._end_attempt(request, send_cancel=not isinstance(end, OutputChunk))
         self._set_upstream(request, None)

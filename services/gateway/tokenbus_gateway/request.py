@@ -7,10 +7,11 @@ from datetime import datetime
 
 from tokenbus_common.errors import RequestError
 from tokenbus_common.protocol.control import PIPELINE_ROLES, Role
-from tokenbus_common.protocol.model_info import PLACEHOLDERS, ModelInfo
+from tokenbus_common.protocol.model_info import PLACEHOLDERS, AdapterInfo, ModelInfo
 from tokenbus_common.protocol.records import Route
 from tokenbus_common.protocol.request import DEFAULT_COMPLETION_TOKENS, TRUNCATE_TO_FIT, InferenceRequest
 from tokenbus_common.tracing import Span
+from tokenbus_gateway.admission import Ticket
 from tokenbus_gateway.catalog import ServedModel
 from tokenbus_gateway.output import OutputChunk
 from tokenbus_gateway.request_log import LogEntry
@@ -39,7 +40,7 @@ class Request:
     listener: Listener
     served: ServedModel
     tenant: str
-    num_bytes: int  # as counted by admission
+    ticket: Ticket
     span: Span
     series: TenantSeries
     log_entry: LogEntry | None
@@ -50,6 +51,7 @@ class Request:
     num_reasoning_tokens: int = 0
     upstream: Upstream | None = None  # of the latest attempt
     model: ModelInfo | None = None  # as it was when that attempt began
+    adapter: AdapterInfo | None = None  # of that attempt
     route: Route | None = None  # of the current attempt
     tokenizer_id: str | None = None  # set until the current attempt has reached the scheduler
     failed_attempts: int = 0  # since the last token
@@ -67,8 +69,19 @@ class Request:
         has_same_lengths = old.max_input_tokens == new.max_input_tokens and old.max_total_tokens == new.max_total_tokens
         if is_cut_to_fit and not has_same_lengths:  # The prompt would be cut at another token.
             return False
-        adapter_name = self.inputs.model
-        return old.digest == new.digest and old.adapter_digest(adapter_name) == new.adapter_digest(adapter_name)
+        adapter_digest = self.adapter.digest if self.adapter else None
+        has_adapter = self._keeps_adapter(new) or adapter_digest == new.adapter_digest(self.inputs.model)
+        return old.digest == new.digest and has_adapter
+
+    def adapter_on(self, model: ModelInfo) -> AdapterInfo | None:
+        """The adapter for the next attempt. Raises RequestError if the model has none of the request's name."""
+        return self.adapter if self._keeps_adapter(model) else model.adapter_named(self.inputs.model)
+
+    def _keeps_adapter(self, new: ModelInfo) -> bool:
+        """A model with slots can load an adapter that has since been replaced or removed."""
+        if self.adapter is None or self.model is None or not new.max_loras:
+            return False
+        return self.model.digest == new.digest
 
 
 def local_time() -> datetime:

@@ -13,6 +13,7 @@ from tokenbus_common.fairness import leaves_room_for_others
 from tokenbus_common.logs import log
 from tokenbus_common.protocol.codec import Message, Outbox
 from tokenbus_common.protocol.control import (
+    AdaptersChanged,
     ClusterStatus,
     Hello,
     MemberInfo,
@@ -24,7 +25,7 @@ from tokenbus_common.protocol.control import (
 )
 from tokenbus_common.protocol.operator import CacheReset, ResetCache
 from tokenbus_common.protocol.scheduling import Accepted, Cancel, Failed, MetricEvent, Submit
-from tokenbus_common.protocol.steps import StepResult
+from tokenbus_common.protocol.steps import AdapterLoaded, StepResult
 from tokenbus_common.tracing import Span
 from tokenbus_scheduler.cluster.membership import Membership, MemberState
 from tokenbus_scheduler.cluster.status import cluster_status
@@ -46,7 +47,7 @@ class Scheduler(Core):
 
     def __init__(self, welcome: Welcome, own_info: MemberInfo, max_waiting_bytes: int = MAX_WAITING_BYTES) -> None:
         self.membership = Membership(welcome.model.weights_digest)
-        self.sequences = SequenceTable(on_empty=self._send_status_at_next_tick)
+        self.sequences = SequenceTable(welcome.model, self.membership.groups, on_empty=self._send_status_at_next_tick)
         self._welcome = welcome
         self._own_info = own_info
         self._max_waiting_bytes = max_waiting_bytes
@@ -80,12 +81,19 @@ class Scheduler(Core):
             case Notice():  # It also serves the supervisor as a heartbeat, and as a request for the status.
                 self.membership.members[sender].notice = message
                 return [(sender, self._status())]
+            case AdapterLoaded():
+                return self._on_adapter_loaded(sender, message)
+            case AdaptersChanged():
+                return self._on_adapters_changed(message)
             case ResetCache():
                 return self._on_reset_cache(sender)
         return []
 
     def tick(self, now: float) -> Outbox:
         outbox = self._assign_queued(now)
+        while self.sequences.adapters.serve_waiting():
+            outbox += self._assign_queued(now)
+        outbox += self.sequences.adapters.take_outbox()
         for group in self.membership.groups.values():
             if group.needs_scheduling:
                 outbox += self._schedule_group(group, now)
@@ -106,8 +114,8 @@ class Scheduler(Core):
         model = self._welcome.model
         if route.gateway not in self.membership.members or route.detokenizer not in self.membership.members:
             return []  # If the gateway lives, it learns of the lost detokenizer and starts a new attempt.
-        if submit.adapter_index is not None and not 0 <= submit.adapter_index < len(model.adapters):
-            return _refuse(submit, "invalid_request", f"the model has no adapter number {submit.adapter_index}")
+        if submit.adapter and not self.sequences.adapters.can_serve(submit.adapter):
+            return _refuse(submit, "invalid_request", f"the model has no adapter {submit.adapter.name} of that digest")
 
         sequence = Sequence(submit, next(self._arrival_indices), model, self._max_seq_len, now)
         # A stream that is under way is not refused: it waits for the large group that it ran on.
@@ -131,13 +139,19 @@ class Scheduler(Core):
     def _assign_queued(self, now: float) -> Outbox:
         """Assign sequences to groups in the queue's order, until one has to wait."""
         queue = self.sequences.queue
+        adapters = self.sequences.adapters
         outbox: Outbox = []
         while sequence := queue.peek(self._resources):
             if sequence.required_len > self.membership.max_seq_len:
                 queue.pop(sequence)
+                adapters.release(sequence)
                 queue.park(sequence, now)
                 continue
-            group = best_group(sequence, self.membership.groups.values())
+            if sequence.adapter and not adapters.acquire(sequence):
+                adapters.hold(sequence)
+                continue
+            groups = self.membership.groups.values()
+            group = adapters.place(sequence) if sequence.adapter else best_group(sequence, groups)
             if group:
                 queue.pop(sequence)
                 self.sequences.assign(sequence, group)
@@ -150,7 +164,8 @@ class Scheduler(Core):
         tenants = self.sequences.tenants
         if len(tenants) == 1:
             return False
-        found = find_victim(sequence, tenants.values(), self.membership.groups.values(), self._resources)
+        groups = self.sequences.adapters.usable_slots(sequence) if sequence.adapter else self.membership.groups.values()
+        found = find_victim(sequence, tenants.values(), groups, self._resources)
         if found is None:
             return False
         victim, group = found
@@ -209,6 +224,7 @@ class Scheduler(Core):
         write_log(f"{role} left", id=member_id, cause=left.reason)
         self._send_status_at_next_tick()
         if lost_group:
+            self.sequences.adapters.remove_group(lost_group)
             self._count_resources()
             outbox += self._recover_sequences(lost_group, crashed=not left.graceful)
         return outbox + self.sequences.abort_routed_through(member_id)
@@ -226,6 +242,22 @@ class Scheduler(Core):
                 cause = f"a worker failed {FAIL_AFTER_CRASHES} times on this request"
                 outbox += self.sequences.fail(sequence, "internal", cause)
         return outbox
+
+    def _on_adapter_loaded(self, rank_id: str, loaded: AdapterLoaded) -> Outbox:
+        outbox: Outbox = []
+        for sequence, cause in self.sequences.adapters.on_loaded(rank_id, loaded):
+            outbox += self.sequences.fail(sequence, "unavailable", cause)
+        return outbox
+
+    def _on_adapters_changed(self, changed: AdaptersChanged) -> Outbox:
+        """Only gateways need the list, since a request carries its adapter. One that is still joining is told too."""
+        if changed.adapters == self._welcome.model.adapters:
+            return []
+        log.info("the adapters have changed", adapters=",".join(adapter.name for adapter in changed.adapters))
+        model = self._welcome.model.model_copy(update={"adapters": changed.adapters})
+        self._welcome = self._welcome.model_copy(update={"model": model})
+        members = self.membership.members
+        return [(member_id, changed) for member_id, state in members.items() if state.hello.role == "gateway"]
 
     def _on_reset_cache(self, operator_id: str) -> Outbox:
         num_blocks = sum(group.reset_prefix_cache() for group in self.membership.groups.values())

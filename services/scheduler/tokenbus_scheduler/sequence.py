@@ -37,6 +37,7 @@ class Sequence:
         "_block_hashes",
         "_num_parameter_bytes",
         "_root_hash",
+        "adapter",
         "adapter_index",
         "arrival_time",
         "attempt",
@@ -94,7 +95,7 @@ class Sequence:
         self.bad_word_token_ids = submit.bad_word_token_ids
         self.grammar = submit.grammar
         self.parser_config = submit.parser_config
-        self.adapter_index = submit.adapter_index
+        self.adapter = submit.adapter
         self.dimensions = submit.dimensions
         self.num_instruction_tokens = submit.num_instruction_tokens
         self.num_second_segment_tokens = submit.num_second_segment_tokens
@@ -120,11 +121,13 @@ class Sequence:
         self.num_draft_tokens = 0
         self.num_accepted_tokens = 0
         self.output_snapshot_hash: BlockHash | None = None  # Of the one state snapshot that is kept past the prompt.
-        self._root_hash = root_hash(submit.route.tenant, _adapter_digest(submit, model), submit.sampling.cache_salt)
+        adapter_digest = submit.adapter.digest if submit.adapter else None
+        self._root_hash = root_hash(submit.route.tenant, adapter_digest, submit.sampling.cache_salt)
         self._block_hashes: list[BlockHash] = []
 
         # The state within a group, which every admission sets anew.
         self.id = -1
+        self.adapter_index: int | None = None  # The adapter's slot.
         self.block_table: list[int] = []
         self.window_block_table: list[int] = []  # The blocks that it holds for sliding-window layers.
         self.first_window_block = 0  # The blocks of the sequence that lie before those.
@@ -250,9 +253,3 @@ def _max_len(submit: Submit, model: ModelInfo) -> int:
         return model.max_total_tokens
     # With max_tokens=0 one token is still sampled, and the gateway drops it.
     return min(len(submit.prompt_token_ids) + max(1, max_tokens), model.max_total_tokens)
-
-
-def _adapter_digest(submit: Submit, model: ModelInfo) -> str | None:
-    if submit.adapter_index is None:
-        return None
-    return model.adapters[submit.adapter_index].digest

@@ -5,8 +5,10 @@ from collections.abc import Callable
 
 from tokenbus_common.errors import ErrorCode
 from tokenbus_common.protocol.codec import Outbox
+from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.output import AbortOutput
 from tokenbus_common.protocol.scheduling import Failed, MetricEvent
+from tokenbus_scheduler.adapters.scheduler import AdapterScheduler
 from tokenbus_scheduler.planner.group import GroupScheduler
 from tokenbus_scheduler.sequence import Sequence
 from tokenbus_scheduler.tenant import Tenant
@@ -19,8 +21,9 @@ class SequenceTable:
     The methods that end a sequence return the messages that its gateway and its detokenizer must get.
     """
 
-    def __init__(self, on_empty: Callable[[], None]) -> None:
+    def __init__(self, model: ModelInfo, groups: dict[str, GroupScheduler], on_empty: Callable[[], None]) -> None:
         self.queue = WaitingQueue()
+        self.adapters = AdapterScheduler(model, groups, self.queue)
         self.load: Counter[str] = Counter()  # Open sequences, by the member id of their gateway and detokenizer.
         self.tenants: dict[str, Tenant] = {}  # Those with an open sequence, by name.
         self._by_attempt: dict[int, Sequence] = {}
@@ -64,6 +67,7 @@ class SequenceTable:
         del self._by_attempt[sequence.attempt]
         self.load[sequence.route.gateway] -= 1
         self.load[sequence.detokenizer] -= 1
+        self.adapters.release(sequence)
         group = self._groups.pop(sequence, None)
         if group:
             group.remove(sequence)

@@ -1,4 +1,4 @@
-"""The sequences that are in no group: queued for their turn, or parked because no group is large enough for them."""
+"""The sequences that are in no group: queued for their turn, held for an adapter, or parked for a larger group."""
 
 import heapq
 import math
@@ -36,13 +36,14 @@ class _TenantQueue:
 class WaitingQueue:
     """Each tenant has a queue, and the tenant with the lowest usage goes first. A parked sequence holds no other up.
 
-    `num_bytes` is the memory of both kinds. A sequence's size does not change while it is here.
+    `num_bytes` is the memory of all three kinds. A sequence's size does not change while it is here.
     """
 
     def __init__(self) -> None:
         self.num_bytes = 0
         self._queues: dict[Tenant, _TenantQueue] = {}  # None is empty.
         self._clock = VirtualClock()  # Orders tenants of equal usage, as when they outnumber the slots.
+        self._held: set[Sequence] = set()
         self._parked: dict[Sequence, float] = {}  # The value is the sequence's deadline.
         self._next_deadline = math.inf  # No parked sequence expires before this time.
 
@@ -67,8 +68,10 @@ class WaitingQueue:
         self.discard(sequence)
 
     def discard(self, sequence: Sequence) -> None:
-        """Remove a sequence that is queued or parked."""
-        if sequence in self._parked:
+        """Remove a sequence that is queued, held or parked."""
+        if sequence in self._held:
+            self._held.remove(sequence)
+        elif sequence in self._parked:
             del self._parked[sequence]
         else:
             queue = self._queues[sequence.tenant]
@@ -76,6 +79,16 @@ class WaitingQueue:
             if not queue.sequences:
                 del self._queues[sequence.tenant]
         self._count_bytes(sequence, -sequence.num_bytes())
+
+    def hold(self, sequence: Sequence) -> None:
+        """Set a queued sequence aside until `resume`, which gives it its place back."""
+        self.discard(sequence)
+        self._held.add(sequence)
+        self._count_bytes(sequence, sequence.num_bytes())
+
+    def resume(self, sequence: Sequence) -> None:
+        self._held.remove(sequence)
+        self._enqueue(sequence)
 
     def park(self, sequence: Sequence, now: float) -> None:
         """Set a sequence aside until a large enough group joins, or its recovery timeout passes."""

@@ -50,8 +50,9 @@ class Tokenizer(Core):
             case Cancel() if message.attempt in self._open_attempts:
                 self._cancel(message.attempt)
             case Welcome():
-                if message.model != self._model:
-                    self._load_model(message.model)
+                model = message.model.model_copy(update={"adapters": []})  # Each Encode brings its own adapter.
+                if model != self._model:
+                    self._load_model(model)
                 return [(HUB, Ready())]
         return []
 

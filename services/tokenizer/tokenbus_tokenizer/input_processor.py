@@ -51,8 +51,7 @@ class InputProcessor:
     def process(self, message: Encode, prompt: str | list[int]) -> Submit | DirectResult:
         """`prompt` is what `render` returned. A Submit's grammar has not been validated yet."""
         request = message.request
-        self._check_same_model(request)
-        adapter = self.model.adapter_named(request.model)
+        self._check_same_model(message)
         if request.query is not None:
             return self._process_pair(message, request.query, document=str(request.prompt))
         is_embedding = request.task == self.model.task == "embed"
@@ -76,7 +75,7 @@ class InputProcessor:
             grammar=plan.grammar,
             fallback_grammar=plan.fallback_grammar,
             parser_config=plan.parser_config,
-            adapter_index=self.model.adapters.index(adapter) if adapter else None,
+            adapter=message.adapter,
             dimensions=request.dimensions,
             num_instruction_tokens=self._embedding_prompts.count_tokens(instruction, _adds_special_tokens(request)),
         )
@@ -91,11 +90,12 @@ class InputProcessor:
             max_tokens = self.model.max_input_tokens
             raise RequestError(f"{PROMPT_TOO_LONG}: {len(text)} characters cannot fit in {max_tokens} tokens")
 
-    def _check_same_model(self, request: InferenceRequest) -> None:
+    def _check_same_model(self, message: Encode) -> None:
         """A reply may be continued only by the model and the adapter that began it."""
+        request = message.request
         if request.model_digest not in (None, self._model_digest):
             raise RequestError("the model has changed since the reply began", "unavailable")
-        if request.adapter_digest not in (None, self.model.adapter_digest(request.model)):
+        if request.adapter_digest not in (None, message.adapter and message.adapter.digest):
             raise RequestError("the adapter has changed since the reply began", "unavailable")
 
     def _process_pair(self, message: Encode, query: str, document: str) -> Submit:

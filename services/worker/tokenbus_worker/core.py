@@ -11,8 +11,9 @@ from tokenbus_common.errors import NoRoomError
 from tokenbus_common.protocol.codec import Message, Outbox
 from tokenbus_common.protocol.control import HUB, NO_LIMIT, Capacity, InitProcessGroup, Ready, RegisterRank, Welcome
 from tokenbus_common.protocol.operator import CancelProfile, Profile
-from tokenbus_common.protocol.steps import Step
+from tokenbus_common.protocol.steps import LoadAdapter, Step
 from tokenbus_common.settings import ModelSource, RankSettings, WorkerSettings
+from tokenbus_worker.adapter_loader import AdapterLoader
 from tokenbus_worker.devices import open_device
 from tokenbus_worker.devices.cpu import CpuDevice
 from tokenbus_worker.distributed import ParallelGroup, group_name
@@ -48,6 +49,7 @@ class Worker(Core):
         self._parallel_group = ParallelGroup(rank_settings, device.collectives, settings.deterministic)
         self._context = WorkerContext(source, settings, device, self._parallel_group, inherited_fields)
         self._profiler = Profiler(device.place)
+        self._adapter_loader = AdapterLoader(source)
         self._loaded: LoadedModel | None = None
         self._queued: deque[Step] = deque()  # received, and not yet launched
         self._in_flight: deque[InFlightStep | FinishedStep] = deque()
@@ -63,16 +65,20 @@ class Worker(Core):
         return self._on_control_message(sender, message, now)
 
     def tick(self, now: float) -> Outbox:
-        return [*self._run_steps(now), *self._profiler.tick(now)]
+        outbox = self._run_steps(now)
+        num_unlaunched_steps = len(self._queued) + (self._multi_step is not None)
+        outbox += self._adapter_loader.tick(num_launched_steps=self._next_step_number - num_unlaunched_steps)
+        return outbox + self._profiler.tick(now)
 
     def poll_timeout(self) -> float:
-        return 0 if self._queued or self._in_flight or self._multi_step else math.inf
+        return 0 if self._queued or self._in_flight or self._multi_step else self._adapter_loader.poll_timeout()
 
     def reset(self, now: float) -> None:
         self._queued.clear()
         self._in_flight.clear()
         self._multi_step = None
         self._profiler.discard()
+        self._adapter_loader.discard()
         self._next_step_number = 0
         if self._loaded and isinstance(self._loaded.runner, ModelRunner):
             self._loaded.runner.clear_sequences()
@@ -88,6 +94,8 @@ class Worker(Core):
                     return [(HUB, self._load(message))]
                 case InitProcessGroup():
                     return [(HUB, Ready(capacity=self._init_process_group(message)))]
+                case LoadAdapter() if self._loaded and self._loaded.lora_slots:
+                    self._adapter_loader.start(message, self._loaded.lora_slots, self._next_step_number)
                 case Profile() if self._loaded:
                     return self._profiler.start(sender, message, self._loaded.welcome.settings, now)
                 case CancelProfile():

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.scheduler.driver import Driver, new_sequences, num_cached_tokens
+from tests.simulation.toy_model import WELCOME
 from tokenbus_common.protocol.operator import CacheReset, ResetCache
 from tokenbus_common.protocol.steps import Step
 
@@ -33,11 +34,11 @@ def test_neither_another_tenant_nor_a_request_for_prompt_logprobs_uses_the_cache
 
 def test_adapters_share_no_blocks():
     driver = Driver().add_worker()
-    adapter_indices = [None, 0, 1, 0]
+    first, second = WELCOME.model.adapters
     steps = []
-    for adapter_index in adapter_indices:
-        steps += driver.serve([1] * 20, adapter_index=adapter_index)
-    assert [new.adapter_index for new in new_sequences(steps)] == adapter_indices
+    for adapter in (None, first, second, first):
+        steps += driver.serve([1] * 20, adapter=adapter)
+    assert [new.adapter_index for new in new_sequences(steps)] == [None, 0, 1, 0]
     assert num_cached_tokens(steps) == [0, 0, 0, 16]
 
 
@@ -52,7 +53,7 @@ def test_only_requests_with_the_same_cache_salt_and_tenant_share_blocks():
 def test_a_tenant_cannot_pass_for_an_adapter():
     driver = Driver().add_worker()
     steps = driver.serve([1] * 20, tenant="xa")
-    steps += driver.serve([1] * 20, tenant="x", adapter_index=0)  # This adapter's digest is "a".
+    steps += driver.serve([1] * 20, tenant="x", adapter=WELCOME.model.adapters[0])  # This adapter's digest is "a".
     assert num_cached_tokens(steps) == [0, 0]
 
 

@@ -154,7 +154,7 @@ class SdkServer:
             request = self._table.open(inputs, listener, client.last_command_time, caller)
         except RequestError as error:  # The table has counted this refusal.
             _log_refusal(entry, error)
-            return error_reply(command.id, error.code, str(error))
+            return error_reply(command.id, error.code, str(error), error.retry_after)
         client.requests[command.id] = request
         return {"type": "opened", "id": command.id}
 
@@ -171,10 +171,8 @@ class SdkServer:
         model = request.model
         inputs = request.inputs
         is_first_piece = len(request.output_token_ids) == len(inputs.output) + len(event.token_ids)
-        if model and inputs.model:
-            adapter_digest = model.adapter_digest(inputs.model)
-            if adapter_digest:
-                reply["adapter_digest"] = adapter_digest
+        if request.adapter:
+            reply["adapter_digest"] = request.adapter.digest
         if event.usage:
             _log_end(client.requests.pop(request_id), HTTPStatus.OK.value)
         elif is_first_piece:

@@ -33,6 +33,7 @@ class Batch:
     num_tokens: int
     num_seqs: int  # A graph's batch may end in empty sequences, which have no rows.
     is_decode: bool  # whether every sequence has exactly one row
+    applies_lora: bool = True  # If not, no row has an adapter, and the layers leave their LoRA kernels out.
 
     @classmethod
     def from_packed(
@@ -44,6 +45,7 @@ class Batch:
         block_tables: Tensor,
         window_block_tables: Tensor | None = None,
         has_empty_seqs: bool = False,
+        applies_lora: bool = True,
     ) -> "Batch":
         """Views of the array from `pack_batch`, once it is on the device. By default, all layers share one table."""
         section_len = round_up(num_tokens, SECTION_ALIGNMENT)
@@ -62,6 +64,7 @@ class Batch:
             num_tokens=num_tokens,
             num_seqs=num_seqs,
             is_decode=num_tokens == num_seqs and not has_empty_seqs,
+            applies_lora=applies_lora,
         )
 
 

@@ -37,6 +37,7 @@ class GraphSizes:
 class _Graph:
     num_tokens: int
     num_seqs: int
+    applies_lora: bool
     packed_batch: Tensor  # the static input, which every replay reads
     replay: Forward
 
@@ -49,7 +50,10 @@ class GraphRunner:
         # These two are in rising order of size, and empty while graphs are off.
         self._decode_graphs: list[_Graph] = []
         self._mixed_graphs: list[_Graph] = []
-        self._unpadded_graphs: dict[int, _Graph] = {}  # by size, for a backend that captures on first use
+        # By size and by whether they apply LoRA, for a backend that captures on first use.
+        self._unpadded_graphs: dict[tuple[int, bool], _Graph] = {}
+        # Any other backend has one graph for a size and warms up one set of kernels, which must serve adapters too.
+        self._always_applies_lora = not backend.max_mixed_graph_rows
 
     def capture(self, sizes: GraphSizes) -> None:
         """Capture these sizes, unless there are graphs already."""
@@ -57,7 +61,9 @@ class GraphRunner:
             return
         # The largest come first, since the smaller graphs fit in their memory.
         self._mixed_graphs = [self._capture_mixed(size) for size in reversed(sizes.mixed())][::-1]
-        self._decode_graphs = [self._capture_decode(size) for size in reversed(sizes.decode)][::-1]
+        self._decode_graphs = [
+            self._capture_decode(size, self._always_applies_lora) for size in reversed(sizes.decode)
+        ][::-1]
 
     def clear(self) -> None:
         self._decode_graphs = []
@@ -73,7 +79,8 @@ class GraphRunner:
         is_decode = num_tokens == len(slots)
         graph = _smallest_graph(self._decode_graphs, num_tokens) if is_decode else None
         graph = graph or _smallest_graph(self._mixed_graphs, num_tokens)
-        if graph:
+        applies_lora = self._always_applies_lora or bool(self._slot_table.ids_with_adapter)
+        if graph and graph.applies_lora == applies_lora:
             padded = self._pad(slots, num_computed_tokens, query_lens, graph.num_tokens, graph.num_seqs)
             graph.packed_batch.copy_(self._slot_table.build_batch(*padded))
             hidden_states = graph.replay()
@@ -81,29 +88,32 @@ class GraphRunner:
 
         packed_batch = self._slot_table.build_batch(slots, num_computed_tokens, query_lens)
         if not self._decode_graphs or num_tokens > self._backend.max_mixed_graph_rows:
-            return self.model(self._slot_table.unpack_batch(packed_batch, num_tokens=num_tokens, num_seqs=len(slots)))
-        if num_tokens not in self._unpadded_graphs:
-            self._unpadded_graphs[num_tokens] = self._capture_decode(num_tokens)
-        graph = self._unpadded_graphs[num_tokens]
+            batch = self._slot_table.unpack_batch(packed_batch, num_tokens, len(slots), applies_lora=applies_lora)
+            return self.model(batch)
+        key = (num_tokens, applies_lora)
+        if key not in self._unpadded_graphs:
+            self._unpadded_graphs[key] = self._capture_decode(num_tokens, applies_lora)
+        graph = self._unpadded_graphs[key]
         # Fewer sequences than tokens make a shorter `query_start_loc`, which comes last.
         graph.packed_batch[: len(packed_batch)].copy_(packed_batch)
         return graph.replay()
 
-    def _capture_decode(self, size: int) -> _Graph:
-        return self._capture_graph(size, num_seqs=size, is_mixed=False)
+    def _capture_decode(self, size: int, applies_lora: bool) -> _Graph:
+        return self._capture_graph(size, num_seqs=size, is_mixed=False, applies_lora=applies_lora)
 
     def _capture_mixed(self, size: int) -> _Graph:
         """The graph has room for every running sequence, and for every padding row as a sequence of its own."""
         num_seqs = min(size, self._slot_table.num_slots + MAX_MIXED_SIZE_STEP)
-        return self._capture_graph(size, num_seqs, is_mixed=True)
+        return self._capture_graph(size, num_seqs, is_mixed=True, applies_lora=self._always_applies_lora)
 
-    def _capture_graph(self, num_tokens: int, num_seqs: int, is_mixed: bool) -> _Graph:
+    def _capture_graph(self, num_tokens: int, num_seqs: int, is_mixed: bool, applies_lora: bool) -> _Graph:
         """The run for the capture has every row in the padding slot, and so changes no sequence."""
         slots = np.full(num_seqs, self._slot_table.padding_slot)
         query_lens = np.bincount(np.arange(num_tokens) % num_seqs)
         packed_batch = self._slot_table.build_batch(slots, np.zeros_like(slots), query_lens).clone()
-        batch = self._slot_table.unpack_batch(packed_batch, num_tokens, num_seqs, has_empty_seqs=is_mixed)
-        return _Graph(num_tokens, num_seqs, packed_batch, replay=self._backend.capture(partial(self.model, batch)))
+        batch = self._slot_table.unpack_batch(packed_batch, num_tokens, num_seqs, is_mixed, applies_lora)
+        replay = self._backend.capture(partial(self.model, batch))
+        return _Graph(num_tokens, num_seqs, applies_lora, packed_batch, replay)
 
     def _pad(
         self, slots: Ints, num_computed_tokens: Ints, query_lens: Ints, num_tokens: int, num_seqs: int

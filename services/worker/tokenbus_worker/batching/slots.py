@@ -58,6 +58,7 @@ class SlotTable:
         self._device = device
         self._free_slots = list(reversed(range(num_slots)))
         self.sequences: dict[int, Sequence] = {}  # by sequence id
+        self.ids_with_adapter: set[int] = set()  # of those sequences
         self.rejected: RejectedTokens | None = None
         self.num_slots = num_slots
         self.padding_slot = num_slots  # one extra slot, for the rows that pad a batch to the size of a graph
@@ -83,12 +84,14 @@ class SlotTable:
     def clear(self) -> None:
         self._free_slots += [sequence.slot for sequence in self.sequences.values()]
         self.sequences.clear()
+        self.ids_with_adapter.clear()
         self.rejected = None
 
     def update(self, step: Step) -> list[Sequence]:
         """Remove, add and extend sequences as the step says. Returns the added sequences, in the step's order."""
         for sequence_id in step.removed_ids:
             self._free_slots.append(self.sequences.pop(sequence_id).slot)
+            self.ids_with_adapter.discard(sequence_id)
         added = [self._add_sequence(new) for new in step.new_sequences]
         if self.rejected and added:  # A slot's count may be that of the sequence which has just left it.
             self.rejected.counts.index_fill_(0, self._device.upload(slots_of(added)), 0)
@@ -140,13 +143,22 @@ class SlotTable:
         """As `build_batch`, on the host, and so without regard to `rejected`."""
         return pack_batch(slots, num_computed_tokens, query_lens, self.adapter_indices[slots], self.state_slots[slots])
 
-    def unpack_batch(self, packed_batch: Tensor, num_tokens: int, num_seqs: int, has_empty_seqs: bool = False) -> Batch:
+    def unpack_batch(
+        self,
+        packed_batch: Tensor,
+        num_tokens: int,
+        num_seqs: int,
+        has_empty_seqs: bool = False,
+        applies_lora: bool = True,
+    ) -> Batch:
         tables = self.token_ids, self.block_tables, self.window_block_tables
-        return Batch.from_packed(packed_batch, num_tokens, num_seqs, *tables, has_empty_seqs=has_empty_seqs)
+        return Batch.from_packed(packed_batch, num_tokens, num_seqs, *tables, has_empty_seqs, applies_lora)
 
     def _add_sequence(self, new: NewSequence) -> Sequence:
         slot = self._free_slots.pop()
         self.adapter_indices[slot] = NO_ADAPTER if new.adapter_index is None else new.adapter_index
+        if new.adapter_index is not None:
+            self.ids_with_adapter.add(new.sequence_id)
         self.state_slots[slot] = new.state_slot
         sequence = Sequence(
             id=new.sequence_id,

@@ -16,6 +16,7 @@ from tokenbus_worker.backends.interface import AttentionParams, Backend, HeadCon
 from tokenbus_worker.layers.interface import CacheSizes, CacheTensors, Layer
 from tokenbus_worker.layers.linear import Linear, StackedLora
 from tokenbus_worker.layers.loader import WeightLoader
+from tokenbus_worker.weights.lora import LoraAdapter, LoraLayer, LoraWeights
 from tokenbus_worker.weights.sharding import Shard, WeightSlice
 
 
@@ -41,7 +42,7 @@ class HeadwiseLinear:
         by_head = self._contiguous(x).view(batch.num_tokens * self.num_heads, -1)
         head_ids = backend.head_matrix_ids(batch, self.num_heads, by_adapter=False)
         output = backend.grouped_linear(by_head, self.stack, head_ids)
-        if self.lora:
+        if self.lora and batch.applies_lora:
             lora_ids = backend.head_matrix_ids(batch, self.num_heads, by_adapter=True)
             low_rank = backend.grouped_linear(by_head, self.lora.lora_a, lora_ids)
             backend.add(output, backend.grouped_linear(low_rank, self.lora.lora_b, lora_ids))
@@ -77,16 +78,22 @@ def absorb_kv_b_proj(
     query_weight[:, : sizes.rope_dim, sizes.nope_dim :] = torch.eye(sizes.rope_dim)
     value_weight = F.pad(values, (sizes.rope_dim, 0))
 
-    query_lora = None
-    value_lora = None
-    if adapters := loader.adapters.weights_for([weight_slice], latent):
-        lora_a = torch.cat([adapter.lora_a.expand(num_heads, -1, -1) for adapter in adapters])
-        lora_a = F.pad(lora_a, (sizes.rope_dim, 0))
-        keys_b = torch.cat([split(adapter.lora_b)[0] for adapter in adapters])
-        values_b = torch.cat([split(adapter.lora_b)[1] for adapter in adapters])
-        # The queries meet the transpose of the key projection, so its two factors change places.
-        query_lora = StackedLora(lora_a=pack(F.pad(keys_b.mT, (0, sizes.rope_dim))), lora_b=pack(lora_a.mT))
-        value_lora = StackedLora(lora_a=pack(lora_a), lora_b=pack(values_b))
+    def split_lora(adapter: LoraAdapter) -> tuple[Tensor, ...]:
+        """`lora_a` with columns for the rope part, and the two parts of `lora_b`."""
+        weights = adapter.fused_weights([weight_slice], latent)
+        return F.pad(weights.lora_a, (sizes.rope_dim, 0)), *split(weights.lora_b)
+
+    def query_lora_of(adapter: LoraAdapter) -> list[LoraWeights]:
+        """The queries meet the transpose of the key projection, so its two factors change places."""
+        lora_a, keys_b, _ = split_lora(adapter)
+        return [LoraWeights(lora_a=F.pad(key_b.T, (0, sizes.rope_dim)), lora_b=lora_a.T) for key_b in keys_b]
+
+    def value_lora_of(adapter: LoraAdapter) -> list[LoraWeights]:
+        lora_a, _, values_b = split_lora(adapter)
+        return [LoraWeights(lora_a=lora_a, lora_b=value_b) for value_b in values_b]
+
+    query_lora = loader.stacked_lora(LoraLayer(query_lora_of))
+    value_lora = loader.stacked_lora(LoraLayer(value_lora_of))
     return (
         HeadwiseLinear(backend, num_heads, pack(query_weight), query_lora),
         HeadwiseLinear(backend, num_heads, pack(value_weight), value_lora),

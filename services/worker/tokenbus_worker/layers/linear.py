@@ -7,6 +7,7 @@ from torch import Tensor
 from tokenbus_worker.backends.batch import Batch
 from tokenbus_worker.backends.interface import Backend, Matrix
 from tokenbus_worker.distributed import ParallelGroup
+from tokenbus_worker.weights.lora import LoraWeights
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,13 @@ class StackedLora:
 
     lora_a: Matrix
     lora_b: Matrix
+
+    @classmethod
+    def pack(cls, matrices: list[LoraWeights], backend: Backend) -> "StackedLora":
+        return cls(
+            lora_a=backend.pack_stack([matrix.lora_a for matrix in matrices]),
+            lora_b=backend.pack_stack([matrix.lora_b for matrix in matrices]),
+        )
 
     def add_to(self, output: Tensor, x: Tensor, matrix_ids: Tensor, backend: Backend) -> None:
         """Add the update for the input `x` to the layer's output, in place. The id -1 adds nothing."""
@@ -39,7 +47,7 @@ class Linear:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         output = self.backend.fused_linear(x, self.parts)
-        if self.lora:
+        if self.lora and batch.applies_lora:
             self.lora.add_to(output, x, batch.adapter_indices, self.backend)
         if self.reduce_group:
             return self.reduce_group.all_reduce(output)

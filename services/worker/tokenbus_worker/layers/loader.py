@@ -11,11 +11,12 @@ from tokenbus_worker.backends.interface import Backend, KVCacheDtype, Matrix
 from tokenbus_worker.devices.interface import Device
 from tokenbus_worker.distributed import ParallelGroup
 from tokenbus_worker.layers.linear import Linear, StackedLora
+from tokenbus_worker.layers.lora_slots import LoraSlots
 from tokenbus_worker.layers.rope import RopeConfig
 from tokenbus_worker.layers.weight_cache import WeightCache
 from tokenbus_worker.weights.checkpoint import Checkpoint
 from tokenbus_worker.weights.expert_lora import ExpertStack
-from tokenbus_worker.weights.lora import LoraAdapters, LoraWeights
+from tokenbus_worker.weights.lora import LoraAdapters, LoraLayer
 from tokenbus_worker.weights.quantization.quantizer import QuantizeMode, Quantizer
 from tokenbus_worker.weights.quantization.weight import QuantizedWeight, Weight
 from tokenbus_worker.weights.sharding import Shard, WeightSlice, fuse_rows, layout_of, select_columns, select_rows
@@ -33,6 +34,7 @@ class WeightLoader:
     quantize: QuantizeMode | None = None
     kv_cache_dtype: KVCacheDtype = "auto"
     adapters: LoraAdapters = field(default_factory=lambda: LoraAdapters({}))
+    lora_slots: LoraSlots | None = None  # With slots, `adapters` is empty.
     weight_cache: WeightCache | None = None  # of this checkpoint
     has_lm_head: bool = True  # An embedding model is a decoder without one.
     transposed: bool = False  # Whether linear layers are stored as [in_features, out_features], as in GPT-2.
@@ -107,12 +109,27 @@ class WeightLoader:
         )
 
     def lora(self, slices: list[WeightSlice], in_shard: Shard) -> StackedLora | None:
-        """The adapters' weights for a fused layer, or None if no adapter targets it."""
-        return self._pack_lora(self.adapters.weights_for(slices, in_shard))
+        """The adapters' weights for a fused layer."""
+        return self.stacked_lora(LoraLayer(lambda adapter: [adapter.fused_weights(slices, in_shard)], len(slices)))
 
     def expert_lora(self, stack: ExpertStack, slices_by_expert: list[list[WeightSlice]]) -> StackedLora | None:
         """The same for a layer of the experts, in the order of `Backend.expert_lora_ids`."""
-        return self._pack_lora(self.adapters.expert_weights_for(stack, slices_by_expert))
+        num_fused = len(slices_by_expert[0])
+        layer = LoraLayer(lambda adapter: adapter.expert_weights(stack, slices_by_expert), num_fused, is_expert=True)
+        return self.stacked_lora(layer)
+
+    def stacked_lora(self, layer: LoraLayer) -> StackedLora | None:
+        """The layer's slots or, without slots, the adapters' weights. None if no adapter can target it."""
+        if self.lora_slots:
+            return self.lora_slots.allocate(layer)
+        matrices = self.adapters.weights_for(layer)
+        return StackedLora.pack(matrices, self.backend) if matrices else None
+
+    def refuse_lora(self, stacks: StackedLora, cause: str) -> None:
+        """Refuse the adapters that target a layer which cannot apply them: at once, or with slots as they come."""
+        if self.lora_slots is None:
+            raise FatalError(cause)
+        self.lora_slots.refuse(stacks, cause)
 
     def quantized(self, weight: Weight, is_embedding: bool = False) -> Weight:
         """The weight as `quantize` asks for it."""
@@ -162,11 +179,3 @@ class WeightLoader:
             weight = self.checkpoint.linear(weight_slice.name, weight_slice.out_features, in_shard.size)
         weight = select_rows(weight, weight_slice.rows)
         return select_columns(weight, in_shard.local)
-
-    def _pack_lora(self, adapters: list[LoraWeights]) -> StackedLora | None:
-        if not adapters:
-            return None
-        return StackedLora(
-            lora_a=self.backend.pack_stack([adapter.lora_a for adapter in adapters]),
-            lora_b=self.backend.pack_stack([adapter.lora_b for adapter in adapters]),
-        )

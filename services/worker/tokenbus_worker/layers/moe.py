@@ -28,7 +28,7 @@ class Router:
     def __call__(self, hidden_states: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Every token's expert ids and their weights."""
         logits = self._backend.logits(hidden_states, self._matrix)
-        if self._lora:
+        if self._lora and batch.applies_lora:
             self._lora.add_to(logits, hidden_states, batch.adapter_indices, self._backend)
         return self._backend.select_experts(logits, self.params)
 
@@ -52,7 +52,7 @@ class ExpertLinear:
         output = self._backend.fused_grouped_linear(x, self._parts, expert_ids)
         if self._biases:
             self._backend.add(output, self._backend.embed(expert_ids, self._biases))
-        if self._lora:
+        if self._lora and batch.applies_lora:
             lora_ids = self._backend.expert_lora_ids(batch, expert_ids, self._num_experts)
             self._lora.add_to(output, x, lora_ids, self._backend)
         return output

@@ -19,10 +19,12 @@ from tokenbus_worker.sampling.tensors import NUM_COLUMNS, UNIFORM_COLUMN, Sampli
 class _SamplingGraph:
     """The graph for one number of rows. Its attributes are views of the tensors that a replay reads and writes."""
 
-    def __init__(self, backend: CpuBackend, slot_table: SlotTable, model: Model, num_rows: int) -> None:
+    def __init__(
+        self, backend: CpuBackend, slot_table: SlotTable, model: Model, num_rows: int, applies_lora: bool
+    ) -> None:
         slots = np.full(num_rows, slot_table.padding_slot)
         packed_batch = slot_table.build_batch(slots, np.zeros_like(slots), np.ones_like(slots))
-        batch = slot_table.unpack_batch(packed_batch, num_tokens=num_rows, num_seqs=num_rows)
+        batch = slot_table.unpack_batch(packed_batch, num_tokens=num_rows, num_seqs=num_rows, applies_lora=applies_lora)
         params = torch.zeros(num_rows, NUM_COLUMNS, dtype=torch.float32)
         self.replay, token_ids = backend.capture_sampling(lambda: model.logits(model(batch)), params)
         self.token_ids = token_ids.numpy().data
@@ -44,17 +46,17 @@ class SamplingGraphs:
         self._model = model
         self._sampling_tensors = sampling_tensors
         self._slot_token_ids = slot_table.token_ids.numpy().data
-        self._graphs: dict[int, _SamplingGraph] = {}  # by the number of rows
+        self._graphs: dict[tuple[int, bool], _SamplingGraph] = {}  # by the number of rows, and whether LoRA is applied
 
     def decode(self, sequences: list[Sequence], positions: list[int]) -> list[int]:
         """Sample the tokens at these positions, and write them to their slots. Each argument is by row.
 
         No sequence may need its logits.
         """
-        num_rows = len(sequences)
-        if num_rows not in self._graphs:
-            self._graphs[num_rows] = _SamplingGraph(self._backend, self._slot_table, self._model, num_rows)
-        graph = self._graphs[num_rows]
+        key = (len(sequences), bool(self._slot_table.ids_with_adapter))
+        if key not in self._graphs:
+            self._graphs[key] = _SamplingGraph(self._backend, self._slot_table, self._model, *key)
+        graph = self._graphs[key]
 
         if graph.sequences != sequences:
             slots = slots_of(sequences)

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 import torch
 
 from tokenbus_common.logs import log
-from tokenbus_common.model.adapter_files import adapter_folder
+from tokenbus_common.model.adapter_files import RankLimits, adapter_folder
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.gguf.files import GgufFiles
 from tokenbus_common.model.opening import open_model_files, open_served_files
 from tokenbus_common.protocol.control import Welcome
 from tokenbus_worker.layers.loader import WeightLoader
+from tokenbus_worker.layers.lora_slots import LoraSlots
 from tokenbus_worker.models import read_model_config
 from tokenbus_worker.models.config import DecoderConfig
 from tokenbus_worker.models.interface import Model, ModelConfig
@@ -58,8 +59,7 @@ class ModelBuilder:
         checkpoint = self._open_checkpoint(self.files, self._config)
         loader = open_weight_loader(checkpoint, model_info, context)
         self.max_draft_tokens = resolve_max_draft_tokens(settings, self._config, loader.backend)
-        adapter_folders = {adapter.name: adapter_folder(adapter, context.source) for adapter in model_info.adapters}
-        self.loader = replace(loader, kv_cache_dtype=settings.kv_cache_dtype, adapters=LoraAdapters(adapter_folders))
+        self.loader = self._with_adapters(replace(loader, kv_cache_dtype=settings.kv_cache_dtype))
 
     def build_runner(self, limits: BatchLimits) -> ModelRunner:
         model = self._build_model(self.files, self._config, self.loader)
@@ -93,6 +93,17 @@ class ModelBuilder:
             "--trust-remote-code": "set" if runs_remote_code else "unset",
         }
 
+    def _with_adapters(self, loader: WeightLoader) -> WeightLoader:
+        """With empty slots, which the scheduler has filled as requests need them, or else with the listed adapters."""
+        model = self._welcome.model
+        if not model.max_loras:
+            folders = {adapter.name: adapter_folder(adapter, self._context.source) for adapter in model.adapters}
+            return replace(loader, adapters=LoraAdapters(folders))
+        rank_limits = RankLimits(linear=model.max_lora_rank, expert=model.max_expert_lora_rank)
+        max_bytes = self._context.device.room() - estimate_weight_bytes(self._config, loader)
+        slots = LoraSlots(model.max_loras, rank_limits, loader.backend, loader.checkpoint, max_bytes)
+        return replace(loader, lora_slots=slots)
+
     def _describe_draft_model(self) -> str:
         """By its contents, since every host may keep it under another path."""
         if self._draft is None:
@@ -122,7 +133,7 @@ class ModelBuilder:
         if self._draft is None:
             return None
         checkpoint = self._open_checkpoint(self._draft.files, self._draft.config)
-        loader = replace(self.loader, checkpoint=checkpoint, adapters=LoraAdapters({}))
+        loader = replace(self.loader, checkpoint=checkpoint, adapters=LoraAdapters({}), lora_slots=None)
         graph_runner = runner.add_draft_model(self._build_model(self._draft.files, self._draft.config, loader))
         return DraftModel(graph_runner, runner.sampler, target_vocab_size=self._config.vocab_size)
 
@@ -138,6 +149,8 @@ class ModelBuilder:
         model = config.build(replace(loader, weight_cache=weight_cache))
         if weight_cache:
             log.info("weight cache", model=files.source, hits=weight_cache.num_hits, misses=weight_cache.num_misses)
+        if loader.lora_slots:
+            log.info("adapter slots", slots=self._welcome.model.max_loras, mib=loader.lora_slots.num_bytes >> 20)
         loader.adapters.check_all_used(loader.checkpoint)
         return model
 

@@ -13,6 +13,7 @@ from tokenbus_common.text.grammars.compiler import GrammarCompiler
 from tokenbus_worker.batching.graphs import GraphSizes
 from tokenbus_worker.layers.interface import CacheSizes
 from tokenbus_worker.layers.loader import WeightLoader
+from tokenbus_worker.layers.lora_slots import LoraSlots
 from tokenbus_worker.runner.embedding.runner import EmbeddingRunner
 from tokenbus_worker.runner.model_runner import ModelRunner
 from tokenbus_worker.startup.builder import ModelBuilder
@@ -41,6 +42,7 @@ class LoadedModel:
     graph_sizes: GraphSizes  # before the batch limits clamp them
     welcome: Welcome  # the latest
     capacity: Capacity  # under the latest welcome's limits
+    lora_slots: LoraSlots | None = None
 
 
 def load_model(welcome: Welcome, context: WorkerContext) -> LoadedModel:
@@ -81,7 +83,7 @@ def _load_generative_model(welcome: Welcome, context: WorkerContext) -> LoadedMo
         group_settings=builder.group_settings(),
     )
     origin = ModelOrigin.of(welcome, builder.files, capacity)
-    return LoadedModel(origin, runner, registration, graph_sizes, welcome, capacity)
+    return LoadedModel(origin, runner, registration, graph_sizes, welcome, capacity, builder.loader.lora_slots)
 
 
 def _load_embedding_model(welcome: Welcome, context: WorkerContext) -> LoadedModel:

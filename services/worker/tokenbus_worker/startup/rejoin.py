@@ -30,7 +30,7 @@ class _Change:
 def adopt_welcome(loaded: LoadedModel, welcome: Welcome, context: WorkerContext) -> None:
     """Bring the loaded model in line with the welcome. No sequence may be running."""
     _refuse(_model_changes(loaded.origin.welcome.model, welcome.model))
-    if welcome.model != loaded.welcome.model:
+    if welcome.model.model_copy(update={"adapters": loaded.welcome.model.adapters}) != loaded.welcome.model:
         _adopt_files(loaded, welcome.model, context)
     if isinstance(loaded.runner, ModelRunner):
         _refuse(_limit_changes(loaded, welcome, context))
@@ -74,6 +74,9 @@ def _model_changes(old: ModelInfo, new: ModelInfo) -> list[_Change]:
         _Change("--load-format", _load_format(old), _load_format(new)),
         _Change("--rope-scaling", old.rope.get("rope_type"), new.rope.get("rope_type")),
         _Change("--rope-factor", old.rope.get("factor"), new.rope.get("factor")),
+        _Change("--max-loras", old.max_loras, new.max_loras),
+        _Change("--max-lora-rank", old.max_lora_rank, new.max_lora_rank),
+        _Change("--max-expert-lora-rank", old.max_expert_lora_rank, new.max_expert_lora_rank),
     ]
     # A scheduler that cannot reach the Hub gives one commit another version than a scheduler that can.
     is_same_commit = old.commit is not None and old.commit == new.commit
@@ -81,7 +84,8 @@ def _model_changes(old: ModelInfo, new: ModelInfo) -> list[_Change]:
     if uses_stored_weights and not is_same_commit:
         changes.append(_Change("the weights' version", old.weights_version, new.weights_version))
     # A step picks an adapter by its index, so the names may change.
-    if [adapter.digest for adapter in old.adapters] != [adapter.digest for adapter in new.adapters]:
+    has_other_adapters = [adapter.digest for adapter in old.adapters] != [adapter.digest for adapter in new.adapters]
+    if has_other_adapters and not new.max_loras:
         changes.append(_Change("--lora-adapters", _describe_adapters(old), _describe_adapters(new)))
     return changes
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -10,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load
 from torch import Tensor
 
 from tokenbus_common.errors import FatalError, explain
-from tokenbus_common.model.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from tokenbus_common.model.adapter_files import ADAPTER_CONFIG, AdapterFiles, RankLimits
 from tokenbus_worker.weights.checkpoint import Checkpoint
 from tokenbus_worker.weights.expert_lora import ExpertStack
 from tokenbus_worker.weights.names import canonical_name, is_skipped_tensor
@@ -36,6 +37,10 @@ class LoraWeights:
     @property
     def lora_rank(self) -> int:
         return len(self.lora_a)
+
+    @property
+    def num_weights(self) -> int:
+        return self.lora_a.numel() + self.lora_b.numel()
 
     def sharded(self, weight_slice: WeightSlice, in_shard: Shard) -> "LoraWeights":
         return LoraWeights(
@@ -81,23 +86,39 @@ class _LoraConfig(BaseModel):
         return any(f".{name}".endswith(f".{target}") for target in self.target_parameters or [])
 
 
-class _LoraAdapter:
-    def __init__(self, name: str, folder: Path) -> None:
+class LoraAdapter:
+    """One adapter's tensors, from which the layers take theirs. With `rank_limits`, a wider layer is refused."""
+
+    def __init__(
+        self, name: str, config: _LoraConfig, state_dict: dict[str, Tensor], rank_limits: RankLimits | None
+    ) -> None:
         self.name = name
-        try:
-            self._config = _LoraConfig.model_validate_json((folder / ADAPTER_CONFIG).read_text("utf-8-sig"))
-            state_dict = load_file(folder / ADAPTER_WEIGHTS)
-        except ValidationError as error:
-            raise FatalError(f"the {ADAPTER_CONFIG} of the adapter {name} cannot be served: {explain(error)}") from None
-        except (OSError, UnicodeError, SafetensorError) as error:
-            raise FatalError(f"cannot read the adapter {name}: {error}") from None
+        self._config = config
+        self._rank_limits = rank_limits
         self._tensors = {key.removeprefix("base_model.model."): tensor for key, tensor in state_dict.items()}
         self._key_by_name = {_lookup_name(key): key for key in self._tensors}
         self.unused_keys = {key for key in self._tensors if not is_skipped_tensor(key)}
 
-    def fused_weights(self, slices: list[WeightSlice], in_shard: Shard) -> LoraWeights:
+    @classmethod
+    def parse(cls, name: str, files: AdapterFiles, rank_limits: RankLimits | None = None) -> "LoraAdapter":
+        try:
+            config = _LoraConfig.model_validate_json(files.config.decode("utf-8-sig"))
+            return cls(name, config, load(files.weights), rank_limits)
+        except ValidationError as error:
+            raise FatalError(f"the {ADAPTER_CONFIG} of the adapter {name} cannot be served: {explain(error)}") from None
+        except (UnicodeError, SafetensorError) as error:
+            raise FatalError(f"cannot read the adapter {name}: {error}") from None
+
+    @classmethod
+    def empty(cls) -> "LoraAdapter":
+        """It targets no layer, so its weights have the LoRA rank 0 and the layer's other sizes."""
+        return cls("", _LoraConfig(peft_type="LORA"), state_dict={}, rank_limits=None)
+
+    def fused_weights(self, slices: list[WeightSlice], in_shard: Shard, is_expert: bool = False) -> LoraWeights:
         """The weights for several layers that run as one. Their LoRA ranks add up."""
         layers = [self._layer_weights(weight_slice, in_shard) for weight_slice in slices]
+        for weight_slice, layer in zip(slices, layers, strict=True):
+            self._check_rank(weight_slice.name, layer.lora_rank, is_expert)
         return LoraWeights(
             lora_a=torch.cat([layer.lora_a for layer in layers]),
             lora_b=torch.block_diag(*(layer.lora_b for layer in layers)),
@@ -109,9 +130,27 @@ class _LoraAdapter:
             keys = self._keys_of(wrapper_name)
             if keys and stack.fits(*(self._tensors[key] for key in keys)):
                 return self._split_stack(stack, *keys)
-        return [self.fused_weights(slices, stack.in_shard) for slices in slices_by_expert]
+        return [self.fused_weights(slices, stack.in_shard, is_expert=True) for slices in slices_by_expert]
 
-    def drop_unchanged_copies(self, checkpoint: Checkpoint) -> None:
+    def check_all_used(self, checkpoint: Checkpoint) -> None:
+        """Call once every layer has taken its weights, to refuse a tensor which none took."""
+        self._drop_unchanged_copies(checkpoint)
+        if self.unused_keys:
+            raise FatalError(
+                f"the adapter {self.name} has {min(self.unused_keys)}, which cannot be applied: only LoRA on "
+                "this model's linear layers and experts is, if it has their shapes, "
+                "and not on its embeddings or output head"
+            )
+
+    def _check_rank(self, layer_name: str, lora_rank: int, is_expert: bool) -> None:
+        if self._rank_limits is None:
+            return
+        limit = self._rank_limits.expert if is_expert else self._rank_limits.linear
+        if lora_rank > limit:
+            flag = "--max-expert-lora-rank" if is_expert else "--max-lora-rank"
+            raise FatalError(f"the adapter {self.name} has the rank {lora_rank} in {layer_name}, but {flag} is {limit}")
+
+    def _drop_unchanged_copies(self, checkpoint: Checkpoint) -> None:
         """peft may save the embedding and the LM head with an adapter, although training has left them alone."""
         copies = []
         for key in sorted(self.unused_keys):
@@ -137,6 +176,7 @@ class _LoraAdapter:
         parameter = stack.weight_slice.name.rpartition(".")[2]
         experts = []
         for lora_a, lora_b in stack.split(self._tensors[key_a].float(), self._tensors[key_b].float()):
+            self._check_rank(stack.weight_slice.name, len(lora_a), is_expert=True)
             scaling = self._config.scaling(f"{module}.{parameter}", len(lora_a))
             experts.append(LoraWeights(lora_a, lora_b * scaling).sharded(stack.weight_slice, stack.in_shard))
         return experts
@@ -159,6 +199,15 @@ class _LoraAdapter:
             )
         scaling = self._config.scaling(key_a.removesuffix(".lora_A.weight"), stored.lora_rank)
         return LoraWeights(stored.lora_a, stored.lora_b * scaling).sharded(weight_slice, in_shard)
+
+
+@dataclass(frozen=True)
+class LoraLayer:
+    """A layer that adapters may target. It has one matrix, or one for every expert or head."""
+
+    weights_of: Callable[[LoraAdapter], list[LoraWeights]]  # by matrix
+    num_fused: int = 1  # the stored layers that a matrix fuses, whose LoRA ranks add up
+    is_expert: bool = False
 
 
 def _lookup_name(key: str) -> str:
@@ -196,37 +245,20 @@ def _fits_layer(weights: LoraWeights, out_features: int, in_features: int) -> bo
     )
 
 
-def _padded_to_one_rank(all_weights: list[LoraWeights]) -> list[LoraWeights]:
-    max_lora_rank = max((weights.lora_rank for weights in all_weights), default=0)
-    if max_lora_rank == 0:
-        return []
-    return [weights.padded_to(max_lora_rank) for weights in all_weights]
-
-
 class LoraAdapters:
-    """All served adapters, from their folders by name. Their order gives the indices in `Batch.adapter_indices`."""
+    """The adapters that a worker with no slots loads at start. Their order is that of `Batch.adapter_indices`."""
 
     def __init__(self, folders: dict[str, Path]) -> None:
-        self._adapters = [_LoraAdapter(name, folder) for name, folder in folders.items()]
+        self._adapters = [LoraAdapter.parse(name, AdapterFiles.read(name, folder)) for name, folder in folders.items()]
 
-    def weights_for(self, slices: list[WeightSlice], in_shard: Shard) -> list[LoraWeights]:
-        """Every adapter's weights for a fused layer, padded to one LoRA rank. Empty if no adapter targets the layer."""
-        return _padded_to_one_rank([adapter.fused_weights(slices, in_shard) for adapter in self._adapters])
-
-    def expert_weights_for(self, stack: ExpertStack, slices_by_expert: list[list[WeightSlice]]) -> list[LoraWeights]:
-        """The same for a layer of the experts: all experts of the first adapter, then those of the next."""
-        all_weights = []
-        for adapter in self._adapters:
-            all_weights += adapter.expert_weights(stack, slices_by_expert)
-        return _padded_to_one_rank(all_weights)
+    def weights_for(self, layer: LoraLayer) -> list[LoraWeights]:
+        """Every adapter's matrices in turn, padded to one LoRA rank. Empty if no adapter targets the layer."""
+        all_weights = [weights for adapter in self._adapters for weights in layer.weights_of(adapter)]
+        max_lora_rank = max((weights.lora_rank for weights in all_weights), default=0)
+        if max_lora_rank == 0:
+            return []
+        return [weights.padded_to(max_lora_rank) for weights in all_weights]
 
     def check_all_used(self, checkpoint: Checkpoint) -> None:
-        """Call once the model is built, to refuse an adapter that has a tensor which no layer took."""
         for adapter in self._adapters:
-            adapter.drop_unchanged_copies(checkpoint)
-            if adapter.unused_keys:
-                raise FatalError(
-                    f"the adapter {adapter.name} has {min(adapter.unused_keys)}, which cannot be applied: only LoRA on "
-                    "this model's linear layers and experts is, if it has their shapes, "
-                    "and not on its embeddings or output head"
-                )
+            adapter.check_all_used(checkpoint)

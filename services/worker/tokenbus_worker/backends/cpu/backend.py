@@ -70,6 +70,10 @@ class CpuBackend(Backend):
     def pack_stack(self, weights: Sequence[Weight]) -> Matrix:
         return self._packer.pack(weights, bias=None)
 
+    def write_matrix(self, stack: Matrix, index: int, weight: Tensor) -> None:
+        assert isinstance(stack, CpuMatrix)
+        self._packer.write(stack, index, weight)
+
     def allocate_kv_cache(self, num_blocks: int, heads: HeadConfig, kv_cache_dtype: KVCacheDtype) -> KVCache:
         cache_type = kv_cache_type(kv_cache_dtype, heads, self.rounds_products)
         return allocate_kv_cache(self._kernels, self._device, num_blocks, heads, cache_type)

@@ -41,8 +41,7 @@ class WeightPacker:
         input_perm = _stack_input_perms([weight for weight in weights if isinstance(weight, QuantizedWeight)])
         matrix = self._allocate(matrix_format, len(weights), bias, input_perm)
         for matrix_index, weight in enumerate(weights):
-            assert MatrixFormat.of(weight) == matrix_format
-            self._pack_matrix(weight, matrix.args, matrix_index)
+            self.write(matrix, matrix_index, weight)
         return matrix
 
     def serialize(self, matrix: Matrix) -> tuple[dict[str, Any], list[Tensor]]:
@@ -106,14 +105,16 @@ class WeightPacker:
             args=matrix_args(data),
         )
 
-    def _pack_matrix(self, weight: Weight, stack_args: Struct, matrix_index: int) -> None:
+    def write(self, stack: CpuMatrix, matrix_index: int, weight: Weight) -> None:
+        assert MatrixFormat.of(weight) == stack.format
+        assert matrix_index < len(stack.weight)
         tensors = _source_tensors(weight)  # This keeps the contiguous copies alive while the kernel reads them.
         source = self._kernels.UnpackedWeight(
             **{name: address(tensor) for name, tensor in tensors.items()},
             out_features=weight.shape[0],
             is_bf16=isinstance(weight, Tensor) and weight.dtype == torch.bfloat16,
         )
-        self._engine.pack_weight(source=source, stack=stack_args, matrix_index=matrix_index)
+        self._engine.pack_weight(source=source, stack=stack.args, matrix_index=matrix_index)
 
 
 def _source_tensors(weight: Weight) -> dict[str, Tensor | None]:

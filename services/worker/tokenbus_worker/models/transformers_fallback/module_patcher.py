@@ -3,6 +3,7 @@
 Embeddings, linear layers and experts move to the backend. Small parameters, such as those of norms, stay with torch.
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -100,15 +101,24 @@ class ModulePatcher:
     def _patch_linear(self, name: str, module: Any) -> None:
         linear = self._load_linear(name, module)
         out_features = module.weight.shape[0]
-        is_in_expert = ".experts." in name
         self._clear_parameter(module, "weight")
         if module.bias is not None:
             self._clear_parameter(module, "bias")
 
+        def refuse_lora() -> None:
+            nonlocal linear
+            if linear.lora:
+                cause = f"an adapter cannot be applied to {name}, which does not see each row once"
+                self._loader.refuse_lora(linear.lora, cause)
+                linear = replace(linear, lora=None)
+
+        if ".experts." in name:
+            refuse_lora()
+
         def forward(x: Tensor) -> Tensor:
             rows = self._flatten(x)
-            if linear.lora and (len(rows) != self.batch.num_tokens or is_in_expert):
-                raise FatalError(f"an adapter cannot be applied to {name}, which does not see each row once")
+            if len(rows) != self.batch.num_tokens:
+                refuse_lora()
             if len(rows) == 0:
                 return x.new_zeros(*x.shape[:-1], out_features)
             return _unflatten(linear(rows, self.batch), like=x)

@@ -1,0 +1,1 @@
+"""Which LoRA adapter is in which slot of a worker group, and the sequences that wait for one."""
