@@ -27,6 +27,7 @@ from tokenbus.window import Window
 
 DEFAULT_MAX_CONCURRENCY = 512
 FULL_SERVER_PAUSE_SECONDS = 0.2
+MAX_PAUSE_SECONDS = 5  # A limit may be raised, or tokens be refunded, sooner than the server has said.
 
 Result = Piece | TokenbusError
 
@@ -132,11 +133,12 @@ class Batch:
         else:
             self._has_reached_server = True
         if isinstance(row.error, OverloadedError):
+            pause = min(row.error.retry_after or FULL_SERVER_PAUSE_SECONDS, MAX_PAUSE_SECONDS)
             row.error = None
             row.pieces.clear()
             self._refused_rows.append(row)
             self._window.on_refused()
-            return 0 if self._window.num_open else FULL_SERVER_PAUSE_SECONDS
+            return 0 if self._window.num_open else max(0, min(pause, self._deadline - time.monotonic()))
         self._window.on_ended()
         if row.error:
             self._fail(row, row.error)

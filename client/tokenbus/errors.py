@@ -16,7 +16,9 @@ class AuthenticationError(TokenbusError):
 
 
 class OverloadedError(TokenbusError):
-    """The server has as many open requests as it takes. Try again later."""
+    """The server has as many open requests as it takes, or the tenant has used its tokens. Try again later."""
+
+    retry_after: float | None = None  # seconds, if the server knows when it will take the request
 
 
 class UnavailableError(TokenbusError, ConnectionError):

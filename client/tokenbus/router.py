@@ -15,6 +15,7 @@ from tokenbus.channel import Channel, ChannelLostError, Keys
 from tokenbus.errors import (
     ERROR_BY_CODE,
     AuthenticationError,
+    OverloadedError,
     RequestTimeoutError,
     ServerError,
     TokenbusError,
@@ -167,8 +168,10 @@ class Router:
             # A reply that has begun waits for capacity, where a new request is refused.
             self._retry(call, reply["message"], now)
         else:
-            error_type = ERROR_BY_CODE.get(code, ServerError)
-            self._end(call, error_type(reply["message"]))
+            error = ERROR_BY_CODE.get(code, ServerError)(reply["message"])
+            if isinstance(error, OverloadedError):
+                error.retry_after = reply.get("retry_after")
+            self._end(call, error)
 
     def _on_gateway_reply(self, gateway: Gateway, reply: dict[str, Any]) -> None:
         """Handle a reply that belongs to no open call. An error without an id ends the channel."""

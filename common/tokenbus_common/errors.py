@@ -44,9 +44,10 @@ class NoRoomError(FatalError):
 class RequestError(Exception):
     """One request cannot be served. A message about one field begins with the field's path: "top_p: ..."."""
 
-    def __init__(self, message: str, code: ErrorCode = "invalid_request") -> None:
+    def __init__(self, message: str, code: ErrorCode = "invalid_request", retry_after: int | None = None) -> None:
         super().__init__(message)
         self.code = code
+        self.retry_after = retry_after  # seconds, where it is known when the request will be admitted
 
     @property
     def param(self) -> str | None:

@@ -12,6 +12,11 @@ def leaves_room_for_others(held: int, wanted: int, free: int) -> bool:
     return not held or held + wanted <= MAX_HELD_PER_FREE * (free - wanted)
 
 
+def most_for_one_tenant(limit: int) -> int:
+    """What `leaves_room_for_others` lets a tenant take, one by one, while no other holds any."""
+    return max(1, limit * MAX_HELD_PER_FREE // (MAX_HELD_PER_FREE + 1))
+
+
 class VirtualClock:
     """Start-time fair queueing: the tenant with the lowest `start_time` is served next, and then charged.
 

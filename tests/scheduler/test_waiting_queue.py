@@ -45,6 +45,14 @@ def test_a_request_past_the_limit_is_refused_until_a_cancel_makes_room(new_drive
     assert outcomes(driver) == ["accepted", "accepted"]
 
 
+def test_a_tenant_leaves_room_in_the_queue_for_another():
+    driver = busy_driver()
+    driver.weights = {"a": 1, "b": 1}
+    for tenant in "aab":
+        driver.submit(LONG_PROMPT, tenant=tenant)
+    assert outcomes(driver) == ["accepted", "overloaded", "accepted"]
+
+
 def test_expiry_and_admission_make_room():
     driver = Driver(max_waiting_bytes=MAX_BYTES)
     driver.submit(LONG_PROMPT * 2)

@@ -20,8 +20,8 @@ def load_model(model, **settings):
     return files, files.model_info("model", ModelSettings(**settings))
 
 
-def encode_message(attempt=0, adapter=None, **request):
-    route = Route(request_id="", attempt=attempt, gateway="gateway", detokenizer="")
+def encode_message(attempt=0, adapter=None, tenant="", **request):
+    route = Route(request_id="", attempt=attempt, gateway="gateway", detokenizer="", tenant=tenant, weight=1)
     return Encode(route=route, request=InferenceRequest(**request), recovery_timeout=1, adapter=adapter)
 
 

@@ -1,15 +1,19 @@
-"""Admission control: API keys, and the limits on requests that need no tokenizer."""
+"""Admission control: API keys, the tenants' limits, and the limits on requests that need no tokenizer."""
 
 import hashlib
 from collections import Counter, deque
+from dataclasses import dataclass
 
 from pydantic import BaseModel
 
 from tokenbus_common.errors import RequestError
+from tokenbus_common.fairness import leaves_room_for_others, most_for_one_tenant
 from tokenbus_common.plan import GatewayPlan
 from tokenbus_common.protocol.codec import encode
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.request import MAX_REQUEST_BYTES, InferenceRequest
+from tokenbus_common.settings import TenantSettings
+from tokenbus_gateway.token_limit import TokenBucket, TokenCharge
 
 # Parsing a request stalls every stream, so the limit on its size grows only with the model's context.
 BASE_REQUEST_BYTES = 4 << 20
@@ -17,22 +21,43 @@ REQUEST_BYTES_PER_TOKEN = 16
 
 MAX_OPEN_REQUEST_BYTES = 512 << 20  # of memory, for the prompts and parameters of all open requests
 BYTES_PER_OBJECT = 32  # roughly what a token id or a JSON value takes in memory, beyond its packed size
+RESUMED_STREAM_HEADROOM = 2  # A tenant may have this many times its open requests, if the rest began elsewhere.
+DEFAULT_TENANT = TenantSettings()  # for a key of --api-key, and for a tenant that has left the file
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """What an open request counts for."""
+
+    tenant: str
+    num_bytes: int
+    tokens: TokenCharge | None  # None without a limit on tokens
 
 
 class Admission:
     """Decides whether a request may be opened. Every refusal is a RequestError."""
 
-    def __init__(self, plan: GatewayPlan) -> None:
+    def __init__(self, plan: GatewayPlan, now: float) -> None:
         self.draining = False
-        self.configure(plan)
-        self._num_open: Counter[str] = Counter()  # by tenant
-        self._num_open_bytes = 0
+        self._num_open: Counter[str] = Counter()  # by tenant, as are the next two
+        self._num_open_bytes: Counter[str] = Counter()
+        self._buckets: dict[str, TokenBucket] = {}
         # `check_together` leaves each choice's packed size here, in order, so that `admit` need not pack it again.
         self._measured_choices: deque[tuple[InferenceRequest, int]] = deque()
+        self._first_choice: InferenceRequest | None = None
+        self.configure(plan, now)
 
-    def configure(self, plan: GatewayPlan) -> None:
-        """Take new keys and limits. Open requests go on."""
+    def configure(self, plan: GatewayPlan, now: float) -> None:
+        """Take new keys and limits. Open requests go on, and each tenant keeps its counts."""
         self._settings = plan.settings
+        self._tenants = plan.tenants
+        self._keeps_room = bool(plan.tenants) and len(plan.tenants) + len(plan.settings.api_key) > 1
+        old_buckets = self._buckets
+        self._buckets = {}
+        for name, tenant in plan.tenants.items():
+            if tenant.tokens_per_minute:
+                self._buckets[name] = old_buckets.get(name) or TokenBucket(tenant.tokens_per_minute, now)
+                self._buckets[name].set_limit(tenant.tokens_per_minute, now)
         # A key of --api-key is a tenant by itself. Its name is a digest, so that the key never reaches the bus.
         self._tenants_by_digest = {_key_digest(key): _key_digest(key) for key in plan.settings.api_key}
         for name, tenant in plan.tenants.items():
@@ -48,6 +73,10 @@ class Admission:
             raise RequestError("the API key is wrong" if api_key else "an API key is needed", "unauthorized")
         return tenant
 
+    def weight(self, tenant: str) -> float | None:
+        """For `Route.weight`."""
+        return self._tenants.get(tenant, DEFAULT_TENANT).weight if self._tenants else None
+
     def check_size(self, num_bytes: int, max_total_tokens: int | None) -> None:
         """Check the size of an HTTP body or an SDK frame."""
         max_bytes = MAX_REQUEST_BYTES
@@ -56,59 +85,89 @@ class Admission:
         if num_bytes > max_bytes:
             raise RequestError(f"the request is larger than the limit of {max_bytes} bytes", "too_large")
 
-    def check_together(self, choices: list[InferenceRequest], max_total_tokens: int | None) -> None:
+    def check_together(self, choices: list[InferenceRequest], max_total_tokens: int | None, tenant: str = "") -> None:
         """Check the choices or inputs of one HTTP request, before any of them is opened."""
         max_open = self._settings.max_concurrent_requests
-        if self._settings.max_concurrent_requests_per_key:
-            max_open = min(max_open, self._settings.max_concurrent_requests_per_key)
+        if self._keeps_room:
+            max_open = most_for_one_tenant(max_open)
+        max_open = min(max_open, self._max_open(tenant) or max_open)
         if len(choices) > max_open:
             raise RequestError(f"the request has {len(choices)} choices or inputs, and {max_open} may be open at once")
 
         # Each choice travels with a copy of its prompt, so the limit on a body holds for the sum of the choices.
         total_bytes = 0
         self._measured_choices.clear()
+        self._first_choice = choices[0]
         for choice in choices:
             packed_size = _packed_size(choice)
             self._measured_choices.append((choice, packed_size))
             total_bytes += packed_size
             self.check_size(total_bytes, max_total_tokens)
 
-    def admit(self, inputs: InferenceRequest, tenant: str, model: ModelInfo | None) -> int:
-        """Check a request, and count it as open until `release`. Returns the bytes of memory counted for it."""
-        self._check_load(tenant)
+    def admit(self, inputs: InferenceRequest, tenant: str, model: ModelInfo | None, now: float) -> Ticket:
+        """Check a request, and count it as open until `release`."""
+        is_resumed = bool(inputs.output)
+        self._check_load(tenant, is_resumed)
         if inputs.sampling.priority and not self._settings.allow_priority:
             raise RequestError("priority: this server was not started with --allow-priority")
         if model:
             _check_prompt_length(inputs, model)
-        num_bytes = self._take_packed_size(inputs) + BYTES_PER_OBJECT * _count_objects(inputs)
-        if self._num_open_bytes + num_bytes > MAX_OPEN_REQUEST_BYTES:
-            cause = f"the open requests would pass the limit of {MAX_OPEN_REQUEST_BYTES} bytes together"
-            raise RequestError(cause, "overloaded")
+        measured_size = self._take_measured_size(inputs)
+        num_bytes = (measured_size or _packed_size(inputs)) + BYTES_PER_OBJECT * _count_objects(inputs)
+        self._check_memory(tenant, num_bytes, is_resumed)
+
+        # The first choice decides for all, or a request with more than a minute's tokens would never be admitted.
+        is_later_choice = measured_size is not None and inputs is not self._first_choice
+        bucket = None if inputs.task in ("tokenize", "detokenize") else self._buckets.get(tenant)
+        if bucket and not is_resumed and not is_later_choice:
+            bucket.check(now)
         self._num_open[tenant] += 1
-        self._num_open_bytes += num_bytes
-        return num_bytes
+        self._num_open_bytes[tenant] += num_bytes
+        return Ticket(tenant, num_bytes, TokenCharge(bucket, inputs, now) if bucket else None)
 
-    def release(self, tenant: str, num_bytes: int) -> None:
-        self._num_open[tenant] -= 1
-        self._num_open_bytes -= num_bytes
+    def release(self, ticket: Ticket) -> None:
+        self._num_open[ticket.tenant] -= 1
+        self._num_open_bytes[ticket.tenant] -= ticket.num_bytes
+        if ticket.tokens:
+            ticket.tokens.settle()
 
-    def _take_packed_size(self, inputs: InferenceRequest) -> int:
+    def _max_open(self, tenant: str) -> int | None:
+        own_limit = self._tenants.get(tenant, DEFAULT_TENANT).max_concurrent_requests
+        return own_limit or self._settings.max_concurrent_requests_per_key
+
+    def _take_measured_size(self, inputs: InferenceRequest) -> int | None:
+        """None unless the request is one of the choices that `check_together` saw last."""
         while self._measured_choices:
             choice, packed_size = self._measured_choices.popleft()
             if choice is inputs:
                 return packed_size
-        return _packed_size(inputs)
+        return None
 
-    def _check_load(self, tenant: str) -> None:
+    def _check_load(self, tenant: str, is_resumed: bool) -> None:
         if self.draining:
             raise RequestError("the server is shutting down", "draining")
         num_open = self._num_open.total()
         if num_open >= self._settings.max_concurrent_requests:
             raise RequestError(f"{num_open} requests are open, which is the limit", "overloaded")
         num_open_with_key = self._num_open[tenant]
-        max_open_with_key = self._settings.max_concurrent_requests_per_key
+        max_open_with_key = self._max_open(tenant)
+        if max_open_with_key and is_resumed and tenant in self._tenants:
+            max_open_with_key *= RESUMED_STREAM_HEADROOM
         if max_open_with_key and num_open_with_key >= max_open_with_key:
             raise RequestError(f"{num_open_with_key} requests are open with this key, which is the limit", "overloaded")
+        num_free = self._settings.max_concurrent_requests - num_open
+        if self._keeps_room and not is_resumed and not leaves_room_for_others(num_open_with_key, 1, num_free):
+            cause = f"{num_open_with_key} requests are open with this key, and the rest is kept for other tenants"
+            raise RequestError(cause, "overloaded")
+
+    def _check_memory(self, tenant: str, num_bytes: int, is_resumed: bool) -> None:
+        num_free_bytes = MAX_OPEN_REQUEST_BYTES - self._num_open_bytes.total()
+        if num_bytes > num_free_bytes:
+            cause = f"the open requests would pass the limit of {MAX_OPEN_REQUEST_BYTES} bytes together"
+            raise RequestError(cause, "overloaded")
+        leaves_room = leaves_room_for_others(self._num_open_bytes[tenant], num_bytes, num_free_bytes)
+        if self._keeps_room and not is_resumed and not leaves_room:
+            raise RequestError("the rest of the memory for open requests is kept for other tenants", "overloaded")
 
 
 def _check_prompt_length(inputs: InferenceRequest, model: ModelInfo) -> None:

@@ -33,7 +33,7 @@ def find_victim(
 
 
 def _least_urgent(tenant: Tenant, group: GroupScheduler) -> Sequence | None:
-    """Among equals, the one that loses the least work. An isolated sequence stays, so that a crash counts against it."""
+    """Among equals, the one that loses the least work. An isolated sequence stays, as it may cause a crash."""
     youngest_first = [*reversed(group.waiting), *reversed(group.running.values())]
     candidates = [sequence for sequence in youngest_first if sequence.tenant is tenant and not sequence.is_isolated]
     return max(candidates, key=lambda sequence: sequence.priority, default=None)

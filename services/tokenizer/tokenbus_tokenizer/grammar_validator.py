@@ -1,16 +1,18 @@
 """Holds a request back until its grammar has compiled in the sandbox, since a worker compiles it with no protection."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from dataclasses import replace
 from functools import partial
 from hashlib import sha256
 from typing import cast
 
 from tokenbus_common.errors import RequestError
+from tokenbus_common.fairness import leaves_room_for_others
 from tokenbus_common.logs import log
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.protocol.codec import InvalidAttemptError, decode, encode
 from tokenbus_common.protocol.model_info import ModelInfo
+from tokenbus_common.protocol.records import Route
 from tokenbus_common.protocol.scheduling import Submit
 from tokenbus_tokenizer.grammar_check import load_grammar_check
 from tokenbus_tokenizer.reply_grammar import JSON_OBJECT_GRAMMAR
@@ -41,7 +43,8 @@ class GrammarValidator:
         # Each Submit waits in its packed form, whose size is known. The keys are the grammar and then the attempt.
         self._waiting: dict[str, dict[int, bytes]] = {}
         self._grammars: dict[int, str] = {}  # by attempt
-        self._num_waiting_bytes = 0
+        self._routes: dict[int, Route] = {}  # by attempt
+        self._num_waiting_bytes: Counter[str] = Counter()  # by tenant
 
     @property
     def is_busy(self) -> bool:
@@ -73,17 +76,24 @@ class GrammarValidator:
     def _enqueue(self, submit: Submit) -> None:
         assert submit.grammar
         packed = encode(submit)
-        if self._num_waiting_bytes + len(packed) > MAX_WAITING_BYTES:
+        num_free_bytes = MAX_WAITING_BYTES - self._num_waiting_bytes.total()
+        if len(packed) > num_free_bytes:
             raise RequestError(
                 f"the requests that wait for a grammar are at the limit of {MAX_WAITING_BYTES} bytes", "overloaded"
             )
+        route = submit.route
+        tenant = route.queue_name
+        must_leave_room = tenant and not submit.output_token_ids
+        if must_leave_room and not leaves_room_for_others(self._num_waiting_bytes[tenant], len(packed), num_free_bytes):
+            raise RequestError("the rest of the queue for grammars is kept for other tenants", "overloaded")
         if submit.grammar not in self._waiting:
             self._waiting[submit.grammar] = {}
             fast_limits = replace(COMPILE_LIMITS, cpu_seconds=FAST_QUEUE_CPU_SECONDS)
-            self._fast_queue.submit(submit.grammar, submit.grammar.encode(), fast_limits)
+            self._fast_queue.submit(submit.grammar, submit.grammar.encode(), fast_limits, tenant, route.weight or 1)
         self._waiting[submit.grammar][submit.route.attempt] = packed
         self._grammars[submit.route.attempt] = submit.grammar
-        self._num_waiting_bytes += len(packed)
+        self._routes[route.attempt] = route
+        self._num_waiting_bytes[tenant] += len(packed)
 
     def cancel(self, attempt: int) -> None:
         if attempt not in self._grammars:
@@ -99,7 +109,8 @@ class GrammarValidator:
         results = self._slow_queue.poll()
         for grammar, result in self._fast_queue.poll().items():
             if result.hit_cpu_limit:
-                self._slow_queue.submit(grammar, grammar.encode(), COMPILE_LIMITS)
+                route = self._routes[next(iter(self._waiting[grammar]))]
+                self._slow_queue.submit(grammar, grammar.encode(), COMPILE_LIMITS, route.queue_name, route.weight or 1)
             else:
                 results[grammar] = result
 
@@ -127,8 +138,11 @@ class GrammarValidator:
                         request=submit.route.request_id,
                         cause="a schema is invalid" if result.succeeded else str(error),
                     )
-                if validated := self.validate(submit):  # It cannot overflow the queue that it has just left.
-                    outcomes[attempt] = validated
+                try:
+                    if validated := self.validate(submit):
+                        outcomes[attempt] = validated
+                except RequestError as refusal:  # Its fallback grammar must be queued, and its tenant has no room.
+                    outcomes[attempt] = refusal
         return outcomes
 
     def close(self) -> None:
@@ -137,7 +151,7 @@ class GrammarValidator:
     def _remove(self, attempt: int) -> bytes:
         grammar = self._grammars.pop(attempt)
         packed = self._waiting[grammar].pop(attempt)
-        self._num_waiting_bytes -= len(packed)
+        self._num_waiting_bytes[self._routes.pop(attempt).queue_name] -= len(packed)
         if not self._waiting[grammar]:
             del self._waiting[grammar]
         return packed

@@ -3,6 +3,7 @@
 from functools import partial
 
 from tokenbus_common.errors import RequestError
+from tokenbus_common.fairness import leaves_room_for_others
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.protocol.codec import InvalidAttemptError, decode, encode
 from tokenbus_common.protocol.model_info import ModelInfo
@@ -57,7 +58,13 @@ class PromptPool:
             raise RequestError(
                 f"the prompts that wait to be tokenized are at the limit of {max_bytes} bytes", "overloaded"
             )
-        queue.submit(message.route.attempt, packed, _limits_for(len(packed)))
+        route = message.route
+        tenant = route.queue_name
+        must_leave_room = tenant and not message.request.output
+        num_free_bytes = max_bytes - queue.num_bytes
+        if must_leave_room and not leaves_room_for_others(queue.num_bytes_of(tenant), len(packed), num_free_bytes):
+            raise RequestError("the rest of the tokenizer's queue is kept for other tenants", "overloaded")
+        queue.submit(route.attempt, packed, _limits_for(len(packed)), tenant, route.weight or 1)
 
     def cancel(self, attempt: int) -> None:
         self._large_queue.cancel(attempt)

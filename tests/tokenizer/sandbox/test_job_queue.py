@@ -126,3 +126,10 @@ def test_the_fork_server_and_its_jobs_end_when_their_owner_is_killed():
         (job,) = until(server.children)
         owner.send_signal(signal.SIGKILL)
         until(lambda: not is_alive(server) and not is_alive(job))
+
+
+def test_a_tenant_does_not_wait_behind_the_backlog_of_another(queue):
+    for key in ("a1", "a2", "a3", "b1"):
+        queue.submit(key, b"a", LIMITS, tenant=key[0])
+    assert queue.num_bytes_of("a") == 3
+    assert [key for _ in range(4) for key in until(queue.poll)] == ["a1", "b1", "a2", "a3"]

@@ -70,6 +70,8 @@ def error_response(error: RequestError, path: str = "") -> JSONResponse:
     """The response in the form of the API that `path` belongs to."""
     status = STATUS_BY_CODE[error.code]
     headers = HEADERS_BY_STATUS.get(status, NO_RETRY_HEADERS)
+    if error.retry_after:
+        headers = {"Retry-After": str(error.retry_after)}
     if path.startswith(ANTHROPIC_PATH_PREFIX):
         return JSONResponse(anthropic_error_body(error), status, headers)
     if path not in TGI_PATHS or error.code == "unauthorized":

@@ -135,7 +135,7 @@ class InferenceResponse(Response):
 
     def _check_together(self, caller: Caller) -> None:
         try:
-            self._table.admission.check_together(self._requests, self._table.catalog.max_total_tokens)
+            self._table.admission.check_together(self._requests, self._table.catalog.max_total_tokens, caller.tenant)
         except RequestError as error:
             self._table.record_refusal(error, caller)
             raise

@@ -8,9 +8,12 @@ from tokenbus_gateway.output import NO_EXTRA, OutputChunk
 Reply = dict[str, Any]
 
 
-def error_reply(request_id: int | None, code: str, message: str) -> Reply:
+def error_reply(request_id: int | None, code: str, message: str, retry_after: int | None = None) -> Reply:
     """An error without a request id concerns the whole connection."""
-    return {"type": "error", "id": request_id, "code": code, "message": message}
+    reply: Reply = {"type": "error", "id": request_id, "code": code, "message": message}
+    if retry_after:
+        reply["retry_after"] = retry_after
+    return reply
 
 
 def piece_reply(request_id: int, chunk: OutputChunk) -> Reply:

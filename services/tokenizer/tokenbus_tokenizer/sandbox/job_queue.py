@@ -1,9 +1,10 @@
-"""A first-come, first-served queue of jobs, of which only a few run at once."""
+"""A queue of jobs, of which only a few run at once. Tenants take turns, and each one's jobs keep their order."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from tokenbus_common.fairness import VirtualClock
 from tokenbus_tokenizer.sandbox.client import JobProcess, Sandbox
 from tokenbus_tokenizer.sandbox.job import JobResult, Limits
 
@@ -15,6 +16,8 @@ class _Job(Generic[Key]):
     key: Key
     job_input: bytes
     limits: Limits
+    tenant: str
+    weight: float
     is_cancelled: bool = False
     was_retried: bool = False
 
@@ -27,6 +30,7 @@ class JobQueue(Generic[Key]):
         self._sandbox = sandbox
         self._max_running = max_running
         self._waiting: dict[Key, _Job[Key]] = {}
+        self._clock = VirtualClock()
         # A cancelled job counts as running until its process has ended, so that `max_running` bounds the memory.
         self._running: list[tuple[_Job[Key], JobProcess]] = []
 
@@ -34,8 +38,12 @@ class JobQueue(Generic[Key]):
     def is_busy(self) -> bool:
         return bool(self._waiting or self._running)
 
-    def submit(self, key: Key, job_input: bytes, limits: Limits) -> None:
-        self._waiting[key] = _Job(key, job_input, limits)
+    def num_bytes_of(self, tenant: str) -> int:
+        jobs = [*self._waiting.values(), *(job for job, _ in self._running)]
+        return sum(len(job.job_input) for job in jobs if job.tenant == tenant and not job.is_cancelled)
+
+    def submit(self, key: Key, job_input: bytes, limits: Limits, tenant: str = "", weight: float = 1) -> None:
+        self._waiting[key] = _Job(key, job_input, limits, tenant, weight)
         self.num_bytes += len(job_input)
         self._start_waiting()
 
@@ -73,5 +81,7 @@ class JobQueue(Generic[Key]):
 
     def _start_waiting(self) -> None:
         while self._waiting and len(self._running) < self._max_running:
-            job = self._waiting.pop(next(iter(self._waiting)))
+            job = min(self._waiting.values(), key=lambda job: self._clock.start_time(job.tenant))
+            del self._waiting[job.key]
+            self._clock.charge(job.tenant, job.limits.cpu_seconds, job.weight)
             self._running.append((job, self._sandbox.start_job(job.job_input, job.limits)))
