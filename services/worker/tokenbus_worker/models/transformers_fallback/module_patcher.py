@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tokenbus_common.errors import FatalError
 from tokenbus_worker.backends.batch import Batch
 from tokenbus_worker.backends.interface import Activation, Backend, Matrix
 from tokenbus_worker.layers.linear import Linear
