@@ -130,6 +130,7 @@ def first_token_delay(seed, load, weights, num_queued, is_fair=True):
     return delay, bound
 
 
+@pytest.mark.slow
 def test_a_thousand_queued_requests_delay_another_tenant_by_no_more_than_its_share():
     delay, bound = first_token_delay(0, "slots", (1, 1), num_queued=1000)
     assert delay <= bound

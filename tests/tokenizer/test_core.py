@@ -147,10 +147,10 @@ def test_a_full_queue_refuses_until_a_request_leaves(driver, monkeypatch, module
     assert driver.send(3, **request_fields) == []
     driver.cancel(3)
 
-    monkeypatch.setattr(module, limit, 2 * num_bytes)
-    refusals = [failed for attempt in range(4, 7) for failed in driver.send(attempt, tenant="a", **request_fields)]
+    monkeypatch.setattr(module, limit, 5 * num_bytes)
+    refusals = [failed for attempt in range(4, 13) for failed in driver.send(attempt, tenant="a", **request_fields)]
     assert "kept for other tenants" in refusals[0].message
-    assert driver.send(7, tenant="b", **request_fields) == []
+    assert driver.send(13, tenant="b", **request_fields) == []
 
 
 def test_a_large_prompt_is_answered_later_and_a_small_one_at_once(driver):
