@@ -13,7 +13,7 @@ CODE_SUFFIXES = (".py", ".so")
 @cache
 def kernel_version() -> str:
     """Of the worker's source, its compiled kernels and torch's release."""
-    files = {}
+    files: dict[Path, Path] = {}
     for folder in tokenbus_worker.__path__:  # An editable install keeps the compiled kernels in a second folder.
         files |= {file.relative_to(folder): file for file in Path(folder).rglob("*") if file.suffix in CODE_SUFFIXES}
     hasher = blake2b(version("torch").encode(), digest_size=4)
