@@ -92,9 +92,10 @@ class Rollout:
     def apply(self, config: FleetConfig) -> None:
         # New requests wait through a drain and the loading after it, and must not time out.
         self._max_drain_seconds = min(config.gateway.graceful_termination_timeout, config.gateway.recovery_timeout / 2)
-        added_names = {model.name for model in config.models} - self.wanted.keys()
         others = self.stages
         self.wanted = {model.name: self._adopt(model, others) for model in config.models}
+        served_names = {stage.config.name for stage in others if stage.has_served}
+        added_names = {name for name, stage in self.wanted.items() if stage not in others} - served_names
         self._older = [stage for stage in others if stage not in self.wanted.values()]
         for stage in self._older:
             if stage.config.name in self.wanted:
@@ -113,7 +114,7 @@ class Rollout:
                 stage.generation.read()
 
     def tick(self, now: float) -> None:
-        failures = self.local_failures()
+        failures = {self.wanted[name].config.digest: cause for name, cause in self.local_failures().items()}
         for stage in self.stages:
             if stage.watch:
                 stage.watch.poll(Notice(draining=stage.gives_way_to is not None, failures=failures), now)
@@ -133,11 +134,14 @@ class Rollout:
 
     def failures(self) -> dict[str, str]:
         """The same for all hosts."""
-        failures: dict[str, str] = {}
+        by_digest: dict[str, str] = {}
         for stage in self.stages:
             if stage.watch and stage.watch.status:
-                failures |= stage.watch.status.failures
-        return {name: cause for name, cause in failures.items() if name in self.wanted} | self.local_failures()
+                by_digest |= stage.watch.status.failures
+        digests = {name: stage.config.digest for name, stage in self.wanted.items()}
+        return {
+            name: by_digest[digest] for name, digest in digests.items() if digest in by_digest
+        } | self.local_failures()
 
     def model_plans(self) -> list[ModelPlan]:
         """For the gateway. A removed model that is still served stays ahead, since it may be the default."""

@@ -165,4 +165,4 @@ class ClusterStatus(Record):
     waiting: int = 0
     blocks: BlockUsage = BlockUsage()
     draining: bool = False  # The workers are about to give way to those of another bus, so start no new request here.
-    failures: dict[str, str] = {}  # by the name of any model: why its newest settings cannot start
+    failures: dict[str, str] = {}  # by the digest of any model's settings: why they cannot start
