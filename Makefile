@@ -4,11 +4,12 @@ BIN := .venv/bin
 PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 INSTALLED := .venv/installed
 KERNEL_SOURCES := $(shell find services/worker/kernels -type f)
+DEPLOY_TOOLS ?= $(HOME)/.cache/tokenbus-deploy-tools
 MAX_CARRIED_MIB := 55
 STARTED := $(shell date +%s)
 OFFLINE_INSTALL := timeout 120 $(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --target build/gpu
 
-.PHONY: gpu-compile-check install run test pytest test-slow lint cross-check sanitize gpu-wheels gpu-check
+.PHONY: gpu-compile-check install run test pytest test-slow lint deploy-check cross-check sanitize gpu-wheels gpu-check
 
 install: $(INSTALLED)
 
@@ -37,6 +38,17 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The Helm chart on a real API server and as processes, and the alert rules and the dashboard under promtool.
+deploy-check: install $(DEPLOY_TOOLS)/bin/promtool
+	PATH="$(DEPLOY_TOOLS)/bin:$$PATH" $(BIN)/pytest -q tests/deploy/*_check.py tests/deploy/test_*.py
+
+# conda-forge's prometheus lacks promtool. Debian has it in a package of that name, or up to version 12 in prometheus.
+$(DEPLOY_TOOLS)/bin/promtool:
+	micromamba create --yes --quiet --prefix $(DEPLOY_TOOLS) --override-channels --channel conda-forge \
+	    kubernetes-helm kubernetes-server etcd
+	cd $(DEPLOY_TOOLS) && { apt-get download promtool || apt-get download prometheus; } \
+	    && dpkg-deb --extract prom*.deb debian && mv debian/usr/bin/promtool bin && rm -r debian prom*.deb
 
 # The NEON kernels under qemu-user. See CONTRIBUTING.md.
 cross-check: install

@@ -1,0 +1,25 @@
+{{- /* For each set: its config file, and the four inner services of each model. */ -}}
+{{- $setNames := list }}
+{{- range $set := .Values.sets }}
+{{- if has $set.name $setNames }}{{ fail (printf "two sets have the name %s" $set.name) }}{{ end }}
+{{- $setNames = append $setNames $set.name }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $.Release.Name }}-set-{{ $set.name }}
+  labels: {{- include "tokenbus.releaseLabels" $ | nindent 4 }}
+data:
+  fleet.toml: |
+    {{- include "tokenbus.configFile" (dict "root" $ "set" $set.name) | nindent 4 }}
+{{- range $modelName, $model := $.Values.models }}
+{{- $prefix := include "tokenbus.modelPrefix" (dict "root" $ "set" $set.name "model" $modelName) }}
+{{- range $role := list "scheduler" "tokenizer" "detokenizer" "worker" }}
+{{- $values := mergeOverwrite (deepCopy (get $.Values $role)) (get $model $role | default dict) }}
+{{- $name := printf "%s-%s" $prefix $role }}
+{{- $workload := dict "root" $ "role" $role "name" $name "values" $values "set" $set "model" $modelName }}
+---
+{{ include (ternary "tokenbus.scheduler" "tokenbus.members" (eq $role "scheduler")) $workload }}
+{{- end }}
+{{- end }}
+{{- end }}
