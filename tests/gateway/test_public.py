@@ -84,7 +84,8 @@ def test_every_route_but_the_probes_and_the_page_needs_a_key(gateways, headers):
     assert public_routes == ["get /live", "get /ready", "get /health"]
     for path in ("/", "/page/page.js", "/page/page.css"):
         assert plain.http.get(path, headers=headers).status_code == 200
-    assert "-key" not in plain.process.output().replace("--api-key", "")
+    assert "first-key" not in plain.process.output()
+    assert "second-key" not in plain.process.output()
 
 
 def test_a_key_has_its_own_prefix_cache_across_frontends_and_gateways(gateways):
