@@ -103,6 +103,14 @@ def test_a_begun_stream_passes_both_limits():
     assert open_request(table, output=[7]) in table.requests
 
 
+def test_claiming_a_begun_stream_is_no_way_around_the_limit_on_tokens():
+    table = configure(new_table(), a={"tokens_per_minute": 10})
+    for _ in range(3):
+        open_request(table, output=[7])
+    with pytest.raises(RequestError, match="10 tokens a minute"):
+        open_request(table, output=[7])
+
+
 @in_event_loop
 async def test_the_choices_of_a_request_larger_than_the_limit_are_admitted_together():
     async with serve() as frontend:

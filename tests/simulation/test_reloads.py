@@ -10,7 +10,7 @@ from tokenbus_gateway.request import Request
 
 
 def test_no_edit_loses_a_stream_or_restarts_another_model():
-    coverage = simulate(range(12), FleetWorld)
+    coverage = simulate(range(24), FleetWorld)
     for event in (*EDITS, "split", "one host", "gave way", "moved", "stayed", "answered"):
         assert coverage[event], event
 

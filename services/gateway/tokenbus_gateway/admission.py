@@ -119,8 +119,8 @@ class Admission:
         # The first choice decides for all, or a request with more than a minute's tokens would never be admitted.
         is_later_choice = measured_size is not None and inputs is not self._first_choice
         bucket = None if inputs.task in ("tokenize", "detokenize") else self._buckets.get(tenant)
-        if bucket and not is_resumed and not is_later_choice:
-            bucket.check(now)
+        if bucket and not is_later_choice:
+            bucket.check(now, is_resumed)
         self._num_open[tenant] += 1
         self._num_open_bytes[tenant] += num_bytes
         return Ticket(tenant, num_bytes, TokenCharge(bucket, inputs, now) if bucket else None)

@@ -9,6 +9,7 @@ from tokenbus_common.protocol.request import DEFAULT_COMPLETION_TOKENS, Inferenc
 SECONDS_PER_MINUTE = 60
 BYTES_PER_TOKEN = 4  # to estimate a prompt that has not been tokenized yet
 OPEN_ENDED_REPLY_TOKENS = 1024  # the estimate for a chat with no max_tokens
+RESUMED_STREAM_MINUTES = 3  # A reply that began elsewhere gets more room, but any client can claim to have one.
 MAX_MINUTES_AFTER_LOWERING = 2  # What was used under a higher limit counts for at most this long under a lower one.
 
 
@@ -30,9 +31,9 @@ class TokenBucket:
             self._level = min(self._level, MAX_MINUTES_AFTER_LOWERING * tokens_per_minute)
         self.tokens_per_minute = tokens_per_minute
 
-    def check(self, now: float) -> None:
+    def check(self, now: float, is_resumed: bool) -> None:
         self._drain(now)
-        excess = self._level - self.tokens_per_minute
+        excess = self._level - self.tokens_per_minute * (RESUMED_STREAM_MINUTES if is_resumed else 1)
         if excess >= 0:
             seconds = math.floor(excess * SECONDS_PER_MINUTE / self.tokens_per_minute) + 1
             cause = f"the limit of {self.tokens_per_minute} tokens a minute is reached; try again in {seconds} s"
