@@ -3,11 +3,13 @@
 import re
 from collections import Counter
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import yaml
 
 from tokenbus_cli.main import app
+from tokenbus_common.bus.keys import generate_keys
 from tokenbus_common.settings import GatewaySettings
 
 ROOT = Path(__file__).parent.parent
@@ -59,3 +61,39 @@ def test_each_variable_is_a_setting_of_its_service(file, capsys, monkeypatch):
 def test_the_gateway_is_not_killed_before_its_drain_ends():
     grace_period = read_services("compose.yaml")["gateway"]["stop_grace_period"]
     assert int(grace_period.removesuffix("s")) > GatewaySettings().graceful_termination_timeout
+
+
+def test_the_fleets_services_agree_on_every_bus_of_the_example(tmp_path, monkeypatch):
+    """Each service's merged command and variables go through the real command line, up to its supervisor."""
+    supervised = {}
+
+    def record_config(config, _follower, roles, _folder):
+        (role,) = roles
+        supervised[role] = config
+        return Mock()
+
+    monkeypatch.setattr("tokenbus_cli.commands.services.Fleet", record_config)
+    monkeypatch.setattr("tokenbus_cli.commands.services.set_up_process", Mock())
+    generate_keys(tmp_path)
+    for name, override in read_services("deploy/compose.fleet.yaml").items():
+        service = read_services("compose.yaml")[name]
+        fleet_folder, mount_path, _ = override["volumes"][0].split(":")
+        folders = {Path(mount_path): ROOT / fleet_folder, Path("/keys"): tmp_path}
+        with monkeypatch.context() as patch:
+            for variable, value in (service["environment"] | override["environment"]).items():
+                if folder := folders.get(Path(str(value or "")).parent):
+                    value = str(folder / Path(value).name)
+                if value and variable.startswith("TOKENBUS_"):
+                    patch.setenv(variable, value)
+            command, arguments, _ = app.parse_args((service | override)["command"], exit_on_error=False)
+            command(*arguments.args, **arguments.kwargs)
+
+    assert supervised.keys() == read_services("compose.yaml").keys()
+    buses = {model.name: model.bus.bus for model in supervised["gateway"].models}
+    assert list(buses) == ["chat", "embed", "rerank"]
+    assert all(bus.startswith("tcp://scheduler:") for bus in buses.values())
+    assert list(supervised["gateway"].tenants) == ["search", "batch"]
+    scheduler_models = supervised.pop("scheduler").models
+    assert {model.name: model.listen_address.replace("0.0.0.0", "scheduler") for model in scheduler_models} == buses
+    for config in supervised.values():
+        assert {model.name: model.bus.bus for model in config.models} == buses
