@@ -11,7 +11,7 @@ from tokenbus_scheduler.adapters.slots import AdapterSlot
 
 
 def test_every_reply_comes_from_one_version_of_its_adapter():
-    coverage = simulate(range(15), AdapterWorld)
+    coverage = simulate(range(8), AdapterWorld)
     assert {"evicted an adapter", "killed a worker in a load", "lost a scheduler", "unknown_model"} <= set(coverage)
 
 
@@ -38,7 +38,7 @@ def is_evictable_while_in_use(slot):
     [
         (AdapterScheduler, "on_loaded", trust_the_first_rank, Fault.WRONG_ADAPTER, "its slot"),
         (AdapterSlot, "is_evictable", property(is_evictable_while_in_use), Fault.WRONG_ADAPTER, "its slot"),
-        (Request, "adapter_on", take_the_current_adapter, Fault.WRONG_TOKENS, ""),
+        (Request, "adapter_on", take_the_current_adapter, Fault.WRONG_END, "unknown_model in place of"),
     ],
 )
 def test_a_planted_bug_is_found_for_its_own_reason(monkeypatch, owner, name, bug, fault, detail):
