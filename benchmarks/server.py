@@ -29,21 +29,25 @@ class Server:
 @contextmanager
 def serving(model: str, flags: str = "", stderr: TextIO | None = None) -> Iterator[Server]:
     """Yields once the server is healthy."""
-    http_port, sdk_port = _two_free_ports()
-    flags += f" --log-level error --port {http_port} --zmq-port {sdk_port}"
-    command = [sys.executable, "-m", "tokenbus_cli", "serve", model, *flags.split()]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=stderr) as process:
-        try:
-            server = Server(f"http://{HOST}:{http_port}", f"tcp://{HOST}:{sdk_port}", process.pid)
-            _wait_until_healthy(server, process)
-            yield server
-        finally:
-            process.terminate()
+    with _reserved_port() as http_port, _reserved_port() as sdk_port:
+        flags += f" --log-level error --port {http_port} --zmq-port {sdk_port}"
+        command = [sys.executable, "-m", "tokenbus_cli", "serve", model, *flags.split()]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=stderr) as process:
+            try:
+                server = Server(f"http://{HOST}:{http_port}", f"tcp://{HOST}:{sdk_port}", process.pid)
+                _wait_until_healthy(server, process)
+                yield server
+            finally:
+                process.terminate()
 
 
-def _two_free_ports() -> tuple[int, int]:
-    with socket.create_server((HOST, 0)) as first, socket.create_server((HOST, 0)) as second:
-        return first.getsockname()[1], second.getsockname()[1]
+@contextmanager
+def _reserved_port() -> Iterator[int]:
+    """Linux gives a bound port to nobody who asks for a free one, yet lets the server listen on it."""
+    with socket.socket() as reservation:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind((HOST, 0))
+        yield reservation.getsockname()[1]
 
 
 def _wait_until_healthy(server: Server, process: subprocess.Popen[bytes]) -> None:

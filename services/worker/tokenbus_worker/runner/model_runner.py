@@ -21,7 +21,7 @@ from tokenbus_worker.runner.in_flight import NO_DRAFTS, InFlightStep, PromptLogp
 from tokenbus_worker.runner.sampling_graphs import SamplingGraphs
 from tokenbus_worker.runner.spec_decode.async_decoder import AsyncSpecDecoder
 from tokenbus_worker.runner.spec_decode.decoder import SpecDecoder
-from tokenbus_worker.sampling.logprobs import PendingLogprobs
+from tokenbus_worker.sampling.logprobs import PendingLogprobs, log_softmax
 from tokenbus_worker.sampling.sampler import Sampler
 
 PROMPT_LOGPROBS_CHUNK_SIZE = 128  # limits memory, since every token of a chunk has logits for the whole vocabulary
@@ -194,7 +194,7 @@ class ModelRunner:
         chunks = []
         for start in range(0, len(next_token_ids), PROMPT_LOGPROBS_CHUNK_SIZE):
             token_ids = next_token_ids[start : start + PROMPT_LOGPROBS_CHUNK_SIZE]
-            logprobs = self._model.logits(hidden_states[start : start + len(token_ids)]).log_softmax(1)
+            logprobs = log_softmax(self._model.logits(hidden_states[start : start + len(token_ids)]))
             num_top_logprobs = [sequence.sampling.logprobs or 0] * len(token_ids)
             pending = PendingLogprobs(logprobs, token_ids, num_top_logprobs, self._device)
             chunks.append(PromptLogprobsChunk(sequence.id, pending))

@@ -1,12 +1,23 @@
 """Gathering logprobs on the device, and bringing them to the host."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tokenbus_common.protocol.records import Logprobs
 from tokenbus_worker.devices.interface import Device
 
 MIN_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
+ROW_ALIGNMENT = 4  # 16 bytes of fp32
+
+
+def log_softmax(logits: Tensor) -> Tensor:
+    """A GPU sums a row in an order that depends on the row's alignment, so there every row is given the same."""
+    vocab_size = logits.shape[1]
+    padding = -vocab_size % ROW_ALIGNMENT
+    if logits.is_cpu or not padding:
+        return logits.log_softmax(1)
+    return F.pad(logits, (0, padding), value=-torch.inf).log_softmax(1)[:, :vocab_size]
 
 
 class PendingLogprobs:

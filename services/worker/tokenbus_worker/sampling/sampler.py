@@ -9,7 +9,7 @@ from tokenbus_common.settings import SharedSettings
 from tokenbus_worker.backends.batch import Ints
 from tokenbus_worker.batching.slots import Sequence, SlotTable
 from tokenbus_worker.layers.loader import WeightLoader
-from tokenbus_worker.sampling.logprobs import PendingLogprobs
+from tokenbus_worker.sampling.logprobs import PendingLogprobs, log_softmax
 from tokenbus_worker.sampling.processors import build_logits_processors
 from tokenbus_worker.sampling.processors.interface import LogitsRow
 from tokenbus_worker.sampling.tensors import TEMPERATURE_COLUMN, UNIFORM_COLUMN, SamplingTensors
@@ -63,7 +63,7 @@ class Sampler:
             return SamplerOutput(self.sample_into_slots(logits, slots, positions), logprob_rows=[], logprobs=None)
 
         device_rows = self._device.upload(logprob_rows)
-        raw_logprobs = logits[device_rows].log_softmax(1)
+        raw_logprobs = log_softmax(logits[device_rows])
         self._apply_processors(logits, sequences, slots, positions)
         token_ids = self.sample_into_slots(logits, slots, positions)
         num_top_logprobs = self._num_top_logprobs[slots[logprob_rows]].tolist()

@@ -18,7 +18,6 @@ from tokenbus_worker.backends.triton.tiling import block_for
 MAX_DECODE_TILES = 2  # A sequence whose queries fit in this many decode tiles takes those, as a verified draft may.
 MAX_SPLITS_PER_TILE = 128  # on average; there is no room for more
 MERGE_ELEMENTS = 512  # of `acc`, in one program of the merge
-FIRST_CAPABILITY_WITH_FP8 = 89
 
 
 @dataclass(frozen=True)
@@ -174,7 +173,7 @@ def _run_plan(
         SOFTCAP_SCALE=params.scale / params.softcap if params.softcap else None,
         IS_BIDIRECTIONAL=params.is_bidirectional,
         IS_LATENT=heads.is_latent,
-        HAS_FP8=target.capability >= FIRST_CAPABILITY_WITH_FP8,
+        HAS_FP8=target.has_fp8,
         SKIPS_MASKS=tiling.skips_masks,
         num_warps=tiling.num_warps,
         num_stages=tiling.num_stages,

@@ -13,7 +13,6 @@ from tokenbus_worker.backends.triton.tiling import MIN_BLOCK, block_for
 MIN_SEGMENT_LEN = 256
 MIN_KV_TILES_PER_SEGMENT = 8  # the pipeline of loads starts anew in each segment
 MAX_SEGMENTS_PER_WINDOW = 64
-SMALL_SHARED_MEMORY_BYTES = 100 << 10  # as on sm_86, sm_89 and sm_120
 SMALL_SHARED_MEMORY_STAGES = 3
 FALLBACK_TILE_BYTES = 16 << 10  # for fp32, and for heads wider than any in the tables
 WIDE_MMA_ROWS = 64  # the fewest rows for which Triton takes the tensor-core instructions of sm_90 and sm_100
@@ -106,9 +105,9 @@ def attention_tilings(
 
 
 def _fit(tiling: AttentionTiling, target: Target) -> AttentionTiling:
-    if target.shared_memory_bytes <= SMALL_SHARED_MEMORY_BYTES:
+    if target.has_small_shared_memory:
         tiling = replace(tiling, num_stages=min(tiling.num_stages, SMALL_SHARED_MEMORY_STAGES))
-    has_wide_mma = target.capability // 10 in (9, 10) and tiling.block_m >= WIDE_MMA_ROWS
+    has_wide_mma = target.has_async_mma and tiling.block_m >= WIDE_MMA_ROWS
     return replace(tiling, skips_masks=has_wide_mma)
 
 

@@ -8,11 +8,10 @@ from tokenbus_worker.arithmetic import cdiv
 from tokenbus_worker.backends.interface import Matrix
 from tokenbus_worker.backends.triton.fp8_inputs import quantize_inputs
 from tokenbus_worker.backends.triton.matmul_launch import launch_matmul, launch_widen
-from tokenbus_worker.backends.triton.matmul_tiling import SMALL_TILE_ROWS, has_async_mma, matmul_tiling
+from tokenbus_worker.backends.triton.matmul_tiling import SMALL_TILE_ROWS, matmul_tiling
 from tokenbus_worker.backends.triton.packing import QUANTIZED_BLOCK_K, has_channel_scales
 from tokenbus_worker.backends.triton.target import Target
 
-MIN_FP8_CAPABILITY = 89
 SCALED_MM_ALIGNMENT = 16  # of both sides of the matrix
 # Widening writes 2 bytes for a weight. By an H100's datasheet, that takes as long as multiplying the weight with about
 # 300 rows. A kernel that dequantizes as it goes, at an assumed half of the full rate, loses as much at that size.
@@ -23,7 +22,7 @@ WIDENED_ROW_ALIGNMENT = 256  # A chunk is whole tiles.
 
 def has_fp8_matmul(dtype: torch.dtype, target: Target) -> bool:
     """Whether activations of this type may be rounded to FP8."""
-    return target.capability >= MIN_FP8_CAPABILITY and dtype.itemsize == 2
+    return target.has_fp8 and dtype.itemsize == 2
 
 
 def linear(x: Tensor, matrix: Matrix, target: Target) -> Tensor:
@@ -33,7 +32,7 @@ def linear(x: Tensor, matrix: Matrix, target: Target) -> Tensor:
     if _takes_fp8_inputs(matrix, num_rows, x.dtype, target):
         return _fp8_linear(x, matrix, target)
     # On older GPUs, the order in which Triton sums a tile's columns may depend on the weights' stored type.
-    may_widen = not target.is_deterministic or has_async_mma(target)
+    may_widen = not target.is_deterministic or target.has_async_mma
     if matrix.quant and num_rows > MAX_ROWS_WITHOUT_WIDENING and may_widen:
         return _widened_linear(_in_column_order(x, matrix), matrix, target)
     return _multiply(_in_column_order(x, matrix), matrix, x.dtype, target)

@@ -27,7 +27,6 @@ MAX_K_SPLITS = 16
 MIN_K_TILES_PER_SPLIT = 2
 PROGRAMS_FOR_ONE_TOKEN = 256  # K has as many segments as give one token about this many programs
 MATRICES_FOR_ONE_TOKEN = 4  # of a stack
-SMALL_SHARED_MEMORY_BYTES = 128 << 10
 
 
 @dataclass(frozen=True)
@@ -48,11 +47,6 @@ class MatmulTiling:
     k_tiles_per_split: int
     k_tiles_per_segment: int | None  # None if a split is one running sum
     is_deterministic: bool
-
-
-def has_async_mma(target: Target) -> bool:
-    """Whether the tensor cores read their operands from shared memory, as those of sm_90 and sm_100 do."""
-    return target.capability // 10 in (9, 10)
 
 
 def matmul_tiling(
@@ -117,12 +111,12 @@ def _large_tile(matrix: Matrix, x_dtype: torch.dtype, has_segments: bool, target
     has_block_scales = is_fp8 and not has_channel_scales(matrix)
     if dequantizes or has_block_scales:
         has_super_blocks = matrix.quant is not None and matrix.quant.super_scales is not None
-        if has_segments or has_super_blocks or not has_async_mma(target):
+        if has_segments or has_super_blocks or not target.has_async_mma:
             tile = replace(tile, block_m=64)
-    elif has_async_mma(target):
+    elif target.has_async_mma:
         tile = replace(tile, block_n=128 if has_segments or is_fp8 else 256, num_stages=4)
     if is_fp8 and target.capability != 90:  # On the other GPUs, the scales of 128 rows spill.
         tile = replace(tile, block_m=64)
-    if matrix.quant and target.shared_memory_bytes < SMALL_SHARED_MEMORY_BYTES:
+    if matrix.quant and target.has_small_shared_memory:
         tile = replace(tile, num_stages=2)
     return tile

@@ -92,7 +92,7 @@ def _launch_chunked_delta_rule(
     list_long_sequences_kernel[1,](
         batch.query_start_loc, long_seqs, batch.num_seqs, MIN_QUERY_LEN=MIN_CHUNKED_LEN, BLOCK_S=512
     )
-    log2_chunk = 6 if target.capability >= 90 else 5  # Older GPUs keep a matmul's operands in registers.
+    log2_chunk = 6 if target.has_async_mma else 5  # The other GPUs keep a matmul's operands in registers.
     common_arguments = {
         "qkv_ptr": qkv,
         "query_start_loc_ptr": batch.query_start_loc,

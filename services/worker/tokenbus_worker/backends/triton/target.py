@@ -20,6 +20,21 @@ class Target:
     is_deterministic: bool  # whether a row must have the same bits alone, in any batch and in any chunking
     is_interpreted: bool = False  # whether Triton's interpreter runs the kernels on a CPU, for tests
 
+    @property
+    def has_fp8(self) -> bool:
+        """Whether the hardware converts FP8, and multiplies it on tensor cores."""
+        return self.capability >= 89
+
+    @property
+    def has_async_mma(self) -> bool:
+        """Whether the tensor cores read their operands from shared memory, as those of sm_90 and sm_100 do."""
+        return self.capability // 10 in (9, 10)
+
+    @property
+    def has_small_shared_memory(self) -> bool:
+        """As sm_86, sm_89 and sm_120 have."""
+        return self.shared_memory_bytes <= 100 << 10
+
 
 def find_target(place: torch.device, dtype: torch.dtype, is_deterministic: bool) -> Target:
     if place.type == "cpu":
