@@ -55,6 +55,7 @@ class Case:
     draft_config: dict | None = None
     gguf_types: dict[str, str] | None = None  # of the matrices whose names contain these keys
     has_adapter: bool = False
+    max_loras: int | None = None
     is_embedding_model: bool = False
 
     @property
@@ -73,6 +74,7 @@ class Case:
         if self.has_adapter:
             _write_adapter(folder / "adapter", self.config)
             model_flags["lora_adapters"] = f"tuned={folder / 'adapter'}"
+            model_flags["max_loras"] = self.max_loras
         if self.is_embedding_model:
             _write_embedding_files(folder)
         else:
@@ -135,6 +137,7 @@ CASES = {
     "llama-nvfp4": Case(LLAMA | {"quantization_config": NVFP4}, EAGER),
     "llama-gguf": Case(LLAMA, EAGER, gguf_types=GGUF_TYPES),
     "llama-adapter": Case(LLAMA, EAGER, has_adapter=True),
+    "llama-adapter-slots": Case(LLAMA, EAGER, has_adapter=True, max_loras=2),
     "qwen3-int8": Case(QWEN3, {"quantize": "int8", "kv_cache_dtype": "int8"} | EAGER),
     "qwen3-float32": Case(QWEN3, {"dtype": "float32"} | EAGER),
     "qwen3-ngram": Case(QWEN3 | {"eos_token_id": EOS_TOKEN_ID}, {"speculate": 4}),

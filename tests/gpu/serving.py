@@ -1,6 +1,7 @@
 """A whole worker on the stand-in GPU, which the real scheduler drives through requests of every size and kind."""
 
 import itertools
+import math
 import random
 import tempfile
 from collections import deque
@@ -72,7 +73,7 @@ def _loading_on(device):
         return torch.tensor([0.5]) if name.endswith("layer_scalar") else load_parameter(loader, name, *shape, **options)
 
     replacements = {
-        "tokenbus_worker.core.open_device": lambda settings: device,
+        "tokenbus_worker.core.open_device": lambda *_: device,
         "tokenbus_worker.startup.builder.check_kernels": lambda *_: None,
         "tokenbus_worker.startup.embedding.check_kernels": lambda *_: None,
         "tokenbus_worker.startup.embedding.check_encoder_kernels": lambda *_: None,
@@ -175,7 +176,7 @@ class _Cluster:
             bad_word_token_ids=bad_word_token_ids,
             recovery_timeout=60,
             grammar=grammar,
-            adapter_index=0 if self.model.adapters and prompt[0] % 2 else None,
+            adapter=self.model.adapters[0] if self.model.adapters and prompt[0] % 2 else None,
         )
         self._inbox.append(("tokenizer", submit))
 
@@ -188,7 +189,7 @@ class _Cluster:
 
     def run(self):
         """Passes messages until every request has ended."""
-        while self._inbox or self._worker.poll_timeout() == 0:
+        while self._inbox or self._worker.poll_timeout() < math.inf:
             outbox = []
             while self._inbox:
                 sender, message = self._inbox.popleft()

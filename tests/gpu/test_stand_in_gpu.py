@@ -38,6 +38,7 @@ def pool():
         pytest.param("gemma4", 90, COMMON_FEATURES, marks=pytest.mark.slow),
         pytest.param("deepseek", 90, COMMON_FEATURES, marks=pytest.mark.slow),
         pytest.param("granite-mamba", 90, COMMON_FEATURES | {"state_copies"}, marks=pytest.mark.slow),
+        pytest.param("llama-adapter-slots", 90, COMMON_FEATURES, marks=pytest.mark.slow),
         pytest.param("llama-adapter", 90, COMMON_FEATURES, marks=pytest.mark.slow),
         pytest.param("qwen3-draft-model", 90, COMMON_FEATURES | {"num_draft_tokens"}, marks=pytest.mark.slow),
     ],

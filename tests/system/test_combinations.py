@@ -140,7 +140,7 @@ def draw_request(rng, prefix, adapters):
         "prompt_token_ids": prefix[: rng.choice([1, 33, 60])] + rng.choices(range(3), k=rng.randint(1, 20)),
         "sampling": sampling.model_copy(update={"watermark": rng.random() < 0.3}),
         "stop_token_ids": [EOS_TOKEN_ID, *rng.sample(range(VOCAB_SIZE), 3)],
-        "adapter_index": rng.choice([None, 0, 1]) if adapters else None,
+        "adapter": rng.choice([None, *adapters]) if adapters else None,
     }
 
 
@@ -157,7 +157,7 @@ def test_no_combination_changes_a_token_or_a_logprob(model_of, seed):
         features |= {"speculate": rng.choice([1, 4, 9]), "draft_model": rng.choice([None, str(model)])}
     limits = SharedSettings(max_batch_size=rng.choice([2, 8]), max_batch_tokens=rng.choice([7, 48, 256]))
     prefix = rng.choices(range(VOCAB_SIZE), k=10) * 6
-    requests = [draw_request(rng, prefix, adapters) for _ in range(8)]
+    requests = [draw_request(rng, prefix, info.adapters) for _ in range(8)]
     kill_at_turn = rng.choice([None, rng.randint(5, 80)])
 
     combined = Bus(info, limits, **numerics, **features).serve(requests * 2, kill_at_turn)
@@ -183,7 +183,7 @@ def test_sampling_inside_a_graph_changes_no_token(model_of, seed):
     adapters = rng.choice([None, f"a={model.parent / '2'},b={model.parent / '5'}"])
     info = ModelFiles(str(model), None).model_info("model", ModelSettings(max_total_tokens=160, lora_adapters=adapters))
     bus = Bus(info, SharedSettings(max_batch_size=3), kv_cache_tokens=240)
-    requests = [draw_request(rng, [5, 6, 7] * 20, adapters) for _ in range(6)]
+    requests = [draw_request(rng, [5, 6, 7] * 20, info.adapters) for _ in range(6)]
 
     def token_ids(**fields):
         fields |= {"watermark": False, "presence_penalty": 0}

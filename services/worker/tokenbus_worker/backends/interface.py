@@ -188,9 +188,9 @@ class Backend(ABC):
     def pack_stack(self, weights: Sequence[Weight]) -> Matrix:
         """The weights share a shape and a type and, if quantized, their columns and groups. `input_perm` may differ."""
 
+    @abstractmethod
     def write_matrix(self, stack: Matrix, index: int, weight: Tensor) -> None:
         """Overwrite one matrix, in place. `weight` is in fp32, as were those that the stack was packed from."""
-        stack.weight[index].copy_(weight)
 
     @abstractmethod
     def allocate_kv_cache(self, num_blocks: int, heads: HeadConfig, kv_cache_dtype: KVCacheDtype) -> KVCache: ...

@@ -66,6 +66,9 @@ class ReferenceBackend(Backend):
         stacked = torch.stack([self._to_device(weight) for weight in weights])
         return Matrix(stacked, None, out_features, in_features)
 
+    def write_matrix(self, stack: Matrix, index: int, weight: Tensor) -> None:
+        stack.weight[index].copy_(self.device.upload(weight.contiguous().numpy()))
+
     def _to_device(self, weight: Weight) -> Tensor:
         dense = weight.dequantize() if isinstance(weight, QuantizedWeight) else weight
         return dense.to(self.device.place, self.dtype, copy=True, memory_format=torch.contiguous_format)
