@@ -87,6 +87,14 @@ def test_a_models_values_reach_its_pods_alone():
         assert spec["template"]["spec"]["containers"][0]["resources"].get("limits") == limits
 
 
+def test_a_model_can_turn_off_what_all_workers_have():
+    worker = {"gpus": 2, "autoscaling": OPTIONS["worker"]["autoscaling"]}
+    own_worker = {"gpus": 0, "autoscaling": {"enabled": False}}
+    objects = render_example({"worker": worker, "models": {"embed": {"worker": own_worker}}})
+    assert of_kind(objects, "ScaledObject").keys() == {"tokenbus-blue-chat-worker", "tokenbus-blue-rerank-worker"}
+    assert "limits" not in pod_templates(objects)["tokenbus-blue-embed-worker"]["spec"]["containers"][0]["resources"]
+
+
 def test_an_upgrade_leaves_the_number_of_autoscaled_workers_alone(objects):
     scaled = {each["spec"]["scaleTargetRef"]["name"] for each in of_kind(objects, "ScaledObject").values()}
     assert scaled
