@@ -74,7 +74,8 @@ class Report(BaseModel):
         self.parts[name] = part
         figures = self._figures()
         for figure in figures.values():
-            if figure.baseline in figures:
+            # A median gap is zero where most tokens arrive together.
+            if figure.baseline in figures and figure.value and figures[figure.baseline].value:
                 ratio = figure.value / figures[figure.baseline].value
                 is_rate = figure.unit.endswith("/s")
                 figure.cost = round((1 / ratio if is_rate else ratio) - 1, 4)

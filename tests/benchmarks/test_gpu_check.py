@@ -77,7 +77,8 @@ def test_a_rehearsal_goes_on_after_a_failure_and_reports_what_did_not_run(tmp_pa
     assert "assert (1 + 1) == 3" in report["parts"]["kernels"]["results"][0]["detail"]
     figures = {result["name"]: result["figure"] for result in report["parts"]["dense"]["results"]}
     assert figures["llama-8b/one-stream"]["aim"] == 170
-    assert figures["llama-8b/one-long-context"]["cost"] is not None
+    long, short = figures["llama-8b/one-long-context"], figures["llama-8b/short-contexts"]
+    assert (long["cost"] is not None) == bool(long["value"] and short["value"])
     for text in ("test_fails", "ceilings/copy", "llama-8b/256-requests", "rehearsal"):
         assert text in process.stdout
 

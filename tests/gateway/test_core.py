@@ -201,4 +201,4 @@ def test_a_reply_ends_if_another_context_length_would_cut_its_prompt_elsewhere(t
         table.reset(0)
         table.receive("", WELCOME.model_copy(update={"model": model}), 0)
         table.tick(0)
-    assert [error.code for error in events] == expected
+        assert [error.code for error in events] == expected

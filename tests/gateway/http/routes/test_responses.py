@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from tests.gateway.fakes import AnsweringTable
 from tests.gateway.http.serving import in_event_loop, serve
 from tests.servers import REAL_MODEL
 from tokenbus_common.protocol.output import OutputExtras, PositionLogprobs, ToolCallDelta
@@ -22,7 +21,7 @@ def test_one_token_may_close_a_call_and_begin_a_message():
         OutputChunk("", [2], OutputExtras(calls=call_start)),
         OutputChunk("Done", [3], OutputExtras(calls=call_end), "tool_calls", Usage(1, 3, 0)),
     ]
-    formatter = ResponsesFormatter(ResponsesBody(input="a"), AnsweringTable())
+    formatter = ResponsesFormatter(ResponsesBody(input="a"))
     for chunk in chunks:
         list(formatter.chunk_events(0, chunk))
     (last_event,) = formatter.final_events(None)

@@ -35,7 +35,7 @@ class AsyncDevice(Device):
     is_asynchronous = True
     draft_rows = 16
 
-    def __init__(self, settings):
+    def __init__(self, settings, group):
         super().__init__(settings, None)
         self.launching = None  # the number of the step that is being launched
         self.events = defaultdict(list)  # by step: what happened during its launch, in order

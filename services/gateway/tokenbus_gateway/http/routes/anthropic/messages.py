@@ -166,5 +166,5 @@ def add_routes(app: FastAPI, table: RequestTable) -> None:
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(body: CountTokensBody) -> InferenceResponse:
-        request = InferenceRequest(task="tokenize", chat=body.to_chat())
+        request = InferenceRequest(task="tokenize", model=body.model, chat=body.to_chat())
         return InferenceResponse(table, [request], CountTokensFormatter())
