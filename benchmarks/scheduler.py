@@ -19,10 +19,10 @@ from benchmarks.local_bus import LocalBus
 from benchmarks.table import print_header, print_row
 from tokenbus_common.logs import configure_logging
 from tokenbus_common.protocol.control import HUB, MemberInfo, Welcome
+from tokenbus_common.protocol.kv_transfer import BLOCK_HASH_BYTES
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.request import SamplingParams
 from tokenbus_common.settings import ProcessSettings, SharedSettings
-from tokenbus_scheduler.block_hash import BLOCK_HASH_BYTES
 from tokenbus_scheduler.kv_cache.block_pool import BlockPool
 from tokenbus_scheduler.record.recorder import Recorder
 

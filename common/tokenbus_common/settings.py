@@ -5,8 +5,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
+DEFAULT_DISK_CACHE_GIB = 16
+
 Port = Annotated[int, Field(ge=1, le=65535)]
 Seconds = Annotated[float, Field(gt=0, le=86400)]
+Phase = Literal["prefill", "decode", "both"]
 ToolFormatName = Literal[
     "hermes",
     "qwen3_xml",
@@ -225,6 +228,18 @@ class WorkerSettings(Settings):
     """The type of the KV cache. `auto` has 16 bits on a CPU, and the weights' type on a GPU."""
     swap_space: Annotated[float, Field(ge=0, le=65536)] = 0
     """GiB of host memory for CPU offload, in which each worker process keeps evicted and preempted KV blocks."""
+    disk_cache: Path | None = None
+    """A folder in which KV blocks outlive eviction and the server. They are as secret as the prompts."""
+    disk_cache_size: Annotated[float, Field(gt=0, le=65536)] | None = None
+    """GiB of --disk-cache for each model, shared evenly by the workers that this command starts. Default: 16."""
+    phase: Phase = "both"
+    """The work that the scheduler prefers to give this worker. A prefill worker hands a sequence to a decode worker."""
+    transfer_host: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]+$", max_length=253)] | None = None
+    """The name or address at which other workers fetch KV blocks from this one. Default: that towards the scheduler."""
+    transfer_port: Annotated[int, Field(ge=1, le=65000)] | None = None
+    """The first of the 64 ports among which each worker process takes one for that. Default: any free port."""
+    drain_timeout: Annotated[float, Field(ge=0, le=3600)] = 20
+    """Seconds that a worker takes after SIGTERM to hand its sequences over and to finish writing its disk cache."""
     speculate: Annotated[int, Field(ge=0, le=16)] | None = None
     """Speculative decoding: the most draft tokens for a sequence in one step, from n-gram lookup or --draft-model.
     Default: 4 on the cpu backend, for a model that can take drafts, and else 0."""
@@ -247,8 +262,14 @@ class WorkerSettings(Settings):
     gpu_lock_dir: Path = Path("/tmp")
     """The folder in which the workers of one host claim their GPUs."""
 
+    @property
+    def disk_cache_gib(self) -> float:
+        return self.disk_cache_size or DEFAULT_DISK_CACHE_GIB
+
     @model_validator(mode="after")
     def _check_conflicting_flags(self) -> Self:
+        if self.disk_cache_size and not self.disk_cache:
+            raise ValueError("--disk-cache-size needs --disk-cache")
         if self.draft_model and not self.speculate:
             raise ValueError("--draft-model needs --speculate")
         if self.disable_custom_kernels and self.backend not in (None, "reference"):
@@ -288,9 +309,15 @@ class Replicas(Settings):
     workers: Annotated[int, Field(ge=0, le=256)] | None = None
     """Worker groups, each with a copy of the model. 0 leaves them to other hosts.
     Default: one, or on a CPU as many as give each NUMA node a worker process, if the model fits."""
+    prefill_workers: Annotated[int, Field(ge=0, le=256)] = 0
+    """Further groups, which compute long prompts and hand them to those of --workers for decoding."""
     tensor_parallel: Annotated[int, Field(ge=1, le=64)] = 1
     """Ranks in each group, one process and one device each."""
     tokenizers: Annotated[int, Field(ge=1, le=256)] = 1
     """Tokenizer processes."""
     detokenizers: Annotated[int, Field(ge=1, le=256)] = 1
     """Detokenizer processes."""
+
+    @property
+    def has_workers(self) -> bool:
+        return self.workers != 0 or self.prefill_workers > 0

@@ -16,6 +16,8 @@ class Fault(Enum):
     WRONG_WINDOW = "a sliding window's blocks did not hold the sequence's KV"
     WRONG_ADAPTER = "a sequence ran on other weights than its adapter's"
     LEAKED_ADAPTER = "an adapter's slot stayed in use after the last request"
+    WRONG_FORMAT = "a block was asked of a worker with another KV format"
+    WRONG_MIRROR = "a worker and the scheduler disagreed on the cached blocks when all was quiet"
     UNWRITTEN_MEMORY = "a step read a block or a state slot that no step had written"
 
 

@@ -123,6 +123,10 @@ class World:
         processes = []
         for role, new_core in new_cores.items():
             processes += [Process(role, new_core) for _ in range(self.rng.randint(1, 2))]
+        return processes + self.random_workers()
+
+    def random_workers(self):
+        processes = []
         for group in range(self.rng.choice([1, 1, 2, 3])):
             world_size = self.rng.choice([1, 1, 2])
             capacity = random_capacity(self.rng, world_size)
@@ -164,7 +168,7 @@ class World:
         if self.rng.random() < self.reset_probability:
             self.coverage["reset the cache"] += 1
             self.scheduler.receive("operator", ResetCache(), self.now)
-        (run,) = self.rng.choices([self.run_hub, self.run_member, self.run_client], weights=[4, 12, 1])
+        (run,) = self.rng.choices([self.run_hub, self.run_member, self.run_client], cum_weights=[4, 16, 17])
         run()
 
     def inject_failure(self):
@@ -183,7 +187,10 @@ class World:
         elif victim.connection:
             self.break_connection(victim.connection)
             if self.rng.random() < CRASH_PROBABILITY:
-                victim.crash()
+                self.end_process(victim)
+
+    def end_process(self, process):
+        process.crash()
 
     def break_connection(self, connection):
         connection.is_broken = True
@@ -259,7 +266,7 @@ class World:
             self.send(connection, process.core.tick(self.now))
         except WorkerCrashError:
             self.break_connection(connection)
-            process.crash()
+            self.end_process(process)
 
     def send(self, connection, outbox):
         if not connection.is_broken:

@@ -1,6 +1,7 @@
 """The commands for using and operating a server: chat, status, reset-cache, profile and keygen."""
 
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -75,7 +76,7 @@ def status(*, url: str = "http://127.0.0.1:8000", api_key: str | None = None) ->
 def reset_cache(*, model: ModelNameFlag = None, bus: BusFlags = BusSettings()) -> None:
     """Empty a running server's prefix cache. Without --bus, that of your one `tokenbus serve` on this host."""
     with connect_operator(find_bus(bus, model), model) as connection:
-        connection.send(HUB, ResetCache())
+        connection.send(HUB, ResetCache(unix_time=int(time.time())))
         reply = connection.expect(CacheReset)
         print(f"the prefix cache has forgotten {reply.num_blocks} blocks")
 

@@ -92,7 +92,7 @@ def serve(
         fleet_config = read_config(command)
         set_up_process("supervisor", fleet_config.process)
         for each in fleet_config.models:
-            if each.replicas.workers == 0:
+            if not each.replicas.has_workers:
                 _warn_of_unused_worker_flags(each.worker, each.replicas)
         on_ready: Callable[[list[ModelInfo]], None] = partial(print_banner, config=fleet_config)
         follower = ConfigFollower(command, fleet_config) if config else None
@@ -106,6 +106,7 @@ def scheduler(
     model_settings: ModelFlags = ModelSettings(),
     shared: SharedFlags = SharedSettings(),
     record: RecordFlags = RecordSettings(),
+    disk_cache: Annotated[Path | None, Parameter(group="Scheduling")] = None,
     bus: BusFlags = BusSettings(),
     process: ProcessFlags = ProcessSettings(),
 ) -> None:
@@ -113,9 +114,12 @@ def scheduler(
 
     Args:
         model: A Hugging Face Hub id, a folder, a GGUF file, or REPO:QUANT for a GGUF file on the Hub.
+        disk_cache: A folder in which to note each `reset-cache`, so that it reaches the disks of absent workers.
     """
+    worker = WorkerSettings(disk_cache=disk_cache) if disk_cache else WorkerSettings()
     if config.config:
-        _follow_config("scheduler", config, ModelCopy(model=model), model_settings, shared, record, bus, process)
+        groups = (ModelCopy(model=model), model_settings, shared, record, worker, bus, process)
+        _follow_config("scheduler", config, *groups)
         return
     if model is None:
         raise FatalError("there is no model: give MODEL, or --config")
@@ -123,7 +127,7 @@ def scheduler(
     BusAddress.parse(bus)  # report a bad address before the model is downloaded
     model_config = ModelConfig(name=model, model=model, bus=bus, settings=model_settings, shared=shared)
     welcome = read_model(model_config, fetches_weights=False).welcome
-    run_service(ServiceSpec(role="scheduler", process=process, bus=bus, welcome=welcome, record=record))
+    run_service(ServiceSpec(role="scheduler", process=process, bus=bus, welcome=welcome, record=record, worker=worker))
 
 
 def gateway(
@@ -222,7 +226,7 @@ def _follow_config(role: Role, config: ConfigSettings, *groups: Settings) -> Non
 
 
 def _warn_of_unused_worker_flags(worker: WorkerSettings, replicas: Replicas) -> None:
-    field_names = worker.model_fields_set | (replicas.model_fields_set & {"tensor_parallel"})
+    field_names = worker.model_fields_set - {"disk_cache"} | (replicas.model_fields_set & {"tensor_parallel"})
     if field_names:
         flags = " ".join(flag_name(name) for name in sorted(field_names))
         log.warning("these flags have no effect with --workers 0; give them to each `tokenbus worker`", flags=flags)

@@ -64,11 +64,11 @@ def _summary(state: str, load: Load) -> str:
 
 
 def _print_members(members: list[MemberInfo]) -> None:
-    table = Table("role", "id", "host", "pid", "requests", "blocks used", "group", "rank", box=None)
+    table = Table("role", "id", "host", "pid", "requests", "blocks used", "group", "rank", "phase", box=None)
     for member in sorted(members, key=lambda member: SERVICES.index(member.role)):
         blocks = f"{member.blocks.used}/{member.blocks.total}" if member.blocks else None
-        values = (member.role, member.id, member.host, member.pid, member.running, blocks, member.group, member.rank)
-        table.add_row(*map(_cell, values))
+        values = (member.role, member.id, member.host, member.pid, member.running)
+        table.add_row(*map(_cell, (*values, blocks, member.group, member.rank, member.phase)))
     console = Console()
     if not console.is_terminal:
         console.width = PIPE_WIDTH

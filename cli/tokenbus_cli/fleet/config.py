@@ -37,7 +37,10 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         device = self.worker.device
-        num_processes = self.replicas.tensor_parallel * (1 if self.replicas.workers is None else self.replicas.workers)
+        num_groups = self.replicas.prefill_workers + (1 if self.replicas.workers is None else self.replicas.workers)
+        num_processes = self.replicas.tensor_parallel * num_groups
+        if self.replicas.prefill_workers and self.worker.phase != "both":
+            raise FatalError("--prefill-workers sets every worker's phase, so it cannot be used with --phase")
         if num_processes > 1 and device and ":" in device:
             raise FatalError(f"{num_processes} worker processes cannot share {device}; leave the index out")
 

@@ -42,7 +42,7 @@ class Generation:
         self.reading_failure: str | None = None
         self._host = host
         self._roles = [role for role in PIPELINE_ROLES if role in host.roles]
-        if config.replicas.workers == 0 and "worker" in self._roles:
+        if not config.replicas.has_workers and "worker" in self._roles:
             self._roles.remove("worker")
         self._groups: dict[Role, ChildGroup] = {}
         self._pending_reading: Future[ModelReading] | None = None
@@ -111,13 +111,17 @@ class Generation:
         spec = partial(ServiceSpec, role=role, process=self._host.process, bus=self.bus, source=config.source)
         if role == "worker":
             template = spec(worker=config.worker, inherited_fields=config.inherited_fields)
-            world_size = config.replicas.tensor_parallel
-            return worker_specs(template, num_groups=self._num_worker_groups(), world_size=world_size)
+            return worker_specs(
+                template,
+                num_groups=self._num_worker_groups(),
+                world_size=config.replicas.tensor_parallel,
+                num_prefill_groups=config.replicas.prefill_workers,
+            )
         if "scheduler" in self._roles and not self.reading:
             return []
         if self.reading and role == "scheduler":
             bus = self.bus.model_copy(update={"bus": config.listen_address})
-            return [spec(bus=bus, welcome=self.reading.welcome, record=config.record)]
+            return [spec(bus=bus, welcome=self.reading.welcome, record=config.record, worker=config.worker)]
         return [spec()] * (config.replicas.tokenizers if role == "tokenizer" else config.replicas.detokenizers)
 
     def _num_worker_groups(self) -> int:
@@ -125,7 +129,7 @@ class Generation:
         replicas = self.config.replicas
         if replicas.workers is not None:
             return replicas.workers
-        if len(numa_nodes()) < 2 or "scheduler" not in self._roles:
+        if len(numa_nodes()) < 2 or replicas.prefill_workers or "scheduler" not in self._roles:
             return 1
         if not self.reading:
             return 0

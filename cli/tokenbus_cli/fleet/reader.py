@@ -163,7 +163,7 @@ def _build_model(
     }
     source = build_group(ModelSource, table | {"model": None, "revision": None}, entry.path, own_fields=entry.table)
     given_bus: BusSettings = groups[BusSettings]
-    if groups[Replicas].workers == 0 and not given_bus.bus:
+    if not groups[Replicas].has_workers and not given_bus.bus:
         raise FatalError("--workers 0 needs a --bus that other hosts' workers can join")
     base = given_bus.bus or command.private_bus
     if base is None:

@@ -17,6 +17,7 @@ MAX_SHOWN_KEY_CHARS = 100
 PATH_FIELDS = {
     "bus_key",
     "chat_template",
+    "disk_cache",
     "download_dir",
     "gpu_lock_dir",
     "health_file",

@@ -64,6 +64,10 @@ class ChildGroup:
     def has_ended(self) -> bool:
         return self.is_ending and not any(child.handle for child in self.children)
 
+    @property
+    def drain_seconds(self) -> float:
+        return max((child.spec.drain_seconds for child in self.children), default=0)
+
     def update(self, spec: ServiceSpec) -> None:
         """Give every child this spec, now and at its restarts."""
         for child in self.children:

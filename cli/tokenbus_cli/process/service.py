@@ -40,9 +40,14 @@ class ServiceSpec(Settings):
     source: ModelSource = ModelSource()
     record: RecordSettings = RecordSettings()
     plan: GatewayPlan | None = None  # for the gateway, whose buses are in it
-    worker: WorkerSettings = WorkerSettings()
+    worker: WorkerSettings = WorkerSettings()  # A scheduler reads only `disk_cache`.
     ranks: RankSettings = RankSettings()
     inherited_fields: frozenset[str] = frozenset()  # the worker's settings that were given for all models
+
+    @property
+    def drain_seconds(self) -> float:
+        """How long the process may go on after SIGTERM."""
+        return self.worker.drain_timeout if self.role == "worker" else 0
 
 
 def run_service(
@@ -61,12 +66,13 @@ def run_service(
         run_gateway(spec.plan, (later.plan for later in later_specs if later.plan), heartbeater)
     else:
         address = BusAddress.parse(spec.bus)
-        ServiceLoop(spec.role, _create_core(spec), address, heartbeater).run()
+        ServiceLoop(spec.role, _create_core(spec, address), address, heartbeater).run(spec.drain_seconds)
     flush_traces()
 
 
 def _run_scheduler(spec: ServiceSpec, later_specs: Iterable[ServiceSpec], heartbeater: Heartbeater) -> None:
     from tokenbus_scheduler.core import Scheduler
+    from tokenbus_scheduler.kv_cache.epoch_file import EpochFile
     from tokenbus_scheduler.record.recorder import recording
 
     assert spec.welcome
@@ -81,25 +87,31 @@ def _run_scheduler(spec: ServiceSpec, later_specs: Iterable[ServiceSpec], heartb
     threading.Thread(target=follow_adapters, name="adapters", daemon=True).start()
     member_info = MemberInfo(role="scheduler", id=HUB, host=socket.gethostname(), pid=os.getpid())
     log.info("opening the bus", bus=address.name, model=spec.welcome.model.name, encrypted=bool(address.key))
-    scheduler = Scheduler(spec.welcome, member_info)
-    with recording(spec.record, spec.welcome, member_info) as recorder:
-        run_hub(scheduler, address, spec.welcome.settings, heartbeater, own_messages, recorder)
+    welcome = spec.welcome
+    if spec.worker.disk_cache:
+        epoch_file = EpochFile(spec.worker.disk_cache, welcome.model.name)
+        welcome = welcome.model_copy(update={"cache_epoch": epoch_file.read()})
+        scheduler = Scheduler(welcome, member_info, store_epoch=epoch_file.write)
+    else:
+        scheduler = Scheduler(welcome, member_info)
+    with recording(spec.record, welcome, member_info) as recorder:
+        run_hub(scheduler, address, welcome.settings, heartbeater, own_messages, recorder)
 
 
-def _create_core(spec: ServiceSpec) -> Core:
+def _create_core(spec: ServiceSpec, address: BusAddress) -> Core:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if spec.role == "worker":
-        return _create_worker(spec)
+        return _create_worker(spec, address)
     if spec.role == "tokenizer":
         return _create_tokenizer(spec)
     return _create_detokenizer(spec)
 
 
-def _create_worker(spec: ServiceSpec) -> Core:
+def _create_worker(spec: ServiceSpec, address: BusAddress) -> Core:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # keeps the lines of torch's profiler out of the log
     from tokenbus_worker.core import Worker
 
-    return Worker(spec.source, spec.worker, spec.ranks, spec.inherited_fields)
+    return Worker(spec.source, spec.worker, spec.ranks, spec.inherited_fields, address)
 
 
 def _create_tokenizer(spec: ServiceSpec) -> Core:

@@ -37,7 +37,7 @@ class Supervisor:
         """End the group's children, without waiting for them."""
         if group.kill_at is None:
             group.is_ending = True
-            group.kill_at = time.monotonic() + STOP_TIMEOUT
+            group.kill_at = time.monotonic() + STOP_TIMEOUT + group.drain_seconds
             for child in group.children:
                 child.send_signal(signal.SIGTERM if child.ready else signal.SIGKILL)
 
@@ -86,7 +86,7 @@ class Supervisor:
         """End all children. Their logs are no longer relayed, since they would only report each other's exits."""
         for group in self._groups:
             self.dismiss(group)
-        deadline = time.monotonic() + STOP_TIMEOUT
+        deadline = time.monotonic() + STOP_TIMEOUT + max((group.drain_seconds for group in self._groups), default=0)
         processes = [child.handle.process for group in self._groups for child in group.children if child.handle]
         for process in processes:
             with suppress(subprocess.TimeoutExpired):

@@ -7,26 +7,33 @@ from pathlib import Path
 
 from tokenbus_cli.process.service import ServiceSpec
 from tokenbus_common.machine import NumaNode, cores, free_memory, numa_nodes
-from tokenbus_common.settings import RankSettings, WorkerSettings
+from tokenbus_common.settings import Phase, RankSettings, WorkerSettings
 
 GPU_DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/dev/kfd"), Path("/dev/dxg"))  # NVIDIA's, AMD's and WSL's
 WEIGHT_MEMORY_FACTOR = 2  # of the stored size, as with --dtype float32
 OTHER_WORKER_BYTES = 4 << 30  # for the KV cache, the activations and torch
 
 
-def worker_specs(template: ServiceSpec, *, num_groups: int, world_size: int) -> list[ServiceSpec]:
-    """A copy of `template` for every rank of every group. They share the cores evenly, and each claims a free GPU."""
-    num_processes = num_groups * world_size
+def worker_specs(
+    template: ServiceSpec, *, num_groups: int, world_size: int, num_prefill_groups: int = 0
+) -> list[ServiceSpec]:
+    """A copy of `template` for every rank of every group. They share the cores and the disk cache's size evenly."""
+    phases: list[Phase] = ["decode" if num_prefill_groups else template.worker.phase] * num_groups
+    phases += ["prefill"] * num_prefill_groups
+    num_processes = len(phases) * world_size
     if num_processes == 0:
         return []
     settings = template.worker
+    if settings.disk_cache:
+        settings = settings.model_copy(update={"disk_cache_size": settings.disk_cache_gib / num_processes})
     placed_settings = iter(_place(settings, num_processes))
 
     specs = []
-    for master_port in _free_ports(num_groups):
+    for phase, master_port in zip(phases, _free_ports(len(phases)), strict=True):
         for rank in range(world_size):
             ranks = RankSettings(rank=rank, world_size=world_size, master_port=master_port)
-            specs.append(template.model_copy(update={"worker": next(placed_settings), "ranks": ranks}))
+            worker = next(placed_settings).model_copy(update={"phase": phase})
+            specs.append(template.model_copy(update={"worker": worker, "ranks": ranks}))
     return specs
 
 

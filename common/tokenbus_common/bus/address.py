@@ -59,6 +59,11 @@ class BusAddress:
         scheme_and_host = name.rpartition(":")[0]
         return cls(name, inbound=name, outbound=f"{scheme_and_host}:{port + 1}", ipc_folder=None, key=key)
 
+    @property
+    def host(self) -> str:
+        """Of a tcp:// address."""
+        return _split_host_and_port(self.name)[0]
+
     def new_socket(self, context: "zmq.Context[Any]", socket_type: int) -> Socket:
         """A socket with the bus's options, not yet bound or connected."""
         socket: Socket = context.socket(socket_type)
@@ -77,10 +82,9 @@ class BusAddress:
             return False
         if "[" in self.name:
             return True
-        host, _ = _split_host_and_port(self.name)
         if not self._host_families:  # a lookup blocks, so it is repeated only until the name exists
             with suppress(OSError, UnicodeError):
-                self._host_families.update(family for family, *_ in getaddrinfo(host, None))
+                self._host_families.update(family for family, *_ in getaddrinfo(self.host, None))
         return self._host_families == {AF_INET6}
 
 

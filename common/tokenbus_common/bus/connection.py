@@ -14,6 +14,7 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from tokenbus_common.bus.address import BusAddress, Socket
+from tokenbus_common.bus.keys import present_key
 from tokenbus_common.logs import log
 from tokenbus_common.protocol.codec import InvalidAttemptError, Message, UnknownMessageError, decode, encode
 from tokenbus_common.protocol.control import HUB, MEMBER_ID_LENGTH, PROTOCOL, Heartbeat, Hello, MemberLeft, Role
@@ -109,10 +110,6 @@ class BusConnection:
     def _new_monitored_socket(self, socket_type: int) -> Socket:
         socket = self._address.new_socket(zmq.Context.instance(), socket_type)
         socket.reconnect_ivl = -1  # never reconnect
-        key = self._address.key
-        if key:
-            socket.curve_publickey = key.public
-            socket.curve_secretkey = key.secret
-            socket.curve_serverkey = key.public
+        present_key(socket, self._address.key)
         self._monitors.append(socket.get_monitor_socket(CONNECTION_LOST, f"inproc://{self.id}-{id(socket)}"))
         return socket

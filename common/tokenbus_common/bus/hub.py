@@ -11,11 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import zmq
-from zmq.auth.thread import ThreadAuthenticator
 
 from tokenbus_common.bus.address import BusAddress, Socket
 from tokenbus_common.bus.heartbeat import BUSY_GRACE_SECONDS, HEARTBEATS_PER_TIMEOUT, STARTUP_GRACE_SECONDS
-from tokenbus_common.bus.keys import KeyPair
+from tokenbus_common.bus.keys import KeyCheck
 from tokenbus_common.bus.pings import Pinger, connection_of
 from tokenbus_common.errors import FatalError
 from tokenbus_common.logs import log
@@ -33,7 +32,6 @@ from tokenbus_common.protocol.control import (
     Ready,
 )
 
-ZAP_DOMAIN = "bus"
 MAX_MESSAGES_PER_TICK = 512
 HEADER_BYTES = 2 * MEMBER_ID_LENGTH
 CHECKS_PER_HEARTBEAT = 2
@@ -66,16 +64,6 @@ class _Peer:
         return BUSY_GRACE_SECONDS + self.timeout_extension
 
 
-class _SharedKeyCheck:
-    """CURVE alone admits anyone who knows the hub's public key. This check admits only holders of the secret key."""
-
-    def __init__(self, public_key: bytes) -> None:
-        self._public_key = public_key
-
-    def callback(self, _domain: str, client_key: bytes) -> bool:
-        return client_key == self._public_key
-
-
 class Hub:
     def __init__(self, address: BusAddress, member_timeout: float) -> None:
         self._member_timeout = member_timeout
@@ -86,12 +74,10 @@ class Hub:
         self._last_decoded: tuple[Message | None, bytes] = (None, b"")
 
         self._context = zmq.Context()
-        self._authenticator = ThreadAuthenticator(self._context)
         self._pull = address.new_socket(self._context, zmq.PULL)
         self._xpub = address.new_socket(self._context, zmq.XPUB)
         self._pinger = Pinger(self._pull, member_timeout)
-        if address.key:
-            self._require_key(address.key)
+        self._key_check = KeyCheck(self._context, address.key, [self._xpub, self._pull])
         self._bind(address)
         self._poller = zmq.Poller()
         self._poller.register(self._xpub, zmq.POLLIN)
@@ -99,8 +85,7 @@ class Hub:
 
     def close(self) -> None:
         self._pinger.close()
-        if self._authenticator.is_alive():
-            self._authenticator.stop()
+        self._key_check.close()
         self._context.destroy(0)
 
     def wait(self, timeout: float, now: float) -> bool:
@@ -144,14 +129,6 @@ class Hub:
         """The encoded message. That costs nothing for the one that has just arrived."""
         last_message, payload = self._last_decoded
         return payload if message is last_message else encode(message)
-
-    def _require_key(self, key: KeyPair) -> None:
-        self._authenticator.start()
-        self._authenticator.configure_curve_callback(ZAP_DOMAIN, _SharedKeyCheck(key.public))
-        for socket in (self._xpub, self._pull):
-            socket.curve_secretkey = key.secret
-            socket.curve_server = True
-            socket.zap_domain = ZAP_DOMAIN.encode()
 
     def _bind(self, address: BusAddress) -> None:
         try:

@@ -1,21 +1,57 @@
-"""Generating and reading CURVE keys. A key file is one line of Z85."""
+"""Generating, reading and checking CURVE keys. A key file is one line of Z85."""
 
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import zmq
+from zmq.auth.thread import ThreadAuthenticator
 
 from tokenbus_common.digest import bytes_digest
 from tokenbus_common.errors import FatalError
 
 SECRET_KEY_FILES = ("bus.key", "sdk.key")
 SECRET_KEY_MODE = 0o600
+ZAP_DOMAIN = "bus"
 
 
 class KeyPair(NamedTuple):
     public: bytes
     secret: bytes
+
+
+class KeyCheck:
+    """Closes listening sockets to all but the holders of a secret key, if there is one.
+
+    CURVE alone admits anyone who knows the public key.
+    """
+
+    def __init__(self, context: "zmq.Context[Any]", key: KeyPair | None, sockets: list[zmq.Socket[bytes]]) -> None:
+        self._key = key
+        self._authenticator = ThreadAuthenticator(context)
+        if key is None:
+            return
+        self._authenticator.start()
+        self._authenticator.configure_curve_callback(ZAP_DOMAIN, self)
+        for socket in sockets:
+            socket.curve_secretkey = key.secret
+            socket.curve_server = True
+            socket.zap_domain = ZAP_DOMAIN.encode()
+
+    def callback(self, _domain: str, client_key: bytes) -> bool:
+        return self._key is not None and client_key == self._key.public
+
+    def close(self) -> None:
+        if self._authenticator.is_alive():
+            self._authenticator.stop()
+
+
+def present_key(socket: zmq.Socket[bytes], key: KeyPair | None) -> None:
+    """Make a socket that is about to connect pass a KeyCheck."""
+    if key:
+        socket.curve_publickey = key.public
+        socket.curve_secretkey = key.secret
+        socket.curve_serverkey = key.public
 
 
 def generate_keys(folder: Path) -> list[Path]:

@@ -3,8 +3,11 @@
 import gc
 import math
 import signal
+import sys
+import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Protocol
@@ -19,6 +22,7 @@ from tokenbus_common.errors import FatalError
 from tokenbus_common.logs import log
 from tokenbus_common.protocol.codec import InvalidAttemptError, Message, Outbox, encode
 from tokenbus_common.protocol.control import HUB, PROTOCOL, Evict, ExtendTimeout, Heartbeat, Ready, Role, Welcome
+from tokenbus_common.protocol.kv_transfer import Drained, Draining
 from tokenbus_common.settings import SharedSettings
 from tokenbus_common.tracing import configure_tracing
 
@@ -45,6 +49,9 @@ class Core:
 
     def reset(self, now: float) -> None:
         """Called when the connection to the hub is lost, and with it all that the bus knew of this member."""
+
+    def shut_down(self, deadline: float) -> None:
+        """Called when the member has left the bus for good. `deadline` is on the monotonic clock."""
 
 
 class Observer(Protocol):
@@ -76,16 +83,30 @@ class ServiceLoop:
         self._last_heard = 0.0
         self._reconnect_at = 0.0
         self._last_logged_cause = ""
+        self._stop_deadline = math.inf
+        self._is_released = False  # Whether the scheduler has sent Drained on this connection.
 
-    def run(self) -> None:
-        """Serve until SIGTERM or SIGINT."""
-        _exit_on_stop_signals()
-        try:
-            while True:
-                self.run_once(self.poll_timeout())
-        except SystemExit:
-            self.leave()
-            flush_connections()
+    def run(self, drain_seconds: float = 0) -> None:
+        """Serve until SIGTERM or SIGINT, and for up to `drain_seconds` more, until the scheduler answers Draining."""
+        _on_stop_signal(partial(self._stop, drain_seconds))
+        with suppress(SystemExit):
+            while not self._has_drained():
+                self.run_once(min(self.poll_timeout(), max(0, self._stop_deadline - time.monotonic())))
+        self.leave()
+        self._core.shut_down(min(self._stop_deadline, time.monotonic() + drain_seconds))
+        flush_connections()
+
+    def _stop(self, drain_seconds: float) -> None:
+        if not drain_seconds or not self._connection or not self._state.ready:
+            raise SystemExit
+        self._stop_deadline = time.monotonic() + drain_seconds
+        # The signal may have interrupted a send, which holds the connection's lock.
+        threading.Thread(target=self._connection.send, args=(HUB, Draining()), daemon=True).start()
+
+    def _has_drained(self) -> bool:
+        if self._stop_deadline == math.inf:
+            return False
+        return self._is_released or not self._connection or time.monotonic() >= self._stop_deadline
 
     def leave(self) -> None:
         """Leave the bus for good. The scheduler and the gateways continue this member's work elsewhere."""
@@ -136,6 +157,7 @@ class ServiceLoop:
         connection = BusConnection(self._address, self._role)
         connection.send_hello()
         self._connection = connection
+        self._is_released = False
         self._state.send_heartbeat = partial(connection.send, HUB, Heartbeat())
         self._last_heard = time.monotonic()
         self.on_connection(connection)
@@ -151,7 +173,9 @@ class ServiceLoop:
             if message.protocol != PROTOCOL:
                 log.info("the bus is one version back", bus=self._address.name, protocol=message.protocol)
             configure_tracing(self._role, message.settings)
-        if not isinstance(message, Heartbeat):
+        if isinstance(message, Drained):
+            self._is_released = True
+        elif not isinstance(message, Heartbeat):
             self._send(self._core.receive(sender, message, now))
 
     def _send(self, outbox: Outbox) -> None:
@@ -214,7 +238,7 @@ def run_hub(
     """
     state = heartbeater.add_bus()
     state.shared = shared
-    _exit_on_stop_signals()
+    _on_stop_signal(sys.exit)
     configure_tracing("scheduler", shared)
     hub = Hub(address, shared.member_timeout)
     _freeze_startup_heap()
@@ -248,13 +272,13 @@ def run_hub(
         hub.close()
 
 
-def _exit_on_stop_signals() -> None:
-    """The first signal raises SystemExit in the main thread. A second one ends the process at once."""
+def _on_stop_signal(action: Callable[[], None]) -> None:
+    """The first signal calls `action` in the main thread. A second one ends the process at once."""
 
     def stop(_signum: int, _frame: object) -> None:
         for signum in STOP_SIGNALS:
             signal.signal(signum, signal.SIG_DFL)
-        raise SystemExit
+        action()
 
     for signum in STOP_SIGNALS:
         signal.signal(signum, stop)

@@ -20,6 +20,7 @@ from tokenbus_common.protocol.control import (
     RegisterRank,
     Welcome,
 )
+from tokenbus_common.protocol.kv_transfer import Drained, Draining, FetchDone
 from tokenbus_common.protocol.operator import CacheReset, CancelProfile, Profile, ResetCache, TracePart
 from tokenbus_common.protocol.output import AbortOutput, DirectResult, Output, StartOutput, Tokens
 from tokenbus_common.protocol.records import Route
@@ -45,9 +46,10 @@ ControlMessage = (
 )
 SchedulingMessage = Encode | Submit | Cancel | Accepted | MetricEvent | Failed
 StepMessage = Step | StepResult | LoadAdapter | AdapterLoaded
+TransferMessage = FetchDone | Draining | Drained
 OutputMessage = StartOutput | Tokens | AbortOutput | DirectResult | Output
 OperatorMessage = ResetCache | CacheReset | Profile | CancelProfile | TracePart
-Message = ControlMessage | SchedulingMessage | StepMessage | OutputMessage | OperatorMessage
+Message = ControlMessage | SchedulingMessage | StepMessage | TransferMessage | OutputMessage | OperatorMessage
 
 Outbox = list[tuple[str, Message]]  # (receiver id, message), in the order of sending
 

@@ -4,9 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
+from tokenbus_common.protocol.kv_transfer import CacheInventory
 from tokenbus_common.protocol.model_info import AdapterInfo, ModelInfo
 from tokenbus_common.protocol.records import Record
-from tokenbus_common.settings import SharedSettings
+from tokenbus_common.settings import Phase, SharedSettings
 
 PROTOCOL = 5  # the version of the bus's messages
 MEMBER_ID_LENGTH = 16  # all ids have one length, since ZeroMQ matches subscriptions by prefix
@@ -44,6 +45,7 @@ class Welcome(Record):
     protocol: int = PROTOCOL  # the scheduler's
     member_id: str = ""  # the receiver's id
     generation: str = ""  # the digest of the model's settings, if a config file gives them
+    cache_epoch: int = 0  # of the last `reset-cache` before this scheduler's start, if it has a --disk-cache
 
 
 class AdaptersChanged(Record):
@@ -98,6 +100,10 @@ class Capacity(Record):
     max_draft_tokens: int = 0  # for one sequence in one step
     draft_rows: int = 0  # speculative decoding is used only in steps with fewer tokens than this
     multi_step_seconds: float = 0  # that the steps of one multi-step may take; 0 if the worker runs none
+    num_disk_blocks: int = 0  # in the disk cache, for the full-attention layers
+    num_other_disk_blocks: int = 0  # there for the sliding-window layers, or for snapshots
+    block_bytes: int = 0  # of one block of the full-attention layers
+    other_block_bytes: int = 0  # of one block of the sliding-window layers, or of one snapshot
 
 
 class Ready(Record):
@@ -105,6 +111,7 @@ class Ready(Record):
 
     type: Literal["ready"] = "ready"
     capacity: Capacity | None = None  # from a worker
+    inventory: CacheInventory | None = None  # from a worker that has a KV cache
 
 
 class MemberLeft(Record):
@@ -125,6 +132,9 @@ class RegisterRank(Record):
     weights_digest: str
     numerics_id: str  # groups with the same id compute bit-identical results
     group_settings: dict[str, str] = {}  # by flag, such as "--dtype": the values that all ranks of a group must share
+    phase: Phase = "both"
+    kv_format: str = ""  # Groups with the same format may exchange blocks. Empty for a worker with no KV cache.
+    transfer_address: str = ""  # where other groups pull this rank's blocks; empty if they cannot
 
 
 class InitProcessGroup(Record):
@@ -143,7 +153,7 @@ class BlockUsage(Record):
 
 
 class MemberInfo(Record):
-    """One member, as /status shows it. Only a worker has a group, a rank, blocks and numerics."""
+    """One member, as /status shows it. Only a worker has a group, a rank, a phase, blocks and numerics."""
 
     role: Role
     id: str
@@ -152,6 +162,7 @@ class MemberInfo(Record):
     running: int = 0  # the number of requests that the member is working on
     group: str | None = None
     rank: int | None = None
+    phase: Phase | None = None
     blocks: BlockUsage | None = None
     numerics_id: str | None = None  # as in RegisterRank
 

@@ -9,6 +9,7 @@ class ResetCache(Record):
     """Operator to scheduler: empty the prefix cache of every group."""
 
     type: Literal["reset_cache"] = "reset_cache"
+    unix_time: int = 0  # It becomes the cache's epoch, so resets keep their order across the lives of schedulers.
 
 
 class CacheReset(Record):

@@ -59,10 +59,14 @@ class MetricEvent(Record):
 
     type: Literal["metric_event"] = "metric_event"
     attempt: int
-    event: Literal["started", "preempted", "recovered", "drafted"]
+    event: Literal["started", "preempted", "recovered", "drafted", "fetched", "recomputed"]
     queue_seconds: float = 0  # with "started"
     num_draft_tokens: int = 0  # with "drafted": the attempt's total
     num_accepted_tokens: int = 0  # with "drafted": the draft tokens that the model confirmed
+    num_peer_blocks: int = 0  # with "fetched": the blocks that came from another group
+    num_disk_blocks: int = 0  # with "fetched": those that came from the group's own disk
+    num_missed_blocks: int = 0  # with "fetched": those that did not come
+    num_tokens: int = 0  # with "recomputed"
 
 
 class Failed(Record):

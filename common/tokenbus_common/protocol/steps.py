@@ -5,6 +5,7 @@ Both are columns: lists of equal length, with one entry for each sequence or tok
 
 from typing import Literal
 
+from tokenbus_common.protocol.kv_transfer import CacheUpdate
 from tokenbus_common.protocol.model_info import AdapterInfo
 from tokenbus_common.protocol.records import Logprobs, Record
 from tokenbus_common.protocol.request import SamplingParams
@@ -38,11 +39,15 @@ class NewSequence(Record):
 
 
 class Step(Record):
-    """Scheduler to every rank: the changes since the last step, in the order in which they apply, then the batch."""
+    """Scheduler to every rank: the changes since the last step, in the order in which they apply, then the batch.
+
+    A step with no batch changes no sequence, and has no result.
+    """
 
     type: Literal["step"] = "step"
     number: int  # counts up from 0, so that a worker notices a gap
 
+    cache_update: CacheUpdate | None = None
     removed_ids: list[int]
     new_sequences: list[NewSequence]
     # The sequence new_block_owners[i] appends new_blocks[i] to its block table.

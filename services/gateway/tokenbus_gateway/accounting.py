@@ -57,11 +57,17 @@ class Accounting:
             request.series.inter_token_latency.observe(seconds, num_tokens)
 
     def scheduler_event(self, request: Request | None, event: MetricEvent) -> None:
-        """`request` is None once the attempt has ended, which may be before its counts of draft tokens arrive."""
+        """`request` is None once the attempt has ended, which may be before its counts of tokens and blocks arrive."""
         match event.event:
             case "drafted":
                 self._metrics.draft_tokens.inc(event.num_draft_tokens)
                 self._metrics.accepted_tokens.inc(event.num_accepted_tokens)
+            case "fetched":
+                self._metrics.fetched_blocks.inc(event.num_peer_blocks)
+                self._metrics.disk_blocks.inc(event.num_disk_blocks)
+                self._metrics.missed_blocks.inc(event.num_missed_blocks)
+            case "recomputed":
+                self._metrics.recomputed_tokens.inc(event.num_tokens)
             case "started" if request:
                 request.series.queue_time.observe(event.queue_seconds)
             case "preempted" if request:

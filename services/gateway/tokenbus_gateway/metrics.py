@@ -45,6 +45,10 @@ class Metrics:
         self.recoveries = self._counter("recoveries", "Times that a request went on after a service was lost.")
         self.ignored_fields = self._counter("ignored_fields", "Names that X-Tokenbus-Ignored headers have listed.")
         self.preemptions = self._counter("preemptions", "Times that a request gave its KV blocks back.")
+        self.recomputed_tokens = self._counter("recomputed_tokens", "Tokens that a request computed a second time.")
+        self.fetched_blocks = self._counter("kv_fetched_blocks", "KV blocks that came from another worker group.")
+        self.disk_blocks = self._counter("kv_disk_blocks", "KV blocks that came from a group's own disk cache.")
+        self.missed_blocks = self._counter("kv_missed_blocks", "KV blocks that were asked for and did not come.")
         self.draft_tokens = self._counter("draft_tokens", "Tokens that workers have drafted.")
         self.accepted_tokens = self._counter("accepted_draft_tokens", "Draft tokens that the model has accepted.")
 

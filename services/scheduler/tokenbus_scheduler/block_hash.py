@@ -9,10 +9,8 @@ import json
 import struct
 from hashlib import blake2b
 
+from tokenbus_common.protocol.kv_transfer import BLOCK_HASH_BYTES, BlockHash
 from tokenbus_common.protocol.steps import BLOCK_SIZE
-
-BlockHash = bytes
-BLOCK_HASH_BYTES = 20
 
 _pack_block = struct.Struct(f"{BLOCK_SIZE}i").pack
 _EMPTY_HASHER = blake2b(digest_size=BLOCK_HASH_BYTES)  # Copying a hasher is faster than making one.

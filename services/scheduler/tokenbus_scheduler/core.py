@@ -6,6 +6,7 @@ steps. The results go on to the detokenizers.
 
 import itertools
 import math
+from collections.abc import Callable
 
 from tokenbus_common.bus.service_loop import Core
 from tokenbus_common.errors import ErrorCode, prompt_too_long
@@ -23,11 +24,13 @@ from tokenbus_common.protocol.control import (
     RegisterRank,
     Welcome,
 )
+from tokenbus_common.protocol.kv_transfer import CacheInventory, Drained, Draining, FetchDone
 from tokenbus_common.protocol.operator import CacheReset, ResetCache
 from tokenbus_common.protocol.scheduling import Accepted, Cancel, Failed, MetricEvent, Submit
 from tokenbus_common.protocol.steps import AdapterLoaded, StepResult
 from tokenbus_common.tracing import Span
 from tokenbus_scheduler.cluster.membership import Membership, MemberState
+from tokenbus_scheduler.cluster.rejoin_wait import RejoinWait
 from tokenbus_scheduler.cluster.status import cluster_status
 from tokenbus_scheduler.fair_preemption import find_victim
 from tokenbus_scheduler.placement import best_group
@@ -36,18 +39,35 @@ from tokenbus_scheduler.sequence import FAIL_AFTER_CRASHES, Sequence
 from tokenbus_scheduler.sequence_table import SequenceTable
 from tokenbus_scheduler.step_results import process_result
 from tokenbus_scheduler.tenant import Resources
+from tokenbus_scheduler.transfer.fetcher import Fetcher
+from tokenbus_scheduler.transfer.handover import Handover
 
 STATUS_INTERVAL_SECONDS = 0.25  # Between two ClusterStatus messages that differ only in load.
+REJOIN_POLL_SECONDS = 0.02
 MAX_WAITING_BYTES = 2 << 30  # Of memory, for queued and parked sequences: about 44 million tokens.
 RESUMED_STREAM_HEADROOM = 2  # A scheduler that has restarted must also queue all the streams that were running.
 
 
 class Scheduler(Core):
-    """`welcome` is what every member is told when it joins, and `own_info` is the scheduler's entry in the status."""
+    """`welcome` is what every member is told when it joins, and `own_info` is the scheduler's entry in the status.
 
-    def __init__(self, welcome: Welcome, own_info: MemberInfo, max_waiting_bytes: int = MAX_WAITING_BYTES) -> None:
+    `store_epoch` is called with the cache's new epoch at every reset.
+    """
+
+    def __init__(
+        self,
+        welcome: Welcome,
+        own_info: MemberInfo,
+        max_waiting_bytes: int = MAX_WAITING_BYTES,
+        store_epoch: Callable[[int], None] = lambda epoch: None,
+    ) -> None:
         self.membership = Membership(welcome.model.weights_digest)
         self.sequences = SequenceTable(welcome.model, self.membership.groups, on_empty=self._send_status_at_next_tick)
+        self.fetcher = Fetcher(self.membership.groups)
+        self._handover = Handover(self.membership.groups, self.sequences, self.fetcher)
+        self._rejoin_wait = RejoinWait(self.membership)
+        self._cache_epoch = welcome.cache_epoch
+        self._store_epoch = store_epoch
         self._welcome = welcome
         self._own_info = own_info
         self._max_waiting_bytes = max_waiting_bytes
@@ -69,7 +89,12 @@ class Scheduler(Core):
             case Cancel():
                 sequence = self.sequences.get(message.attempt)
                 return self.sequences.abort(sequence) if sequence else []
+            case FetchDone():
+                self.fetcher.on_done(sender, message, now)
+            case Draining():
+                return self._on_draining(sender)
             case Hello():
+                self._rejoin_wait.note_hello(now)
                 self.membership.members[sender] = MemberState(message)
                 return [(sender, self._welcome.model_copy(update={"member_id": sender}))]
             case RegisterRank():
@@ -86,17 +111,23 @@ class Scheduler(Core):
             case AdaptersChanged():
                 return self._on_adapters_changed(message)
             case ResetCache():
-                return self._on_reset_cache(sender)
+                num_blocks = self._reset_cache(epoch=max(self._cache_epoch + 1, message.unix_time))
+                log.info("the prefix cache was reset", blocks=num_blocks)
+                return [(sender, CacheReset(num_blocks=num_blocks))]
         return []
 
     def tick(self, now: float) -> Outbox:
-        outbox = self._assign_queued(now)
+        self.fetcher.cancel_overdue(now)
+        outbox = self._handover.tick(now)
+        outbox += self._assign_queued(now)
         while self.sequences.adapters.serve_waiting():
             outbox += self._assign_queued(now)
         outbox += self.sequences.adapters.take_outbox()
         for group in self.membership.groups.values():
             if group.needs_scheduling:
                 outbox += self._schedule_group(group, now)
+        outbox += self.fetcher.take_outbox()
+        outbox += self._handover.release_drained_groups()
         for sequence in self.sequences.queue.expired(now):
             outbox += self._fail_expired(sequence)
         if now >= self._next_status_time:
@@ -106,6 +137,8 @@ class Scheduler(Core):
         return outbox
 
     def poll_timeout(self) -> float:
+        if self._rejoin_wait.is_holding:
+            return REJOIN_POLL_SECONDS
         status_is_pending = self._next_status_time < math.inf
         return STATUS_INTERVAL_SECONDS if status_is_pending else math.inf
 
@@ -141,7 +174,10 @@ class Scheduler(Core):
         queue = self.sequences.queue
         adapters = self.sequences.adapters
         outbox: Outbox = []
+        self._rejoin_wait.is_holding = False
         while sequence := queue.peek(self._resources):
+            if self._rejoin_wait.holds(sequence, now):
+                break
             if sequence.required_len > self.membership.max_seq_len:
                 queue.pop(sequence)
                 adapters.release(sequence)
@@ -151,10 +187,14 @@ class Scheduler(Core):
                 adapters.hold(sequence)
                 continue
             groups = self.membership.groups.values()
-            group = adapters.place(sequence) if sequence.adapter else best_group(sequence, groups)
+            lenders = self.fetcher.lenders(sequence, now)
+            group = adapters.place(sequence, lenders) if sequence.adapter else best_group(sequence, groups, lenders)
             if group:
                 queue.pop(sequence)
                 self.sequences.assign(sequence, group)
+                offer = lenders.best_offer(group, group.waiting[sequence].num_tokens)
+                if offer and not sequence.is_isolated:
+                    self.fetcher.fetch_prefix(sequence, offer.source, group, now)
             elif not self._preempt_for(sequence, outbox):
                 break
         return outbox
@@ -192,6 +232,10 @@ class Scheduler(Core):
             sequence.span = Span("compute", sequence.route.traceparent)
             started = MetricEvent(attempt=sequence.attempt, event="started", queue_seconds=now - sequence.arrival_time)
             outbox.append((sequence.route.gateway, started))
+        while group.recomputing:
+            sequence, num_tokens = group.recomputing.pop()
+            recomputed = MetricEvent(attempt=sequence.attempt, event="recomputed", num_tokens=num_tokens)
+            outbox.append((sequence.route.gateway, recomputed))
         while group.preempted:
             sequence = group.preempted.pop()
             self.sequences.requeue(sequence)
@@ -204,7 +248,8 @@ class Scheduler(Core):
         return self.sequences.fail(sequence, "unavailable", cause)
 
     def _on_ready(self, member_id: str, ready: Ready) -> Outbox:
-        self.membership.set_ready(member_id, ready)
+        if joined := self.membership.set_ready(member_id, ready):
+            self._restore_cache(*joined)
         hello = self.membership.members[member_id].hello
         if hello.role == "operator":
             return [(member_id, self._status())]
@@ -213,6 +258,23 @@ class Scheduler(Core):
         self._max_seq_len = max(self._max_seq_len, self.membership.max_seq_len)
         self._count_resources()
         self.sequences.queue.unpark(self.membership.max_seq_len)
+        return []
+
+    def _restore_cache(self, group: GroupScheduler, inventories: list[CacheInventory]) -> None:
+        latest_epoch = max(inventory.epoch for inventory in inventories)
+        if latest_epoch > self._cache_epoch:  # The other groups have missed a reset by an earlier scheduler.
+            self._reset_cache(latest_epoch)
+        group.cache_sync.restore(inventories, self._cache_epoch)
+        group.wake()
+
+    def _on_draining(self, rank_id: str) -> Outbox:
+        group = self.membership.group_of(rank_id)
+        if group is None:
+            return [(rank_id, Drained())]
+        if not group.is_draining:
+            log.info("a worker group is draining", group=group.name, sequences=len(group.running))
+            self.membership.start_draining(group)
+            self.fetcher.cancel(lambda copy: copy.target is group)
         return []
 
     def _on_member_left(self, member_id: str, left: MemberLeft) -> Outbox:
@@ -225,6 +287,8 @@ class Scheduler(Core):
         self._send_status_at_next_tick()
         if lost_group:
             self.sequences.adapters.remove_group(lost_group)
+            self.fetcher.remove_group(lost_group)
+            self._handover.remove_group(lost_group)
             self._count_resources()
             outbox += self._recover_sequences(lost_group, crashed=not left.graceful)
         return outbox + self.sequences.abort_routed_through(member_id)
@@ -259,10 +323,12 @@ class Scheduler(Core):
         members = self.membership.members
         return [(member_id, changed) for member_id, state in members.items() if state.hello.role == "gateway"]
 
-    def _on_reset_cache(self, operator_id: str) -> Outbox:
-        num_blocks = sum(group.reset_prefix_cache() for group in self.membership.groups.values())
-        log.info("the prefix cache was reset", blocks=num_blocks)
-        return [(operator_id, CacheReset(num_blocks=num_blocks))]
+    def _reset_cache(self, epoch: int) -> int:
+        """Returns how many blocks were cached."""
+        self._cache_epoch = epoch
+        self._store_epoch(epoch)
+        self.fetcher.cancel(lambda copy: True)
+        return sum(group.reset_prefix_cache(epoch) for group in self.membership.groups.values())
 
     def _status(self) -> ClusterStatus:
         return cluster_status(self._own_info, self.membership, len(self.sequences), self.sequences.load)

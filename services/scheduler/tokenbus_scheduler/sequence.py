@@ -2,6 +2,7 @@
 
 import sys
 
+from tokenbus_common.protocol.kv_transfer import BlockHash
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.output import StartOutput
 from tokenbus_common.protocol.records import Logprobs
@@ -9,7 +10,7 @@ from tokenbus_common.protocol.request import SamplingParams
 from tokenbus_common.protocol.scheduling import Submit
 from tokenbus_common.protocol.steps import BLOCK_SIZE, NewSequence
 from tokenbus_common.tracing import Span
-from tokenbus_scheduler.block_hash import BlockHash, extend_block_hashes, root_hash
+from tokenbus_scheduler.block_hash import extend_block_hashes, root_hash
 from tokenbus_scheduler.tenant import Tenant
 
 # After one crash a sequence is still batched with others, since most workers die of other causes than a request.
@@ -39,6 +40,7 @@ class Sequence:
         "_root_hash",
         "adapter",
         "adapter_index",
+        "admitted_len",
         "arrival_time",
         "attempt",
         "bad_word_token_ids",
@@ -59,6 +61,7 @@ class Sequence:
         "num_cached_tokens",
         "num_computed_tokens",
         "num_draft_tokens",
+        "num_ever_computed_tokens",
         "num_hashed_blocks",
         "num_instruction_tokens",
         "num_prompt_tokens",
@@ -118,15 +121,18 @@ class Sequence:
         self.output_started = False  # Whether the detokenizer has been sent a StartOutput.
         self.crash_count = 0  # Workers that were lost with the sequence in flight, since its last token.
         self.numerics_id: str | None = None  # That of the group which gave the last token.
+        # The most that were computed before the present admission, by this attempt or an earlier one.
+        self.num_ever_computed_tokens = len(self.token_ids) - 1 if submit.output_token_ids else 0
         self.num_draft_tokens = 0
         self.num_accepted_tokens = 0
-        self.output_snapshot_hash: BlockHash | None = None  # Of the one state snapshot that is kept past the prompt.
+        self.output_snapshot_hash: BlockHash | None = None  # Of the latest state snapshot past the prompt.
         adapter_digest = submit.adapter.digest if submit.adapter else None
         self._root_hash = root_hash(submit.route.tenant, adapter_digest, submit.sampling.cache_salt)
         self._block_hashes: list[BlockHash] = []
 
         # The state within a group, which every admission sets anew.
         self.id = -1
+        self.admitted_len = 0
         self.adapter_index: int | None = None  # The adapter's slot.
         self.block_table: list[int] = []
         self.window_block_table: list[int] = []  # The blocks that it holds for sliding-window layers.
@@ -147,6 +153,11 @@ class Sequence:
     def is_isolated(self) -> bool:
         """Whether the sequence may be what crashes workers, and so runs in steps of its own."""
         return self.crash_count >= ISOLATE_AFTER_CRASHES
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether the group that runs the sequence has given it a token."""
+        return len(self.token_ids) > self.admitted_len
 
     @property
     def echoes_prompt(self) -> bool:
@@ -189,6 +200,13 @@ class Sequence:
         if len(self._block_hashes) < num_blocks:
             extend_block_hashes(self._block_hashes, self._root_hash, self.token_ids, num_blocks)
         return self._block_hashes[first_block:num_blocks]
+
+    def reusable_hashes(self) -> list[BlockHash]:
+        """The hashes of the blocks that the sequence could take from a cache."""
+        if self.is_embedding or self.wants_prompt_logprobs:
+            return []
+        # A cache holds no logits, so the last token is always computed.
+        return self.block_hashes(len(self.token_ids) - 1)
 
     def to_new_sequence(self) -> NewSequence:
         """What a worker must know of a sequence that has just been admitted."""

@@ -62,6 +62,15 @@ class SequenceTable:
         sequence.prompt_logprobs = []  # The next prefill computes them again.
         self.queue.add(sequence)
 
+    def move(self, sequence: Sequence, group: GroupScheduler) -> None:
+        """Assign a running sequence to another group, ahead of the queue."""
+        self._groups[sequence].remove(sequence)
+        sequence.prompt_logprobs = []
+        if sequence.adapter:
+            self.adapters.move(sequence, group)
+        group.assign(sequence)
+        self._groups[sequence] = group
+
     def finish(self, sequence: Sequence) -> Outbox:
         """End a sequence whose detokenizer needs no further message."""
         del self._by_attempt[sequence.attempt]

@@ -1,10 +1,12 @@
 """The worker's core: the messages of a worker on the bus. The weights and the KV cache survive a lost connection."""
 
 import math
+import time
 from collections import deque
 
 import torch
 
+from tokenbus_common.bus.address import BusAddress
 from tokenbus_common.bus.connection import BlamelessRejoinError, ConnectionLostError
 from tokenbus_common.bus.service_loop import Core
 from tokenbus_common.errors import NoRoomError
@@ -16,7 +18,10 @@ from tokenbus_common.settings import ModelSource, RankSettings, WorkerSettings
 from tokenbus_worker.adapter_loader import AdapterLoader
 from tokenbus_worker.devices import open_device
 from tokenbus_worker.devices.cpu import CpuDevice
+from tokenbus_worker.devices.interface import Download
 from tokenbus_worker.distributed import ParallelGroup, group_name
+from tokenbus_worker.kv_transfer.block_store import BlockStore
+from tokenbus_worker.kv_transfer.transfers import KvTransfers
 from tokenbus_worker.multi_step import MultiStep
 from tokenbus_worker.profiler import Profiler
 from tokenbus_worker.runner.embedding.runner import FinishedStep
@@ -36,7 +41,7 @@ MIN_TOKEN_BUDGET_SHARE = 1 / 16
 
 
 class Worker(Core):
-    """Answers `Welcome` with `RegisterRank`, `InitProcessGroup` with `Ready`, and every `Step` with a `StepResult`."""
+    """Answers `Welcome` with `RegisterRank`, `InitProcessGroup` with `Ready`, and a `Step` with a `StepResult`."""
 
     def __init__(
         self,
@@ -44,15 +49,18 @@ class Worker(Core):
         settings: WorkerSettings,
         rank_settings: RankSettings,
         inherited_fields: frozenset[str] = frozenset(),
+        bus: BusAddress | None = None,
     ) -> None:
         device = open_device(settings, group_name(rank_settings))
         self._parallel_group = ParallelGroup(rank_settings, device.collectives, settings.deterministic)
         self._context = WorkerContext(source, settings, device, self._parallel_group, inherited_fields)
         self._profiler = Profiler(device.place)
         self._adapter_loader = AdapterLoader(source)
+        self._bus = bus
         self._loaded: LoadedModel | None = None
+        self._transfers: KvTransfers | None = None  # for a model with a KV cache
         self._queued: deque[Step] = deque()  # received, and not yet launched
-        self._in_flight: deque[InFlightStep | FinishedStep] = deque()
+        self._in_flight: deque[InFlightStep | FinishedStep | Download] = deque()  # a Download for a step with no batch
         self._multi_step: MultiStep | None = None
         self._next_step_number = 0
         self._last_launch_time = 0.0
@@ -68,10 +76,14 @@ class Worker(Core):
         outbox = self._run_steps(now)
         num_unlaunched_steps = len(self._queued) + (self._multi_step is not None)
         outbox += self._adapter_loader.tick(num_launched_steps=self._next_step_number - num_unlaunched_steps)
+        if self._transfers:
+            outbox += self._transfers.tick(now)
         return outbox + self._profiler.tick(now)
 
     def poll_timeout(self) -> float:
-        return 0 if self._queued or self._in_flight or self._multi_step else self._adapter_loader.poll_timeout()
+        if self._has_steps():
+            return 0
+        return min(self._adapter_loader.poll_timeout(), self._transfers.poll_timeout() if self._transfers else math.inf)
 
     def reset(self, now: float) -> None:
         self._queued.clear()
@@ -80,11 +92,24 @@ class Worker(Core):
         self._profiler.discard()
         self._adapter_loader.discard()
         self._next_step_number = 0
+        if self._transfers:
+            self._transfers.reset()
         if self._loaded and isinstance(self._loaded.runner, ModelRunner):
             self._loaded.runner.clear_sequences()
             if self._parallel_group.world_size > 1:
                 self._loaded.runner.clear_graphs()  # the graphs hold the collectives of the old process group
         self._parallel_group.destroy()
+
+    def shut_down(self, deadline: float) -> None:
+        if not self._transfers:
+            return
+        # The last steps have no batch, and bring the hashes of the last blocks that are to go to disk.
+        while self._in_flight and isinstance(self._in_flight[0], Download) and time.monotonic() < deadline:
+            self._collect_result(time.monotonic())
+        self._transfers.close(timeout=deadline - time.monotonic())
+
+    def _has_steps(self) -> bool:
+        return bool(self._queued or self._in_flight or self._multi_step)
 
     @torch.inference_mode()
     def _on_control_message(self, sender: str, message: Message, now: float) -> Outbox:
@@ -93,7 +118,8 @@ class Worker(Core):
                 case Welcome():
                     return [(HUB, self._load(message))]
                 case InitProcessGroup():
-                    return [(HUB, Ready(capacity=self._init_process_group(message)))]
+                    capacity = self._init_process_group(message)
+                    return [(HUB, self._transfers.ready(capacity) if self._transfers else Ready(capacity=capacity))]
                 case LoadAdapter() if self._loaded and self._loaded.lora_slots:
                     self._adapter_loader.start(message, self._loaded.lora_slots, self._next_step_number)
                 case Profile() if self._loaded:
@@ -111,9 +137,18 @@ class Worker(Core):
     def _load(self, welcome: Welcome) -> RegisterRank:
         if self._loaded is None:
             self._loaded = load_model(welcome, self._context)
+            self._transfers = self._open_transfers(self._loaded)
         else:
             adopt_welcome(self._loaded, welcome, self._context)
-        return self._loaded.registration
+        transfer_address = self._transfers.address if self._transfers else ""
+        return self._loaded.registration.model_copy(update={"transfer_address": transfer_address})
+
+    def _open_transfers(self, loaded: LoadedModel) -> KvTransfers | None:
+        if not isinstance(loaded.runner, ModelRunner):
+            return None
+        rank = loaded.registration
+        store = BlockStore(self._context.device, loaded.runner.block_copier.memories, rank.kv_format, rank.rank)
+        return KvTransfers(loaded, store, self._bus, self._context.settings)
 
     def _init_process_group(self, message: InitProcessGroup) -> Capacity:
         assert self._loaded
@@ -144,6 +179,8 @@ class Worker(Core):
             raise ConnectionLostError(f"step {step.number} came where {self._next_step_number} was due")
         self._next_step_number += 1
         self._queued.append(step)
+        if self._transfers:
+            self._transfers.receive_step(step.cache_update)
 
     def _run_steps(self, now: float) -> Outbox:
         """Runs one step of a multi-step at most, so the bus is read between two of them."""
@@ -167,15 +204,21 @@ class Worker(Core):
 
     def _end_multi_step(self, multi_step: MultiStep) -> Outbox:
         self._multi_step = None
+        if self._transfers:
+            self._transfers.finish_step()
         return [(HUB, multi_step.final_result())]
 
-    def _launch(self, step: Step) -> InFlightStep | FinishedStep:
+    def _launch(self, step: Step) -> InFlightStep | FinishedStep | Download:
         assert self._loaded
+        runner = self._loaded.runner
         try:
+            if not step.sequence_ids and isinstance(runner, ModelRunner):
+                with torch.inference_mode():
+                    return runner.launch_copies(step)
             with torch.inference_mode(), self._profiler.record_step(step):
-                return self._loaded.runner.launch(step)
+                return runner.launch(step)
         except torch.OutOfMemoryError:
-            # The scheduler counts this step's blocks as written, so the whole KV cache must go. Rejoining does that.
+            # The scheduler counts this step's blocks as written, so the worker must join again.
             raise self._out_of_memory_error(sum(step.num_scheduled_tokens)) from None
 
     def _out_of_memory_error(self, num_step_tokens: int) -> ConnectionLostError:
@@ -198,5 +241,13 @@ class Worker(Core):
         is_lone_unfinished_step = len(self._in_flight) == 1 and not self._in_flight[0].done()
         if is_lone_unfinished_step and now - self._last_launch_time < MAX_POLL_SECONDS:
             return []
-        result = self._in_flight.popleft().wait_result()
-        return [(HUB, result)] if self._parallel_group.rank == 0 else []
+        step = self._in_flight.popleft()
+        outbox: Outbox = []
+        if isinstance(step, Download):
+            step.wait()
+        else:
+            result = step.wait_result()
+            outbox = [(HUB, result)] if self._parallel_group.rank == 0 else []
+        if self._transfers:
+            self._transfers.finish_step()
+        return outbox

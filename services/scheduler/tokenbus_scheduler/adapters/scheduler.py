@@ -12,6 +12,7 @@ from tokenbus_scheduler.adapters.slots import AdapterSlot, AdapterSlots
 from tokenbus_scheduler.placement import best_group
 from tokenbus_scheduler.planner.group import GroupScheduler
 from tokenbus_scheduler.sequence import Sequence
+from tokenbus_scheduler.transfer.lenders import Lenders
 from tokenbus_scheduler.waiting_queue import WaitingQueue
 
 
@@ -34,7 +35,7 @@ class AdapterScheduler:
     def acquire(self, sequence: Sequence) -> bool:
         """Whether the sequence has a filled slot in a group that is large enough, or can take one now."""
         slot = self._slot_by_sequence.get(sequence)
-        if slot and sequence.required_len <= slot.group.max_seq_len:
+        if slot and _can_take(slot.group, sequence):
             return True
         self.release(sequence)
         filled = self._filled_slots(sequence)
@@ -64,16 +65,28 @@ class AdapterScheduler:
         own_slot = self._slot_by_sequence[sequence]
         return {slot.group: slot for slot in [own_slot, *self._filled_slots(sequence)]}
 
-    def place(self, sequence: Sequence) -> GroupScheduler | None:
+    def place(self, sequence: Sequence, lenders: Lenders) -> GroupScheduler | None:
         """As `best_group`, among the groups of `usable_slots`."""
-        slots = self.usable_slots(sequence)
-        group = best_group(sequence, slots)
-        self._prefetch(sequence, may_evict=group is None)
+        group = best_group(sequence, self.usable_slots(sequence), lenders)
+        self._prefetch(sequence, self._candidates(sequence), may_evict=group is None)
         if group:
-            self.release(sequence)
-            self._use(slots[group], sequence)
-            sequence.adapter_index = slots[group].index
+            self.move(sequence, group)
         return group
+
+    def groups_for_handover(self, sequence: Sequence, groups: list[GroupScheduler]) -> list[GroupScheduler]:
+        """Those of the groups that have a running sequence's adapter. If none has, they start to load it."""
+        slots = self.usable_slots(sequence)
+        usable = [group for group in groups if group in slots]
+        if not usable:
+            self._prefetch(sequence, [self.slots_by_group[group] for group in groups], may_evict=True)
+        return usable
+
+    def move(self, sequence: Sequence, group: GroupScheduler) -> None:
+        """Give the sequence its slot in one of the groups of `usable_slots`."""
+        slot = self.usable_slots(sequence)[group]
+        self.release(sequence)
+        self._use(slot, sequence)
+        sequence.adapter_index = slot.index
 
     def release(self, sequence: Sequence) -> bool:
         """Take the sequence's slot from it, or end its wait for one. Returns whether it was held."""
@@ -156,10 +169,10 @@ class AdapterScheduler:
                 failures.append((sequence, cause))
         return failures
 
-    def _prefetch(self, sequence: Sequence, may_evict: bool) -> None:
+    def _prefetch(self, sequence: Sequence, candidates: list[AdapterSlots], may_evict: bool) -> None:
         """Spread a busy adapter to the other groups, so that its later sequences can run there."""
         adapter = _adapter_of(sequence)
-        for slots in self._candidates(sequence):
+        for slots in candidates:
             is_wanted = slots.group.free_slots and not slots.waiting and slots.last_failed_digest != adapter.digest
             if not is_wanted or slots.find(adapter.digest):
                 continue
@@ -168,8 +181,8 @@ class AdapterScheduler:
                 self._outbox += slots.load(slot, adapter)
 
     def _candidates(self, sequence: Sequence) -> list[AdapterSlots]:
-        """The slots of every group that is large enough for the sequence."""
-        groups = [group for group in self._groups.values() if sequence.required_len <= group.max_seq_len]
+        """The slots of every group that can take the sequence."""
+        groups = [group for group in self._groups.values() if _can_take(group, sequence)]
         for group in groups:
             if group not in self.slots_by_group:
                 self.slots_by_group[group] = AdapterSlots(group, self._model)
@@ -195,6 +208,10 @@ class AdapterScheduler:
     def _requeue(self, sequence: Sequence) -> None:
         del self._held[sequence]
         self._queue.resume(sequence)
+
+
+def _can_take(group: GroupScheduler, sequence: Sequence) -> bool:
+    return sequence.required_len <= group.max_seq_len and not group.is_draining
 
 
 def _adapter_of(sequence: Sequence) -> AdapterInfo:

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from tokenbus_common.protocol.codec import Outbox
 from tokenbus_common.protocol.control import Capacity, Evict, Hello, InitProcessGroup, Notice, Ready, RegisterRank, Role
+from tokenbus_common.protocol.kv_transfer import CacheInventory
 from tokenbus_scheduler.planner.group import GroupScheduler
+from tokenbus_scheduler.planner.group_info import GroupInfo
 
 
 @dataclass
@@ -25,7 +27,7 @@ class Membership:
     def __init__(self, weights_digest: str | None) -> None:
         self.members: dict[str, MemberState] = {}
         self.groups: dict[str, GroupScheduler] = {}  # By the member id of rank 0, which sends the results.
-        self.max_seq_len = 0  # The longest sequence that any of the groups can hold.
+        self.max_seq_len = 0  # The longest sequence that any group can take.
         self._weights_digest = weights_digest
 
     def ready_ids(self, role: Role) -> list[str]:
@@ -48,24 +50,35 @@ class Membership:
         init = InitProcessGroup(rendezvous_id=secrets.token_hex(8))
         return [(rank_id, init) for rank_id in member_ids]
 
-    def set_ready(self, member_id: str, ready: Ready) -> None:
-        """A group can be scheduled once all its ranks are ready."""
+    def set_ready(self, member_id: str, ready: Ready) -> tuple[GroupScheduler, list[CacheInventory]] | None:
+        """A group can be scheduled once all its ranks are ready. Returns such a new group, and what its ranks hold."""
         state = self.members[member_id]
         state.ready = ready
-        registration = state.registration
-        if registration is None:
-            return
-        member_ids = list(self._registrations(registration.group))
-        reports = [self.members[rank_id].ready for rank_id in member_ids]
-        capacities = [report.capacity for report in reports if report and report.capacity]
-        if len(capacities) == registration.world_size:
-            self.groups[member_ids[0]] = GroupScheduler(
-                name=registration.group,
-                member_ids=member_ids,
-                numerics_id=registration.numerics_id,
-                capacity=_common_capacity(capacities),
-            )
-            self._update_max_seq_len()
+        if state.registration is None:
+            return None
+        registrations = self._registrations(state.registration.group)
+        states = [self.members[rank_id] for rank_id in registrations]
+        reports = [rank.ready for rank in states if rank.ready]
+        capacities = [report.capacity for report in reports if report.capacity]
+        if len(capacities) < state.registration.world_size:
+            return None
+        group = GroupScheduler(GroupInfo.of(registrations), _common_capacity(capacities))
+        self.groups[group.member_ids[0]] = group
+        self._update_max_seq_len()
+        for rank in states:
+            rank.ready = Ready()  # An inventory is large, and soon out of date.
+        return group, [report.inventory or CacheInventory() for report in reports]
+
+    def group_of(self, member_id: str) -> GroupScheduler | None:
+        return next((group for group in self.groups.values() if member_id in group.member_ids), None)
+
+    def has_joining_group(self) -> bool:
+        """Whether a worker has its weights loaded, and is not ready yet."""
+        return any(state.registration and not state.ready for state in self.members.values())
+
+    def start_draining(self, group: GroupScheduler) -> None:
+        group.is_draining = True
+        self._update_max_seq_len()
 
     def remove(self, member_id: str) -> tuple[GroupScheduler | None, Outbox]:
         """Returns the group that is lost with the member, and evictions that make its other ranks join again."""
@@ -93,7 +106,17 @@ class Membership:
             if differences := _differing_settings(new, other):
                 reason = f"the ranks at {new.group} must have the same settings, but {'; '.join(differences)}"
                 return Evict(reason=reason, final=True)
-        return None
+        return self._check_phase(new)
+
+    def _check_phase(self, new: RegisterRank) -> Evict | None:
+        """Another number of ranks gives other bits, so no block could go from prefill to decode."""
+        other_phase = {"prefill": "decode", "decode": "prefill"}.get(new.phase)
+        registrations = [state.registration for state in self.members.values() if state.registration]
+        world_sizes = sorted({other.world_size for other in registrations if other.phase == other_phase})
+        if not world_sizes or new.world_size in world_sizes:
+            return None
+        reason = f"a {new.phase} group needs as many ranks as a {other_phase} group, which has {world_sizes[0]}"
+        return Evict(reason=reason, final=True)
 
     def _registrations(self, group_name: str) -> dict[str, RegisterRank]:
         """A group's registrations by member id, in the order of their ranks."""
@@ -105,7 +128,8 @@ class Membership:
         return {member_id: registrations[member_id] for member_id in member_ids}
 
     def _update_max_seq_len(self) -> None:
-        self.max_seq_len = max((group.max_seq_len for group in self.groups.values()), default=0)
+        open_groups = [group for group in self.groups.values() if not group.is_draining]
+        self.max_seq_len = max((group.max_seq_len for group in open_groups), default=0)
 
 
 def _differing_settings(new: RegisterRank, other: RegisterRank) -> list[str]:

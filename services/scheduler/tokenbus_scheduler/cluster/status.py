@@ -55,6 +55,7 @@ def _workers(group: GroupScheduler, usage: BlockUsage, membership: Membership) -
             running=len(group.running),
             group=group.name,
             rank=rank,
+            phase=group.info.phase,
             blocks=usage,
             numerics_id=group.numerics_id,
         )

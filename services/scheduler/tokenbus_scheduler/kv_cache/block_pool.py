@@ -1,13 +1,13 @@
 """The block allocator: a pool of numbered blocks with reference counts, block hashes and LRU eviction.
 
-The device's KV blocks, the offloaded KV blocks on the host and the slots of the state cache are each such a pool.
+The KV blocks on the device, on the host and on disk, and the slots of the state cache, are each such a pool.
 """
 
 from collections import OrderedDict
 from collections.abc import Callable
 
 from tokenbus_common.protocol.control import BlockUsage
-from tokenbus_scheduler.block_hash import BlockHash
+from tokenbus_common.protocol.kv_transfer import BlockHash
 
 
 class BlockPool:
@@ -27,6 +27,7 @@ class BlockPool:
         self._hash_by_block: dict[int, BlockHash] = {}
         self._block_by_hash: dict[BlockHash, int] = {}
         self._num_free_cached = 0
+        self.changes: dict[int, BlockHash | None] = {}  # By block: the hashes that the workers have yet to learn of.
 
     def __contains__(self, block_hash: BlockHash) -> bool:
         return block_hash in self._block_by_hash
@@ -43,6 +44,9 @@ class BlockPool:
         block = self._block_by_hash.get(block_hash)
         return block is not None and self._ref_counts[block] > 0
 
+    def is_expendable(self, block_hash: BlockHash) -> bool:
+        return self._block_by_hash.get(block_hash) in self._expendable_blocks
+
     def allocate(self) -> int:
         """Take a free block, evicting whatever it has cached. The caller must know that one is free."""
         if self._expendable_blocks and next(iter(self._free_blocks)) in self._hash_by_block:
@@ -53,6 +57,7 @@ class BlockPool:
         evicted_hash = self._hash_by_block.pop(block, None)
         if evicted_hash is not None:
             del self._block_by_hash[evicted_hash]
+            self.changes[block] = None
             self._num_free_cached -= 1
             if self._on_evict:
                 self._on_evict(block, evicted_hash)
@@ -93,6 +98,18 @@ class BlockPool:
             self.discard(block_hash)
         if self._block_by_hash.setdefault(block_hash, block) == block:
             self._hash_by_block[block] = block_hash
+            self.changes[block] = block_hash
+
+    def restore(self, hashes: dict[int, BlockHash]) -> None:
+        """Cache what a new pool's blocks hold already, the oldest first. The workers must forget what does not fit."""
+        for block, block_hash in hashes.items():
+            if block >= self.num_blocks or block_hash in self._block_by_hash:
+                self.changes[block] = None
+                continue
+            self._hash_by_block[block] = block_hash
+            self._block_by_hash[block_hash] = block
+            self._free_blocks.move_to_end(block)
+            self._num_free_cached += 1
 
     def store(self, block_hash: BlockHash) -> int | None:
         """Make the hash the most recently used. If it is new, returns the free block that the caller must fill."""
@@ -111,6 +128,7 @@ class BlockPool:
             return
         del self._block_by_hash[block_hash]
         del self._hash_by_block[block]
+        self.changes[block] = None
         self._expendable_blocks.pop(block, None)
         self._num_free_cached -= 1
         self._free_blocks.move_to_end(block, last=False)
@@ -120,6 +138,7 @@ class BlockPool:
         num_hashes = len(self._hash_by_block)
         self._hash_by_block = {}
         self._block_by_hash = {}
+        self.changes = {}  # The workers learn of a reset from the cache's epoch.
         self._expendable_blocks.clear()
         self._num_free_cached = 0
         return num_hashes

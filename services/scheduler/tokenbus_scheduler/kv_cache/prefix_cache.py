@@ -5,8 +5,8 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from tokenbus_common.protocol.control import BlockUsage, Capacity
+from tokenbus_common.protocol.kv_transfer import BlockHash, CacheKind
 from tokenbus_common.protocol.steps import BLOCK_SIZE
-from tokenbus_scheduler.block_hash import BlockHash
 from tokenbus_scheduler.kv_cache.offload import TieredBlockPool
 from tokenbus_scheduler.kv_cache.state_cache import StateCache
 from tokenbus_scheduler.kv_cache.window_cache import WindowCache
@@ -20,15 +20,21 @@ class PrefillCost(NamedTuple):
 
 
 class PrefixCache:
-    """A group's KV blocks on the device and on the host, for each kind of layer, and a hybrid model's state cache."""
+    """A group's KV blocks in every tier, for each kind of layer, and a hybrid model's state cache."""
 
     def __init__(self, capacity: Capacity) -> None:
-        self.tiers = TieredBlockPool(capacity.num_blocks, capacity.num_host_blocks)
+        self.tiers = TieredBlockPool(capacity.num_blocks, capacity.num_host_blocks, capacity.num_disk_blocks)
         self.pool = self.tiers.device
         # Without offload, a lookup is quicker in the device's pool alone.
         self._cached = self.tiers if capacity.num_host_blocks else self.pool
-        self.state_cache = StateCache(capacity.num_state_slots) if capacity.num_state_slots else None
+        self.state_cache = StateCache(capacity) if capacity.num_state_slots else None
         self.window_cache = WindowCache(capacity) if capacity.num_window_blocks else None
+        self._other_cache = self.state_cache or self.window_cache  # No model has both.
+        self._other_kind: CacheKind = "state" if self.state_cache else "window"
+        self.kinds: dict[CacheKind, TieredBlockPool] = {"full": self.tiers}
+        if self._other_cache:
+            self.kinds[self._other_kind] = self._other_cache.tiers
+        self.has_disk = capacity.num_disk_blocks > 0
         self._has_full_attention = capacity.has_full_attention
         self.max_seq_len = capacity.num_blocks * BLOCK_SIZE
         if self.window_cache and not self.window_cache.holds_any_length:
@@ -46,7 +52,7 @@ class PrefixCache:
         Binary search, as placement calls this for every group. A prefix is evicted from its end, so a gap in a cached
         prefix is rare, and only understates the cost.
         """
-        block_hashes = self._reusable_hashes(sequence)
+        block_hashes = sequence.reusable_hashes()
         seq_len = len(sequence.token_ids)
         if not block_hashes or block_hashes[0] not in self._cached:
             return PrefillCost(num_blocks_for(seq_len), seq_len, self._num_window_blocks(sequence, hits=[]))
@@ -56,18 +62,39 @@ class PrefixCache:
         num_tokens = seq_len - len(hits) * BLOCK_SIZE
         return PrefillCost(num_blocks_for(seq_len) - num_shared, num_tokens, self._num_window_blocks(sequence, hits))
 
+    def num_lendable_blocks(self, block_hashes: list[BlockHash]) -> int:
+        """The longest part of this prefix that could be resumed from any tier. A gap may go unseen, as above."""
+        if not block_hashes or not self.tiers.is_in_any_tier(block_hashes[0]):
+            return 0
+        num_cached = bisect_left(block_hashes, True, key=lambda block_hash: not self.tiers.is_in_any_tier(block_hash))
+        return len(self.lendable_prefix(block_hashes[:num_cached]))
+
+    def lendable_prefix(self, cached: list[BlockHash]) -> list[BlockHash]:
+        """The longest part of a cached prefix for which some tier has the window or the snapshot as well."""
+        other_cache = self._other_cache
+        return other_cache.resumable_prefix(cached, other_cache.tiers.is_in_any_tier) if other_cache else cached
+
+    def hashes_to_resume(self, prefix: list[BlockHash]) -> dict[CacheKind, list[BlockHash]]:
+        """All blocks that a sequence needs in order to go on after this prefix."""
+        hashes: dict[CacheKind, list[BlockHash]] = {"full": prefix}
+        if self._other_cache:
+            hashes[self._other_kind] = self._other_cache.hashes_to_resume(prefix)
+        return hashes
+
     def admit(self, sequence: Sequence) -> bool:
         """Allocate blocks for all the sequence's tokens, and a state slot.
 
         Returns False, with nothing allocated, if blocks are short or the next step takes a snapshot worth waiting for.
         """
-        cached = list(takewhile(self._cached.__contains__, self._reusable_hashes(sequence)))
+        cached = list(takewhile(self._cached.__contains__, sequence.reusable_hashes()))
         hits = self._resumable_prefix(cached)
         num_blocks = num_blocks_for(len(sequence.token_ids))
         num_shared = sum(map(self.pool.is_in_use, hits))
         if num_blocks - num_shared > self.pool.num_free:
             return False
         if self.window_cache and self._num_window_blocks(sequence, hits) > self.window_cache.pool.num_free:
+            return False
+        if self.state_cache and not self.state_cache.can_admit():
             return False
         if self.state_cache and self.state_cache.will_snapshot_any(cached[len(hits) :]):
             return False
@@ -89,9 +116,19 @@ class PrefixCache:
                 self.pool.set_hash(sequence.block_table[sequence.num_hashed_blocks], block_hash)
                 if self.window_cache:
                     self.window_cache.set_hash(sequence, sequence.num_hashed_blocks, block_hash)
+                if sequence.num_hashed_blocks < self.tiers.disk.num_blocks:  # More would evict its own beginning.
+                    self.tiers.disk.store(block_hash)
                 sequence.num_hashed_blocks += 1
 
+    def write_through(self, sequence: Sequence) -> None:
+        """Keep on disk all that the sequence would need to go on from here, and mark it as recently used."""
+        if self.has_disk and sequence.cacheable:
+            block_hashes = sequence.block_hashes(sequence.num_hashed_blocks * BLOCK_SIZE)
+            for tiers in self.kinds.values():
+                tiers.write_through(block_hashes)
+
     def release(self, sequence: Sequence) -> None:
+        self.write_through(sequence)
         self.pool.release(sequence.block_table)
         if self.state_cache:
             self.state_cache.pool.release([sequence.state_slot])
@@ -99,24 +136,13 @@ class PrefixCache:
             self.window_cache.pool.release(sequence.window_block_table)
 
     def reset_hashes(self) -> int:
-        """Forget every block hash. Returns how many KV blocks were cached, in both tiers together."""
-        if self.state_cache:
-            self.state_cache.pool.reset_hashes()
-        num_window_blocks = self.window_cache.tiers.reset_hashes() if self.window_cache else 0
-        num_blocks = self.tiers.reset_hashes()
-        return num_blocks if self._has_full_attention else num_window_blocks
+        """Forget every block hash. Returns how many KV blocks were cached, in all tiers together."""
+        num_blocks = {kind: tiers.reset_hashes() for kind, tiers in self.kinds.items()}
+        return num_blocks["full" if self._has_full_attention else "window"]
 
     def _num_window_blocks(self, sequence: Sequence, hits: list[BlockHash]) -> int:
         return self.window_cache.num_blocks_to_admit(sequence, hits) if self.window_cache else 0
 
-    def _reusable_hashes(self, sequence: Sequence) -> list[BlockHash]:
-        """The hashes of the blocks that the sequence could take from the cache."""
-        if sequence.is_embedding or sequence.wants_prompt_logprobs:
-            return []
-        # The cache holds no logits, so the last token is always computed.
-        return sequence.block_hashes(len(sequence.token_ids) - 1)
-
     def _resumable_prefix(self, cached: list[BlockHash]) -> list[BlockHash]:
-        """No model has both recurrent and sliding-window layers."""
-        other_cache = self.state_cache or self.window_cache
-        return other_cache.resumable_prefix(cached) if other_cache else cached
+        other_cache = self._other_cache
+        return other_cache.resumable_prefix(cached, other_cache.tiers.__contains__) if other_cache else cached

@@ -5,28 +5,38 @@ computes. So a snapshot is copied in the step that moves a sequence on from a bl
 under the hash of the block that ends there.
 """
 
+from collections.abc import Callable
+
+from tokenbus_common.protocol.control import Capacity
+from tokenbus_common.protocol.kv_transfer import BlockHash
 from tokenbus_common.protocol.steps import BLOCK_SIZE
-from tokenbus_scheduler.block_hash import BlockHash
-from tokenbus_scheduler.kv_cache.block_pool import BlockPool
-from tokenbus_scheduler.kv_cache.offload import BlockCopies
+from tokenbus_scheduler.kv_cache.offload import BlockCopies, TieredBlockPool
 from tokenbus_scheduler.sequence import Sequence
 
 
 class StateCache:
-    """There are more slots than running sequences, so one is always free: an empty one, or the oldest snapshot."""
+    """There are more slots than running sequences, so one is free unless a fetch holds it."""
 
-    def __init__(self, num_slots: int) -> None:
-        self.pool = BlockPool(num_slots)
+    def __init__(self, capacity: Capacity) -> None:
+        self.tiers = TieredBlockPool(capacity.num_state_slots, 0, capacity.num_other_disk_blocks)
+        self.pool = self.tiers.device
         self._copies: BlockCopies = []
         # The boundaries at which this step's prefill chunks were cut. The next step takes these snapshots.
         self._upcoming_snapshots: set[BlockHash] = set()
 
-    def resumable_prefix(self, cached: list[BlockHash]) -> list[BlockHash]:
+    def resumable_prefix(self, cached: list[BlockHash], is_cached: Callable[[BlockHash], bool]) -> list[BlockHash]:
         """The longest part of a cached prefix that ends at a snapshot."""
         num_blocks = len(cached)
-        while num_blocks and cached[num_blocks - 1] not in self.pool:
+        while num_blocks and not is_cached(cached[num_blocks - 1]):
             num_blocks -= 1
         return cached[:num_blocks]
+
+    def hashes_to_resume(self, prefix: list[BlockHash]) -> list[BlockHash]:
+        return prefix[-1:]
+
+    def can_admit(self) -> bool:
+        """A sequence needs a slot of its own beside the snapshot that it starts from."""
+        return self.pool.num_free >= 2
 
     def will_snapshot_any(self, block_hashes: list[BlockHash]) -> bool:
         """Whether the next step takes a snapshot at the end of one of these blocks."""
@@ -72,13 +82,17 @@ class StateCache:
         return copies
 
     def _take_snapshot(self, sequence: Sequence) -> None:
+        if not self.pool.num_free:
+            return
         # At most one other step is in flight, so all of the first num_computed_tokens tokens are known.
         block_hash = sequence.block_hashes(sequence.num_computed_tokens)[-1]
-        is_past_prompt = sequence.num_computed_tokens >= sequence.num_prompt_tokens
-        if is_past_prompt and block_hash not in self.pool:
-            if sequence.output_snapshot_hash:
-                self.pool.discard(sequence.output_snapshot_hash)
-            sequence.output_snapshot_hash = block_hash
         snapshot_slot = self.pool.store(block_hash)
-        if snapshot_slot is not None:
-            self._copies.append((sequence.state_slot, snapshot_slot))
+        if snapshot_slot is None:
+            return
+        self._copies.append((sequence.state_slot, snapshot_slot))
+        if sequence.num_computed_tokens >= sequence.num_prompt_tokens:
+            # The one before is still needed if the tokens in flight are lost, so it goes only when a slot is needed.
+            previous_hash = sequence.output_snapshot_hash
+            if previous_hash and previous_hash != block_hash and previous_hash in self.pool:
+                self.pool.release_expendable(self.pool.acquire_cached(previous_hash))
+            sequence.output_snapshot_hash = block_hash

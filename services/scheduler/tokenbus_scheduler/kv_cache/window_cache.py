@@ -4,16 +4,20 @@ A sequence takes these blocks chunk by chunk, and gives them back as they slide 
 under the same hashes as the blocks of the full-attention layers.
 """
 
+from collections.abc import Callable
+
 from tokenbus_common.protocol.control import Capacity
+from tokenbus_common.protocol.kv_transfer import BlockHash
 from tokenbus_common.protocol.steps import BLOCK_SIZE, NUM_EXTRA_WINDOW_BLOCKS
-from tokenbus_scheduler.block_hash import BlockHash
 from tokenbus_scheduler.kv_cache.offload import TieredBlockPool
 from tokenbus_scheduler.sequence import Sequence, num_blocks_for
 
 
 class WindowCache:
     def __init__(self, capacity: Capacity) -> None:
-        self.tiers = TieredBlockPool(capacity.num_window_blocks, capacity.num_host_blocks)
+        self.tiers = TieredBlockPool(
+            capacity.num_window_blocks, capacity.num_host_blocks, capacity.num_other_disk_blocks
+        )
         self.pool = self.tiers.device
         self._window = capacity.sliding_window
         blocks_per_window = num_blocks_for(self._window) + NUM_EXTRA_WINDOW_BLOCKS
@@ -21,15 +25,18 @@ class WindowCache:
         blocks_per_chunk = blocks_per_window + num_blocks_for(capacity.max_batch_tokens)
         self._max_prefill_blocks = min(blocks_per_chunk, self.pool.num_blocks)
 
-    def resumable_prefix(self, cached: list[BlockHash]) -> list[BlockHash]:
-        """The longest part of a cached prefix whose last window is cached here."""
+    def resumable_prefix(self, cached: list[BlockHash], is_cached: Callable[[BlockHash], bool]) -> list[BlockHash]:
+        """The longest part of a cached prefix whose last window is cached too."""
         num_blocks = len(cached)
         index = num_blocks - 1
         while index >= self._first_visible_block(num_blocks * BLOCK_SIZE):
-            if cached[index] not in self.tiers:
+            if not is_cached(cached[index]):
                 num_blocks = index
             index -= 1
         return cached[:num_blocks]
+
+    def hashes_to_resume(self, prefix: list[BlockHash]) -> list[BlockHash]:
+        return prefix[self._first_visible_block(len(prefix) * BLOCK_SIZE) :]
 
     def num_blocks_to_admit(self, sequence: Sequence, hits: list[BlockHash]) -> int:
         """The free blocks that the sequence's prefill would take at once, if it began after `hits`."""

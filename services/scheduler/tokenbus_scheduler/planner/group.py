@@ -11,10 +11,13 @@ from operator import attrgetter
 
 from tokenbus_common.fairness import VirtualClock
 from tokenbus_common.protocol.control import Capacity
+from tokenbus_common.protocol.kv_transfer import CacheKind
 from tokenbus_common.protocol.steps import BLOCK_SIZE, Step, StepResult
 from tokenbus_scheduler.kv_cache.block_pool import BlockPool
+from tokenbus_scheduler.kv_cache.cache_sync import CacheSync
 from tokenbus_scheduler.kv_cache.prefix_cache import PrefillCost, PrefixCache
 from tokenbus_scheduler.kv_cache.window_cache import WindowCache
+from tokenbus_scheduler.planner.group_info import GroupInfo
 from tokenbus_scheduler.planner.lookahead import roll_back_unused_lookahead, schedule_lookahead
 from tokenbus_scheduler.planner.prefill_turns import in_turns
 from tokenbus_scheduler.planner.scheduled_step import ScheduledStep
@@ -30,23 +33,30 @@ SHARING_COST_TOKENS = 16  # What placement charges, in prefill tokens, for each 
 
 
 class GroupScheduler:
-    """Builds a group's steps from the sequences that are assigned to it. `member_ids` are its ranks, in order."""
+    """Builds a group's steps from the sequences that are assigned to it."""
 
-    def __init__(self, name: str, member_ids: list[str], numerics_id: str, capacity: Capacity) -> None:
-        self.name = name
-        self.member_ids = member_ids
-        self.numerics_id = numerics_id
+    def __init__(self, info: GroupInfo, capacity: Capacity) -> None:
+        self.info = info
+        self.name = info.name
+        self.member_ids = info.member_ids
+        self.numerics_id = info.numerics_id
         self.capacity = capacity
         self.cache = PrefixCache(capacity)
+        self.cache_sync = CacheSync(self.cache)
+        self.is_draining = False  # It takes no further sequence.
         self.max_seq_len = self.cache.max_seq_len
         self.pool = self.cache.pool
         self.free_slots = capacity.max_batch_size
         self.running: dict[int, Sequence] = {}  # By sequence id, in the order of admission.
         self.waiting: dict[Sequence, PrefillCost] = {}  # Assigned, and admitted as soon as a step has budget left.
-        self.tenants: Counter[Tenant] = Counter()  # How many of both kinds each tenant has. No count is zero.
-        # The caller of next_steps empties these two lists.
+        self.fetching: dict[Sequence, set[int]] = {}  # Those of the waiting ones that wait for fetches, with their ids.
+        self.tenants: Counter[Tenant] = (
+            Counter()
+        )  # How many running and waiting sequences each tenant has. No count is zero.
+        # The caller of next_steps empties these three lists.
         self.started: list[Sequence] = []  # Admitted for the first time, to any group.
         self.preempted: list[Sequence] = []
+        self.recomputing: list[tuple[Sequence, int]] = []  # Admitted with this many tokens to compute a second time.
         # These two let a tick skip the groups in which nothing has happened.
         self.needs_scheduling = False
         self.last_refused: Sequence | None = None  # For lack of blocks, since the group last changed.
@@ -55,7 +65,7 @@ class GroupScheduler:
         self._steps_in_flight: deque[ScheduledStep] = deque()
         self._removed_ids: list[int] = []  # The workers learn of these with the next step.
         self._sequence_ids = itertools.count()
-        self._step_numbers = itertools.count()
+        self._num_sent_steps = 0
         self._may_have_isolated = False
         self._num_prioritized = 0  # Sequences with a priority other than 0. Without any, no step sorts by priority.
         # For the step being built: the tenants from the fewest blocks for their weight to the most. Empty for just one.
@@ -75,6 +85,22 @@ class GroupScheduler:
     def num_available_blocks(self) -> int:
         return self.pool.num_free - self._num_reserved_blocks()
 
+    @property
+    def has_free_slot(self) -> bool:
+        return self.free_slots > 0 and not self.is_draining
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.running and not self.waiting and not self._steps_in_flight
+
+    def block_bytes(self, kind: CacheKind) -> int:
+        return self.capacity.block_bytes if kind == "full" else self.capacity.other_block_bytes
+
+    def seconds_in_flight(self, step_time: StepTime) -> float:
+        """The time that the steps in flight take."""
+        num_steps = len(self._steps_in_flight)
+        return step_time.seconds_per_step * num_steps + step_time.seconds_per_token * self._num_in_flight_tokens
+
     def prefill_cost(self, sequence: Sequence) -> PrefillCost | None:
         """What the sequence would need here. None if it does not fit."""
         cost = self.cache.estimate_cost(sequence)
@@ -91,17 +117,13 @@ class GroupScheduler:
         """The seconds until a new sequence with this prefill would have its first token here."""
         num_prefill_tokens = self._num_unscheduled_tokens + self._num_waiting_tokens + cost.num_tokens
         num_prefill_steps = 1 + (num_prefill_tokens - 1) // self._token_budget.num_tokens
-        num_steps = len(self._steps_in_flight) + num_prefill_steps
         num_sequences = len(self.running) + len(self.waiting)
-        num_tokens = self._num_in_flight_tokens + num_prefill_tokens + SHARING_COST_TOKENS * num_sequences
-        return step_time.seconds_per_step * num_steps + step_time.seconds_per_token * num_tokens
+        num_tokens = num_prefill_tokens + SHARING_COST_TOKENS * num_sequences
+        seconds = step_time.seconds_per_step * num_prefill_steps + step_time.seconds_per_token * num_tokens
+        return self.seconds_in_flight(step_time) + seconds
 
     def assign(self, sequence: Sequence) -> None:
-        cost = self.cache.estimate_cost(sequence)
-        self.waiting[sequence] = cost
-        self._num_waiting_blocks += cost.num_blocks
-        self._num_waiting_window_blocks += cost.num_window_blocks
-        self._num_waiting_tokens += cost.num_tokens
+        self._add_waiting(sequence)
         if sequence.is_isolated:  # A crash count rises only while its sequence is between two groups.
             self._may_have_isolated = True
         if sequence.priority:
@@ -125,8 +147,27 @@ class GroupScheduler:
         if not self.tenants[sequence.tenant]:
             del self.tenants[sequence.tenant]
         self.free_slots += 1
+        self.wake()
+
+    def end_fetch(self, fetch_id: int) -> None:
+        """Let the sequences go on that wait for no other fetch."""
+        for sequence, fetch_ids in list(self.fetching.items()):
+            fetch_ids.discard(fetch_id)
+            if not fetch_ids:
+                self._remove_waiting(sequence)
+                self._add_waiting(sequence)  # With what it costs now.
+        self.wake()
+
+    def wake(self) -> None:
+        """Blocks have become free."""
         self.needs_scheduling = True
         self.last_refused = None
+
+    def announce_hashes(self) -> int:
+        """Tell the workers of every hash at once. Returns after how many steps they hold all those blocks."""
+        self.cache_sync.is_urgent = True
+        self.needs_scheduling = True
+        return self._num_sent_steps + 1
 
     def update_from_result(self, result: StepResult, now: float) -> None:
         """Retire the oldest step in flight. The caller appends the sampled tokens."""
@@ -145,6 +186,8 @@ class GroupScheduler:
         if seq_len % BLOCK_SIZE == 0:
             self.cache.cache_full_blocks(sequence, seq_len)
             sequence.tenant.num_blocks += 1
+        if not sequence.is_decoding:
+            self.cache.write_through(sequence)
         sequence.token_ids.append(token_id)
         sequence.crash_count = 0
         sequence.numerics_id = self.numerics_id
@@ -156,22 +199,24 @@ class GroupScheduler:
             sequence_ids.update(step.sequence_ids)
         return [sequence for sequence in self.running.values() if sequence.id in sequence_ids]
 
-    def reset_prefix_cache(self) -> int:
+    def reset_prefix_cache(self, epoch: int) -> int:
         """Returns how many blocks were cached."""
         for sequence in self.running.values():
             sequence.cacheable = False  # All that the sequence computes from here on depends on the forgotten blocks.
         self.needs_scheduling = True
+        self.cache_sync.set_epoch(epoch)
         return self.cache.reset_hashes()
 
     def next_steps(self, now: float) -> Iterator[Step]:
         """Schedule steps until the work runs out or MAX_STEPS_IN_FLIGHT are in flight."""
         self.needs_scheduling = False
         self.last_refused = None
-        while len(self._steps_in_flight) < MAX_STEPS_IN_FLIGHT:
-            step = self.schedule(now)
-            if step is None:
-                return
+        if self.cache_sync.is_urgent and self.info.kv_format:
+            yield self._step_without_batch()
+        while len(self._steps_in_flight) < MAX_STEPS_IN_FLIGHT and (step := self.schedule(now)):
             yield step
+        if not self._steps_in_flight and self.info.kv_format and self.cache_sync.has_update:
+            yield self._step_without_batch()
 
     def schedule(self, now: float) -> Step | None:
         """Build the batch of the next step. None if nothing can be computed before another result is in."""
@@ -204,7 +249,15 @@ class GroupScheduler:
         self._num_in_flight_tokens += step.num_tokens
         removed_ids = self._removed_ids
         self._removed_ids = []
-        return step.to_message(next(self._step_numbers), removed_ids, self.cache)
+        return self._to_message(step, removed_ids)
+
+    def _step_without_batch(self) -> Step:
+        return self._to_message(ScheduledStep(token_budget=0, sent_time=0), removed_ids=[])
+
+    def _to_message(self, step: ScheduledStep, removed_ids: list[int]) -> Step:
+        update = self.cache_sync.take_update() if self.info.kv_format else None
+        self._num_sent_steps += 1
+        return step.to_message(self._num_sent_steps - 1, removed_ids, self.cache, update)
 
     def _max_steps(self, step: ScheduledStep) -> int:
         """How often the worker may repeat the step: more than once only if that holds no sequence up."""
@@ -287,7 +340,9 @@ class GroupScheduler:
                 break
 
     def _admit_if_allowed(self, sequence: Sequence, step: ScheduledStep) -> bool:
-        """False if the sequence must wait, and then no later one may pass it."""
+        """False if the sequence must wait, and then no later one may pass it. One that is fetching is passed."""
+        if sequence in self.fetching:
+            return True
         if not step.token_budget or step.num_new_tokens >= MAX_NEW_SEQUENCE_TOKENS or self.preempted:
             return False
         if step.lacks_window_blocks:
@@ -312,7 +367,7 @@ class GroupScheduler:
         """Give the sequence a step of its own, so that a further crash counts against no other."""
         step.is_isolated = True
         if sequence in self.waiting:
-            while not self._admit(sequence, step):
+            while not self._admit(sequence, step) and self.running:  # With none running, a fetch holds the blocks.
                 self._preempt()
         else:
             self._schedule_sequence(sequence, step)
@@ -321,10 +376,15 @@ class GroupScheduler:
         """Move a waiting sequence to the running ones and schedule its first chunk. False if it must wait."""
         if sequence.is_embedding and len(sequence.token_ids) > step.token_budget:
             return False
+        num_computed_before = min(sequence.num_computed_tokens, len(sequence.token_ids) - 1)
+        sequence.num_ever_computed_tokens = max(sequence.num_ever_computed_tokens, num_computed_before)
         if not self.cache.admit(sequence):
             return False
+        if sequence.num_computed_tokens < sequence.num_ever_computed_tokens:
+            self.recomputing.append((sequence, sequence.num_ever_computed_tokens - sequence.num_computed_tokens))
         self._remove_waiting(sequence)
         sequence.id = next(self._sequence_ids)
+        sequence.admitted_len = len(sequence.token_ids)
         sequence.fast_schedule_until = 0
         sequence.fast_append_until = 0
         if sequence.num_cached_tokens is None:
@@ -412,7 +472,15 @@ class GroupScheduler:
         self.preempted.append(victim)
         return victim
 
+    def _add_waiting(self, sequence: Sequence) -> None:
+        cost = self.cache.estimate_cost(sequence)
+        self.waiting[sequence] = cost
+        self._num_waiting_blocks += cost.num_blocks
+        self._num_waiting_window_blocks += cost.num_window_blocks
+        self._num_waiting_tokens += cost.num_tokens
+
     def _remove_waiting(self, sequence: Sequence) -> None:
+        self.fetching.pop(sequence, None)
         cost = self.waiting.pop(sequence)
         self._num_waiting_blocks -= cost.num_blocks
         self._num_waiting_window_blocks -= cost.num_window_blocks

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from tokenbus_common.protocol.kv_transfer import CacheUpdate
 from tokenbus_common.protocol.steps import NewSequence, Step
 from tokenbus_scheduler.kv_cache.block_pool import BlockPool
 from tokenbus_scheduler.kv_cache.prefix_cache import PrefixCache
@@ -43,12 +44,13 @@ class ScheduledStep:
             self.new_window_block_owners.append(sequence.id)
             self.new_window_blocks.append(block)
 
-    def to_message(self, number: int, removed_ids: list[int], cache: PrefixCache) -> Step:
+    def to_message(self, number: int, removed_ids: list[int], cache: PrefixCache, update: CacheUpdate | None) -> Step:
         """Swaps and state copies wait in the cache until this call, so a step that turns out empty loses none."""
         swaps_out, swaps_in = cache.tiers.take_swaps()
         window_swaps_out, window_swaps_in = cache.window_cache.tiers.take_swaps() if cache.window_cache else ([], [])
         return Step(
             number=number,
+            cache_update=update,
             removed_ids=removed_ids,
             new_sequences=self.new_sequences,
             new_block_owners=self.new_block_owners,

@@ -30,6 +30,7 @@ class StepTimeModel:
     def __init__(self) -> None:
         self.mean_tokens = 0.0
         self.mean_seconds = 0.0  # Zero until a step has been timed.
+        self.longest_seconds = 0.0  # Of a recent step. It fades as the mean does.
         self._last_num_tokens = 0
         self._last_seconds = 0.0
         self._slopes: deque[float] = deque(maxlen=MAX_SLOPES)
@@ -45,6 +46,7 @@ class StepTimeModel:
         else:
             self.mean_tokens = num_tokens
             self.mean_seconds = seconds
+        self.longest_seconds = max(seconds, MEAN_DECAY * self.longest_seconds)
         self._last_num_tokens = num_tokens
         self._last_seconds = seconds
         self._fitted = None

@@ -58,6 +58,8 @@ class Timeline:
                 yield f"{self._members[sender]} is ready"
             case "member_left":
                 yield from self._remove(sender, "left" if message["graceful"] else "was lost", message["reason"], now)
+            case "draining" if sender in self._members:
+                yield f"{self._members[sender]} is draining"
             case "submit":
                 self._last_submit = message
             case "cancel":

@@ -1,8 +1,9 @@
-"""An NVIDIA GPU as a device: a compute stream, two streams for pinned copies, and CUDA graphs."""
+"""An NVIDIA GPU as a device: a compute stream, three streams for copies, and CUDA graphs."""
 
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -45,6 +46,7 @@ class CudaDevice(Device):
         self._upload_stream = torch.cuda.Stream()
         self._compute_stream = torch.cuda.Stream()
         self._download_stream = torch.cuda.Stream()
+        self._background_stream = torch.cuda.Stream()
         torch.cuda.set_stream(self._compute_stream)
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
@@ -101,6 +103,13 @@ class CudaDevice(Device):
             return pinned.tolist()
 
         return Download(done=copied.query, wait=wait)
+
+    @contextmanager
+    def background_queue(self) -> Iterator[None]:
+        torch.cuda.set_device(self.place)  # A new thread starts on the first GPU, and would make a context there.
+        with torch.cuda.stream(self._background_stream):
+            yield
+        self._background_stream.synchronize()
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
         if not self._graphs:

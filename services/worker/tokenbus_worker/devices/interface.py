@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,6 +95,10 @@ class Device(ABC):
     def download(self, numbers: Tensor) -> Download:
         """Start copying the tensor to the host, after the work that is queued on the device."""
         return Download(done=lambda: True, wait=numbers.tolist)
+
+    def background_queue(self) -> AbstractContextManager[object]:
+        """Entered by another thread, to copy KV blocks. That work holds no step up, and ends with the context."""
+        return nullcontext()
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Capture `forward` as a graph. Returns a function that replays the graph and returns its output."""

@@ -59,7 +59,7 @@ class ModelRunner:
         self.slot_table.block_tables[padding_slot] = sizes.num_blocks
         self.slot_table.window_block_tables[padding_slot] = sizes.num_window_blocks
         self.slot_table.state_slots[padding_slot] = sizes.num_state_slots
-        self._block_copier = BlockCopier(self._device, cache, num_host_blocks)
+        self.block_copier = BlockCopier(self._device, cache, num_host_blocks)
         return cache
 
     def capture_graphs(self, sizes: GraphSizes) -> None:
@@ -100,6 +100,11 @@ class ModelRunner:
         if self.spec_decoder:
             self.spec_decoder.track(in_flight)
         return in_flight
+
+    def launch_copies(self, step: Step) -> Download:
+        """For a step with no batch. The download is empty, and tells when the step is done."""
+        self.block_copier.copy(step)
+        return self._device.download(self.slot_table.token_ids[0, :0])
 
     def compute(self, step: Step) -> Tensor | None:
         """The logits of the tokens that `launch` would sample, or None if there are none."""
@@ -153,7 +158,7 @@ class ModelRunner:
                 sequence.grammar = GrammarState(matcher, vocab_size, position=new.num_prompt_tokens)
                 sequence.grammar.advance(new.token_ids[new.num_prompt_tokens :])
             self.sampler.add_sequence(sequence)
-        self._block_copier.copy(step)
+        self.block_copier.copy(step)
 
     def _compute_decode(self, in_flight: InFlightStep) -> Tensor:
         """Every token runs as a sequence of its own, draft tokens too, which is the shape of a decode graph."""

@@ -68,6 +68,10 @@ class ModelBuilder:
             runner.spec_decoder = self._build_spec_decoder(runner, limits.max_spec_step_tokens)
         return runner
 
+    def all_files(self) -> list[ModelFiles]:
+        """The model's, and the draft model's."""
+        return [self.files, self._draft.files] if self._draft else [self.files]
+
     def group_settings(self) -> dict[str, str]:
         """By flag, what the ranks of a group must share for their collectives to match and to add up to one model.
 
@@ -88,6 +92,7 @@ class ModelBuilder:
             # A graph pads a batch, and so its collectives.
             "--cuda-graphs": ",".join(map(str, graph_sizes.decode)) or "0",
             "--cuda-graph-tokens": str(graph_sizes.max_mixed_tokens),
+            "--phase": settings.phase,
             "--speculate": str(self.max_draft_tokens),
             "--draft-model": self._describe_draft_model(),
             "--trust-remote-code": "set" if runs_remote_code else "unset",

@@ -19,6 +19,8 @@ CACHE_AND_DECODE_FIELDS = {
     "kv_cache_tokens",
     "kv_cache_dtype",
     "swap_space",
+    "disk_cache",
+    "phase",
     "cuda_graphs",
     "cuda_graph_tokens",
     "speculate",
@@ -80,6 +82,8 @@ def check_embedding_settings(welcome: Welcome, context: WorkerContext) -> None:
         "--cuda-graph-tokens": settings.cuda_graph_tokens is not None,
         "--kv-cache-dtype": settings.kv_cache_dtype != "auto",
         "--swap-space": settings.swap_space > 0,
+        "--disk-cache": settings.disk_cache is not None,
+        "--phase": settings.phase != "both",
         "--speculate": bool(settings.speculate),
         "so small a --max-batch-tokens": max_batch_tokens < welcome.model.max_input_tokens,
     }

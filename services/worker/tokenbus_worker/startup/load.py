@@ -9,6 +9,7 @@ from tokenbus_common.model.opening import open_served_files
 from tokenbus_common.protocol.control import Capacity, RegisterRank, Welcome
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.steps import BLOCK_SIZE
+from tokenbus_common.settings import Phase
 from tokenbus_common.text.grammars.compiler import GrammarCompiler
 from tokenbus_worker.batching.graphs import GraphSizes
 from tokenbus_worker.layers.interface import CacheSizes
@@ -22,6 +23,7 @@ from tokenbus_worker.startup.context import WorkerContext
 from tokenbus_worker.startup.embedding import build_embedding_runner
 from tokenbus_worker.startup.kernel_version import kernel_version
 from tokenbus_worker.startup.kernel_warmup import warm_up, warm_up_encoder
+from tokenbus_worker.startup.kv_format import exact_version, kv_format
 from tokenbus_worker.startup.limits import BatchLimits, clamp_graph_sizes, resolve_batch_limits, resolve_graph_sizes
 from tokenbus_worker.startup.memory import (
     GIB,
@@ -43,6 +45,7 @@ class LoadedModel:
     welcome: Welcome  # the latest
     capacity: Capacity  # under the latest welcome's limits
     lora_slots: LoraSlots | None = None
+    exact_version: str = ""  # of the weights, for a worker with a disk cache
 
 
 def load_model(welcome: Welcome, context: WorkerContext) -> LoadedModel:
@@ -81,9 +84,14 @@ def _load_generative_model(welcome: Welcome, context: WorkerContext) -> LoadedMo
         weights_digest="random" if model_info.random_weights else builder.files.weights_digest(),
         numerics_id=_numerics_id(builder.loader),
         group_settings=builder.group_settings(),
+        phase=context.settings.phase,
     )
     origin = ModelOrigin.of(welcome, builder.files, capacity)
-    return LoadedModel(origin, runner, registration, graph_sizes, welcome, capacity, builder.loader.lora_slots)
+    registration = registration.model_copy(update={"kv_format": kv_format(origin, registration)})
+    loaded = LoadedModel(origin, runner, registration, graph_sizes, welcome, capacity, builder.loader.lora_slots)
+    if context.settings.disk_cache and not model_info.random_weights:
+        loaded.exact_version = " ".join(exact_version(files) for files in builder.all_files())
+    return loaded
 
 
 def _load_embedding_model(welcome: Welcome, context: WorkerContext) -> LoadedModel:
@@ -151,7 +159,7 @@ def _plan_capacity(
 
 
 def _registration(
-    context: WorkerContext, weights_digest: str, numerics_id: str, group_settings: dict[str, str]
+    context: WorkerContext, weights_digest: str, numerics_id: str, group_settings: dict[str, str], phase: Phase = "both"
 ) -> RegisterRank:
     parallel_group = context.parallel_group
     return RegisterRank(
@@ -161,6 +169,7 @@ def _registration(
         weights_digest=weights_digest,
         numerics_id=numerics_id,
         group_settings=group_settings,
+        phase=phase,
     )
 
 

@@ -1,0 +1,1 @@
+"""Moving KV blocks: fetches from other groups and from disk, and handing sequences over."""

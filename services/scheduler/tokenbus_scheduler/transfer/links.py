@@ -1,0 +1,51 @@
+"""How fast blocks go from one group to another, or from a group's disk to its device."""
+
+from typing import NamedTuple
+
+from tokenbus_scheduler.planner.group import GroupScheduler
+
+ASSUMED_BYTES_PER_SECOND = 1e9  # Of one rank, until a copy has been timed.
+MIN_TIMED_BYTES = 4 << 20  # A smaller copy's time is mostly latency.
+SPEED_DECAY = 0.5
+# A link that is too slow or has failed gets no copies, so it is measured again only once its record has expired.
+SPEED_LIFETIME_SECONDS = 120.0
+FAILURE_LIFETIME_SECONDS = 15.0
+
+
+class _Measurement(NamedTuple):
+    bytes_per_second: float  # Zero after a failure.
+    expires_at: float
+
+
+class Links:
+    def __init__(self) -> None:
+        self._measurements: dict[tuple[GroupScheduler, GroupScheduler], _Measurement] = {}
+
+    def bytes_per_second(self, source: GroupScheduler, target: GroupScheduler, now: float) -> float:
+        """Zero if the target cannot use or reach the source's blocks."""
+        if source is not target and not can_lend(source, target):
+            return 0
+        measurement = self._measurements.get((source, target))
+        is_known = measurement is not None and now < measurement.expires_at
+        return measurement.bytes_per_second if measurement and is_known else ASSUMED_BYTES_PER_SECOND
+
+    def record_copy(
+        self, source: GroupScheduler, target: GroupScheduler, num_bytes: int, seconds: float, now: float
+    ) -> None:
+        if num_bytes < MIN_TIMED_BYTES or seconds <= 0:
+            return
+        speed = num_bytes / seconds
+        previous = self._measurements.get((source, target))
+        if previous and previous.bytes_per_second and now < previous.expires_at:
+            speed += SPEED_DECAY * (previous.bytes_per_second - speed)
+        self._measurements[source, target] = _Measurement(speed, now + SPEED_LIFETIME_SECONDS)
+
+    def record_failure(self, source: GroupScheduler, target: GroupScheduler, now: float) -> None:
+        self._measurements[source, target] = _Measurement(0, now + FAILURE_LIFETIME_SECONDS)
+
+    def remove_group(self, group: GroupScheduler) -> None:
+        self._measurements = {pair: value for pair, value in self._measurements.items() if group not in pair}
+
+
+def can_lend(source: GroupScheduler, target: GroupScheduler) -> bool:
+    return bool(source.info.transfer_addresses) and source.info.kv_format == target.info.kv_format
