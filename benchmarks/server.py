@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import TextIO
+from typing import Any, TextIO
 
 import httpx
 
@@ -24,6 +24,14 @@ class Server:
 
     def http_client(self) -> httpx.Client:
         return httpx.Client(base_url=self.http_url, timeout=REQUEST_TIMEOUT_SECONDS, trust_env=False)
+
+    def members(self, role: str) -> list[dict[str, Any]]:
+        with self.http_client() as http:
+            return [member for member in http.get("/status").json()["members"] if member["role"] == role]
+
+    def wait_for_workers(self, num_workers: int) -> None:
+        while len(self.members("worker")) < num_workers:
+            time.sleep(0.1)
 
 
 @contextmanager

@@ -8,9 +8,7 @@ import signal
 import sys
 import time
 from itertools import pairwise
-from typing import Any
 
-import httpx
 import psutil
 
 from benchmarks.server import MODEL, Server, serving
@@ -21,22 +19,16 @@ REQUEST = {"prompt": "Once upon a time", "max_tokens": 100, "ignore_eos": True, 
 NUM_TOKENS_BEFORE_KILL = 50
 
 
-def members(http: httpx.Client, role: str) -> list[dict[str, Any]]:
-    return [member for member in http.get("/status").json()["members"] if member["role"] == role]
-
-
 def longest_pause(server: Server, role: str, num_workers: int) -> float:
     """The longest gap, in seconds, in one stream whose member of this role is killed halfway."""
     arrival_times = []
-    with server.http_client() as http:
-        while len(members(http, "worker")) < num_workers:
-            time.sleep(0.1)
-        with http.stream("POST", "/v1/completions", json=REQUEST) as response:
-            for _ in filter(None, response.iter_lines()):
-                arrival_times.append(time.perf_counter())
-                if len(arrival_times) == NUM_TOKENS_BEFORE_KILL:
-                    victim = next(member for member in members(http, role) if member["running"])
-                    os.kill(victim["pid"], signal.SIGKILL)
+    server.wait_for_workers(num_workers)
+    with server.http_client() as http, http.stream("POST", "/v1/completions", json=REQUEST) as response:
+        for _ in filter(None, response.iter_lines()):
+            arrival_times.append(time.perf_counter())
+            if len(arrival_times) == NUM_TOKENS_BEFORE_KILL:
+                victim = next(member for member in server.members(role) if member["running"])
+                os.kill(victim["pid"], signal.SIGKILL)
     return max(later - earlier for earlier, later in pairwise(arrival_times))
 
 

@@ -13,6 +13,8 @@ class Job(NamedTuple):
     prompt: list[int]
     length: int  # of the reply
     due: float = 0.0  # with an arrival rate: the seconds into the run at which the request starts
+    next_turn: "Job | None" = None  # of the same conversation
+    pause: float = 0.0  # the seconds between this request's end and the next turn
 
 
 @dataclass(frozen=True)
@@ -24,31 +26,49 @@ class Load:
     common_prefix: int = 0
     rate: float | None = None  # requests a second
     token_ids: Span = (1000, 29999)  # within most vocabularies, and clear of their special tokens
+    # Above 1, the requests are conversations of this many turns. Each prompt is the last one and `turn_tokens` more.
+    turns: int = 1
+    turn_tokens: int = 0
+    max_pause: float = 0.0  # between two turns, in seconds
 
     def __post_init__(self) -> None:
         if (self.concurrency is None) == (self.rate is None):
             raise ValueError("a load has either a concurrency or a rate")
 
     def jobs(self, rng: random.Random) -> list[Job]:
-        """Random tokens, so that nothing is cached from an earlier run."""
+        """Random tokens, so that nothing is cached from an earlier run. A conversation is listed by its first turn."""
         lowest, highest = self.token_ids
         token_ids = list(range(lowest, highest + 1))  # a list, so that the prompts share the integer objects
         prefix = rng.choices(token_ids, k=self.common_prefix)
-        lengths = [(rng.randint(*self.prompt_tokens), rng.randint(*self.reply_tokens)) for _ in range(self.requests)]
+        num_jobs = self.requests // self.turns
+        lengths = [(rng.randint(*self.prompt_tokens), rng.randint(*self.reply_tokens)) for _ in range(num_jobs)]
         jobs = []
         due = 0.0
         for prompt_length, reply_length in lengths:
-            jobs.append(Job(prefix + rng.choices(token_ids, k=prompt_length), reply_length, due))
+            first_turn = Job(prefix + rng.choices(token_ids, k=prompt_length), reply_length, due)
+            jobs.append(self._with_later_turns(first_turn, self.turns - 1, token_ids, rng))
             if self.rate:
                 due += rng.expovariate(self.rate)
         return jobs
+
+    def _with_later_turns(self, job: Job, num_turns: int, token_ids: list[int], rng: random.Random) -> Job:
+        """Random tokens stand for the reply and a tool's result, so that every server gets the same history."""
+        if not num_turns:
+            return job
+        next_turn = Job(job.prompt + rng.choices(token_ids, k=self.turn_tokens), rng.randint(*self.reply_tokens))
+        next_turn = self._with_later_turns(next_turn, num_turns - 1, token_ids, rng)
+        return job._replace(next_turn=next_turn, pause=rng.uniform(0, self.max_pause))
 
     def describe(self) -> tuple[str, str]:
         """Two phrases: how the requests arrive, and how long they are."""
         pace = f"{self.rate:g} a second" if self.rate else f"{self.concurrency:,} at once"
         arrivals = f"{self.requests:,} requests, {pace}" if self.requests > 1 else "1 request"
         prefix = f"{self.common_prefix:,} common + " if self.common_prefix else ""
-        lengths = f"{prefix}{_format_span(self.prompt_tokens)} in, {_format_span(self.reply_tokens)} out"
+        growth = ""
+        if self.turns > 1:
+            arrivals = f"{self.requests // self.turns:,} conversations of {self.turns} turns"
+            growth = f" + {self.turn_tokens:,} a turn"
+        lengths = f"{prefix}{_format_span(self.prompt_tokens)}{growth} in, {_format_span(self.reply_tokens)} out"
         return arrivals, lengths
 
 
@@ -70,3 +90,7 @@ LOADS = DEFAULT_LOADS | {
     "prefill": Load(requests=1, concurrency=1, prompt_tokens=(512, 512), reply_tokens=(4, 4)),
     "batch": Load(requests=16, concurrency=16, prompt_tokens=(16, 16), reply_tokens=(32, 32)),
 }
+# Each conversation grows to 4,000 tokens, and all of them to 32,000.
+LOADS["agents"] = Load(
+    requests=96, concurrency=8, prompt_tokens=(700, 700), reply_tokens=(8, 24), turns=12, turn_tokens=300, max_pause=2
+)

@@ -116,6 +116,10 @@ class LoadGenerator:
         async def send_one_by_one() -> None:
             for job in remaining_jobs:
                 await send(job, time.perf_counter())
+                while job.next_turn:
+                    await asyncio.sleep(job.pause)
+                    job = job.next_turn
+                    await send(job, time.perf_counter())
 
         began = time.perf_counter()
         cpu_before = time.process_time()

@@ -42,8 +42,8 @@ SET_BY_FLAGS = {
 
 class LoadSettings(Settings):
     loads: str | None = None
-    """Some of solo,few,crowd,prefix,long,decode,prefill,batch. Default: the first five, unless the flags below
-    describe a load of your own."""
+    """Some of solo,few,crowd,prefix,long,decode,prefill,batch,agents. Default: the first five, unless the flags
+    below describe a load of your own."""
     requests: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
     """Requests in a round. Default: 32, or twice the concurrency if that is more."""
     concurrency: Annotated[int, Field(ge=1, le=16384)] | None = None
