@@ -61,6 +61,7 @@ services:
     command: [scheduler, "${TOKENBUS_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}", --bus, "tcp://0.0.0.0:5600"]
     environment:
       <<: *environment
+      TOKENBUS_DISK_CACHE: ${TOKENBUS_DISK_CACHE:-}
       TOKENBUS_SERVED_MODEL_NAME: ${TOKENBUS_SERVED_MODEL_NAME:-}
       TOKENBUS_LORA_ADAPTERS: ${TOKENBUS_LORA_ADAPTERS:-}
       TOKENBUS_ROPE_SCALING: ${TOKENBUS_ROPE_SCALING:-}
@@ -77,7 +78,8 @@ services:
       args:
         TORCH_INDEX_URL: ${TORCH_INDEX_URL:-}
     command: [worker, --gpu-lock-dir, /gpus]
-    environment:
+    stop_grace_period: 30s # past --drain-timeout
+    environment: &worker-environment
       <<: *environment
       TOKENBUS_TRUST_REMOTE_CODE: ${TOKENBUS_TRUST_REMOTE_CODE:-}
       TOKENBUS_QUANTIZE: ${TOKENBUS_QUANTIZE:-}
@@ -85,8 +87,21 @@ services:
       TOKENBUS_KV_CACHE_DTYPE: ${TOKENBUS_KV_CACHE_DTYPE:-}
       TOKENBUS_DETERMINISTIC: ${TOKENBUS_DETERMINISTIC:-}
       TOKENBUS_SWAP_SPACE: ${TOKENBUS_SWAP_SPACE:-}
+      TOKENBUS_DISK_CACHE: ${TOKENBUS_DISK_CACHE:-}
+      TOKENBUS_DISK_CACHE_SIZE: ${TOKENBUS_DISK_CACHE_SIZE:-}
+      TOKENBUS_PHASE: ${TOKENBUS_PHASE:-}
       TOKENBUS_SPECULATE: ${TOKENBUS_SPECULATE:-}
       TOKENBUS_DRAFT_MODEL: ${TOKENBUS_DRAFT_MODEL:-}
+
+  # TOKENBUS_PHASE=decode docker compose up --scale prefill-worker=1
+  prefill-worker:
+    <<: *service
+    image: tokenbus:worker
+    command: [worker, --gpu-lock-dir, /gpus, --phase, prefill]
+    stop_grace_period: 30s
+    environment: *worker-environment
+    deploy:
+      replicas: 0
 
   detokenizer:
     <<: *service

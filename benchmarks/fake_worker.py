@@ -37,11 +37,16 @@ class FakeWorker(Core):
     def receive(self, sender: str, message: Message, now: float) -> Outbox:
         match message:
             case Step():
-                return [(HUB, self._run_step(message))]
+                return [(HUB, self._run_step(message))] if message.sequence_ids else []
             case Welcome():
                 weights_digest = message.model.weights_digest or ""
                 registration = RegisterRank(
-                    group=self._name, rank=0, world_size=1, weights_digest=weights_digest, numerics_id="none"
+                    group=self._name,
+                    rank=0,
+                    world_size=1,
+                    weights_digest=weights_digest,
+                    numerics_id="none",
+                    kv_format="none",
                 )
                 return [(HUB, registration)]
             case InitProcessGroup():

@@ -11,6 +11,7 @@ services:
   gateway: *fleet
   tokenizer: *fleet
   worker: *fleet
+  prefill-worker: *fleet
   detokenizer: *fleet
   scheduler:
     <<: *fleet

@@ -13,6 +13,8 @@ services:
     user: ${TOKENBUS_USER:-1000}
     init: true
     restart: unless-stopped
+    stop_grace_period: 30s # past --drain-timeout
+    network_mode: host # so that other hosts' workers can fetch KV blocks from it
     environment:
       TOKENBUS_BUS: ${TOKENBUS_BUS:?set it to tcp://THE_SCHEDULERS_HOST:5600}
       TOKENBUS_BUS_KEY: /keys/bus.key

@@ -4,3 +4,9 @@ services:
     ports:
       - ${TOKENBUS_BUS_HOST:-0.0.0.0}:5600:5600
       - ${TOKENBUS_BUS_HOST:-0.0.0.0}:5601:5601
+  # Other hosts' workers fetch KV blocks from these, at the address by which they know the scheduler.
+  worker: &on-the-host
+    network_mode: host
+    environment:
+      TOKENBUS_BUS: tcp://${TOKENBUS_BUS_HOST:-0.0.0.0}:5600
+  prefill-worker: *on-the-host

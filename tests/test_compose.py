@@ -10,10 +10,14 @@ import yaml
 
 from tokenbus_cli.main import app
 from tokenbus_common.bus.keys import generate_keys
-from tokenbus_common.settings import GatewaySettings
+from tokenbus_common.settings import GatewaySettings, WorkerSettings
 
 ROOT = Path(__file__).parent.parent
 STACKS = ["compose.yaml", "deploy/compose.join.yaml"]
+
+
+def role_of(service_name):
+    return service_name.removeprefix("prefill-")
 
 
 def read_services(file):
@@ -43,14 +47,14 @@ def test_each_build_target_is_a_stage_of_the_dockerfile(file):
 def test_each_service_runs_the_command_of_its_name(file):
     for name, service in read_services(file).items():
         command, _, _ = app.parse_args(service["command"], exit_on_error=False)
-        assert command.__name__ == name
+        assert command.__name__ == role_of(name)
 
 
 @pytest.mark.parametrize("file", [*STACKS, "deploy/compose.gpu.yaml"])
 def test_each_variable_is_a_setting_of_its_service(file, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "900")
     for name, service in read_services(file).items():
-        app([name, "--help"])
+        app([role_of(name), "--help"])
         settings = set(re.findall(r"TOKENBUS_\w+", capsys.readouterr().out))
         variables = {variable for variable in service["environment"] if variable.startswith("TOKENBUS_")}
         if name == "gateway":
@@ -61,6 +65,12 @@ def test_each_variable_is_a_setting_of_its_service(file, capsys, monkeypatch):
 def test_the_gateway_is_not_killed_before_its_drain_ends():
     grace_period = read_services("compose.yaml")["gateway"]["stop_grace_period"]
     assert int(grace_period.removesuffix("s")) > GatewaySettings().graceful_termination_timeout
+
+
+@pytest.mark.parametrize("file", STACKS)
+def test_no_worker_is_killed_before_its_drain_ends(file):
+    workers = [service for name, service in read_services(file).items() if role_of(name) == "worker"]
+    assert min(int(each["stop_grace_period"].removesuffix("s")) for each in workers) > WorkerSettings().drain_timeout
 
 
 def test_the_fleets_services_agree_on_every_bus_of_the_example(tmp_path, monkeypatch):
@@ -88,7 +98,7 @@ def test_the_fleets_services_agree_on_every_bus_of_the_example(tmp_path, monkeyp
             command, arguments, _ = app.parse_args((service | override)["command"], exit_on_error=False)
             command(*arguments.args, **arguments.kwargs)
 
-    assert supervised.keys() == read_services("compose.yaml").keys()
+    assert supervised.keys() == set(map(role_of, read_services("compose.yaml")))
     buses = {model.name: model.bus.bus for model in supervised["gateway"].models}
     assert list(buses) == ["chat", "embed", "rerank"]
     assert all(bus.startswith("tcp://scheduler:") for bus in buses.values())

@@ -7,6 +7,7 @@ import pytest
 from tests.deploy.api_server import CHART, OPTIONS, helm, render_example
 from tokenbus_cli.fleet.buses import NUM_DERIVED_BUSES, derive_address
 from tokenbus_cli.main import app
+from tokenbus_common.bus.direct import NUM_PORTS
 
 CUSTOM_KINDS = {"ScaledObject", "ServiceMonitor"}  # Their schemas come with their operators.
 
@@ -72,11 +73,32 @@ def test_each_bus_names_the_service_of_its_own_scheduler(objects):
             assert pod["volumes"][0]["configMap"]["name"] == file_name.replace("gateway", "set-a")
 
 
-def test_the_network_policy_opens_exactly_the_ports_of_the_buses(objects):
+def test_the_network_policy_opens_exactly_the_ports_of_the_buses_and_of_kv_transfer(objects):
     addresses = [derive_address("tcp://host", "m", f"{index:x}") for index in range(NUM_DERIVED_BUSES)]
     first_ports = [int(address.rpartition(":")[2]) for address in addresses]
-    (ports,) = of_kind(objects, "NetworkPolicy")["tokenbus-bus"]["spec"]["ingress"][0]["ports"]
-    assert (ports["port"], ports["endPort"]) == (min(first_ports), max(first_ports) + 1)
+    buses, transfer = of_kind(objects, "NetworkPolicy")["tokenbus-bus"]["spec"]["ingress"][0]["ports"]
+    assert (buses["port"], buses["endPort"]) == (min(first_ports), max(first_ports) + 1)
+    worker = pod_templates(render_example({}))["tokenbus-blue-chat-worker"]["spec"]["containers"][0]
+    assert f"--transfer-port={transfer['port']}" in worker["args"]
+    assert transfer["endPort"] == transfer["port"] + NUM_PORTS - 1
+
+
+def test_a_model_with_prefill_workers_has_a_deployment_for_each_phase(api_server):
+    objects = render_example({"models": {"chat": {"prefillWorker": {"replicas": 3}}}})
+    deployments = of_kind(objects, "Deployment")
+    api_server.create_namespace("phases")
+    for name, phase, replicas in [
+        ("chat-prefill", "prefill", 3),
+        ("chat-worker", "decode", 2),
+        ("embed-worker", "", 1),
+    ]:
+        deployment = deployments[f"tokenbus-blue-{name}"]
+        assert api_server.create("phases", deployment).is_success
+        (container,) = deployment["spec"]["template"]["spec"]["containers"]
+        _, arguments, _ = app.parse_args(container["command"][1:] + container["args"], exit_on_error=False)
+        assert arguments.kwargs["worker"].phase == (phase or "both")
+        assert deployment["spec"]["replicas"] == replicas
+        assert ("limits" in container["resources"]) == bool(phase)
 
 
 def test_a_models_values_reach_its_pods_alone():

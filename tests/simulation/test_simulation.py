@@ -67,7 +67,7 @@ def swap_out_without_a_copy(self, block, block_hash):
 
 
 def resume_from_an_earlier_snapshot(self, sequence, hits, num_cached_blocks, admit=StateCache.admit):
-    earlier_hits = self.resumable_prefix(hits[:-1])
+    earlier_hits = self.resumable_prefix(hits[:-1], self.pool.__contains__)
     admit(self, sequence, earlier_hits or hits, num_cached_blocks)
 
 

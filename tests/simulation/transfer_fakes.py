@@ -8,6 +8,7 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from tests.simulation import toy_model
 from tests.simulation.fakes import GARBAGE_KV, FakeWorker, WorkerCrashError, read, require_valid
 from tests.simulation.violations import Fault, require
 from tokenbus_common.protocol.control import HUB, InitProcessGroup, Ready
@@ -70,7 +71,12 @@ class TransferWorker(FakeWorker):
         self.mirror.abandon_steps()
         self.unstarted = deque()
         self.fetches = {}  # By id: None until it starts.
+        self.checked_ids = set()
         self.is_drained = False
+
+    @property
+    def is_busy(self):
+        return bool(self.queued or self.multi_step or self.fetches or self.disk_writes)
 
     def run_abandoned_steps(self):
         """A device goes on with the steps that were launched, though nobody sees them finish."""
@@ -96,6 +102,17 @@ class TransferWorker(FakeWorker):
                 self.fetches |= {fetch.id: None for fetch in self.unstarted[-1]}
                 self.mirror.receive_step(update)
         return super().receive(sender, message, now)
+
+    def sample(self, sequence, result):
+        """Only rank 0's tokens are seen, so every rank checks that its KV is that of the sequence's tokens."""
+        super().sample(sequence, result)
+        if self.registration.rank and sequence.admitted_as.sequence_id not in self.checked_ids:
+            self.checked_ids.add(sequence.admitted_as.sequence_id)
+            kv = toy_model.initial_state(sequence.adapter_digest)
+            for position, token_id in enumerate(sequence.token_ids[: sequence.num_computed_tokens]):
+                kv = toy_model.compute_kv(kv, token_id)
+                is_right = self.block_at(sequence, position)[position % BLOCK_SIZE] == kv
+                require(is_right, Fault.WRONG_TOKENS, f"rank {self.registration.rank} has wrong KV at {position}")
 
     def tick(self, now):
         outbox = []
@@ -168,6 +185,7 @@ class TransferWorker(FakeWorker):
             for _ in range(network.rng.choice([30, 300, 10**9])):
                 yield
         while fetch.peers:
+            require(len(fetch.peers) == self.registration.world_size, Fault.WRONG_FORMAT, "it has other ranks")
             source = network.workers.get(fetch.peers[self.registration.rank])
             if source is None or network.has_fault():
                 raise PeerLostError

@@ -9,8 +9,11 @@ from functools import partial
 from tests.simulation.transfer_fakes import Disk, Network, TransferWorker
 from tests.simulation.violations import Fault, require
 from tests.simulation.world import Process, World, random_capacity, simulate
-from tokenbus_common.protocol.control import HUB, MemberLeft, RegisterRank
+from tokenbus_common.protocol.control import HUB, ClusterStatus, MemberLeft, RegisterRank, Welcome
 from tokenbus_common.protocol.kv_transfer import Draining
+from tokenbus_common.protocol.output import Output, Tokens
+from tokenbus_common.protocol.scheduling import MetricEvent
+from tokenbus_common.protocol.steps import Step, StepResult
 
 MAX_DRAINS = 4
 MAX_CLOCK_JUMPS = 3
@@ -18,6 +21,7 @@ CLOCK_JUMP_SECONDS = 16  # Past a fetch's deadline, and the time for which a fai
 CLOCK_JUMP_PROBABILITY = 0.002
 MID_COPY_KILL_PROBABILITY = 0.01
 IDLE_TICK_PROBABILITY = 0.15
+SHARED_MESSAGES = {StepResult, Tokens, Output, MetricEvent, ClusterStatus, Welcome}
 
 
 class TransferWorld(World):
@@ -110,6 +114,21 @@ class TransferWorld(World):
         if process.role == "worker":
             del self.network.workers[process.core.registration.transfer_address]
         super().end_process(process)
+
+    def over_the_wire(self, message):
+        """The other world packs every message. These are never changed after they are sent, so they can be shared."""
+        is_plain_step = type(message) is Step and not (
+            message.new_sequences or message.cache_update or message.max_steps > 1
+        )
+        return message if is_plain_step or type(message) in SHARED_MESSAGES else super().over_the_wire(message)
+
+    def choose_process(self):
+        """Seldom one that has nothing to do."""
+        for _ in range(3):
+            process = super().choose_process()
+            if not process.connection or process.connection.to_member or getattr(process.core, "is_busy", False):
+                break
+        return process
 
     def run_member(self):
         super().run_member()

@@ -80,10 +80,6 @@ def random_capacity(rng, world_size):
     )
 
 
-def over_the_wire(message):
-    return decode(encode(message))
-
-
 class World:
     """One run. The seed decides the cluster, the requests, the failures and the order of all events."""
 
@@ -241,16 +237,22 @@ class World:
         else:
             self.publish([(receiver, message)])
 
+    def over_the_wire(self, message):
+        return decode(encode(message))
+
     def publish(self, outbox):
         for receiver, message in outbox:
             connection = self.admitted.get(receiver)
             if connection and not connection.is_broken:
-                connection.to_member.append(over_the_wire(message))
+                connection.to_member.append(self.over_the_wire(message))
             if isinstance(message, Evict):
                 self.admitted.pop(receiver, None)
 
+    def choose_process(self):
+        return self.rng.choice(self.processes)
+
     def run_member(self):
-        process = self.rng.choice(self.processes)
+        process = self.choose_process()
         connection = process.connection
         if connection is None:
             self.connect(process)
@@ -270,7 +272,7 @@ class World:
 
     def send(self, connection, outbox):
         if not connection.is_broken:
-            connection.to_hub.extend((receiver, over_the_wire(sent)) for receiver, sent in outbox)
+            connection.to_hub.extend((receiver, self.over_the_wire(sent)) for receiver, sent in outbox)
 
     def connect(self, process):
         if process.core is None:

@@ -19,6 +19,12 @@ with tokenbus.Client() as client:
     print("begun", flush=True)
     print(tokens + [token for piece in stream for token in piece.token_ids])
 """
+LONG_PROMPT_CLIENT = """
+import httpx
+with httpx.Client(base_url="http://127.0.0.1:8000", trust_env=False, timeout=60) as http:
+    http.post("/v1/completions", json={"prompt": [7] * 200, "max_tokens": 5, "ignore_eos": True}).raise_for_status()
+    print(http.get("/metrics").text)
+"""
 
 
 def ip(command):
@@ -79,3 +85,20 @@ def test_a_stream_outlives_a_pulled_cable_and_a_stranger_is_kept_out(hosts, proc
         stranger = processes.start("detokenizer", "--bus", BUS, *key, prefix=far)
         until(lambda stranger=stranger: "the handshake was refused" in stranger.output())
     assert server.output().count("detokenizer joined") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("head_phase", "far_phase"), [("prefill", "decode"), ("decode", "prefill")])
+def test_blocks_cross_between_hosts_with_no_address_given(
+    hosts, processes, tiny_model, tmp_path, head_phase, far_phase
+):
+    head, far = hosts
+    generate_keys(tmp_path)
+    flags = ["--device", "cpu", "--threads", 1, "--bus-key", tmp_path / "bus.key"]
+    server = processes.start(
+        "serve", tiny_model, "--bus", "tcp://0.0.0.0:5600", "--phase", head_phase, *flags, prefix=head
+    )
+    processes.start("worker", "--bus", BUS, "--phase", far_phase, *flags, prefix=far)
+    until(lambda: server.output().count("worker joined") == 2, 240)
+    metrics = subprocess.run([*head, sys.executable, "-c", LONG_PROMPT_CLIENT], capture_output=True, text=True).stdout
+    assert "tokenbus_kv_fetched_blocks_total 12.0" in metrics

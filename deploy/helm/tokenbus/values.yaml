@@ -5,6 +5,7 @@ settings: {}
 
 # By served name. Each has `settings` (its table of the config file), and may have `adapters`. Its `scheduler`,
 # `tokenizer`, `detokenizer` and `worker` override the values of those names below.
+# With `prefillWorker`, which overrides its `worker`, it also has pods that only prefill.
 models: {}
 # The model of a request that names none. Default: the first by name.
 defaultModel: ""
@@ -37,7 +38,7 @@ drain:
 # PersistentVolumeClaims that the pods share, so ReadWriteMany on several nodes. Default: an emptyDir in each pod.
 claims:
   models: "" # at /models: the Hub's cache, and your own models and adapters
-  cache: "" # at /cache in workers: packed weights and compiled kernels
+  cache: "" # at /cache in workers and schedulers: packed weights, compiled kernels, and any `disk-cache`
 
 gateway:
   image: tokenbus:light

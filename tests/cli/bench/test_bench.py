@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib import import_module
 from itertools import groupby, pairwise
@@ -20,7 +21,7 @@ from tests.servers import free_ports
 from tokenbus_cli.bench import run
 from tokenbus_cli.bench.clients.interface import Reply
 from tokenbus_cli.bench.figures import summarize
-from tokenbus_cli.bench.load import Job, Load
+from tokenbus_cli.bench.load import LOADS, Job, Load
 from tokenbus_cli.bench.report import files
 from tokenbus_cli.main import main
 from tokenbus_common.errors import FatalError
@@ -152,6 +153,19 @@ def test_no_pool_caps_the_open_requests(mock, bench, pace, count):
     server = mock(lambda body: (measured(body) and all_open.wait(), stream(body))[1])
     _, _, report = bench(f"a={server.url} {pace} --requests {count} --reply-tokens 1 --rounds 1")
     assert (figures(report)["answered"], figures(report)["gap_ms"]) == (count, None)
+
+
+def test_each_turn_of_a_conversation_extends_the_one_before(mock, bench, monkeypatch):
+    small = replace(LOADS["agents"], requests=6, concurrency=2, turns=3, reply_tokens=(5, 5), max_pause=0.01)
+    monkeypatch.setitem(LOADS, "agents", small)
+    server = mock()
+    bench(f"{server.url} --loads agents --rounds 1")
+    prompts = [body["prompt"] for body in server.seen if measured(body)]
+    for start in {tuple(prompt[:700]) for prompt in prompts}:
+        first, second, third = [prompt for prompt in prompts if tuple(prompt[:700]) == start]
+        assert (len(first), len(second), len(third)) == (700, 1000, 1300)
+        assert third[:1000] == second
+    assert len(prompts) == 6
 
 
 def test_arrivals_are_poisson():

@@ -47,6 +47,7 @@ def test_a_prefill_that_was_cut_does_not_hold_a_younger_decode_up():
 def test_a_reply_keeps_one_snapshot_from_which_the_next_turn_resumes():
     driver = hybrid_driver()
     driver.serve([1] * 20, max_tokens=70)
-    assert driver.group().cache.state_cache.pool.usage().cached == 2  # The other is the prompt's.
+    pool = driver.group().cache.state_cache.pool
+    assert pool.usage().cached - len(pool._expendable_blocks) == 2  # The other is the prompt's.
     next_turn = [1] * 20 + [SAMPLED_TOKEN_ID] * 70 + [2] * 10
     assert num_cached_tokens(driver.serve(next_turn)) == [80]

@@ -5,10 +5,11 @@ exec:
 timeoutSeconds: 5
 {{- end }}
 
-{{/* The pod of a scheduler, tokenizer, detokenizer or worker. Takes root, role, name, values, set and model. */}}
+{{/* The pod of a scheduler, tokenizer, detokenizer or worker. Takes root, role, name, values, set, model and maybe phase. */}}
 {{- define "tokenbus.innerPod" -}}
 {{- $chart := .root.Values -}}
 {{- $isWorker := eq .role "worker" -}}
+{{- $hasCache := or $isWorker (eq .role "scheduler") -}}
 {{- $drainSeconds := add $chart.drain.configSeconds $chart.drain.streamSeconds -}}
 {{- $resources := deepCopy .values.resources -}}
 {{- if .values.gpus -}}
@@ -21,7 +22,7 @@ metadata:
   {{- end }}
 spec:
   {{- include "tokenbus.podSettings" . | nindent 2 }}
-  terminationGracePeriodSeconds: {{ add $drainSeconds 15 }}
+  terminationGracePeriodSeconds: {{ add $drainSeconds 30 }} {{- /* A worker takes --drain-timeout, 20 s. */}}
   containers:
     - name: {{ .role }}
       image: {{ ternary .set.workerImage .set.lightImage $isWorker | quote }}
@@ -34,6 +35,12 @@ spec:
         - --health-file=/tmp/healthy
         {{- if eq .role "scheduler" }}
         - --bus=tcp://0.0.0.0
+        {{- end }}
+        {{- if $isWorker }}
+        - --transfer-port=7700
+        {{- end }}
+        {{- with .phase }}
+        - --phase={{ . }}
         {{- end }}
         {{- if .values.gpus }}
         - --device=cuda
@@ -74,8 +81,10 @@ spec:
         - {name: keys, mountPath: /keys, readOnly: true}
         - {name: tmp, mountPath: /tmp}
         - {name: models, mountPath: /models}
-        {{- if $isWorker }}
+        {{- if $hasCache }}
         - {name: cache, mountPath: /cache}
+        {{- end }}
+        {{- if $isWorker }}
         - {name: shm, mountPath: /dev/shm}
         {{- end }}
   volumes:
@@ -90,9 +99,11 @@ spec:
       emptyDir: {}
     - name: models
       {{ include "tokenbus.claimOrEmptyDir" $chart.claims.models }}
-    {{- if $isWorker }}
+    {{- if $hasCache }}
     - name: cache
       {{ include "tokenbus.claimOrEmptyDir" $chart.claims.cache }}
+    {{- end }}
+    {{- if $isWorker }}
     - name: shm
       emptyDir: {medium: Memory, sizeLimit: {{ quote .values.sharedMemory }}}
     {{- end }}

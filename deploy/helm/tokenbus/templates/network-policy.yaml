@@ -1,4 +1,4 @@
-{{- /* Only this release's pods reach its inner services, and only on the ports that a bus can have. */ -}}
+{{- /* Only this release's pods reach its inner services, and only on the ports of the buses and of KV transfer. */ -}}
 {{- if .Values.networkPolicy.enabled }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -17,4 +17,5 @@ spec:
             matchLabels: {{- include "tokenbus.releaseLabels" . | nindent 14 }}
       ports:
         - {protocol: TCP, port: 5602, endPort: 7601}
+        - {protocol: TCP, port: 7700, endPort: 7763}
 {{- end }}

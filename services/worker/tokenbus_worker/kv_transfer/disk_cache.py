@@ -32,7 +32,7 @@ class DiskCache:
                 f"--disk-cache-size leaves this worker {max_bytes} bytes, "
                 f"which is too little for blocks of {max(block_bytes.values())} bytes"
             )
-        self.writer: DiskWriter | None = None
+        self._writer: DiskWriter | None = None
         self._folder = folder
         self._store = store
         self._model_name = welcome.model.name
@@ -49,7 +49,7 @@ class DiskCache:
 
     @property
     def num_blocks(self) -> dict[CacheKind, int]:
-        return self._layout.num_blocks if self.writer else {}
+        return self._layout.num_blocks if self._writer else {}
 
     def claim(self) -> bool:
         """False if the disk is full or an older generation still has it. Raises OSError for any other obstacle."""
@@ -68,7 +68,7 @@ class DiskCache:
 
     def open(self) -> None:
         """Add what the claimed file holds to the mirror, unless the file has missed a reset."""
-        if self._file is None or self.writer:
+        if self._file is None or self._writer:
             return
         mirror = self._store.mirror
         mirror.advance_epoch(self._file.epoch)
@@ -76,9 +76,21 @@ class DiskCache:
         for kind, block, block_hash in index:
             mirror.add(CachedBlock(kind, "disk", block, block_hash, is_written=True))
         self._store.disk = self._file
-        self.writer = DiskWriter(self._store, self._file)
-        self.writer.add([], mirror.epoch)
+        self._writer = DiskWriter(self._store, self._file)
+        self.write([])  # which empties a file that has missed a reset
         log.info("disk cache", folder=str(self._folder), blocks=self._layout.num_blocks["full"], written=len(index))
+
+    def write(self, entries: list[CachedBlock]) -> None:
+        """Fill the disk's blocks among a finished step's new entries, in the background."""
+        if self._writer:
+            self._writer.add([entry for entry in entries if entry.tier == "disk"], self._store.mirror.epoch)
+
+    def close(self, timeout: float) -> None:
+        """Finish the writes, and leave the file to the next worker."""
+        if self._writer and not self._writer.flush(timeout):
+            log.warning("--drain-timeout has passed before all blocks were on disk")
+            return  # The thread may still write, so the lock stays until the process ends.
+        self._locks.close()
 
     def _go_on_without(self, obstacle: str) -> bool:
         if obstacle != self._last_obstacle:

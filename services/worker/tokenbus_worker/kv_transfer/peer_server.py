@@ -9,6 +9,7 @@ import zmq
 from tokenbus_common.bus.address import BusAddress, Socket
 from tokenbus_common.bus.direct import bind_direct_socket
 from tokenbus_common.bus.keys import KeyCheck
+from tokenbus_common.errors import FatalError
 from tokenbus_common.logs import log
 from tokenbus_common.protocol.codec import encode
 from tokenbus_common.settings import WorkerSettings
@@ -31,7 +32,12 @@ class PeerServer:
         self._socket.sndhwm = MAX_QUEUED_PIECES
         self._socket.rcvhwm = MAX_QUEUED_PIECES
         self._key_check = KeyCheck(context, bus.key, [self._socket])
-        self.address = bind_direct_socket(self._socket, bus, settings.transfer_host, settings.transfer_port)
+        try:
+            self.address = bind_direct_socket(self._socket, bus, settings.transfer_host, settings.transfer_port)
+        except FatalError:
+            self.close()
+            self._socket.close()
+            raise
         threading.Thread(target=self._run, name="peer-server", daemon=True).start()
 
     def close(self) -> None:

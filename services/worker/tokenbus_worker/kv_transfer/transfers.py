@@ -81,10 +81,9 @@ class KvTransfers:
         self._store.mirror.receive_step(update)
 
     def finish_step(self) -> None:
-        mirror = self._store.mirror
-        entries = mirror.finish_step()
-        if self._disk and self._disk.writer:
-            self._disk.writer.add([entry for entry in entries if entry.tier == "disk"], mirror.epoch)
+        entries = self._store.mirror.finish_step()
+        if self._disk:
+            self._disk.write(entries)
         for job in self._unstarted.popleft():
             self._threads.submit(job.run)
 
@@ -111,8 +110,8 @@ class KvTransfers:
     def close(self, timeout: float) -> None:
         """Finish the disk's writes, for `timeout` seconds at most."""
         self.reset()
-        if self._disk and self._disk.writer and not self._disk.writer.flush(timeout):
-            log.warning("--drain-timeout has passed before all blocks were on disk")
+        if self._disk:
+            self._disk.close(timeout)
         self._threads.shutdown(wait=False, cancel_futures=True)
         if self._server:
             self._server.close()
