@@ -16,7 +16,6 @@ from tokenbus_common.protocol.scheduling import MetricEvent
 from tokenbus_common.protocol.steps import Step, StepResult
 
 MAX_DRAINS = 4
-MAX_CLOCK_JUMPS = 3
 CLOCK_JUMP_SECONDS = 16  # Past a fetch's deadline, and the time for which a failed link is avoided.
 CLOCK_JUMP_PROBABILITY = 0.002
 MID_COPY_KILL_PROBABILITY = 0.01
@@ -29,7 +28,6 @@ class TransferWorld(World):
         super().__init__(seed)
         self.drain_probability = self.rng.choice([0, 0.002, 0.01])
         self.drains_left = MAX_DRAINS
-        self.clock_jumps_left = MAX_CLOCK_JUMPS
         self.scheduler_has_news = False
         self.draining = {}  # The connection on which each process has sent Draining.
 
@@ -83,8 +81,7 @@ class TransferWorld(World):
         copies = self.scheduler.fetcher.copies
         if copies and self.failure_probability and self.rng.random() < MID_COPY_KILL_PROBABILITY:
             self.kill_an_end_of(self.rng.choice(list(copies.values())))
-        if copies and self.clock_jumps_left and self.rng.random() < CLOCK_JUMP_PROBABILITY:
-            self.clock_jumps_left -= 1
+        if copies and self.rng.random() < CLOCK_JUMP_PROBABILITY:
             self.now += CLOCK_JUMP_SECONDS
         super().run_event()
 

@@ -16,9 +16,10 @@ from tokenbus_scheduler.transfer.block_copy import BlockCopy, HashesByKind
 from tokenbus_scheduler.transfer.lenders import Lenders
 from tokenbus_scheduler.transfer.links import Links
 
-# A fetch is given up after this long, plus a multiple of the time that its bytes and the steps ahead of it should take.
+# A fetch is given up after this long, plus multiples of the times that its bytes and a step at each end should take.
 MIN_DEADLINE_SECONDS = 3.0
-DEADLINE_FACTOR = 10
+COPY_TIME_FACTOR = 10
+STEP_TIME_FACTOR = 3
 
 
 class Fetcher:
@@ -115,7 +116,7 @@ class Fetcher:
         sharing = [other for other in self.copies.values() if other.target is target or other.source is source]
         copy_seconds = sum(other.num_bytes for other in sharing) / self.links.bytes_per_second(source, target, now)
         step_seconds = source.step_time.longest_seconds + target.step_time.longest_seconds
-        copy.deadline = now + MIN_DEADLINE_SECONDS + DEADLINE_FACTOR * (copy_seconds + step_seconds)
+        copy.deadline = now + MIN_DEADLINE_SECONDS + COPY_TIME_FACTOR * copy_seconds + STEP_TIME_FACTOR * step_seconds
 
         peers = [] if source is target else source.info.transfer_addresses
         num_peer_steps = source.announce_hashes()
