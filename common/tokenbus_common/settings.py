@@ -111,6 +111,8 @@ class ModelSettings(Settings):
     """The longest prompt. Default: one less than --max-total-tokens."""
     max_total_tokens: Annotated[int, Field(ge=2)] | None = None
     """The most tokens of a prompt and its reply together. Default: the model's context length."""
+    max_images: Annotated[int, Field(ge=0, le=1024)] = 100
+    """The most images in one prompt, for a model that sees. With 0, its vision encoder is not loaded."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the model's chat template."""
     tool_call_format: ToolFormatName | None = None
@@ -165,6 +167,8 @@ class GatewaySettings(Settings):
     """A key that clients must present. It may repeat, and each key has a prefix cache of its own."""
     allowed_origin: tuple[str, ...] = ()
     """An origin whose web pages may call this server, or * for all. It may repeat."""
+    allowed_media_domains: tuple[str, ...] = ()
+    """A host from which the gateway may download a prompt's images. It may repeat. Default: only data: URLs."""
     allow_priority: bool = False
     """Let requests set their own `priority`."""
     strict_fields: bool = False

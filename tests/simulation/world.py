@@ -80,10 +80,15 @@ def random_capacity(rng, world_size):
     )
 
 
+def over_the_wire(message):
+    return decode(encode(message))
+
+
 class World:
     """One run. The seed decides the cluster, the requests, the failures and the order of all events."""
 
     welcome = WELCOME
+    over_the_wire = staticmethod(over_the_wire)
 
     def __init__(self, seed):
         self.rng = random.Random(seed)
@@ -236,9 +241,6 @@ class World:
             self.publish(self.scheduler.receive(connection.member_id, message, self.now))
         else:
             self.publish([(receiver, message)])
-
-    def over_the_wire(self, message):
-        return decode(encode(message))
 
     def publish(self, outbox):
         for receiver, message in outbox:

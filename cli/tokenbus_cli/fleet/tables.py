@@ -29,7 +29,7 @@ PATH_FIELDS = {
     "weight_cache_dir",
 }
 SOURCE_FIELDS = {"model", "draft_model"}  # a path or a Hub id
-LIST_FIELDS = {"allowed_origin", "api_key", "keys"}
+LIST_FIELDS = {"allowed_media_domains", "allowed_origin", "api_key", "keys"}
 
 Table = dict[str, Any]  # by the name of a settings field, which has underscores where a key has hyphens
 Group = TypeVar("Group", bound=Settings)

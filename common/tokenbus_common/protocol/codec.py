@@ -20,6 +20,7 @@ from tokenbus_common.protocol.control import (
     RegisterRank,
     Welcome,
 )
+from tokenbus_common.protocol.images import GetImage, ImageBytes, ImageEncoded
 from tokenbus_common.protocol.kv_transfer import Drained, Draining, FetchDone
 from tokenbus_common.protocol.operator import CacheReset, CancelProfile, Profile, ResetCache, TracePart
 from tokenbus_common.protocol.output import AbortOutput, DirectResult, Output, StartOutput, Tokens
@@ -47,9 +48,12 @@ ControlMessage = (
 SchedulingMessage = Encode | Submit | Cancel | Accepted | MetricEvent | Failed
 StepMessage = Step | StepResult | LoadAdapter | AdapterLoaded
 TransferMessage = FetchDone | Draining | Drained
+ImageMessage = GetImage | ImageBytes | ImageEncoded
 OutputMessage = StartOutput | Tokens | AbortOutput | DirectResult | Output
 OperatorMessage = ResetCache | CacheReset | Profile | CancelProfile | TracePart
-Message = ControlMessage | SchedulingMessage | StepMessage | TransferMessage | OutputMessage | OperatorMessage
+Message = (
+    ControlMessage | SchedulingMessage | StepMessage | TransferMessage | ImageMessage | OutputMessage | OperatorMessage
+)
 
 Outbox = list[tuple[str, Message]]  # (receiver id, message), in the order of sending
 

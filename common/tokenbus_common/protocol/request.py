@@ -16,6 +16,7 @@ from pydantic import (
 )
 from pydantic_core import from_json, to_json
 
+from tokenbus_common.protocol.images import DIGEST_URL_PREFIX
 from tokenbus_common.protocol.validation import (
     MAX_JSON_BYTES,
     Ignored,
@@ -174,9 +175,24 @@ class TextPart(Schema):
     text: str
 
 
-TextParts = Annotated[list[TextPart], Field(fail_fast=True)]
+class ImageUrl(Schema):
+    url: str
+    detail: Ignored = None  # The model's own processor decides the size.
+
+
+class ImagePart(Schema):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+    @property
+    def digest(self) -> str:
+        """Of a part that a gateway has put on the bus."""
+        return self.image_url.url.removeprefix(DIGEST_URL_PREFIX)
+
+
+ContentParts = Annotated[list[Annotated[TextPart | ImagePart, Field(discriminator="type")]], Field(fail_fast=True)]
 MessageContent = Annotated[
-    Annotated[str, Tag("text")] | Annotated[TextParts, Tag("list")], Discriminator(_text_or_list)
+    Annotated[str, Tag("text")] | Annotated[ContentParts, Tag("list")], Discriminator(_text_or_list)
 ]
 
 
@@ -257,7 +273,13 @@ class ChatMessage(Schema):
 
     @property
     def text(self) -> str:
-        return self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
+        if isinstance(self.content, str):
+            return self.content
+        return "\n".join(part.text for part in self.content if isinstance(part, TextPart))
+
+    @property
+    def image_parts(self) -> list[ImagePart]:
+        return [] if isinstance(self.content, str) else [part for part in self.content if isinstance(part, ImagePart)]
 
 
 ChatMessages = Annotated[
@@ -280,6 +302,10 @@ class Conversation(Schema):
     continue_final_message: bool = False
     add_generation_prompt: bool = True
     chat_template_kwargs: JsonObject = {}
+
+    @property
+    def image_parts(self) -> list[ImagePart]:
+        return [part for message in self.messages for part in message.image_parts]
 
 
 class Chat(Conversation):
