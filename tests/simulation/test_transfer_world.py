@@ -20,7 +20,13 @@ def test_no_copy_changes_a_token_loses_a_request_or_leaks_a_block():
     }
     faults = {"damaged a copy", "delayed a copy", "cancelled a fetch", "lost a peer in mid-copy"}
     faults |= {"killed a copy's source", "killed a copy's target"}
-    features = {"joined with a cache", "drained", "handed over from prefill", "handed over from a drain"}
+    features = {
+        "joined with a cache",
+        "opened a disk late",
+        "drained",
+        "handed over from prefill",
+        "handed over from a drain",
+    }
     assert set(coverage) >= fetches | faults | features
 
 

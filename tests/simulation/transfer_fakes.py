@@ -12,7 +12,7 @@ from tests.simulation import toy_model
 from tests.simulation.fakes import GARBAGE_KV, FakeWorker, WorkerCrashError, read, require_valid
 from tests.simulation.violations import Fault, require
 from tokenbus_common.protocol.control import HUB, InitProcessGroup, Ready
-from tokenbus_common.protocol.kv_transfer import Drained, FetchDone
+from tokenbus_common.protocol.kv_transfer import DiskOpened, Drained, FetchDone
 from tokenbus_common.protocol.steps import BLOCK_SIZE, Step, StepResult
 from tokenbus_worker.kv_transfer.mirror import CachedBlock, CacheMirror
 
@@ -47,14 +47,20 @@ class TransferWorker(FakeWorker):
         self.network = network
         self.disk = disk
         self.mirror = CacheMirror()
-        self.mirror.advance_epoch(disk.epoch)
-        for (kind, block), (block_hash, _) in disk.blocks.items():
-            self.mirror.add(CachedBlock(kind, "disk", block, block_hash, is_written=True))
+        self.has_disk = False
+        if network.rng.random() < 0.8:
+            self.mirror.advance_epoch(disk.epoch)
+            self.open_disk()
         self.disk_writes = deque()
         self.memory = None
         super().__init__(registration.group, registration.rank, registration.world_size, capacity, coverage)
         self.registration = registration
         network.workers[registration.transfer_address] = self
+
+    def open_disk(self):
+        self.has_disk = True
+        for (kind, block), (block_hash, _) in self.disk.blocks.items() if self.disk.epoch == self.mirror.epoch else []:
+            self.mirror.add(CachedBlock(kind, "disk", block, block_hash, is_written=True))
 
     def reset(self, now):
         if self.memory:
@@ -88,7 +94,7 @@ class TransferWorker(FakeWorker):
     def receive(self, sender, message, now):
         match message:
             case InitProcessGroup():
-                inventory = self.mirror.inventory()
+                inventory = self.mirror.inventory(has_disk=self.has_disk)
                 if any("device" in tiers for tiers in inventory.hashes.values()):
                     self.coverage["joined with a cache"] += 1
                 return [(HUB, Ready(capacity=self.capacity, inventory=inventory))]
@@ -123,6 +129,10 @@ class TransferWorker(FakeWorker):
             outbox += results if has_batch else []
             if len(self.queued) + bool(self.multi_step) < num_unfinished:
                 self.finish_step()
+        if not self.has_disk and self.mirror.num_finished_steps and self.network.rng.random() < 0.05:
+            self.coverage["opened a disk late"] += 1
+            self.open_disk()
+            outbox.append((HUB, DiskOpened(inventory=self.mirror.inventory(("disk",), has_disk=True))))
         if self.disk_writes and next(self.disk_writes[0], "done"):
             self.disk_writes.popleft()
         for fetch_id, copying in list(self.fetches.items()):
@@ -132,7 +142,7 @@ class TransferWorker(FakeWorker):
         return outbox
 
     def finish_step(self):
-        if self.mirror.epoch > self.disk.epoch:
+        if self.has_disk and self.mirror.epoch > self.disk.epoch:
             self.disk.epoch = self.mirror.epoch
             self.disk.blocks.clear()
         if entries := [entry for entry in self.mirror.finish_step() if entry.tier == "disk"]:

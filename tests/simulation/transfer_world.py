@@ -167,10 +167,12 @@ class TransferWorld(World):
         super().check_for_leaks()
         for process in self.workers():
             group = self.scheduler.membership.group_of(process.connection.member_id)
-            if group and not process.connection.to_member:
+            if group and not process.connection.to_member and not group.needs_scheduling:
                 mirrored = process.core.mirror.inventory().hashes
                 for kind, tiers in group.cache.kinds.items():
                     for tier, pool in tiers.pools.items():
+                        if tier == "disk" and not group.cache.has_disk:
+                            continue
                         is_equal = mirrored.get(kind, {}).get(tier, {}) == pool._hash_by_block
                         require(is_equal, Fault.WRONG_MIRROR, f"{kind} blocks on the {tier}")
 

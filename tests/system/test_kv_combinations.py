@@ -123,7 +123,7 @@ def test_a_reply_has_the_same_bits_wherever_its_blocks_have_been(tmp_path_factor
     info = ModelFiles(str(model), None).model_info("model", ModelSettings(max_total_tokens=160, lora_adapters=adapters))
     settings = {"kv_cache_tokens": 400, "kv_cache_dtype": rng.choice(["auto", "int8", "fp8"])}
     if family not in RECURRENT_FAMILIES and rng.random() < 0.4:
-        settings |= {"speculate": 3, "draft_model": str(model)}
+        settings |= {"speculate": 3, "draft_model": str(model), "multi_step_time": 0}
     with_disk = settings | {"disk_cache": folder / "disk", "disk_cache_size": 0.01}
     request = {
         "prompt_token_ids": rng.choices(range(300), k=NUM_PROMPT_TOKENS),

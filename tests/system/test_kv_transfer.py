@@ -82,6 +82,7 @@ def test_a_models_new_workers_take_the_old_ones_disk_over(processes, tiny_model,
     file.write_text(f"{file.read_text()}max-batch-size = 3\n")
     until(lambda: server.process.output().count('"disk cache"') == 2 and server.healthy(), 240)
     assert old_worker not in server.pids("worker")
+    num_cached_tokens(server, prompt=[1])  # The worker has reported its disk before it answers this.
     assert num_cached_tokens(server) == 1488
     assert len(list(tmp_path.rglob("*.kv"))) == 1
 

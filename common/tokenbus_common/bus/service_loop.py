@@ -29,6 +29,7 @@ from tokenbus_common.tracing import configure_tracing
 RECONNECT_DELAY = 0.2  # seconds between attempts to reach the hub
 EVICTED_RECONNECT_DELAY = 1.0  # for a member that was admitted, but dropped before it was ready
 MAX_POLL_INTERVALS = 1.25  # a little over one heartbeat interval, so that only the hub's heartbeat wakes an idle member
+SHUT_DOWN_SHARE = 0.2  # of a drain's time, which is kept for the core's `shut_down`
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
@@ -93,13 +94,15 @@ class ServiceLoop:
             while not self._has_drained():
                 self.run_once(min(self.poll_timeout(), max(0, self._stop_deadline - time.monotonic())))
         self.leave()
-        self._core.shut_down(min(self._stop_deadline, time.monotonic() + drain_seconds))
+        self._core.shut_down(
+            min(self._stop_deadline + SHUT_DOWN_SHARE * drain_seconds, time.monotonic() + drain_seconds)
+        )
         flush_connections()
 
     def _stop(self, drain_seconds: float) -> None:
         if not drain_seconds or not self._connection or not self._state.ready:
             raise SystemExit
-        self._stop_deadline = time.monotonic() + drain_seconds
+        self._stop_deadline = time.monotonic() + (1 - SHUT_DOWN_SHARE) * drain_seconds
         # The signal may have interrupted a send, which holds the connection's lock.
         threading.Thread(target=self._connection.send, args=(HUB, Draining()), daemon=True).start()
 

@@ -21,7 +21,7 @@ from tokenbus_common.protocol.control import (
     Welcome,
 )
 from tokenbus_common.protocol.images import GetImage, ImageBytes, ImageEncoded
-from tokenbus_common.protocol.kv_transfer import Drained, Draining, FetchDone
+from tokenbus_common.protocol.kv_transfer import DiskOpened, Drained, Draining, FetchDone
 from tokenbus_common.protocol.operator import CacheReset, CancelProfile, Profile, ResetCache, TracePart
 from tokenbus_common.protocol.output import AbortOutput, DirectResult, Output, StartOutput, Tokens
 from tokenbus_common.protocol.records import Route
@@ -47,7 +47,7 @@ ControlMessage = (
 )
 SchedulingMessage = Encode | Submit | Cancel | Accepted | MetricEvent | Failed
 StepMessage = Step | StepResult | LoadAdapter | AdapterLoaded
-TransferMessage = FetchDone | Draining | Drained
+TransferMessage = DiskOpened | FetchDone | Draining | Drained
 ImageMessage = GetImage | ImageBytes | ImageEncoded
 OutputMessage = StartOutput | Tokens | AbortOutput | DirectResult | Output
 OperatorMessage = ResetCache | CacheReset | Profile | CancelProfile | TracePart

@@ -19,6 +19,14 @@ class CacheInventory(Record):
 
     epoch: int = 0  # of the last `reset-cache` that the rank or its disk has seen
     hashes: dict[CacheKind, dict[Tier, dict[int, BlockHash]]] = {}
+    has_disk: bool = False  # whether its disk cache is open
+
+
+class DiskOpened(Record):
+    """Rank to scheduler: the disk cache, which could not be had when the rank joined, holds these blocks."""
+
+    type: Literal["disk_opened"] = "disk_opened"
+    inventory: CacheInventory
 
 
 class Fetch(Record):

@@ -24,7 +24,7 @@ from tokenbus_common.protocol.control import (
     RegisterRank,
     Welcome,
 )
-from tokenbus_common.protocol.kv_transfer import CacheInventory, Drained, Draining, FetchDone
+from tokenbus_common.protocol.kv_transfer import CacheInventory, DiskOpened, Drained, Draining, FetchDone
 from tokenbus_common.protocol.operator import CacheReset, ResetCache
 from tokenbus_common.protocol.scheduling import Accepted, Cancel, Failed, MetricEvent, Submit
 from tokenbus_common.protocol.steps import AdapterLoaded, StepResult
@@ -91,6 +91,8 @@ class Scheduler(Core):
                 return self.sequences.abort(sequence) if sequence else []
             case FetchDone():
                 self.fetcher.on_done(sender, message, now)
+            case DiskOpened():
+                self._on_disk_opened(sender, message)
             case Draining():
                 return self._on_draining(sender)
             case Hello():
@@ -175,7 +177,7 @@ class Scheduler(Core):
         adapters = self.sequences.adapters
         outbox: Outbox = []
         self._rejoin_wait.is_holding = False
-        while sequence := queue.peek(self._resources):
+        while not self._handover.is_waiting_for_room and (sequence := queue.peek(self._resources)):
             if self._rejoin_wait.holds(sequence, now):
                 break
             if sequence.required_len > self.membership.max_seq_len:
@@ -265,6 +267,13 @@ class Scheduler(Core):
         if latest_epoch > self._cache_epoch:  # The other groups have missed a reset by an earlier scheduler.
             self._reset_cache(latest_epoch)
         group.cache_sync.restore(inventories, self._cache_epoch)
+        group.wake()
+
+    def _on_disk_opened(self, rank_id: str, opened: DiskOpened) -> None:
+        """A worker sends this only after a step, so its group has formed."""
+        group = self.membership.group_of(rank_id)
+        assert group
+        group.cache_sync.add_disk(opened.inventory)
         group.wake()
 
     def _on_draining(self, rank_id: str) -> Outbox:

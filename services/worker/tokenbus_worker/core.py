@@ -77,7 +77,7 @@ class Worker(Core):
         num_unlaunched_steps = len(self._queued) + (self._multi_step is not None)
         outbox += self._adapter_loader.tick(num_launched_steps=self._next_step_number - num_unlaunched_steps)
         if self._transfers:
-            outbox += self._transfers.tick(now)
+            outbox += self._transfers.tick()
         return outbox + self._profiler.tick(now)
 
     def poll_timeout(self) -> float:
@@ -92,9 +92,10 @@ class Worker(Core):
         self._profiler.discard()
         self._adapter_loader.discard()
         self._next_step_number = 0
-        if self._transfers:
-            self._transfers.reset()
         if self._loaded and isinstance(self._loaded.runner, ModelRunner):
+            assert self._transfers
+            sequences = self._loaded.runner.slot_table.sequences.values()
+            self._transfers.reset(blocks_in_use=[sequence.initial_blocks for sequence in sequences])
             self._loaded.runner.clear_sequences()
             if self._parallel_group.world_size > 1:
                 self._loaded.runner.clear_graphs()  # the graphs hold the collectives of the old process group

@@ -26,7 +26,8 @@ class Fleet(Driver):
         self.mirrors[name] = mirror or CacheMirror()
         self.register_rank(name, phase=phase, kv_format=kv_format, transfer_address=f"at-{name}")
         defaults = {"num_blocks": 50, "max_batch_size": 8, "max_batch_tokens": 64, "block_bytes": 1 << 20}
-        self.send(name, Ready(capacity=Capacity(**defaults | capacity), inventory=self.mirrors[name].inventory()))
+        inventory = self.mirrors[name].inventory(has_disk=True)
+        self.send(name, Ready(capacity=Capacity(**defaults | capacity), inventory=inventory))
         return self
 
     def deliver(self):

@@ -44,6 +44,10 @@ def test_a_fetch_that_is_given_up_is_cancelled_and_its_sequence_computes(fault):
     fleet = borrowing_fleet()
     if fault == "late":
         fleet.now += 60
+        fleet.deliver()
+        assert fleet.cancelled_ids == []  # The source's steps ahead of the copy have not finished.
+        fleet.run("a", num_steps=2, seconds_per_step=0)
+        fleet.now += 60
     else:
         fleet.send("a", MemberLeft(reason="") if fault == "source lost" else ResetCache())
     fleet.deliver()
@@ -97,3 +101,18 @@ def test_tenants_do_not_fetch_each_others_blocks():
     fleet.submit(PROMPT, max_tokens=1, tenant="other")
     fleet.deliver()
     assert (fleet.fetches["b"], fleet.admitted["b"]) == ([], [0])
+
+
+def test_a_fetch_takes_no_blocks_from_the_lender_and_counts_its_own_once():
+    fleet = borrowing_fleet()
+    assert fleet.group("a").pool.usage().used == 1
+    assert fleet.group("b").num_available_blocks == 50 - 11
+
+
+def test_a_link_that_keeps_failing_is_tried_ever_more_seldom():
+    fleet = borrowing_fleet()
+    links = fleet.scheduler.fetcher.links
+    ends = fleet.group("a"), fleet.group("b")
+    for now in (0, 1, 20):
+        links.record_failure(*ends, now)
+    assert [bool(links.bytes_per_second(*ends, now)) for now in (49, 51)] == [False, True]

@@ -118,3 +118,17 @@ def test_prefill_and_decode_groups_of_unlike_sizes_are_refused():
     (evict,) = fleet.take(Evict)
     assert evict.final
     assert evict.reason == "a prefill group needs as many ranks as a decode group, which has 1"
+
+
+def test_short_requests_do_not_take_the_room_for_which_a_draining_sequence_waits():
+    fleet = Fleet().join("a")
+    fleet.submit(PROMPT, max_tokens=60)
+    fleet.run("a", num_steps=5)
+    fleet.join("b", num_blocks=16).submit([1] * 100, max_tokens=5)
+    fleet.deliver()
+    fleet.send("a", Draining())
+    fleet.submit([2] * 40, max_tokens=50)
+    fleet.run("b", num_steps=3)
+    assert fleet.admitted["b"] == [0]
+    fleet.run("b", num_steps=5)
+    assert len(fleet.fetches["b"]) == 1

@@ -61,3 +61,17 @@ def test_a_reset_reaches_an_absent_worker_through_the_schedulers_file(tmp_path):
     Fleet(store_epoch=file.write).send("operator", ResetCache(unix_time=1000))
     assert num_cached_tokens(restarted()) == 0
     assert EpochFile(tmp_path, "another model").read() == 0
+
+
+def test_a_running_sequences_blocks_are_evicted_last_after_a_restart():
+    earlier = Fleet().join("a", num_blocks=22)
+    for prompt in (PROMPT, [1] * 161):
+        earlier.submit(prompt, max_tokens=1)
+        earlier.run("a")
+    mirror = earlier.mirrors["a"]
+    mirror.mark_recent(list(mirror.inventory().hashes["full"]["device"])[:10])
+    fleet = Fleet().join("a", mirror, num_blocks=22)
+    for prompt in ([2] * 100, PROMPT):
+        fleet.submit(prompt, max_tokens=1)
+        fleet.run("a")
+    assert fleet.admitted["a"] == [0, 160]

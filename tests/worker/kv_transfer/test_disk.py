@@ -10,7 +10,8 @@ import pytest
 import xxhash
 
 from tests.worker.kv_transfer.stores import HASHES, NUM_BLOCKS, Store
-from tokenbus_worker.kv_transfer.disk_claim import Owner, claim_folder
+from tokenbus_common.disk_cache import model_folder
+from tokenbus_worker.kv_transfer.disk_claim import Owner, claim_folder, remove_free_folders
 from tokenbus_worker.kv_transfer.disk_file import DiskFile, DiskLayout
 from tokenbus_worker.kv_transfer.disk_writer import DiskWriter
 from tokenbus_worker.kv_transfer.mirror import CachedBlock
@@ -29,7 +30,7 @@ def open_store(path, max_bytes=MAX_BYTES, **identity):
 
 def write_all(store):
     store.announce(dict(enumerate(HASHES)))
-    writer = DiskWriter(store, store.disk)
+    writer = DiskWriter(store, store.disk, on_reset=lambda: None)
     writer.add(store.announce(dict(enumerate(HASHES)), tier="disk"), epoch=0)
     assert writer.flush(timeout=60)
     return writer
@@ -149,4 +150,21 @@ def test_folders_of_other_contents_are_removed_once_they_are_free(tmp_path):
             (tmp_path / claim(tmp_path, locks, group) / "rank-0.kv").touch()
     with ExitStack() as locks:
         claim(tmp_path, locks, "c", contents="other")
-    assert [path.name for path in tmp_path.rglob("*")] == ["group-0", "owner.json"]
+    assert [path.name for path in tmp_path.glob("*/*")] == ["owner.json"]
+
+
+def test_a_reset_removes_the_folders_of_workers_that_are_gone(tmp_path):
+    with ExitStack() as locks:
+        with ExitStack() as ended:
+            claim(tmp_path, ended, "a")
+            claim(tmp_path, locks, "b")
+        remove_free_folders(tmp_path)
+    assert [path.name for path in tmp_path.glob("group-*")] == ["group-1"]
+
+
+def test_a_link_in_place_of_the_models_folder_is_refused(tmp_path):
+    folder = model_folder(tmp_path, "model")
+    folder.rename(tmp_path / "elsewhere")
+    folder.symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(PermissionError, match="is a link"):
+        model_folder(tmp_path, "model")

@@ -1,6 +1,6 @@
 """Keeps a group's ranks told of the hashes of their blocks, and takes those over from ranks that join again."""
 
-from tokenbus_common.protocol.kv_transfer import BlockHash, CacheInventory, CacheUpdate, Fetch, HashChanges
+from tokenbus_common.protocol.kv_transfer import BlockHash, CacheInventory, CacheUpdate, Fetch, HashChanges, Tier
 from tokenbus_scheduler.kv_cache.block_pool import BlockPool
 from tokenbus_scheduler.kv_cache.prefix_cache import PrefixCache
 
@@ -8,9 +8,12 @@ from tokenbus_scheduler.kv_cache.prefix_cache import PrefixCache
 class CacheSync:
     """Collects the CacheUpdate of a group's next step."""
 
-    def __init__(self, cache: PrefixCache) -> None:
+    def __init__(self, cache: PrefixCache, num_ranks: int) -> None:
         self.is_urgent = False  # Whether the update should not wait for a step with a batch.
         self._pools = [(kind, tier, pool) for kind, tiers in cache.kinds.items() for tier, pool in tiers.pools.items()]
+        self._cache = cache
+        self._num_ranks = num_ranks
+        self._disk_inventories: list[CacheInventory] = []  # Until every rank has its disk.
         self._epoch = 0
         self._fetches: dict[int, Fetch] = {}
         self._cancelled_ids: list[int] = []
@@ -22,10 +25,25 @@ class CacheSync:
     def restore(self, inventories: list[CacheInventory], epoch: int) -> None:
         """Cache what all ranks hold. A rank that has missed a reset holds nothing."""
         self._epoch = epoch
-        self.is_urgent = any(inventory.epoch < epoch for inventory in inventories)
-        current = [inventory.hashes if inventory.epoch == epoch else {} for inventory in inventories]
+        self.is_urgent = True  # The first step also tells each rank that its group has formed.
+        self._restore_tiers(inventories, ("device", "host"))
+        for inventory in inventories:
+            if inventory.has_disk:
+                self.add_disk(inventory)
+
+    def add_disk(self, inventory: CacheInventory) -> None:
+        """The group uses its disks once every rank has one."""
+        self._disk_inventories.append(inventory)
+        if len(self._disk_inventories) == self._num_ranks:
+            self._restore_tiers(self._disk_inventories, ("disk",))
+            self._disk_inventories = []
+            self._cache.has_disk = self._cache.tiers.disk.num_blocks > 0
+
+    def _restore_tiers(self, inventories: list[CacheInventory], tiers: tuple[Tier, ...]) -> None:
+        current = [inventory.hashes if inventory.epoch == self._epoch else {} for inventory in inventories]
         for kind, tier, pool in self._pools:
-            _restore_pool(pool, [hashes.get(kind, {}).get(tier, {}) for hashes in current])
+            if tier in tiers:
+                _restore_pool(pool, [hashes.get(kind, {}).get(tier, {}) for hashes in current])
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch

@@ -34,7 +34,7 @@ class PrefixCache:
         self.kinds: dict[CacheKind, TieredBlockPool] = {"full": self.tiers}
         if self._other_cache:
             self.kinds[self._other_kind] = self._other_cache.tiers
-        self.has_disk = capacity.num_disk_blocks > 0
+        self.has_disk = False  # Until every rank has opened its file.
         self._has_full_attention = capacity.has_full_attention
         self.max_seq_len = capacity.num_blocks * BLOCK_SIZE
         if self.window_cache and not self.window_cache.holds_any_length:
@@ -116,7 +116,8 @@ class PrefixCache:
                 self.pool.set_hash(sequence.block_table[sequence.num_hashed_blocks], block_hash)
                 if self.window_cache:
                     self.window_cache.set_hash(sequence, sequence.num_hashed_blocks, block_hash)
-                if sequence.num_hashed_blocks < self.tiers.disk.num_blocks:  # More would evict its own beginning.
+                # A prefix that is longer than the disk would evict its own beginning.
+                if self.has_disk and sequence.num_hashed_blocks < self.tiers.disk.num_blocks:
                     self.tiers.disk.store(block_hash)
                 sequence.num_hashed_blocks += 1
 

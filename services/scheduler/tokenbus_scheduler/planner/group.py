@@ -42,7 +42,7 @@ class GroupScheduler:
         self.numerics_id = info.numerics_id
         self.capacity = capacity
         self.cache = PrefixCache(capacity)
-        self.cache_sync = CacheSync(self.cache)
+        self.cache_sync = CacheSync(self.cache, num_ranks=len(info.member_ids))
         self.is_draining = False  # It takes no further sequence.
         self.max_seq_len = self.cache.max_seq_len
         self.pool = self.cache.pool
@@ -93,6 +93,10 @@ class GroupScheduler:
     def is_idle(self) -> bool:
         return not self.running and not self.waiting and not self._steps_in_flight
 
+    def has_step_from(self, time: float) -> bool:
+        """Whether a step that was sent by this time is still in flight."""
+        return bool(self._steps_in_flight) and self._steps_in_flight[0].sent_time <= time
+
     def block_bytes(self, kind: CacheKind) -> int:
         return self.capacity.block_bytes if kind == "full" else self.capacity.other_block_bytes
 
@@ -123,7 +127,7 @@ class GroupScheduler:
         return self.seconds_in_flight(step_time) + seconds
 
     def assign(self, sequence: Sequence) -> None:
-        self._add_waiting(sequence)
+        self._add_waiting(sequence, self.cache.estimate_cost(sequence))
         if sequence.is_isolated:  # A crash count rises only while its sequence is between two groups.
             self._may_have_isolated = True
         if sequence.priority:
@@ -149,13 +153,21 @@ class GroupScheduler:
         self.free_slots += 1
         self.wake()
 
+    def await_fetches(self, sequence: Sequence, fetch_ids: set[int], num_prefix_blocks: int) -> None:
+        """The fetches hold the prefix's blocks, so the waiting sequence reserves only the rest."""
+        cost = self.waiting[sequence]
+        self._remove_waiting(sequence)
+        num_tokens = len(sequence.token_ids) - num_prefix_blocks * BLOCK_SIZE
+        self._add_waiting(sequence, cost._replace(num_blocks=num_blocks_for(num_tokens), num_tokens=num_tokens))
+        self.fetching[sequence] = fetch_ids
+
     def end_fetch(self, fetch_id: int) -> None:
         """Let the sequences go on that wait for no other fetch."""
         for sequence, fetch_ids in list(self.fetching.items()):
             fetch_ids.discard(fetch_id)
             if not fetch_ids:
                 self._remove_waiting(sequence)
-                self._add_waiting(sequence)  # With what it costs now.
+                self._add_waiting(sequence, self.cache.estimate_cost(sequence))
         self.wake()
 
     def wake(self) -> None:
@@ -472,8 +484,7 @@ class GroupScheduler:
         self.preempted.append(victim)
         return victim
 
-    def _add_waiting(self, sequence: Sequence) -> None:
-        cost = self.cache.estimate_cost(sequence)
+    def _add_waiting(self, sequence: Sequence, cost: PrefillCost) -> None:
         self.waiting[sequence] = cost
         self._num_waiting_blocks += cost.num_blocks
         self._num_waiting_window_blocks += cost.num_window_blocks

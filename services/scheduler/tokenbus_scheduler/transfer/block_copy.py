@@ -22,21 +22,29 @@ class BlockCopy:
         target: GroupScheduler,
         wanted: HashesByKind,
         kept: HashesByKind,
+        now: float,
     ) -> None:
         self.route = sequence.route  # Whose gateway counts the blocks.
         self.source = source
         self.target = target
         self.num_bytes = sum(len(hashes) * target.block_bytes(kind) for kind, hashes in wanted.items())
-        self.deadline = 0.0
+        self.start_time = now
+        self.unblocked_time = now  # When the steps ahead of the copy had finished at both ends.
+        self.max_seconds = 0.0  # From then on.
         self.pending_ranks = set(target.member_ids)
         self.seconds = 0.0  # Of the slowest rank.
         self.failure: str | None = None
         self.missing: dict[CacheKind, dict[BlockHash, None]] = {kind: {} for kind in wanted}
         self._held: dict[BlockPool, list[int]] = {}
 
-        self.blocks: dict[CacheKind, dict[BlockHash, int]] = {}
         for kind, hashes in wanted.items():
             self._hold(source.cache.kinds[kind], hashes)
+        if not source.is_draining and source.info.phase != "prefill":
+            # A lender's own streams come first. Its blocks now count as recently used, and an eviction is a miss.
+            self.release()
+
+        self.blocks: dict[CacheKind, dict[BlockHash, int]] = {}
+        for kind, hashes in wanted.items():
             self._hold(target.cache.kinds[kind], kept[kind])
             pool = target.cache.kinds[kind].device
             self.blocks[kind] = {block_hash: pool.allocate() for block_hash in hashes}
@@ -74,6 +82,7 @@ class BlockCopy:
     def release(self) -> None:
         for pool, blocks in self._held.items():
             pool.release(blocks)
+        self._held = {}
 
     def _hold(self, tiers: TieredBlockPool, hashes: list[BlockHash]) -> None:
         """A block on disk is only marked as recently used. If it is overwritten all the same, its reader notices."""

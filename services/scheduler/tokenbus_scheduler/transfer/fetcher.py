@@ -14,7 +14,7 @@ from tokenbus_scheduler.planner.group import GroupScheduler
 from tokenbus_scheduler.sequence import Sequence
 from tokenbus_scheduler.transfer.block_copy import BlockCopy, HashesByKind
 from tokenbus_scheduler.transfer.lenders import Lenders
-from tokenbus_scheduler.transfer.links import Links
+from tokenbus_scheduler.transfer.links import MIN_TIMED_BYTES, Links
 
 # A fetch is given up after this long, plus multiples of the times that its bytes and a step at each end should take.
 MIN_DEADLINE_SECONDS = 3.0
@@ -43,9 +43,9 @@ class Fetcher:
             return block_hash in target.cache.tiers or source.cache.tiers.is_in_any_tier(block_hash)
 
         cached = list(itertools.takewhile(is_at_either_end, sequence.reusable_hashes()))
-        needed = target.cache.hashes_to_resume(source.cache.lendable_prefix(cached))
-        if fetch_ids := self.fetch(sequence, source, target, needed, now):
-            target.fetching[sequence] = fetch_ids
+        prefix = source.cache.lendable_prefix(cached)
+        if fetch_ids := self.fetch(sequence, source, target, target.cache.hashes_to_resume(prefix), now):
+            target.await_fetches(sequence, fetch_ids, num_prefix_blocks=len(prefix))
 
     def fetch(
         self, sequence: Sequence, source: GroupScheduler, target: GroupScheduler, needed: HashesByKind, now: float
@@ -64,7 +64,7 @@ class Fetcher:
                     wanted[kind].append(block_hash)
         is_reachable = self.links.bytes_per_second(source, target, now) > 0
         if any(wanted.values()) and is_reachable and _has_room(target, wanted, kept):
-            fetch_ids.add(self._start(BlockCopy(sequence, source, target, wanted, kept), now))
+            fetch_ids.add(self._start(BlockCopy(sequence, source, target, wanted, kept, now), now))
         return fetch_ids
 
     def on_done(self, rank_id: str, done: FetchDone, now: float) -> None:
@@ -85,8 +85,15 @@ class Fetcher:
         self._end(done.id, num_cached_blocks)
 
     def cancel_overdue(self, now: float) -> None:
-        for copy in self.cancel(lambda copy: now > copy.deadline):
-            self._record_failure(copy, "it took too long", now)
+        for copy in self.copies.values():
+            if copy.source.has_step_from(copy.start_time) or copy.target.has_step_from(copy.start_time):
+                copy.unblocked_time = now
+        for copy in self.cancel(lambda copy: now - copy.unblocked_time > copy.max_seconds):
+            if copy.num_bytes < MIN_TIMED_BYTES:
+                self._record_failure(copy, "it took too long", now)
+            else:  # The link may only be slow, and then the next copy gets more time or is not made.
+                log.warning("a fetch of KV blocks took too long", group=copy.target.name, source=copy.source.name)
+                self.links.record_upper_bound(copy.source, copy.target, copy.num_bytes / copy.max_seconds, now)
 
     def cancel(self, is_cancelled: Callable[[BlockCopy], bool]) -> list[BlockCopy]:
         """The blocks are free at once, since a worker learns of the cancel no later than of their next owner."""
@@ -116,7 +123,7 @@ class Fetcher:
         sharing = [other for other in self.copies.values() if other.target is target or other.source is source]
         copy_seconds = sum(other.num_bytes for other in sharing) / self.links.bytes_per_second(source, target, now)
         step_seconds = source.step_time.longest_seconds + target.step_time.longest_seconds
-        copy.deadline = now + MIN_DEADLINE_SECONDS + COPY_TIME_FACTOR * copy_seconds + STEP_TIME_FACTOR * step_seconds
+        copy.max_seconds = MIN_DEADLINE_SECONDS + COPY_TIME_FACTOR * copy_seconds + STEP_TIME_FACTOR * step_seconds
 
         peers = [] if source is target else source.info.transfer_addresses
         num_peer_steps = source.announce_hashes()

@@ -27,6 +27,7 @@ class Handover:
     """`groups` is the membership's own dict."""
 
     def __init__(self, groups: dict[str, GroupScheduler], sequences: SequenceTable, fetcher: Fetcher) -> None:
+        self.is_waiting_for_room = False  # For a draining group's sequence, which is ahead of all that are queued.
         self._groups = groups
         self._sequences = sequences
         self._fetcher = fetcher
@@ -34,6 +35,7 @@ class Handover:
         self._drained: set[GroupScheduler] = set()
 
     def tick(self, now: float) -> Outbox:
+        self.is_waiting_for_room = False
         outbox: Outbox = []
         for group in self._groups.values():
             if group.is_draining:
@@ -100,6 +102,7 @@ class Handover:
             if not plan or not keeps_target:
                 target = best_group(sequence, candidates, lenders)
                 if target is None:
+                    self.is_waiting_for_room |= source.is_draining
                     break
                 plan = plans[sequence.id] = _Plan(target)
             if should_move:

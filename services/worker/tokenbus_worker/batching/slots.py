@@ -4,7 +4,7 @@ Every running sequence has a slot: a row of token ids and a block table, both on
 straight into its slot, so the next step can start before the host has seen the token.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -31,6 +31,7 @@ class Sequence:
     wants_prompt_logprobs: bool
     stop_token_ids: frozenset[int]
     bad_word_token_ids: list[list[int]]
+    initial_blocks: list[int] = field(default_factory=list)  # the block table with which it was admitted
     has_processors: bool = False  # whether any logits processor applies
     needs_logits: bool = False  # for a logits processor or for logprobs
     stopped: bool = False
@@ -170,6 +171,7 @@ class SlotTable:
             wants_prompt_logprobs=new.wants_prompt_logprobs,
             stop_token_ids=frozenset(new.stop_token_ids),
             bad_word_token_ids=new.bad_word_token_ids,
+            initial_blocks=new.block_table,
         )
         self.sequences[sequence.id] = sequence
         return sequence

@@ -17,6 +17,7 @@ from tokenbus_common.disk_cache import PRIVATE_FOLDER_MODE
 from tokenbus_worker.kv_transfer.disk_file import FILE_MODE
 
 OWNER_FILE = "owner.json"
+CLAIM_LOCK_FILE = "claim.lock"  # of the model's folder. NFS locks only regular files for all hosts.
 
 
 class Owner(BaseModel):
@@ -31,7 +32,7 @@ def claim_folder(model_folder: Path, owner: Owner, locks: ExitStack) -> Path | N
     None while the only ones are held by another generation of the model. Its successor waits for those, which keeps
     both the blocks and the bound on the size.
     """
-    with _locked(model_folder, fcntl.LOCK_EX):
+    with _locked(model_folder / CLAIM_LOCK_FILE, fcntl.LOCK_EX):
         held: dict[Path, Owner] = {}
         free = []
         for folder in sorted(model_folder.glob("group-*")):
@@ -54,6 +55,13 @@ def claim_folder(model_folder: Path, owner: Owner, locks: ExitStack) -> Path | N
         return own
 
 
+def remove_free_folders(model_folder: Path) -> None:
+    with _locked(model_folder / CLAIM_LOCK_FILE, fcntl.LOCK_EX):
+        for folder in model_folder.glob("group-*"):
+            if not _is_held(folder):
+                shutil.rmtree(folder)
+
+
 def _is_same_group(holder: Owner, owner: Owner) -> bool:
     return (holder.group, holder.generation) == (owner.group, owner.generation)
 
@@ -69,8 +77,6 @@ def _is_held(folder: Path) -> bool:
     try:
         with _locked(folder / OWNER_FILE, fcntl.LOCK_EX | fcntl.LOCK_NB):
             return False
-    except FileNotFoundError:
-        return False
     except BlockingIOError:
         return True
 
@@ -84,7 +90,7 @@ def _make_folder(model_folder: Path) -> Path:
 
 @contextmanager
 def _locked(path: Path, operation: int) -> Iterator[None]:
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, FILE_MODE)
     try:
         fcntl.flock(descriptor, operation)
         yield

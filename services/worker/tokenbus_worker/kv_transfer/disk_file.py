@@ -33,6 +33,8 @@ OTHER_KIND_SHARE = 1 / 4  # of the bytes, for windows or snapshots. A prefix nee
 INDEX_ONLY_SHARE = 1 / 64  # for the full kind, in a model that has no such layers
 FILE_MODE = 0o600
 
+Index = list[tuple[CacheKind, int, BlockHash]]
+
 
 @dataclass(frozen=True)
 class DiskLayout:
@@ -79,7 +81,7 @@ class DiskFile:
         if header != self._header():
             self.clear(epoch=0)
 
-    def read_index(self) -> list[tuple[CacheKind, int, BlockHash]]:
+    def read_index(self) -> Index:
         """The kind, block and hash of all that has been written, the oldest first."""
         written = []
         for kind, num_blocks in self.layout.num_blocks.items():

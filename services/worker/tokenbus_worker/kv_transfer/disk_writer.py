@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from collections.abc import Callable
 
 from tokenbus_common.logs import log
 from tokenbus_worker.kv_transfer.block_store import BlockStore
@@ -13,7 +14,8 @@ from tokenbus_worker.kv_transfer.piece import blocks_per_piece
 class DiskWriter:
     """A block that leaves memory before its turn, or that the disk refuses, is not written. It is a miss later."""
 
-    def __init__(self, store: BlockStore, disk: DiskFile) -> None:
+    def __init__(self, store: BlockStore, disk: DiskFile, on_reset: Callable[[], None]) -> None:
+        self._on_reset = on_reset
         self._store = store
         self._disk = disk
         self._queue: deque[CachedBlock] = deque(maxlen=sum(disk.layout.num_blocks.values()))
@@ -51,6 +53,7 @@ class DiskWriter:
             try:
                 if epoch > self._disk.epoch:
                     self._disk.clear(epoch)
+                    self._on_reset()
                 self._write(entries)
             except Exception as error:  # Whatever the disk or the device does, it costs only hits.
                 if str(error) != self._last_failure:

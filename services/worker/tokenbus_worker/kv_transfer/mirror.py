@@ -87,12 +87,19 @@ class CacheMirror:
         self._by_hash[entry.kind, entry.tier, entry.block_hash] = entry
         return entry
 
-    def inventory(self) -> CacheInventory:
-        """No step may be unfinished."""
+    def mark_recent(self, blocks: list[int]) -> None:
+        """Make a sequence's device blocks the newest, with its first block last."""
+        for block in reversed(blocks):
+            if entry := self._by_block.pop(("full", "device", block), None):
+                self._by_block["full", "device", block] = entry
+
+    def inventory(self, tiers: tuple[Tier, ...] = TIERS, has_disk: bool = False) -> CacheInventory:
+        """No unfinished step may have changed these tiers."""
         hashes: dict[CacheKind, dict[Tier, dict[int, BlockHash]]] = {}
         for entry in self._by_block.values():
-            hashes.setdefault(entry.kind, {}).setdefault(entry.tier, {})[entry.block] = entry.block_hash
-        return CacheInventory(epoch=self.epoch, hashes=hashes)
+            if entry.tier in tiers:
+                hashes.setdefault(entry.kind, {}).setdefault(entry.tier, {})[entry.block] = entry.block_hash
+        return CacheInventory(epoch=self.epoch, hashes=hashes, has_disk=has_disk)
 
     def _remove(self, entry: CachedBlock) -> None:
         entry.is_current = False

@@ -8,12 +8,9 @@ from functools import partial
 import zmq
 
 from tokenbus_common.bus.address import BusAddress, Socket
-from tokenbus_common.bus.connection import BlamelessRejoinError
-from tokenbus_common.errors import FatalError
-from tokenbus_common.logs import log
 from tokenbus_common.protocol.codec import Outbox
 from tokenbus_common.protocol.control import HUB, Capacity, Ready
-from tokenbus_common.protocol.kv_transfer import CacheUpdate, Fetch
+from tokenbus_common.protocol.kv_transfer import CacheUpdate, DiskOpened, Fetch
 from tokenbus_common.settings import WorkerSettings
 from tokenbus_worker.kv_transfer.block_store import BlockStore
 from tokenbus_worker.kv_transfer.disk_cache import DiskCache
@@ -25,7 +22,6 @@ from tokenbus_worker.startup.memory import GIB
 
 NUM_FETCH_THREADS = 4
 POLL_SECONDS = 0.002  # while a fetch runs
-CLAIM_INTERVAL_SECONDS = 2.0  # while the disk cache cannot be had
 
 
 class KvTransfers:
@@ -40,14 +36,9 @@ class KvTransfers:
         self._jobs: dict[int, FetchJob] = {}  # by id, from their step's arrival until they are answered or cancelled
         self._unstarted: deque[list[FetchJob]] = deque()  # those of each step that has not finished
         self._threads = ThreadPoolExecutor(NUM_FETCH_THREADS, "fetch")
-        self._next_claim_time = 0.0
         self._disk: DiskCache | None = None
         if settings.disk_cache:
             self._disk = DiskCache(settings.disk_cache, int(settings.disk_cache_gib * GIB), store, loaded)
-            try:
-                self._disk.claim()
-            except OSError as error:
-                raise FatalError(f"--disk-cache: cannot use {settings.disk_cache}: {error.strerror}") from None
         # A context of its own has an I/O thread of its own, so no piece is ahead of a step in a queue.
         self._context: zmq.Context[Socket] = zmq.Context()
         self._server = PeerServer(store, bus, self._context, settings) if bus else None
@@ -58,9 +49,7 @@ class KvTransfers:
 
     def ready(self, capacity: Capacity) -> Ready:
         """The worker's Ready, with its disk's size and all that it has cached."""
-        if self._disk:
-            self._disk.open()
-        num_disk_blocks = self._disk.num_blocks if self._disk else {}
+        num_disk_blocks = self._disk.layout.num_blocks if self._disk else {}
         block_bytes = self._store.block_bytes
         update = {
             "num_disk_blocks": num_disk_blocks.get("full", 0),
@@ -68,7 +57,8 @@ class KvTransfers:
             "block_bytes": block_bytes["full"],
             "other_block_bytes": block_bytes["window"] + block_bytes["state"],
         }
-        return Ready(capacity=capacity.model_copy(update=update), inventory=self._store.mirror.inventory())
+        inventory = self._store.mirror.inventory(has_disk=self._disk is not None and self._disk.is_open)
+        return Ready(capacity=capacity.model_copy(update=update), inventory=inventory)
 
     def receive_step(self, update: CacheUpdate | None) -> None:
         jobs = []
@@ -87,20 +77,24 @@ class KvTransfers:
         for job in self._unstarted.popleft():
             self._threads.submit(job.run)
 
-    def tick(self, now: float) -> Outbox:
-        """Raises BlamelessRejoinError once the disk cache has become free, since only a Ready can announce it."""
-        if self._disk and not self._disk.is_claimed and now >= self._next_claim_time:
-            self._next_claim_time = now + CLAIM_INTERVAL_SECONDS
-            self._claim_again(self._disk)
+    def tick(self) -> Outbox:
         results = [job.result for job in self._jobs.values() if job.result]
         for result in results:
             del self._jobs[result.id]
-        return [(HUB, result) for result in results]
+        outbox: Outbox = [(HUB, result) for result in results]
+        mirror = self._store.mirror
+        has_group_formed = mirror.num_finished_steps > 0
+        if self._disk and has_group_formed and self._disk.open_if_claimed():
+            outbox.append((HUB, DiskOpened(inventory=mirror.inventory(("disk",), has_disk=True))))
+        return outbox
 
     def poll_timeout(self) -> float:
         return POLL_SECONDS if self._jobs else math.inf
 
-    def reset(self) -> None:
+    def reset(self, blocks_in_use: list[list[int]]) -> None:
+        """The running sequences will come back, so the next scheduler should evict their blocks last."""
+        for blocks in blocks_in_use:
+            self._store.mirror.mark_recent(blocks)
         for job in self._jobs.values():
             job.cancel()
         self._jobs.clear()
@@ -109,7 +103,7 @@ class KvTransfers:
 
     def close(self, timeout: float) -> None:
         """Finish the disk's writes, for `timeout` seconds at most."""
-        self.reset()
+        self.reset(blocks_in_use=[])
         if self._disk:
             self._disk.close(timeout)
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -124,11 +118,3 @@ class KvTransfers:
             connect = partial(PeerClient, self._bus, self._context, fetch.peers[self._rank], largest_block_bytes)
         self._jobs[fetch.id] = FetchJob(fetch, self._store, connect)
         return self._jobs[fetch.id]
-
-    def _claim_again(self, disk: DiskCache) -> None:
-        try:
-            if disk.claim():
-                raise BlamelessRejoinError("the disk cache has become free")
-        except OSError as error:
-            log.warning("the disk cache cannot be used", cause=str(error))
-            self._disk = None
