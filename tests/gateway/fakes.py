@@ -12,6 +12,7 @@ from tokenbus_common.protocol.output import DirectResult, Output, OutputEnd, Out
 from tokenbus_common.protocol.scheduling import Accepted, Encode
 from tokenbus_common.settings import BusSettings, GatewaySettings
 from tokenbus_gateway.core import RequestTable
+from tokenbus_gateway.images.loader import ImageLoader
 from tokenbus_gateway.request import local_time
 from tokenbus_gateway.sdk_server import serve_sdk
 from tokenbus_gateway.sdk_server.limits import PortLimits
@@ -47,9 +48,13 @@ class AnsweringTable(OneBusTable):
         super().__init__(settings or GatewaySettings(), random.Random(0), 0, wall_clock)
         self.finishes = finishes
         self.tokenizer_inputs = []
+        self.load_images = ImageLoader(self).start
         self.receive("", with_adapters(first="1", second="2"), 0)
         self.receive("", cluster_status(), 0)
         self.wake = lambda: asyncio.get_running_loop().call_soon(self.answer)
+
+    def take_images(self, max_images):
+        self.upstream.model = self.upstream.model.model_copy(update={"max_images": max_images})
 
     def answer(self):
         for _, message in self.tick(0):

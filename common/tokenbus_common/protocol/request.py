@@ -19,6 +19,7 @@ from pydantic_core import from_json, to_json
 from tokenbus_common.protocol.images import DIGEST_URL_PREFIX
 from tokenbus_common.protocol.validation import (
     MAX_JSON_BYTES,
+    Hint,
     Ignored,
     JsonObject,
     Schema,
@@ -177,12 +178,16 @@ class TextPart(Schema):
 
 class ImageUrl(Schema):
     url: str
-    detail: Ignored = None  # The model's own processor decides the size.
+    detail: Hint = None  # The model's own processor decides the size.
+
+
+def _url_to_object(image_url: Any) -> Any:
+    return {"url": image_url} if isinstance(image_url, str) else image_url
 
 
 class ImagePart(Schema):
     type: Literal["image_url"]
-    image_url: ImageUrl
+    image_url: Annotated[ImageUrl, BeforeValidator(_url_to_object, json_schema_input_type=str | ImageUrl)]
 
     @property
     def digest(self) -> str:

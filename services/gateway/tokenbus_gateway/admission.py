@@ -13,6 +13,7 @@ from tokenbus_common.protocol.codec import encode
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.request import MAX_REQUEST_BYTES, InferenceRequest
 from tokenbus_common.settings import TenantSettings
+from tokenbus_gateway.images.store import with_digest_urls
 from tokenbus_gateway.token_limit import TokenBucket, TokenCharge
 
 # Parsing a request stalls every stream, so the limit on its size grows only with the model's context.
@@ -51,7 +52,7 @@ class Admission:
         """Take new keys and limits. Open requests go on, and each tenant keeps its counts."""
         self._settings = plan.settings
         self._tenants = plan.tenants
-        self._keeps_room = bool(plan.tenants) and len(plan.tenants) + len(plan.settings.api_key) > 1
+        self.keeps_room = bool(plan.tenants) and len(plan.tenants) + len(plan.settings.api_key) > 1
         old_buckets = self._buckets
         self._buckets = {}
         for name, tenant in plan.tenants.items():
@@ -88,7 +89,7 @@ class Admission:
     def check_together(self, choices: list[InferenceRequest], max_total_tokens: int | None, tenant: str = "") -> None:
         """Check the choices or inputs of one HTTP request, before any of them is opened."""
         max_open = self._settings.max_concurrent_requests
-        if self._keeps_room:
+        if self.keeps_room:
             max_open = most_for_one_tenant(max_open)
         max_open = min(max_open, self._max_open(tenant) or max_open)
         if len(choices) > max_open:
@@ -123,7 +124,7 @@ class Admission:
             bucket.check(now, is_resumed)
         self._num_open[tenant] += 1
         self._num_open_bytes[tenant] += num_bytes
-        return Ticket(tenant, num_bytes, TokenCharge(bucket, inputs, now) if bucket else None)
+        return Ticket(tenant, num_bytes, TokenCharge(bucket, _without_image_data(inputs), now) if bucket else None)
 
     def release(self, ticket: Ticket) -> None:
         self._num_open[ticket.tenant] -= 1
@@ -156,7 +157,7 @@ class Admission:
         if max_open_with_key and num_open_with_key >= max_open_with_key:
             raise RequestError(f"{num_open_with_key} requests are open with this key, which is the limit", "overloaded")
         num_free = self._settings.max_concurrent_requests - num_open
-        if self._keeps_room and not is_resumed and not leaves_room_for_others(num_open_with_key, 1, num_free):
+        if self.keeps_room and not is_resumed and not leaves_room_for_others(num_open_with_key, 1, num_free):
             cause = f"{num_open_with_key} requests are open with this key, and the rest is kept for other tenants"
             raise RequestError(cause, "overloaded")
 
@@ -166,7 +167,7 @@ class Admission:
             cause = f"the open requests would pass the limit of {MAX_OPEN_REQUEST_BYTES} bytes together"
             raise RequestError(cause, "overloaded")
         leaves_room = leaves_room_for_others(self._num_open_bytes[tenant], num_bytes, num_free_bytes)
-        if self._keeps_room and not is_resumed and not leaves_room:
+        if self.keeps_room and not is_resumed and not leaves_room:
             raise RequestError("the rest of the memory for open requests is kept for other tenants", "overloaded")
 
 
@@ -178,10 +179,17 @@ def _check_prompt_length(inputs: InferenceRequest, model: ModelInfo) -> None:
         raise model.prompt_too_long(len(inputs.prompt))
 
 
+def _without_image_data(inputs: InferenceRequest) -> InferenceRequest:
+    """The images' bytes are neither text nor on the bus, and have limits of their own."""
+    if not inputs.chat or not (parts := inputs.chat.image_parts):
+        return inputs
+    return inputs.model_copy(update={"chat": with_digest_urls(inputs.chat, [""] * len(parts))})
+
+
 def _packed_size(inputs: InferenceRequest) -> int:
     """Return the request's size on the bus, and refuse a request that the bus cannot carry."""
     try:
-        return len(encode(inputs))
+        return len(encode(_without_image_data(inputs)))
     except UnicodeEncodeError:
         raise RequestError("the request has a lone surrogate, which is no Unicode text") from None
     except (OverflowError, AttributeError):  # msgpack hands an oversized integer to the codec's hook for records

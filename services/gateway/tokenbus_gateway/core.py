@@ -21,6 +21,8 @@ from tokenbus_common.tracing import Span
 from tokenbus_gateway.accounting import Accounting, tenant_labels
 from tokenbus_gateway.admission import Admission
 from tokenbus_gateway.catalog import Catalog, ServedModel
+from tokenbus_gateway.images.limits import check_count
+from tokenbus_gateway.images.store import ChatImages, ImageStore, with_digest_urls
 from tokenbus_gateway.metrics import Metrics
 from tokenbus_gateway.output import NO_EXTRA, OutputChunk, Usage
 from tokenbus_gateway.request import Caller as Caller
@@ -45,7 +47,9 @@ class RequestTable:
         self.metrics = Metrics()
         self._accounting = Accounting(self.metrics)
         self.catalog = Catalog(lambda bus, now: Upstream(bus, self, now))
+        self.images = ImageStore()
         self.wake: Callable[[], None] = lambda: None
+        self.load_images: Callable[[ChatImages], None] = lambda _: None  # leads to `on_images_loaded`
         self._rng = rng
         self._wall_clock = wall_clock  # read only for the time that a chat template sees
 
@@ -64,6 +68,7 @@ class RequestTable:
     def apply(self, plan: GatewayPlan, now: float) -> None:
         self.plan = plan
         self.admission.configure(plan, now)
+        self.images.configure(plan, keeps_room=self.admission.keeps_room)
         self.catalog.apply(plan.models, now)
         self.metrics.configure(self.catalog.models, tenant_labels(plan, self.admission))
         self._reroute()
@@ -75,12 +80,16 @@ class RequestTable:
         The listener gets chunks until one has the usage, or until it gets an error.
         """
         served = None
+        images = None
         try:
             served = self.catalog.find(inputs.model, inputs.task)
             if not inputs.output:  # A reply that another gateway has begun always waits.
                 self._check_worth_waiting(served, now)
+            images = self._acquire_images(inputs, served, caller)
             ticket = self.admission.admit(inputs, caller.tenant, served.info, now)
         except RequestError as error:
+            if images:
+                self.images.release(images)
             self.record_refusal(error, caller, served)
             raise
         inputs = with_defaults(inputs, served, self._rng, self._wall_clock)
@@ -97,6 +106,7 @@ class RequestTable:
             arrival_time=now,
             last_token_time=now,
             output_token_ids=list(inputs.output),
+            images=images,
         )
         self.requests[request] = None
         self._accounting.opened(request)
@@ -139,6 +149,16 @@ class RequestTable:
                 self._retry(request)
         self._reroute()
 
+    def image_bytes(self, digest: str) -> bytes | None:
+        return self.images.get(digest)
+
+    def on_images_loaded(self, images: ChatImages, error: RequestError | None) -> None:
+        for request in [request for request in self.unsent if request.images is images]:
+            if error:
+                self.fail(request, error)
+            else:
+                self._queue_attempt(request)
+
     def tick(self, now: float) -> None:
         untried = self._untried
         self._untried = {}
@@ -170,6 +190,14 @@ class RequestTable:
         has_timed_out = now - upstream.missing_since > settings.recovery_timeout
         if has_timed_out or len(self.unsent) >= MAX_HELD_SHARE * settings.max_concurrent_requests:
             raise RequestError(f"the model {served.name} is down", "unavailable")
+
+    def _acquire_images(self, inputs: InferenceRequest, served: ServedModel, caller: Caller) -> ChatImages | None:
+        num_images = len(inputs.chat.image_parts) if inputs.chat else 0
+        if not inputs.chat or not num_images:
+            return None
+        if served.info:
+            check_count(num_images, served.info)
+        return self.images.acquire(inputs.chat, caller.tenant, caller.images_digest)
 
     def _reroute(self) -> None:
         """Move what can be moved off the retiring buses, and try every unsent request again."""
@@ -277,10 +305,17 @@ class RequestTable:
             self.fail(request, RequestError(cause, "unavailable"))
 
     def _start_attempt(self, request: Request, upstream: Upstream) -> None:
+        images = request.images
         try:
             request.adapter = request.adapter_on(upstream.model) if upstream.model else None
+            if images and upstream.model:  # The model may have been unknown, or another, when the request came.
+                check_count(len(images.urls), upstream.model)
         except RequestError as error:
             self.fail(request, error)
+            return
+        if images and not images.is_loaded:
+            if images.cancel_loading is None:
+                self.load_images(images)
             return
         del self.unsent[request]
         self._set_upstream(request, upstream)
@@ -299,7 +334,9 @@ class RequestTable:
         self._by_attempt[request.route.attempt] = request
         # The defaults are part of the model's digest, so a reply that has begun never goes on under others.
         sampling = request.inputs.sampling.with_defaults(upstream.model.sampling_defaults if upstream.model else {})
-        inputs = request.inputs.model_copy(update={"sampling": sampling, "output": list(request.output_token_ids)})
+        chat = with_digest_urls(images.chat, images.digests) if images else request.inputs.chat
+        output = list(request.output_token_ids)
+        inputs = request.inputs.model_copy(update={"sampling": sampling, "chat": chat, "output": output})
         recovery_timeout = self.plan.settings.recovery_timeout
         encode = Encode(route=request.route, request=inputs, recovery_timeout=recovery_timeout, adapter=request.adapter)
         upstream.send(request.tokenizer_id, encode)
@@ -357,6 +394,8 @@ class RequestTable:
         self.unsent.pop(request, None)
         self._deadlines.pop(request, None)
         self.admission.release(request.ticket)
+        if request.images:
+            self.images.release(request.images)
         self._accounting.closed(request, end)
         self._end_attempt(request, send_cancel=not isinstance(end, OutputChunk))
         self._set_upstream(request, None)

@@ -13,6 +13,7 @@ from tokenbus_common.protocol.request import DEFAULT_COMPLETION_TOKENS, TRUNCATE
 from tokenbus_common.tracing import Span
 from tokenbus_gateway.admission import Ticket
 from tokenbus_gateway.catalog import ServedModel
+from tokenbus_gateway.images.store import ChatImages
 from tokenbus_gateway.output import OutputChunk
 from tokenbus_gateway.request_log import LogEntry
 from tokenbus_gateway.series import TenantSeries
@@ -31,6 +32,7 @@ class Caller:
     tenant: str = ""
     traceparent: str | None = None
     log_entry: LogEntry | None = None
+    images_digest: str | None = None  # with which the SDK pins the images of a reply that it continues
 
 
 @dataclass(eq=False)
@@ -47,6 +49,7 @@ class Request:
     arrival_time: float
     last_token_time: float  # the arrival time, until the first token
     output_token_ids: list[int]
+    images: ChatImages | None = None
     num_prompt_tokens: int | None = None  # None until the scheduler has accepted an attempt
     num_reasoning_tokens: int = 0
     upstream: Upstream | None = None  # of the latest attempt

@@ -20,6 +20,7 @@ from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.app import create_app, create_monitoring_app
 from tokenbus_gateway.http.connections.limits import ConnectionLimits
 from tokenbus_gateway.http.connections.server import LISTEN_BACKLOG, HttpServer
+from tokenbus_gateway.images.loader import ImageLoader
 from tokenbus_gateway.listener import listen
 from tokenbus_gateway.sdk_server import serve_sdk
 from tokenbus_gateway.sdk_server.limits import PortLimits
@@ -38,6 +39,7 @@ async def _serve(plan: GatewayPlan, later_plans: Iterable[GatewayPlan], heartbea
     settings = plan.settings
     listener = listen(settings.host, settings.port, flag="--port", backlog=LISTEN_BACKLOG)
     table = RequestTable(plan, random.SystemRandom(), time.monotonic())
+    table.load_images = ImageLoader(table).start
     http_servers = [HttpServer(create_app(table), listener, settings)]
     if settings.metrics_port:
         http_servers.append(_monitoring_server(table, settings.metrics_port))

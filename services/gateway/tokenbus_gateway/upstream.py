@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 from tokenbus_common.bus.service_loop import Core
 from tokenbus_common.protocol.codec import Message, Outbox
 from tokenbus_common.protocol.control import HUB, PIPELINE_ROLES, AdaptersChanged, ClusterStatus, Ready, Role, Welcome
+from tokenbus_common.protocol.images import GetImage, ImageBytes
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.steps import BLOCK_SIZE
 from tokenbus_common.settings import BusSettings
@@ -21,6 +22,8 @@ class UpstreamListener(Protocol):
 
     def on_upstream_change(self, upstream: "Upstream", lost_ids: set[str]) -> None:
         """The model or the members have changed."""
+
+    def image_bytes(self, digest: str) -> bytes | None: ...
 
 
 class Upstream(Core):
@@ -77,6 +80,8 @@ class Upstream(Core):
                 return [(HUB, Ready())]
             case AdaptersChanged() if self.model:
                 self._set_model(self.model.model_copy(update={"adapters": message.adapters}))
+            case GetImage():
+                return [(sender, ImageBytes(digest=message.digest, data=self._listener.image_bytes(message.digest)))]
             case _:
                 self._listener.on_attempt_message(self, message, now)
         return []

@@ -19,7 +19,9 @@ def add_routes(app: FastAPI, table: RequestTable) -> None:
             raise RequestError("there is no scheduler yet, and it names the model", "unavailable")
         names = {"id": name, "parent": model.name} if name in model.adapter_names else {"id": model.name}
         limits = {"max_model_len": model.info.max_total_tokens} if model.info else {}
-        return {**names, **common_fields, **limits}
+        takes_images = model.info is not None and model.info.max_images > 0
+        modalities = ["text", "image"] if takes_images else ["text"]
+        return {**names, **common_fields, **limits, "input_modalities": modalities}
 
     @app.get("/v1/models")
     async def models() -> Json:
