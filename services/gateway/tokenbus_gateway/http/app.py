@@ -1,12 +1,9 @@
 """Assembles the HTTP application from its routes, its middleware and the live page."""
 
 from importlib.metadata import version
-from pathlib import Path
 
 from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import FileResponse
-from fastapi.staticfiles import StaticFiles
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
@@ -15,12 +12,9 @@ from tokenbus_gateway.http.errors import add_error_handlers
 from tokenbus_gateway.http.middleware import check_key_and_size
 from tokenbus_gateway.http.request_ids import REQUEST_ID_HEADERS, identify_and_log
 from tokenbus_gateway.http.route import IGNORED_HEADER, route_class
-from tokenbus_gateway.http.routes import rerank, status, tgi, tokenize
+from tokenbus_gateway.http.routes import page, rerank, status, tgi, tokenize
 from tokenbus_gateway.http.routes.anthropic import messages
 from tokenbus_gateway.http.routes.openai import chat, completions, embeddings, models, responses
-
-PAGE_FOLDER = Path(__file__).with_name("page")
-PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:"}
 
 
 class LoggedApp(FastAPI):
@@ -38,7 +32,7 @@ def create_app(table: RequestTable) -> FastAPI:
     add_error_handlers(app)
     for module in (completions, chat, responses, embeddings, rerank, models, messages, tokenize, status, tgi):
         module.add_routes(app, table)
-    _add_page(app)
+    page.add_routes(app)
 
     app.add_middleware(check_key_and_size, table)
     if settings.allowed_origin:
@@ -59,11 +53,3 @@ def create_monitoring_app(table: RequestTable) -> FastAPI:
     add_error_handlers(app)
     status.add_monitoring_routes(app, table)
     return app
-
-
-def _add_page(app: FastAPI) -> None:
-    @app.get("/", include_in_schema=False)
-    async def page() -> FileResponse:
-        return FileResponse(PAGE_FOLDER / "index.html", headers=PAGE_HEADERS)
-
-    app.mount("/page", StaticFiles(directory=PAGE_FOLDER))

@@ -1,34 +1,37 @@
 """The checks that come before every route: the API key, and the size of the body."""
 
 from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenbus_common.errors import RequestError
 from tokenbus_gateway.core import RequestTable
+from tokenbus_gateway.http.body import refusing_as_too_large
 from tokenbus_gateway.http.errors import error_response
 from tokenbus_gateway.http.request_ids import caller_of
+from tokenbus_gateway.size_limit import SizeLimit
+from tokenbus_gateway.http.routes.page import PAGE_PATHS
 
 # GET and HEAD need no API key here.
-PUBLIC_PATHS = {"/", "/live", "/ready", "/health", "/page/page.js", "/page/page.css"}
+PUBLIC_PATHS = {"/live", "/ready", "/health", *PAGE_PATHS}
+# The bodies of these may have images.
+CHAT_PATHS = {"/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens", "/tokenize"}
 
 
 def check_key_and_size(app: ASGIApp, table: RequestTable) -> ASGIApp:
     """Middleware that answers with 401, or else puts the key's tenant in `scope["tenant"]`."""
 
-    def check_size(num_bytes: int) -> None:
-        try:
-            table.admission.check_size(num_bytes, table.catalog.max_total_tokens)
-        except RequestError as error:  # FastAPI lets no other kind of error out of reading a body
-            raise HTTPException(413, str(error)) from None
-
     async def middleware(scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         num_body_bytes = 0
 
+        def check_size(num_bytes: int) -> None:
+            with refusing_as_too_large():
+                scope["size_limit"].check_whole(num_bytes)
+
         async def receive_within_limit() -> Message:
             nonlocal num_body_bytes
             if not num_body_bytes:
+                scope["size_limit"] = SizeLimit.of(table.catalog, may_be_chat=scope["path"] in CHAT_PATHS)
                 check_size(_content_length(headers))
             message = await receive()
             num_body_bytes += len(message.get("body", b""))

@@ -8,13 +8,14 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenbus_common.errors import RequestError
+from tokenbus_gateway.http.routes.page import PAGE_PATHS
 from tokenbus_gateway.request import Caller
 from tokenbus_gateway.request_log import CLIENT_CLOSED_REQUEST, LogEntry
 
 REQUEST_ID_HEADERS = ("X-Request-Id", "Request-Id")  # Anthropic's clients read the second.
 CLIENT_REQUEST_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
 # Probes, scrapes and the live page ask for these all day.
-POLLED_PATHS = {"/", "/live", "/ready", "/health", "/metrics", "/status", "/page/page.js", "/page/page.css"}
+POLLED_PATHS = {"/live", "/ready", "/health", "/metrics", "/status", *PAGE_PATHS}
 UNKNOWN_ROUTE = "unknown"
 
 
