@@ -2,10 +2,12 @@
 
 import ipaddress
 import re
-from contextlib import suppress
+import threading
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
-from socket import AF_INET6, getaddrinfo
+from socket import AF_INET6, SOCK_STREAM, getaddrinfo
+from time import monotonic
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -18,7 +20,44 @@ from tokenbus_common.settings import BusSettings
 
 TCP_ADDRESS = re.compile(r"tcp://(\w[\w.-]*|\[[\w:.%]+\]):\d+", re.ASCII)
 MAX_PORT = 65534  # the bus takes the next port too
+FIRST_LOOKUP_PAUSE = 0.2  # seconds after a name was not found; the pause then doubles
+MAX_LOOKUP_PAUSE = 2.0
 Socket = zmq.Socket[bytes]
+
+
+class _HostLookup:
+    """Finds one host's IP address, as an endpoint writes it, or None. A name server may take many seconds to answer."""
+
+    def __init__(self) -> None:
+        self.last_found: str | None = None
+        self._future: Future[str | None] | None = None
+        self._retry_at = 0.0
+        self._pause = FIRST_LOOKUP_PAUSE
+
+    def start(self, host: str) -> Future[str | None]:
+        """Never blocks. Gives the last lookup again while it is under way, and for a pause after it has failed."""
+        if self._future is None or (self._future.done() and monotonic() >= self._retry_at):
+            future: Future[str | None] = Future()
+            threading.Thread(target=lambda: future.set_result(self.run(host)), daemon=True).start()
+            self._future = future
+        return self._future
+
+    def run(self, host: str) -> str | None:
+        """Blocks. IPv4 is preferred, since the hub may listen on that alone."""
+        try:
+            records = getaddrinfo(host, None, type=SOCK_STREAM)
+        except (OSError, UnicodeError):
+            self._retry_at = monotonic() + self._pause
+            self._pause = min(2 * self._pause, MAX_LOOKUP_PAUSE)
+            return None
+        self._pause = FIRST_LOOKUP_PAUSE
+        family, _, _, _, (ip, *details) = min(records, key=lambda record: record[0] == AF_INET6)
+        if family == AF_INET6:
+            scope_id = details[-1]
+            self.last_found = f"[{ip}%{scope_id!s}]" if scope_id else f"[{ip}]"
+        else:
+            self.last_found = str(ip)
+        return self.last_found
 
 
 @dataclass(frozen=True)
@@ -28,7 +67,7 @@ class BusAddress:
     outbound: str  # the endpoint of the hub's XPUB
     ipc_folder: Path | None
     key: KeyPair | None  # the hub and its members hold the same pair
-    _host_families: set[int] = field(default_factory=set, init=False, compare=False)  # of the host's addresses
+    _lookup: _HostLookup = field(default_factory=_HostLookup, init=False, compare=False, repr=False)
 
     @classmethod
     def parse(cls, settings: BusSettings) -> "BusAddress":
@@ -64,8 +103,26 @@ class BusAddress:
         """Of a tcp:// address."""
         return _split_host_and_port(self.name)[0]
 
-    def new_socket(self, context: "zmq.Context[Any]", socket_type: int) -> Socket:
-        """A socket with the bus's options, not yet bound or connected."""
+    @property
+    def has_host_name(self) -> bool:
+        """Whether the host has to be looked up."""
+        if self.ipc_folder:
+            return False
+        try:
+            ipaddress.ip_address(self.host)
+        except ValueError:
+            return True
+        return False
+
+    def look_up(self) -> Future[str | None]:
+        """The host's present IP address, in brackets for IPv6, or None if its name is not found. Never blocks."""
+        return self._lookup.start(self.host)
+
+    def new_socket(self, context: "zmq.Context[Any]", socket_type: int, may_block: bool = True) -> Socket:
+        """A socket with the bus's options, not yet bound or connected.
+
+        Its `ipv6` depends on a lookup of the host's name. A caller that must not block sets that option itself.
+        """
         socket: Socket = context.socket(socket_type)
         socket.linger = 0
         # PUB drops messages silently at a high-water mark, so there is none. The protocol bounds the queues.
@@ -73,19 +130,25 @@ class BusAddress:
         socket.rcvhwm = 0
         socket.maxmsgsize = MAX_MESSAGE_BYTES
         socket.tcp_keepalive = 1
-        socket.ipv6 = self._needs_ipv6()
+        if may_block:
+            socket.ipv6 = self._needs_ipv6()
         return socket
 
     def _needs_ipv6(self) -> bool:
         """With IPv6 on, ZeroMQ tries only a name's IPv6 address. That would miss a hub that listens on IPv4 alone."""
-        if self.ipc_folder:
-            return False
-        if "[" in self.name:
-            return True
-        if not self._host_families:  # a lookup blocks, so it is repeated only until the name exists
-            with suppress(OSError, UnicodeError):
-                self._host_families.update(family for family, *_ in getaddrinfo(self.host, None))
-        return self._host_families == {AF_INET6}
+        if not self.has_host_name:
+            return is_ipv6_endpoint(self.name)
+        ip = self._lookup.last_found or self._lookup.run(self.host)
+        return ip is not None and ip.startswith("[")
+
+
+def is_ipv6_endpoint(endpoint: str) -> bool:
+    return endpoint.startswith("tcp://[")
+
+
+def endpoint_at(ip: str, endpoint: str) -> str:
+    """The TCP endpoint with a result of `BusAddress.look_up` for its host."""
+    return f"tcp://{ip}:{endpoint.rpartition(':')[2]}"
 
 
 def is_loopback(host: str) -> bool:

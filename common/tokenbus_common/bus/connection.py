@@ -2,18 +2,22 @@
 
 ZeroMQ would hide a reconnection: it would deliver an old backlog and skip what was published meanwhile. So a broken
 connection is thrown away, and is handled in the same way as a crash.
+
+A host's name is looked up in a thread of its own, and the sockets get only the IP address. ZeroMQ would look it up in
+its I/O thread, which carries the messages of every other bus too.
 """
 
 import os
 import secrets
 import threading
+from concurrent.futures import Future
 from contextlib import suppress
 from socket import gethostname
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from tokenbus_common.bus.address import BusAddress, Socket
+from tokenbus_common.bus.address import BusAddress, Socket, endpoint_at, is_ipv6_endpoint
 from tokenbus_common.bus.keys import present_key
 from tokenbus_common.logs import log
 from tokenbus_common.protocol.codec import InvalidAttemptError, Message, UnknownMessageError, decode, encode
@@ -35,6 +39,28 @@ class BlamelessRejoinError(ConnectionLostError):
     """The same, for a cause that no request in flight is to be blamed for."""
 
 
+class _PendingLookup:
+    """Makes the socket `ended` readable when the lookup ends, which wakes an event loop. Its watcher closes it."""
+
+    def __init__(self, future: Future[str | None], endpoint: str) -> None:
+        self.future = future
+        self.ended: Socket = zmq.Context.instance().socket(zmq.PAIR)
+        self.ended.bind(endpoint)
+        self._sender: Socket = zmq.Context.instance().socket(zmq.PAIR)
+        self._sender.connect(endpoint)
+        self._sender_lock = threading.Lock()
+        future.add_done_callback(self._on_done)
+
+    def close(self) -> None:
+        with self._sender_lock:
+            self._sender.close(0)
+
+    def _on_done(self, _future: object) -> None:
+        with self._sender_lock:
+            if not self._sender.closed:
+                self._sender.send(b"", zmq.DONTWAIT)
+
+
 class BusConnection:
     """One thread may receive, and any thread may send. An event loop should watch the descriptors of `sockets`."""
 
@@ -46,12 +72,18 @@ class BusConnection:
         self._monitors: list[Socket] = []
 
         self._push = self._new_monitored_socket(zmq.PUSH)
-        self._push.connect(address.inbound)
         self._sub = self._new_monitored_socket(zmq.SUB)
         self._sub.subscribe(self.id)
-        self._sub.connect(address.outbound)
 
         self.sockets = [self._sub, *self._monitors]
+        self._lookup: _PendingLookup | None = None
+        self._unsent: list[tuple[str, Message]] = []  # until the lookup has ended
+        if address.has_host_name:
+            self._lookup = _PendingLookup(address.look_up(), f"inproc://{self.id}-lookup")
+            self.sockets.append(self._lookup.ended)
+        else:
+            self._connect(address.inbound, address.outbound)
+
         self._poller = zmq.Poller()
         for socket in self.sockets:
             self._poller.register(socket, zmq.POLLIN)
@@ -64,7 +96,9 @@ class BusConnection:
         """Never blocks. If the connection is lost the message is dropped, and `receive` reports the loss."""
         payload = encode(message)
         with self._send_lock, suppress(zmq.Again):
-            if not self._push.closed:
+            if self._lookup:
+                self._unsent.append((receiver, message))
+            elif not self._push.closed:
                 self._push.send((receiver + self.id).encode(), zmq.SNDMORE | zmq.DONTWAIT)
                 self._push.send(payload, zmq.DONTWAIT)
 
@@ -73,6 +107,11 @@ class BusConnection:
 
         Raises ConnectionLostError, or InvalidAttemptError, after which the connection is still usable.
         """
+        if self._lookup:
+            if not self._lookup.ended.poll(int(1000 * timeout)):
+                return None
+            self._end_lookup(self._lookup)
+            timeout = 0
         events = self._poller.poll(int(1000 * timeout))
         if not events:
             return None
@@ -101,14 +140,33 @@ class BusConnection:
 
     def close(self, linger_ms: int = 0) -> None:
         with self._send_lock:
+            if self._lookup:
+                self._lookup.close()
             self._push.disable_monitor()
             self._sub.disable_monitor()
             self._push.close(linger_ms)
             for socket in self.sockets:
                 socket.close(0)
 
+    def _end_lookup(self, lookup: _PendingLookup) -> None:
+        ip = lookup.future.result()
+        if ip is None:
+            raise ConnectionLostError(f"the name {self._address.host} is not found")
+        lookup.ended.recv()
+        lookup.close()
+        with self._send_lock:
+            self._connect(endpoint_at(ip, self._address.inbound), endpoint_at(ip, self._address.outbound))
+            self._lookup = None
+        for receiver, message in self._unsent:
+            self.send(receiver, message)
+
+    def _connect(self, inbound: str, outbound: str) -> None:
+        for socket, endpoint in ((self._push, inbound), (self._sub, outbound)):
+            socket.ipv6 = is_ipv6_endpoint(endpoint)
+            socket.connect(endpoint)
+
     def _new_monitored_socket(self, socket_type: int) -> Socket:
-        socket = self._address.new_socket(zmq.Context.instance(), socket_type)
+        socket = self._address.new_socket(zmq.Context.instance(), socket_type, may_block=False)
         socket.reconnect_ivl = -1  # never reconnect
         present_key(socket, self._address.key)
         self._monitors.append(socket.get_monitor_socket(CONNECTION_LOST, f"inproc://{self.id}-{id(socket)}"))
