@@ -1,5 +1,7 @@
 """Which adapter a slot is filled with, and what waits for it."""
 
+import pytest
+
 from tests.model_info import with_adapters
 from tests.scheduler.driver import Driver, hello, new_sequences
 from tokenbus_common.protocol.control import HUB, AdaptersChanged, Capacity, Ready, Welcome
@@ -54,6 +56,33 @@ def test_a_busy_adapter_does_not_keep_its_slot_from_one_that_waits():
     assert submit_and_load(driver, A) == []
     driver.send("gateway", Cancel(attempt=0))
     assert [load.adapter for load in driver.take(LoadAdapter)] == [B]
+
+
+def users_of_only_slot(driver):
+    (slot,) = driver.scheduler.sequences.adapters.slots_by_group[driver.group()].slots
+    return list(slot.users)
+
+
+@pytest.mark.parametrize("waits_for_slot", [False, True])
+def test_a_long_queue_on_a_cold_adapter_keeps_its_slot_for_one_batch(waits_for_slot):
+    driver = driver_with_slots(1).add_worker(max_batch_size=4)
+    driver.weights = {"x": 1, "y": 1, "z": 1}
+    if waits_for_slot:
+        driver.submit([1], max_tokens=1, tenant="x", adapter=C)
+        driver.take(LoadAdapter)
+    for tenant, adapter in [("x", A)] * 50 + [("z", A), ("y", B)]:
+        driver.submit([1], max_tokens=1, tenant=tenant, adapter=adapter)
+        driver.tick()
+
+    batches = []
+    if waits_for_slot:
+        driver.send("worker", AdapterLoaded(slot=0))
+        driver.run_until_idle()
+    while loads := driver.take(LoadAdapter):
+        driver.send("worker", AdapterLoaded(slot=0))
+        tenants = "".join(sequence.tenant.name for sequence in users_of_only_slot(driver))
+        batches.append((loads[0].adapter, tenants, len(new_sequences(driver.run_until_idle()))))
+    assert batches == [(A, "xxxz", 4), (B, "y", 1), (A, "xxxx", 47)]
 
 
 def test_a_member_that_joins_later_gets_the_current_list():

@@ -1,8 +1,11 @@
 """Gives every sequence with an adapter a slot that holds it, and places the sequence where there is one.
 
 A sequence uses a slot until it ends, also while it is preempted, so its adapter is not read twice. One that has no
-filled slot is held aside in the waiting queue, where it delays no other.
+filled slot is held aside in the waiting queue, where it delays no other. When the wait ends, only one batch of the held
+sequences keeps the slot. The others ask for it in their turn, so a long queue keeps no other adapter out.
 """
+
+from collections import Counter
 
 from tokenbus_common.logs import log
 from tokenbus_common.protocol.codec import Outbox
@@ -117,9 +120,9 @@ class AdapterScheduler:
                 slots.mark_used(slot)
                 for sequence in sequences:
                     self._use(slot, sequence)
-                    if not slot.pending_ranks:
-                        self._requeue(sequence)
-                        has_requeued = True
+                if not slot.pending_ranks:
+                    self._requeue(slot, list(sequences))
+                    has_requeued = True
         return has_requeued
 
     def take_outbox(self) -> Outbox:
@@ -139,8 +142,7 @@ class AdapterScheduler:
             return self._on_failure(slots, slot, slot.failure)
         assert slot.adapter
         log.info("adapter loaded", adapter=slot.adapter.name, digest=slot.adapter.digest, group=slots.group.name)
-        for sequence in slot.users:
-            self._requeue(sequence)
+        self._requeue(slot, list(slot.users))
         return []
 
     def remove_group(self, group: GroupScheduler) -> None:
@@ -190,11 +192,10 @@ class AdapterScheduler:
 
     def _filled_slots(self, sequence: Sequence) -> list[AdapterSlot]:
         """A reply that is under way may take a draining slot, since its adapter's files may be gone."""
-        is_under_way = len(sequence.token_ids) > sequence.num_prompt_tokens
         filled = []
         for slots in self._candidates(sequence):
             slot = slots.find(_adapter_of(sequence).digest)
-            if slot and not slot.pending_ranks and (is_under_way or not slots.is_draining(slot)):
+            if slot and not slot.pending_ranks and (_is_under_way(sequence) or not slots.is_draining(slot)):
                 filled.append(slot)
         return filled
 
@@ -205,9 +206,28 @@ class AdapterScheduler:
         if not slots.is_draining(slot):
             slots.mark_used(slot)
 
-    def _requeue(self, sequence: Sequence) -> None:
-        del self._held[sequence]
-        self._queue.resume(sequence)
+    def _requeue(self, slot: AdapterSlot, sequences: list[Sequence]) -> None:
+        """End the wait of held users of a filled slot. Some always keep it, or loads could alternate and serve none."""
+        for index, sequence in enumerate(_tenants_in_turn(sequences)):
+            if index < slot.group.capacity.max_batch_size or _is_under_way(sequence):
+                del self._held[sequence]
+            else:
+                self.release(sequence)
+            self._queue.resume(sequence)
+
+
+def _tenants_in_turn(sequences: list[Sequence]) -> list[Sequence]:
+    """Every tenant's most urgent sequence, then every tenant's second, and so on."""
+    counts: Counter[str] = Counter()
+    turns: dict[Sequence, int] = {}
+    for sequence in sorted(sequences, key=lambda sequence: sequence.queue_key):
+        turns[sequence] = counts[sequence.tenant.name]
+        counts[sequence.tenant.name] += 1
+    return sorted(turns, key=lambda sequence: turns[sequence])
+
+
+def _is_under_way(sequence: Sequence) -> bool:
+    return len(sequence.token_ids) > sequence.num_prompt_tokens
 
 
 def _can_take(group: GroupScheduler, sequence: Sequence) -> bool:
