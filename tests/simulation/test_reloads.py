@@ -2,10 +2,12 @@
 
 import pytest
 
+from tests.simulation.fleet_hosts import ABSENT, Host
 from tests.simulation.fleet_world import EDITS, FleetWorld
 from tests.simulation.violations import Fault, ViolationError
 from tests.simulation.world import simulate
 from tokenbus_cli.fleet.rollout import Rollout
+from tokenbus_common.protocol.control import SERVICES
 from tokenbus_gateway.request import Request
 
 
@@ -13,6 +15,48 @@ def test_no_edit_loses_a_stream_or_restarts_another_model():
     coverage = simulate(range(24), FleetWorld)
     for event in (*EDITS, "split", "one host", "gave way", "moved", "stayed", "answered"):
         assert coverage[event], event
+
+
+def settled_world(names, room):
+    world = FleetWorld(seed=0)
+    world.room = room
+    world.hosts = [Host(world, set(SERVICES))]
+    world.write([world.model_config(name, "0") for name in names], max_lag=0)
+    world.settle()
+    return world
+
+
+def run_with(world, models, num_rounds=100):
+    world.write(models, max_lag=0)
+    for _ in range(num_rounds):
+        world.run_round(opens_requests=False)
+
+
+@pytest.mark.parametrize(
+    ("names", "listed"),
+    [
+        (["chat", "small", "new"], ["chat", "small", "large", "new"]),
+        (["chat", "new", "large"], ["chat", "small", "new", "large"]),
+        (["new", "small", "large"], ["chat", "new", "small", "large"]),
+    ],
+)
+def test_a_removed_model_keeps_its_place_until_the_added_one_serves(names, listed):
+    world = settled_world(["chat", "small", "large"], room=100)
+    models = {model.name: model for model in world.history[-1]} | {"new": world.model_config("new", "0")}
+    run_with(world, [models[name] for name in names], num_rounds=1)
+    assert [plan.name for plan in world.plan().models] == listed
+    world.settle()
+    assert [plan.name for plan in world.plan().models] == names
+
+
+def test_a_model_that_lacks_room_leaves_alone_one_that_serves_on_after_a_wrong_edit():
+    world = settled_world(["a", "b"], room=2)
+    workers = [member for member in world.members if member.role == "worker"]
+    models = [world.history[-1][0], world.model_config("b", ABSENT)]
+    run_with(world, models)
+    run_with(world, [*models, world.model_config("c", "0")])
+    assert [member for member in world.members if member.role == "worker"] == workers
+    assert world.hosts[0].rollout.failures() == {"b": "no such model", "c": "no room"}
 
 
 @pytest.mark.slow

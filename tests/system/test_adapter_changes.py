@@ -95,17 +95,17 @@ def test_two_ranks_share_one_slot_among_adapters_and_outlive_bad_ones(processes,
         for seed, name in enumerate(["first", "second"])
     }
     save_adapter(tmp_path / "wide", tiny_model, r=17)
-    shutil.copytree(tmp_path / "first", tmp_path / "broken")
-    (tmp_path / "broken" / "adapter_model.safetensors").write_bytes(b"no tensors")
+    save_adapter(tmp_path / "dora", tiny_model, use_dora=True)
     server = processes.gateway("serve", "--config", write_config(tmp_path, tiny_model, tensor_parallel=2)).ready()
     worker_pids = server.pids("worker")
 
-    write_config(tmp_path, tiny_model, tensor_parallel=2, **{name: name for name in (*tuned, "wide", "broken")})
+    write_config(tmp_path, tiny_model, tensor_parallel=2, wide="wide")
+    until(lambda: "--max-lora-rank is 16" in str(server.status()["problems"]))
+    write_config(tmp_path, tiny_model, tensor_parallel=2, **{name: name for name in (*tuned, "dora")})
     until(lambda: listed_adapters(server))
-    for name, cause in {"wide": "--max-lora-rank is 16", "broken": "cannot read the adapter broken"}.items():
-        refusal = server.post("x", model=name, max_tokens=1)
-        assert refusal.status_code == 503
-        assert cause in refusal.text
+    refusal = server.post("x", model="dora", max_tokens=1)
+    assert refusal.status_code == 503
+    assert "the adapter dora cannot be served" in refusal.text
     for name in ("first", "second", "first"):
         assert matches_peft(server, name, tuned[name])
     assert not matches_peft(server, "first", tuned["second"])

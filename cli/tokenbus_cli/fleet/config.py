@@ -56,6 +56,7 @@ class FleetConfig:
     process: ProcessSettings
     gateway: GatewaySettings = field(default_factory=GatewaySettings)
     tenants: dict[str, TenantSettings] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)  # for the log: what is valid, but probably not meant
 
     @property
     def needs_key(self) -> bool:

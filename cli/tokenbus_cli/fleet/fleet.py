@@ -54,7 +54,7 @@ class Fleet:
             signal.signal(signal.SIGHUP, self._on_hangup)
         announced = False
         try:
-            self._rollout.apply(self._config)
+            self._apply_config()
             while not self._is_stopping or (self._gateways and not self._gateways.has_ended):
                 self._tick(time.monotonic())
                 if self._can_serve():
@@ -66,6 +66,11 @@ class Fleet:
                 self._supervisor.run_once()
         finally:
             self._supervisor.stop()
+
+    def _apply_config(self) -> None:
+        for warning in self._config.warnings:
+            log.warning(warning)
+        self._rollout.apply(self._config)
 
     def _new_stage(self, config: ModelConfig) -> Stage:
         generation = Generation(config, self._host)
@@ -87,7 +92,7 @@ class Fleet:
         self._got_hangup = False
         if self._follower and self._follower.poll(now, at_once=got_hangup):
             self._config = self._follower.config
-            self._rollout.apply(self._config)
+            self._apply_config()
         if got_hangup:
             self._rollout.retry()
         self._rollout.tick(now)

@@ -56,10 +56,11 @@ class ConfigFollower:
         try:
             config = read_config(self._command)
             _check_change(self.config, config)
-        except FatalError as error:
-            if str(error) != self.problem:
-                log.error("the config file is wrong; all goes on as it was", cause=str(error))
-            self.problem = str(error)
+        except Exception as error:  # No edit may end a server that runs.
+            cause = str(error) if isinstance(error, FatalError) else repr(error)
+            if cause != self.problem:
+                log.error("the config file is wrong; all goes on as it was", cause=cause)
+            self.problem = cause
             return False
         is_new = config != self.config
         if is_new or self.problem:

@@ -6,7 +6,13 @@ from functools import partial
 from pathlib import Path
 
 from tokenbus_cli.fleet.config import ModelConfig
-from tokenbus_cli.fleet.model_reading import ModelReading, in_background, read_model, reread_adapters
+from tokenbus_cli.fleet.model_reading import (
+    ModelReading,
+    confirm_adapters,
+    in_background,
+    read_model,
+    reread_adapters,
+)
 from tokenbus_cli.process.child_group import ChildGroup, Failure
 from tokenbus_cli.process.service import ServiceSpec
 from tokenbus_cli.process.supervisor import Supervisor
@@ -72,7 +78,10 @@ class Generation:
         """Read the model if this host runs its scheduler or, if that was done, its adapters again."""
         if "scheduler" not in self._roles:
             return
-        if self.reading:
+        has_fixed_adapters = "scheduler" in self._groups and not self.config.settings.max_loras
+        if self.reading and has_fixed_adapters:
+            work = partial(confirm_adapters, self.config, self.reading)
+        elif self.reading:
             work = partial(reread_adapters, self.config, self.reading)
         else:
             work = partial(read_model, self.config, fetches_weights="worker" in self._roles)

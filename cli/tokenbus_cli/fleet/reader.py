@@ -43,6 +43,7 @@ MAX_MODELS = 64
 MODEL_NAME = re.compile(r"\w[\w./:@+-]{0,199}", re.ASCII)
 MODEL_GROUPS = (ModelSettings, SharedSettings, WorkerSettings, Replicas, RecordSettings, BusSettings)
 FIRST_MODEL_FIELDS = ("served_model_name", "lora_adapters")  # As flags, these are for the first MODEL alone.
+ADAPTER_FIELDS = ("adapters", "lora_adapters")
 MODEL_FIELDS = {"trust_remote_code"}.union(*(group.model_fields for group in MODEL_GROUPS))
 TOP_FIELDS = MODEL_FIELDS | {"models", "tenants", *GatewaySettings.model_fields, *ProcessSettings.model_fields}
 # What concerns a host with no gateway, beside its models. The two timeouts bound a drain.
@@ -66,7 +67,7 @@ class _ModelEntry:
     name: str
     path: str  # of its table, for errors
     table: Table
-    written: dict[str, Any] = field(default_factory=dict)  # the table before its paths were resolved on this host
+    written: dict[str, Any] = field(default_factory=dict)  # all that the file sets for it, with its paths unresolved
     has_base_bus: bool = False  # whether it takes --bus itself, and no address after that
 
 
@@ -83,16 +84,17 @@ def read_config(command: CommandLine) -> FleetConfig:
     tenant_tables = written_top.pop("tenants", {})
     defaults = as_flag_values(written_top, folder) | command.flags
     first_model_flags = {name: defaults.pop(name) for name in FIRST_MODEL_FIELDS if name in defaults}
+    written_defaults = {name: value for name, value in written_top.items() if name in MODEL_FIELDS}
+    written_for_first = {name: written_defaults.pop(name) for name in FIRST_MODEL_FIELDS if name in written_defaults}
 
-    entries = _command_line_entries(command, first_model_flags)
-    entries += [_file_entry(name, table, folder) for name, table in model_tables.items()]
+    entries = _command_line_entries(command, first_model_flags, written_defaults, written_for_first)
+    entries += [_file_entry(name, table, folder, written_defaults) for name, table in model_tables.items()]
     if not entries and command.needs_model:
         raise FatalError("there is no model: give MODEL, or a [models.NAME] table in --config")
     if len(entries) > MAX_MODELS:
         raise FatalError(f"there are {len(entries)} models; the limit is {MAX_MODELS}")
-    written_defaults = {name: value for name, value in written_top.items() if name in MODEL_FIELDS}
     has_shared_defaults = file is not None or len(entries) > 1
-    models = [_build_model(entry, defaults, written_defaults, command, has_shared_defaults) for entry in entries]
+    models = [_build_model(entry, defaults, command, has_shared_defaults) for entry in entries]
     _check_distinct(models)
 
     if not models:  # `tokenbus check` takes a file whose model is to come from the command line.
@@ -107,10 +109,17 @@ def read_config(command: CommandLine) -> FleetConfig:
         process=build_group(ProcessSettings, defaults, ""),
         gateway=gateway,
         tenants=read_tenants(tenant_tables, folder, gateway.api_key),
+        warnings=[
+            f"{entry.name}: write max-loras in the file, or every edit of its adapters starts new workers"
+            for entry in entries
+            if _has_unwritten_slots(entry, defaults)
+        ],
     )
 
 
-def _command_line_entries(command: CommandLine, first_model_flags: Table) -> list[_ModelEntry]:
+def _command_line_entries(
+    command: CommandLine, first_model_flags: Table, written_defaults: Table, written_for_first: Table
+) -> list[_ModelEntry]:
     if not command.models:
         if first_model_flags and command.needs_model:
             names = " and ".join(map(key_name, first_model_flags))
@@ -120,11 +129,12 @@ def _command_line_entries(command: CommandLine, first_model_flags: Table) -> lis
     # Other hosts' members join the first model at --bus. A private bus is shared only if nothing else needs it.
     has_base_bus = "bus" in command.flags or (command.config_file is None and not others)
     name = first_model_flags.get("served_model_name") or first
-    entries = [_ModelEntry(name, "", {**first_model_flags, "model": first}, has_base_bus=has_base_bus)]
-    return entries + [_ModelEntry(model, "", {"model": model}) for model in others]
+    written = written_defaults | written_for_first
+    entries = [_ModelEntry(name, "", {**first_model_flags, "model": first}, written, has_base_bus=has_base_bus)]
+    return entries + [_ModelEntry(model, "", {"model": model}, written_defaults) for model in others]
 
 
-def _file_entry(name: str, value: object, folder: Path) -> _ModelEntry:
+def _file_entry(name: str, value: object, folder: Path, written_defaults: Table) -> _ModelEntry:
     if not MODEL_NAME.fullmatch(name) or name in PLACEHOLDERS:
         raise FatalError(
             f"{name[:200]!r} is no name for a model: use 1 to 200 letters, digits and _ . / : @ + -, "
@@ -142,7 +152,7 @@ def _file_entry(name: str, value: object, folder: Path) -> _ModelEntry:
         if "lora_adapters" in table:
             raise FatalError(f"{path} has both lora-adapters and a table of adapters")
         table["lora_adapters"] = _adapters_flag(adapters, f"{path}.adapters", folder)
-    return _ModelEntry(name, path, table, written)
+    return _ModelEntry(name, path, table, written_defaults | written)
 
 
 def _adapters_flag(adapters: dict[str, Any], path: str, folder: Path) -> str:
@@ -154,9 +164,7 @@ def _adapters_flag(adapters: dict[str, Any], path: str, folder: Path) -> str:
     return ",".join(entries)
 
 
-def _build_model(
-    entry: _ModelEntry, defaults: Table, written_defaults: Table, command: CommandLine, has_shared_defaults: bool
-) -> ModelConfig:
+def _build_model(entry: _ModelEntry, defaults: Table, command: CommandLine, has_shared_defaults: bool) -> ModelConfig:
     table = defaults | entry.table
     groups: dict[type[Settings], Any] = {
         group: build_group(group, table, entry.path, own_fields=entry.table) for group in MODEL_GROUPS
@@ -170,7 +178,7 @@ def _build_model(
         raise FatalError(f"--bus is needed, or a bus in {entry.path}: the scheduler's host, such as tcp://scheduler")
 
     key = read_key(given_bus.bus_key) if given_bus.bus_key else None
-    digest = _digest(entry, written_defaults, key)
+    digest = _digest(entry, defaults, key)
     is_exact = is_whole_address(base) and (entry.has_base_bus or "bus" in entry.table)
     address = base if is_exact else derive_address(base, entry.name, digest)
     bus = given_bus.model_copy(update={"bus": address})
@@ -192,12 +200,20 @@ def _build_model(
     )
 
 
-def _digest(entry: _ModelEntry, written_defaults: Table, key: KeyPair | None) -> str:
+def _digest(entry: _ModelEntry, defaults: Table, key: KeyPair | None) -> str:
     """Flags and resolved paths differ between hosts, and are left out. So are the adapters, if they have slots."""
-    written = written_defaults | entry.written
-    if written.get("max_loras"):
-        written = {name: value for name, value in written.items() if name not in ("adapters", "lora_adapters")}
+    written = entry.written
+    if (defaults | entry.table).get("max_loras") and not _has_unwritten_slots(entry, defaults):
+        written = {name: value for name, value in written.items() if name not in ADAPTER_FIELDS}
     return json_digest([entry.name, repr(sorted(written.items())), key and key.public.decode()])
+
+
+def _has_unwritten_slots(entry: _ModelEntry, defaults: Table) -> bool:
+    """Whether the file's adapters have slots only by a flag, which the other hosts on the model's bus do not see."""
+    table = defaults | entry.table
+    has_slots_by_flag = bool(table.get("max_loras")) and not entry.written.get("max_loras")
+    has_written_adapters = any(name in entry.written for name in ADAPTER_FIELDS)
+    return has_slots_by_flag and has_written_adapters and bool(table.get("bus"))
 
 
 def _check_distinct(models: list[ModelConfig]) -> None:

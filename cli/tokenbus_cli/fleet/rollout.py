@@ -5,8 +5,8 @@ Every supervisor follows these rules by itself, from the same file and the same 
 - A generation that the file names starts beside the older ones. It *has served* once its bus has had every role.
 - One that the file no longer names stays in the gateways' plan until its successors have served, and is then *retired*.
   It ends once no gateway is on its bus. A gateway leaves when its last request there has moved or ended.
-- Where a new generation lacks memory, a GPU or its address, the older ones drain and *give way* first.
-  If it then fails, they start again.
+- Where a new generation lacks memory, a GPU or its address, the older ones that it replaces drain and *give way* first,
+  and so do retired ones. If it then fails, they start again.
 """
 
 import math
@@ -77,11 +77,17 @@ class Stage:
     def shares_address(self, other: "Stage") -> bool:
         return self.config.bus.bus == other.config.bus.bus
 
+    def may_displace(self, older: "Stage") -> bool:
+        """Another model's older generation may be all that serves that model."""
+        is_successor = self.config.name in (older.successor_names or ())
+        return is_successor or older.is_retired or self.shares_address(older)
+
 
 class Rollout:
     def __init__(self, new_stage: Callable[[ModelConfig], Stage]) -> None:
         self.wanted: dict[str, Stage] = {}  # by name, in the order of the config
         self._older: list[Stage] = []  # those that the config no longer names, the oldest first
+        self._earlier_names: list[str] = []  # of the gateway's plan before the last edit, in its order
         self._new_stage = new_stage
         self._max_drain_seconds = 0.0
 
@@ -92,6 +98,7 @@ class Rollout:
     def apply(self, config: FleetConfig) -> None:
         # New requests wait through a drain and the loading after it, and must not time out.
         self._max_drain_seconds = min(config.gateway.graceful_termination_timeout, config.gateway.recovery_timeout / 2)
+        self._earlier_names = self._listed_names()
         others = self.stages
         self.wanted = {model.name: self._adopt(model, others) for model in config.models}
         served_names = {stage.config.name for stage in others if stage.has_served}
@@ -110,7 +117,7 @@ class Rollout:
             if stage.failure and not stage.has_served:
                 stage.retry_at = 0
                 stage.has_displaced = False
-            elif stage.generation.reading and stage.config.settings.max_loras:
+            elif stage.generation.reading and (stage.config.settings.max_loras or stage.config.adapter_names):
                 stage.generation.read()
 
     def tick(self, now: float) -> None:
@@ -144,13 +151,11 @@ class Rollout:
         } | self.local_failures()
 
     def model_plans(self) -> list[ModelPlan]:
-        """For the gateway. A removed model that is still served stays ahead, since it may be the default."""
-        listed = [stage for stage in self._older if not stage.is_retired]
-        removed_names = [stage.config.name for stage in listed if stage.config.name not in self.wanted]
-        listed += self.wanted.values()
+        """For the gateway, with the default model first."""
+        listed = [stage for stage in self.stages if not stage.is_retired]
         failures = self.failures()
         plans = []
-        for name in dict.fromkeys([*removed_names, *self.wanted]):
+        for name in self._listed_names():
             stages = [stage for stage in listed if stage.config.name == name]
             plan = ModelPlan(
                 name=name,
@@ -160,6 +165,15 @@ class Rollout:
             )
             plans.append(plan)
         return plans
+
+    def _listed_names(self) -> list[str]:
+        """A removed model that is still served keeps its place, so it is the default only if it was before."""
+        names = list(self.wanted)
+        removed_names = {stage.config.name for stage in self._older if not stage.is_retired} - self.wanted.keys()
+        for index, name in enumerate(self._earlier_names):
+            if name in removed_names:
+                names.insert(index, name)
+        return names
 
     def _adopt(self, config: ModelConfig, stages: list[Stage]) -> Stage:
         """The generation with these settings, which is new unless it still runs."""
@@ -210,7 +224,8 @@ class Rollout:
             self._make_room(stage, now)
 
     def _on_failure(self, stage: Stage, failure: Failure, now: float) -> None:
-        could_free_room = any(older.generation.has_processes({"worker"}) for older in self._older)
+        displaceable = filter(stage.may_displace, self._older)
+        could_free_room = any(older.generation.has_processes({"worker"}) for older in displaceable)
         if failure.lacks_room and could_free_room:
             log.info("new workers will start in place of the old", model=stage.config.name, cause=failure.cause)
             stage.needed_roles = {"worker"}
@@ -229,7 +244,8 @@ class Rollout:
         if not generation.reading and not stage.is_on_bus:
             return
         roles = stage.needed_roles
-        in_the_way = [older for older in self._older if "scheduler" not in roles or older.shares_address(stage)]
+        is_in_the_way = stage.shares_address if "scheduler" in roles else stage.may_displace
+        in_the_way = list(filter(is_in_the_way, self._older))
         for older in in_the_way:
             if older.gives_way_to is None:
                 older.gives_way_to = stage

@@ -51,7 +51,9 @@ def read_text(file: Path) -> str:
 
 def read_toml(file: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(read_text(file))
+        document = tomllib.loads(read_text(file))
+        _refuse_nul(document, "")
+        return document
     except ValueError as error:
         raise FatalError(f"{file} is not valid TOML: {error}") from None
     except RecursionError:
@@ -112,6 +114,18 @@ def key_name(field_name: str) -> str:
 
 def key_path(table_path: str, field_name: str) -> str:
     return f"{table_path}.{key_name(field_name)}" if table_path else key_name(field_name)
+
+
+def _refuse_nul(value: object, path: str) -> None:
+    """TOML can escape a NUL, which no path, flag or variable can hold."""
+    if isinstance(value, dict):
+        for key, entry in value.items():
+            _refuse_nul(entry, key_path(path, key[:MAX_SHOWN_KEY_CHARS]))
+    elif isinstance(value, list):
+        for entry in value:
+            _refuse_nul(entry, path)
+    elif isinstance(value, str) and "\0" in value:
+        raise FatalError(f"{path} has a NUL character")
 
 
 def _as_flag_value(name: str, value: Any, folder: Path) -> Any:

@@ -66,3 +66,9 @@ def test_a_wrong_edit_changes_nothing_until_it_is_mended(followed, text, cause):
     followed.file.write_text(TENANT)
     followed.poll(2)
     assert followed.follower.problem is None
+
+
+def test_an_unforeseen_error_in_reading_is_a_problem_like_any_other(followed, monkeypatch):
+    monkeypatch.setattr("tokenbus_cli.fleet.follower.read_config", lambda _: int("unforeseen"))
+    assert followed.poll(1, at_once=True) == [False]
+    assert "ValueError" in followed.follower.problem

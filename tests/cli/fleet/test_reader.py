@@ -85,6 +85,9 @@ def test_a_file_that_windows_saved_reads_as_a_clean_one(read):
         (f'served-model-name = "x"\n{CHAT}', "only MODEL on the command line"),
         (f"{CHAT}[tenants.a]", "tenants.a needs keys"),
         (f'{CHAT}[tenants.a]\nkeys-file = "absent"', "cannot read .*absent"),
+        (f'{CHAT}[tenants.a]\nkeys-file = "a\\u0000"', "tenants.a.keys-file has a NUL"),
+        (f'{CHAT}adapters.a = "~a\\u0000"', "models.chat.adapters.a has a NUL"),
+        (f'api-key = ["secret\\u0000"]\n{CHAT}', "^api-key has a NUL"),
         (f'{CHAT}[tenants.a]\nkeys = ["secret", ""]', "tenants.a.keys: "),
         (f'{CHAT}[tenants.a]\nkeys = "secret"\n[tenants.b]\nkeys = "secret"', "tenants.b has a key that tenants.a"),
     ],
@@ -112,6 +115,28 @@ def test_a_bus_moves_only_with_its_own_models_settings_or_key(read, tmp_path):
     (tmp_path / "bus.key").unlink()
     generate_keys(tmp_path)
     assert chat_bus(CHAT) != bus
+
+
+def test_slots_from_a_flag_count_on_a_private_bus_and_are_warned_of_on_a_shared_one(read):
+    def before_and_after(top):
+        return [read(f'{top}\n{CHAT}adapters.a = "{source}"', max_loras=4) for source in ("./old", "./new")]
+
+    old, new = before_and_after("")
+    assert old.models[0].digest == new.models[0].digest
+    assert not new.warnings
+
+    shared_bus = 'bus = "tcp://127.0.0.1"'
+    _, new = before_and_after(shared_bus)
+    assert new.models[0].bus == read(f'{shared_bus}\n{CHAT}adapters.a = "./new"').models[0].bus
+    assert "chat: write max-loras in the file" in new.warnings[0]
+    assert not before_and_after(f"{shared_bus}\nmax-loras = 4")[1].warnings
+
+
+@pytest.mark.parametrize("line", ['lora-adapters = "a=./a"', 'served-model-name = "first"'])
+def test_a_key_for_the_first_model_changes_no_other(read, line):
+    old, new = (read(f"{top}\n{CHAT}", "org/first", "org/second").models for top in ("", line))
+    assert old[0].digest != new[0].digest
+    assert old[1:] == new[1:]
 
 
 def test_a_whole_address_is_kept_and_a_scheduler_listens_on_the_host_of_its_flag(read):
