@@ -11,6 +11,7 @@ from tokenbus.errors import (
     TokenbusError,
     UnavailableError,
 )
+from tokenbus.images import image_part
 from tokenbus.launcher import LaunchedClient, launch
 from tokenbus.piece import Logprob, Piece, ToolCall, Usage
 from tokenbus.ranking import Ranked
@@ -35,5 +36,6 @@ __all__ = [
     "ToolCall",
     "UnavailableError",
     "Usage",
+    "image_part",
     "launch",
 ]

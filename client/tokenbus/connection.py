@@ -15,6 +15,7 @@ from tokenbus.addresses import parse_addresses
 from tokenbus.channel import Keys
 from tokenbus.dispatcher import Dispatcher
 from tokenbus.errors import InvalidRequestError, TokenbusError
+from tokenbus.images import MAX_EMBEDDED_IMAGE_CHARS, count_image_chars
 from tokenbus.router import Call, Event
 
 MAX_REQUEST_BYTES = 15 << 20  # the gateway's limit, less a margin for the tokens of a reply that is continued
@@ -163,6 +164,11 @@ def _checked_copy(request: Request) -> Request:
         copy: Request = msgpack.unpackb(packed, strict_map_key=False)
     except (TypeError, ValueError, OverflowError) as error:
         raise InvalidRequestError(f"the request cannot be sent: {error}") from None
-    if len(packed) > MAX_REQUEST_BYTES:
-        raise InvalidRequestError(f"the request has {len(packed)} bytes; the limit is {MAX_REQUEST_BYTES}")
+    num_image_chars = count_image_chars(copy["chat"]["messages"]) if "chat" in copy else 0
+    if num_image_chars > MAX_EMBEDDED_IMAGE_CHARS:
+        cause = f"the request's image URLs have {num_image_chars} bytes; the limit is {MAX_EMBEDDED_IMAGE_CHARS}"
+        raise InvalidRequestError(cause)
+    num_text_bytes = len(packed) - num_image_chars
+    if num_text_bytes > MAX_REQUEST_BYTES:
+        raise InvalidRequestError(f"the request has {num_text_bytes} bytes; the limit is {MAX_REQUEST_BYTES}")
     return copy

@@ -28,8 +28,8 @@ RETRY_SECONDS = 0.2  # before a gateway that has failed or refused is tried agai
 CLOSE_LINGER_MS = 200  # for the last cancels to leave
 
 # A reply's first piece has these. They go back beside the request, so that another gateway continues the reply with
-# the same model and the same prompt.
-PINNED_FIELDS = ("model_digest", "prompt_time")
+# the same model, the same prompt and the same images.
+PINNED_FIELDS = ("model_digest", "prompt_time", "images_digest")
 
 Event = Piece | TokenbusError | None  # None means that the call was cancelled.
 

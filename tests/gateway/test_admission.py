@@ -10,6 +10,7 @@ from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_common.settings import GatewaySettings
 from tokenbus_gateway import admission
 from tokenbus_gateway.request import Caller
+from tokenbus_gateway.size_limit import SizeLimit
 
 HELLO = InferenceRequest(prompt="Hello")
 
@@ -87,7 +88,7 @@ def test_each_choice_is_packed_once(monkeypatch):
     monkeypatch.setattr(admission, "encode", counting_encode)
     table = new_table()
     choices = [InferenceRequest(prompt=prompt) for prompt in ("a", "b", "c")]
-    table.admission.check_together(choices, None)
+    table.admission.check_together(choices, SizeLimit(1 << 20))
     for choice in choices:
         table.open(choice, ignore, 0)
     assert packed == choices

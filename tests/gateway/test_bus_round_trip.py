@@ -15,6 +15,7 @@ from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_common.protocol.scheduling import Encode
 from tokenbus_gateway.http.app import create_app
 from tokenbus_gateway.sdk_server.commands import parse_command, parse_request
+from tokenbus_gateway.size_limit import SizeLimit
 
 NUM_DRAWS = 150  # for each route
 MIN_ACCEPTED = 15
@@ -108,7 +109,7 @@ async def test_what_the_sdk_port_accepts_survives_the_bus():
             fields[name] = draw(schema["properties"][name], schema["$defs"], rng)
         command = parse_command(msgpack.packb({"type": "generate", "id": 1, "request": fields}))
         with suppress(RequestError):
-            table.open(parse_request(command), lambda chunk: None, now=0)
+            table.open(parse_request(command, SizeLimit(1 << 20)), lambda chunk: None, now=0)
         table.answer()
     assert len(table.tokenizer_inputs) >= 10 * MIN_ACCEPTED
     for request in table.tokenizer_inputs:

@@ -9,8 +9,8 @@ from tests.model_info import MODEL_INFO, WELCOME
 from tokenbus_common.errors import RequestError
 from tokenbus_common.plan import GatewayPlan, ModelPlan
 from tokenbus_common.protocol.request import InferenceRequest
-from tokenbus_common.settings import BusSettings, GatewaySettings
-from tokenbus_gateway.core import RequestTable
+from tokenbus_common.settings import BusSettings, GatewaySettings, TenantSettings
+from tokenbus_gateway.core import Caller, RequestTable
 from tokenbus_gateway.status import status_report
 
 
@@ -73,3 +73,90 @@ def test_a_model_that_cannot_start_says_why_at_once():
     ]
     roles = [member["role"] for member in report["members"]]
     assert (roles.count("gateway"), roles.count("worker")) == (1, 2)
+
+
+def undescribed_table(*names, failed=(), tenants=None):
+    models = [
+        ModelPlan(name=name, buses=[BusSettings(bus=name)], failure="no such folder" if name in failed else None)
+        for name in names
+    ]
+    settings = GatewaySettings(max_concurrent_requests=10, recovery_timeout=60)
+    return RequestTable(GatewayPlan(settings=settings, models=models, tenants=tenants or {}), random.Random(0), 0)
+
+
+def start(table, name, without=()):
+    upstream = table.catalog.find(name).upstream
+    info = MODEL_INFO.model_copy(update={"name": name, "is_embedding_model": name == "embed"})
+    upstream.receive("", WELCOME.model_copy(update={"model": info}), 0)
+    upstream.receive("", cluster_status("gateway", without=without), 0)
+
+
+def buses_with_attempts(table, now=0):
+    table.tick(now)
+    return [upstream.bus.bus for upstream in table.catalog.upstreams if upstream.tick(now)]
+
+
+def test_a_failed_first_model_stops_only_the_unnamed_requests_that_generate():
+    table = undescribed_table("chat", "embed", "other", failed=["chat"])
+    start(table, "embed")
+    start(table, "other")
+    open_request(table, None, task="embed")
+    assert buses_with_attempts(table) == ["embed"]
+    with pytest.raises(RequestError, match="chat cannot start"):
+        open_request(table, None)
+
+
+@pytest.mark.parametrize("num_started_before", [0, 1])
+def test_an_unnamed_embedding_waits_for_the_embedder(num_started_before):
+    table = undescribed_table("chat", "embed")
+    if num_started_before:
+        start(table, "chat")
+    request = open_request(table, None, task="embed")
+    start(table, "chat")
+    assert buses_with_attempts(table) == []
+    start(table, "embed")
+    assert buses_with_attempts(table) == ["embed"]
+    table.cancel(request)
+    assert [table.metrics.series(model, "").num_open_requests for model in table.catalog.models] == [0, 0]
+
+
+@pytest.mark.parametrize("task", ["generate", "tokenize", "detokenize"])
+def test_tokenizing_goes_to_the_model_that_would_generate(task):
+    table = undescribed_table("embed", "zchat")
+    start(table, "embed")
+    start(table, "zchat")
+    open_request(table, None, task=task)
+    assert buses_with_attempts(table) == ["zchat"]
+    assert table.catalog.info(None).name == "zchat"
+
+
+def test_a_dead_model_leaves_room_to_wait_for_a_restarting_worker():
+    table = undescribed_table("chat", "down")
+    start(table, "chat", without=["worker"])
+    for _ in range(5):
+        open_request(table, "down")
+    for _ in range(3):
+        open_request(table, "chat")
+    with pytest.raises(RequestError, match="chat is down"):
+        open_request(table, "chat")
+
+
+def test_a_dead_model_takes_only_half_of_a_tenants_limit():
+    table = undescribed_table("chat", "down", tenants={"mail": TenantSettings(keys=("k",), max_concurrent_requests=4)})
+    start(table, "chat")
+
+    def open_for(model):
+        return table.open(InferenceRequest(model=model, prompt="a"), lambda _: None, 0, Caller("mail"))
+
+    for _ in range(2):
+        open_for("down")
+    with pytest.raises(RequestError, match="down is down"):
+        open_for("down")
+    assert open_for("chat")
+
+
+def test_tokenizing_needs_no_worker_however_long_it_has_been_missing():
+    table = undescribed_table("chat", "embed")
+    start(table, "chat", without=["worker"])
+    open_request(table, "chat", now=61, task="tokenize")
+    assert buses_with_attempts(table, now=61) == ["chat"]

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from tokenbus_common.errors import FatalError
 
-MAX_LINE_CHARS = 32 << 20  # twice the largest body that a gateway takes
+MAX_LINE_CHARS = 96 << 20  # more than the largest body that a gateway takes, with its images
 MAX_CUSTOM_ID_CHARS = 1024
 ROUTE = re.compile(r"(/[\w-]{1,64}){1,8}", re.ASCII)  # a path alone, so that a row cannot name another server
 STREAM_FIELDS = ("stream", "stream_options")

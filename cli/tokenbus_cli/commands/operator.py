@@ -37,6 +37,7 @@ def chat(
     address: str = "tcp://127.0.0.1:5555",
     api_key: str | None = None,
     server_key: Path | None = None,
+    model: ModelNameFlag = None,
     system: str | None = None,
     temperature: float = 0.7,
     max_tokens: int | None = None,
@@ -57,7 +58,7 @@ def chat(
     except (OSError, ValueError) as error:
         raise FatalError(str(error)) from None
     with client:
-        run_chat(client, system, {"temperature": temperature, "max_tokens": max_tokens})
+        run_chat(client, system, {"model": model, "temperature": temperature, "max_tokens": max_tokens})
 
 
 def status(*, url: str = "http://127.0.0.1:8000", api_key: str | None = None) -> None:

@@ -177,6 +177,8 @@ class TextPart(Schema):
 
 
 class ImageUrl(Schema):
+    unserved_fields: ClassVar[UnservedFields] = {"file_id": ()}
+
     url: str
     detail: Hint = None  # The model's own processor decides the size.
 
@@ -186,6 +188,8 @@ def _url_to_object(image_url: Any) -> Any:
 
 
 class ImagePart(Schema):
+    unserved_fields: ClassVar[UnservedFields] = {"file_id": ()}
+
     type: Literal["image_url"]
     image_url: Annotated[ImageUrl, BeforeValidator(_url_to_object, json_schema_input_type=str | ImageUrl)]
 

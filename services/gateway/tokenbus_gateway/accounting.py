@@ -42,6 +42,12 @@ class Accounting:
         if request.log_entry and request.log_entry.first_choice_id is None:
             request.log_entry.first_choice_id = request.id
 
+    def rerouted(self, request: Request) -> None:
+        """The request has been given another model, before its first attempt."""
+        request.series.num_open_requests -= 1
+        request.series = self._metrics.series(request.served, request.tenant)
+        request.series.num_open_requests += 1
+
     def accepted(self, request: Request, num_prompt_tokens: int) -> None:
         """Called once, whatever the number of attempts."""
         request.series.num_prompt_tokens += num_prompt_tokens

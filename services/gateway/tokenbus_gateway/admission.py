@@ -11,14 +11,11 @@ from tokenbus_common.fairness import leaves_room_for_others, most_for_one_tenant
 from tokenbus_common.plan import GatewayPlan
 from tokenbus_common.protocol.codec import encode
 from tokenbus_common.protocol.model_info import ModelInfo
-from tokenbus_common.protocol.request import MAX_REQUEST_BYTES, InferenceRequest
+from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_common.settings import TenantSettings
 from tokenbus_gateway.images.store import with_digest_urls
+from tokenbus_gateway.size_limit import SizeLimit
 from tokenbus_gateway.token_limit import TokenBucket, TokenCharge
-
-# Parsing a request stalls every stream, so the limit on its size grows only with the model's context.
-BASE_REQUEST_BYTES = 4 << 20
-REQUEST_BYTES_PER_TOKEN = 16
 
 MAX_OPEN_REQUEST_BYTES = 512 << 20  # of memory, for the prompts and parameters of all open requests
 BYTES_PER_OBJECT = 32  # roughly what a token id or a JSON value takes in memory, beyond its packed size
@@ -78,15 +75,7 @@ class Admission:
         """For `Route.weight`."""
         return self._tenants.get(tenant, DEFAULT_TENANT).weight if self._tenants else None
 
-    def check_size(self, num_bytes: int, max_total_tokens: int | None) -> None:
-        """Check the size of an HTTP body or an SDK frame."""
-        max_bytes = MAX_REQUEST_BYTES
-        if max_total_tokens:
-            max_bytes = min(max_bytes, BASE_REQUEST_BYTES + REQUEST_BYTES_PER_TOKEN * max_total_tokens)
-        if num_bytes > max_bytes:
-            raise RequestError(f"the request is larger than the limit of {max_bytes} bytes", "too_large")
-
-    def check_together(self, choices: list[InferenceRequest], max_total_tokens: int | None, tenant: str = "") -> None:
+    def check_together(self, choices: list[InferenceRequest], size_limit: SizeLimit, tenant: str = "") -> None:
         """Check the choices or inputs of one HTTP request, before any of them is opened."""
         max_open = self._settings.max_concurrent_requests
         if self.keeps_room:
@@ -103,7 +92,7 @@ class Admission:
             packed_size = _packed_size(choice)
             self._measured_choices.append((choice, packed_size))
             total_bytes += packed_size
-            self.check_size(total_bytes, max_total_tokens)
+            size_limit.check_text(total_bytes)
 
     def admit(self, inputs: InferenceRequest, tenant: str, model: ModelInfo | None, now: float) -> Ticket:
         """Check a request, and count it as open until `release`."""
@@ -131,6 +120,12 @@ class Admission:
         self._num_open_bytes[ticket.tenant] -= ticket.num_bytes
         if ticket.tokens:
             ticket.tokens.settle()
+
+    def num_free(self, tenant: str) -> int:
+        """How many more requests the tenant may open, under its own limit and the gateway's."""
+        num_free = self._settings.max_concurrent_requests - self._num_open.total()
+        max_open = self._max_open(tenant)
+        return min(num_free, max_open - self._num_open[tenant]) if max_open else num_free
 
     def _max_open(self, tenant: str) -> int | None:
         own_limit = self._tenants.get(tenant, DEFAULT_TENANT).max_concurrent_requests

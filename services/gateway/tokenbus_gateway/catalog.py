@@ -10,6 +10,7 @@ from tokenbus_common.settings import BusSettings
 from tokenbus_gateway.upstream import Upstream
 
 MAX_NAME_CHARS = 200  # of an unknown name that an error quotes
+RETRIEVAL_TASKS = ("embed", "rerank")  # Any other task goes to a model that generates.
 
 
 @dataclass(eq=False)
@@ -26,6 +27,11 @@ class ServedModel:
     def info(self) -> ModelInfo | None:
         """None until a scheduler has described the model."""
         return self.upstream.model if self.upstreams else None
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether a description is still to come."""
+        return self.info is None and not self.plan.failure
 
     @property
     def name(self) -> str | None:
@@ -58,6 +64,13 @@ class Catalog:
         """The longest context among the models that are known."""
         return max((upstream.model.max_total_tokens for upstream in self.upstreams if upstream.model), default=None)
 
+    @property
+    def may_take_images(self) -> bool:
+        """Whether any model does, or has yet to be described."""
+        if any(model.is_pending for model in self.models):
+            return True
+        return any(upstream.model.max_images for upstream in self.upstreams if upstream.model)
+
     def apply(self, plans: list[ModelPlan], now: float) -> None:
         unclaimed = {upstream.bus: upstream for upstream in self.upstreams}
         old_models = {model.plan.name: model for model in self.models}
@@ -79,9 +92,7 @@ class Catalog:
         No name stands for the default model or, if that cannot do the task, for the first that can.
         """
         if not name or name in PLACEHOLDERS:
-            able = (model for model in self.models if model.info and model.info.task == task)
-            is_default_unable = self.models[0].info is not None
-            return next(able, self.models[0]) if is_default_unable else self.models[0]
+            return self._find_unnamed(task) if task else self.models[0]
         for model in self.models:
             if model.name in (name, None) or name in model.adapter_names:  # A model with no name yet may have any.
                 return model
@@ -89,8 +100,19 @@ class Catalog:
         raise RequestError(f"there is no model {name[:MAX_NAME_CHARS]}; this server has {served}", "unknown_model")
 
     def info(self, name: str | None) -> ModelInfo:
-        """The description of the model that `find` gives. Raises RequestError until there is one."""
-        info = self.find(name).info
+        """The description of the model that would generate. Raises RequestError until there is one."""
+        info = self.find(name, "generate").info
         if info is None:
             raise RequestError("there is no scheduler yet, and it describes the model", "unavailable")
         return info
+
+    def _find_unnamed(self, task: str) -> ServedModel:
+        """A model that is not described yet may be able. The request waits for it, and is then routed again."""
+        default = self.models[0]
+        model_task = task if task in RETRIEVAL_TASKS else "generate"
+        # A default model that has failed most likely generates, and no other may silently answer in its place.
+        if default.is_pending or (default.info is None and model_task == "generate"):
+            return default
+        able = [model for model in self.models if model.info and model.info.task == model_task]
+        pending = [model for model in self.models if model.is_pending]
+        return (able or pending or [default])[0]

@@ -13,6 +13,7 @@ from tokenbus_common.errors import RequestError
 from tokenbus_common.plan import GatewayPlan
 from tokenbus_common.protocol.codec import Message
 from tokenbus_common.protocol.control import HUB
+from tokenbus_common.protocol.model_info import PLACEHOLDERS
 from tokenbus_common.protocol.output import DirectResult, Output, OutputExtras
 from tokenbus_common.protocol.records import Route
 from tokenbus_common.protocol.request import InferenceRequest
@@ -28,14 +29,12 @@ from tokenbus_gateway.output import NO_EXTRA, OutputChunk, Usage
 from tokenbus_gateway.request import Caller as Caller
 from tokenbus_gateway.request import Listener, WallClock, local_time, with_defaults
 from tokenbus_gateway.request import Request as Request
-from tokenbus_gateway.routing import can_move, missing_role, possible_upstreams
+from tokenbus_gateway.routing import can_move, missing_role, possible_upstreams, would_wait
 from tokenbus_gateway.upstream import Upstream
 
 MAX_FAILED_ATTEMPTS = 10  # in a row, with no token between them
 DEADLINE_POLL_SECONDS = 0.05
 RECOVERY_POLL_SECONDS = 0.25
-# While a model is down, its requests may take this share of --max-concurrent-requests from the other models.
-MAX_HELD_SHARE = 0.5
 ANONYMOUS = Caller()
 
 
@@ -84,7 +83,7 @@ class RequestTable:
         try:
             served = self.catalog.find(inputs.model, inputs.task)
             if not inputs.output:  # A reply that another gateway has begun always waits.
-                self._check_worth_waiting(served, now)
+                self._check_worth_waiting(served, inputs.task, caller.tenant, now)
             images = self._acquire_images(inputs, served, caller)
             ticket = self.admission.admit(inputs, caller.tenant, served.info, now)
         except RequestError as error:
@@ -92,6 +91,7 @@ class RequestTable:
                 self.images.release(images)
             self.record_refusal(error, caller, served)
             raise
+        names_no_model = not inputs.model or inputs.model in PLACEHOLDERS
         inputs = with_defaults(inputs, served, self._rng, self._wall_clock)
         request = Request(
             id=f"{self._rng.getrandbits(96):024x}",
@@ -107,6 +107,7 @@ class RequestTable:
             last_token_time=now,
             output_token_ids=list(inputs.output),
             images=images,
+            names_no_model=names_no_model,
         )
         self.requests[request] = None
         self._accounting.opened(request)
@@ -177,19 +178,27 @@ class RequestTable:
     def poll_timeout(self) -> float:
         return DEADLINE_POLL_SECONDS if self._deadlines else RECOVERY_POLL_SECONDS
 
-    def _check_worth_waiting(self, served: ServedModel, now: float) -> None:
+    def _check_worth_waiting(self, served: ServedModel, task: str, tenant: str, now: float) -> None:
         """A request waits for a model that is loading or recovering, as long as that harms no other model."""
         upstream = served.upstream
-        if upstream.is_serving:
+        if not would_wait(task, upstream):
             return
         if served.plan.failure:
             raise RequestError(f"the model {served.name} cannot start: {served.plan.failure}", "unavailable")
         if len(self.catalog.models) == 1:
             return
-        settings = self.plan.settings
-        has_timed_out = now - upstream.missing_since > settings.recovery_timeout
-        if has_timed_out or len(self.unsent) >= MAX_HELD_SHARE * settings.max_concurrent_requests:
+        has_timed_out = now - upstream.missing_since > self.plan.settings.recovery_timeout
+        if has_timed_out or self._holds_enough(served, tenant):
             raise RequestError(f"the model {served.name} is down", "unavailable")
+
+    def _holds_enough(self, served: ServedModel, tenant: str) -> bool:
+        """Whether the requests that wait for this model have as many places as are still free for other models."""
+        held = [request for request in self.unsent if request.served is served]
+        num_held_for_tenant = sum(request.tenant == tenant for request in held)
+        num_free = self.plan.settings.max_concurrent_requests - len(self.requests)
+        if held and len(held) >= num_free:
+            return True
+        return num_held_for_tenant > 0 and num_held_for_tenant >= self.admission.num_free(tenant)
 
     def _acquire_images(self, inputs: InferenceRequest, served: ServedModel, caller: Caller) -> ChatImages | None:
         num_images = len(inputs.chat.image_parts) if inputs.chat else 0
@@ -292,6 +301,8 @@ class RequestTable:
         self.wake()
 
     def _try_attempt(self, request: Request) -> None:
+        if request.names_no_model and request.upstream is None:
+            self._choose_model_again(request)
         upstreams = possible_upstreams(request)
         for upstream in upstreams:
             if missing_role(request, upstream) is None:
@@ -303,6 +314,13 @@ class RequestTable:
         elif request.served.plan.failure and not request.output_token_ids:
             cause = f"the model {request.served.name} cannot start: {request.served.plan.failure}"
             self.fail(request, RequestError(cause, "unavailable"))
+
+    def _choose_model_again(self, request: Request) -> None:
+        """A scheduler may have described its model since the request came."""
+        served = self.catalog.find(None, request.inputs.task)
+        if served is not request.served:
+            request.served = served
+            self._accounting.rerouted(request)
 
     def _start_attempt(self, request: Request, upstream: Upstream) -> None:
         images = request.images

@@ -88,8 +88,8 @@ class Metrics:
             self._tenant_series[model, tenant] = TenantSeries(first_token, inter_token, queue_time)
         return self._tenant_series[model, tenant]
 
-    def render(self, values: GaugeValues) -> bytes:
-        """Return all metrics in Prometheus's text format."""
+    def render(self, values: GaugeValues, only_tenant: str | None = None) -> bytes:
+        """Return the metrics in Prometheus's text format. `only_tenant` leaves out the other tenants' series."""
         self._open_requests.set(values.num_open_requests)
         self._problems.set(values.num_problems)
         for role, num_members in _count_members(values.total).items():
@@ -103,7 +103,7 @@ class Metrics:
         families = [
             *self._histogram_families(model_labels),
             *_model_gauge_families(model_labels, values.by_model),
-            *self._tenant_families(model_labels),
+            *self._tenant_families(model_labels, only_tenant),
         ]
         return generate_latest(self._registry) + "".join(families).encode(errors="replace")
 
@@ -116,12 +116,12 @@ class Metrics:
                 samples += self._model_histograms[model][name].samples(labels)
             yield format_family(f"model_{name}_seconds", "histogram", description, samples)
 
-    def _tenant_families(self, model_labels: dict[ServedModel, str]) -> Iterator[str]:
+    def _tenant_families(self, model_labels: dict[ServedModel, str], only_tenant: str | None) -> Iterator[str]:
         outcomes: list[Sample] = []
         served: dict[str, TenantSeries] = {}  # by the text of the labels
         for (model, tenant), series in self._tenant_series.items():
             model_label = model_labels.get(model) if model else 'model=""'
-            if model_label is None:
+            if model_label is None or only_tenant not in (None, tenant):
                 continue
             labels = f"{model_label},{format_label('tenant', self._tenant_labels[tenant])}"
             outcomes += [("", f'{labels},outcome="{outcome}"', count) for outcome, count in series.outcomes.items()]

@@ -50,6 +50,7 @@ class Request:
     last_token_time: float  # the arrival time, until the first token
     output_token_ids: list[int]
     images: ChatImages | None = None
+    names_no_model: bool = False  # Until its first attempt, it goes to whichever model can do its task.
     num_prompt_tokens: int | None = None  # None until the scheduler has accepted an attempt
     num_reasoning_tokens: int = 0
     upstream: Upstream | None = None  # of the latest attempt
@@ -61,7 +62,7 @@ class Request:
 
     @property
     def needed_roles(self) -> list[Role]:
-        return NEEDED_TO_TOKENIZE if self.inputs.task in ("tokenize", "detokenize") else PIPELINE_ROLES
+        return roles_for(self.inputs.task)
 
     def can_continue(self, new: ModelInfo) -> bool:
         """Whether this model may continue the reply."""
@@ -85,6 +86,10 @@ class Request:
         if self.adapter is None or self.model is None or not new.max_loras:
             return False
         return self.model.digest == new.digest
+
+
+def roles_for(task: str) -> list[Role]:
+    return NEEDED_TO_TOKENIZE if task in ("tokenize", "detokenize") else PIPELINE_ROLES
 
 
 def local_time() -> datetime:

@@ -1,7 +1,7 @@
 """Which bus takes a request's next attempt, and when a reply moves to a newer bus."""
 
 from tokenbus_common.protocol.control import Role
-from tokenbus_gateway.request import Request
+from tokenbus_gateway.request import Request, roles_for
 from tokenbus_gateway.upstream import Upstream
 
 
@@ -25,6 +25,13 @@ def missing_role(request: Request, upstream: Upstream) -> Role | None:
     if upstream.cluster.draining and is_new and "worker" in request.needed_roles:
         return "worker"
     return None
+
+
+def would_wait(task: str, upstream: Upstream) -> bool:
+    """Whether a new request would have to wait on this bus."""
+    roles = roles_for(task)
+    lacks_role = any(role in roles for role in upstream.missing)
+    return lacks_role or (upstream.cluster.draining and "worker" in roles)
 
 
 def can_move(request: Request, old: Upstream, new: Upstream) -> bool:

@@ -12,6 +12,7 @@ from tokenbus_gateway.metrics import GaugeValues
 from tokenbus_gateway.upstream import Upstream
 
 SHOWN_FIELDS = {"members", "running", "waiting", "blocks"}
+HIDDEN_PROBLEM = "a part of the config file is not in force; the server's log says why"
 
 
 def total_status(upstreams: list[Upstream]) -> ClusterStatus:
@@ -38,8 +39,8 @@ def total_status(upstreams: list[Upstream]) -> ClusterStatus:
     )
 
 
-def status_report(table: RequestTable) -> dict[str, Any]:
-    """The body of /status."""
+def status_report(table: RequestTable, tenant: str = "") -> dict[str, Any]:
+    """The body of /status, as this tenant may see it."""
     upstreams = table.catalog.upstreams
     total = total_status(upstreams)
     if not total.members:  # without a scheduler, a gateway knows only of itself
@@ -47,11 +48,14 @@ def status_report(table: RequestTable) -> dict[str, Any]:
         total = total.model_copy(update={"members": [own]})
     num_held = Counter(request.served for request in table.unsent)
     models = [_model_report(model, num_held[model]) for model in table.catalog.models]
-    return {**_shown(total, len(table.unsent)), "models": models, "problems": table.plan.problems}
+    problems = table.plan.problems
+    if tenant in table.plan.tenants:  # A problem may name other tenants, and quote the config file.
+        problems = [HIDDEN_PROBLEM] * len(problems)
+    return {**_shown(total, len(table.unsent)), "models": models, "problems": problems}
 
 
-def render_metrics(table: RequestTable) -> bytes:
-    """The body of /metrics."""
+def render_metrics(table: RequestTable, tenant: str = "") -> bytes:
+    """The body of /metrics. A tenant of the config file sees no other tenant's series."""
     num_held = Counter(request.served for request in table.unsent)
     values = GaugeValues(
         total=total_status(table.catalog.upstreams),
@@ -59,7 +63,7 @@ def render_metrics(table: RequestTable) -> bytes:
         num_open_requests=len(table.requests),
         num_problems=len(table.plan.problems),
     )
-    return table.metrics.render(values)
+    return table.metrics.render(values, only_tenant=tenant if tenant in table.plan.tenants else None)
 
 
 def unavailable_cause(model: ServedModel) -> str | None:

@@ -2,6 +2,7 @@ import stat
 import subprocess
 
 from tests.servers import COMMAND
+from tokenbus_cli.commands import operator
 from tokenbus_cli.main import app
 
 
@@ -32,6 +33,15 @@ def test_chat_keeps_the_conversation(real_server):
     lines = "My name is Ada.\nWhat is my name?\n"
     result = run_command("chat", "--address", real_server.sdk, "--temperature", 0, "--max-tokens", 12, input=lines)
     assert "Ada" in result.stdout.splitlines()[-1]
+
+
+def test_chat_names_the_model_of_its_flag_and_not_of_the_environment(monkeypatch):
+    models = []
+    monkeypatch.setenv("TOKENBUS_MODEL", "what/serve-loads")
+    monkeypatch.setattr(operator, "run_chat", lambda _client, _system, fields: models.append(fields["model"]))
+    app(["chat"])
+    app(["chat", "--model", "poet"])
+    assert models == [None, "poet"]
 
 
 def test_reset_cache_empties_the_prefix_cache(real_server, real_bus, capsys):

@@ -37,6 +37,7 @@ SCALARS = {int: 3, float: 2.5, bool: True, str: "text", bytes: b"\xff", Any: "an
 VALID_VALUES = {"watermark_gamma": 0.25, "otlp_endpoint": "http://collector:4318"}
 
 TOOL = {"type": "function", "function": {"name": "add"}}
+IMAGE = {"type": "image_url", "image_url": {"url": "sha256:ab"}}
 CHAT = {
     "messages": [
         {"role": "system", "content": [{"type": "text", "text": "Be brief."}], "name": "rules"},
@@ -100,6 +101,7 @@ REQUESTS = {
     },
     "chat": {"chat": CHAT},
     "allowed tools": {"chat": {**CHAT, "tool_choice": ALLOWED_TOOLS, "response_format": {"json_object": True}}},
+    "image": {"chat": {"messages": [{"role": "user", "content": [IMAGE]}]}},
     "choice": {"prompt": "a", "sampling": {"structured_outputs": {"choice": ["b"]}}},
     "grammar": {"prompt": "a", "sampling": {"structured_outputs": {"grammar": 'root ::= "b"'}}},
     "embed": {"task": "embed", "prompt": "a", "dimensions": 8, "prompt_name": "query"},

@@ -61,7 +61,7 @@ def test_a_large_frame_without_a_lease_is_neither_kept_nor_unpacked(key_folder):
 def test_a_frame_over_the_limit_is_refused_with_a_lease_too(key_folder):
     with running_port(key_folder) as port:
         dealer = port.dealer()
-        assert "the limit is 16777216" in dealer.exchange(bytes(16 * MIB + 1))["message"]
+        assert "the limit is 88080384" in dealer.exchange(bytes(84 * MIB + 1))["message"]
         assert dealer.exchange(PING)["type"] == "pong"
 
 

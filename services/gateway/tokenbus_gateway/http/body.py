@@ -1,18 +1,25 @@
 """Reads the JSON body of a request. Parsing stalls every stream, so its bytes and its values are counted first."""
 
+import asyncio
+import codecs
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
 
 from fastapi import Request
+from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 
+from tokenbus_common.errors import RequestError
 from tokenbus_common.protocol.validation import MAX_JSON_DEPTH
 
 MAX_BODY_CONTAINERS = 1 << 17  # arrays and objects
 MAX_BODY_STRINGS = 1 << 19  # keys too
 MAX_BODY_VALUES = 1 << 21  # of any type; in a real request most are token ids
 MAX_BODY_DEPTH = 2 * MAX_JSON_DEPTH  # a schema begins several levels down, and has a limit of its own
+SLICE_BYTES = 1 << 20  # of a body with images, which is counted between the event loop's other work
 
 _ALL_BUT_SYNTAX = bytes(byte for byte in range(256) if byte not in b'"[]{},')
 _BRACES_TO_BRACKETS = bytes.maketrans(b"{}", b"[]")
@@ -27,9 +34,28 @@ def check_json_counts(body: bytes) -> None:
     encoding = json.detect_encoding(body)
     if not encoding.startswith("utf-8"):  # the parser also takes UTF-16 and UTF-32
         body = body.decode(encoding, errors="replace").encode()
-    # Once the escaped backslashes and quotes are gone, each quote begins or ends a string.
-    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    syntax = unescaped.translate(_BRACES_TO_BRACKETS, delete=_ALL_BUT_SYNTAX)
+    _check_syntax_counts(_syntax_of(body))
+
+
+async def check_json_counts_in_slices(body: bytes) -> None:
+    """The same for a large body in UTF-8."""
+    syntax = bytearray()
+    cut_escape = b""
+    for start in range(0, len(body), SLICE_BYTES):
+        text = (cut_escape + body[start : start + SLICE_BYTES]).replace(b"\\\\", b"")
+        cut_escape = b"\\" if text.endswith(b"\\") else b""
+        syntax += _syntax_of(text)
+        await asyncio.sleep(0)
+    _check_syntax_counts(bytes(syntax))
+
+
+def _syntax_of(text: bytes) -> bytes:
+    """Its quotes, brackets and commas. Without the escaped ones, each quote begins or ends a string."""
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    return unescaped.translate(_BRACES_TO_BRACKETS, delete=_ALL_BUT_SYNTAX)
+
+
+def _check_syntax_counts(syntax: bytes) -> None:
     _check_count(syntax.count(b'"') // 2, MAX_BODY_STRINGS, "strings")
 
     outside_strings = b"".join(syntax.split(b'"')[::2])
@@ -49,6 +75,24 @@ def _check_count(count: int, limit: int, what: str) -> None:
         raise HTTPException(400, f"the body has {count} {what}; the limit is {limit}")
 
 
+@contextmanager
+def refusing_as_too_large() -> Iterator[None]:
+    """FastAPI lets no other kind of error than HTTPException out of reading a body."""
+    try:
+        yield
+    except RequestError as error:
+        raise HTTPException(413, str(error)) from None
+
+
+async def _parse_with_images(body: bytes) -> Any:
+    """`json` would first make a text of the whole body, with up to four bytes for each of its own."""
+    await check_json_counts_in_slices(body)
+    try:
+        return from_json(body.removeprefix(codecs.BOM_UTF8))
+    except ValueError as error:
+        raise HTTPException(400, f"the body is not valid JSON: {error}") from None
+
+
 class CountedRequest(Request):
     """A request that counts its body before parsing it."""
 
@@ -65,5 +109,11 @@ class CountedRequest(Request):
 
     async def json(self) -> Any:
         body = await self.body()
-        check_json_counts(body)
-        return json.loads(body)
+        size_limit = self.scope["size_limit"]
+        if len(body) <= size_limit.max_text_bytes:
+            check_json_counts(body)
+            return json.loads(body)
+        parsed = await _parse_with_images(body)
+        with refusing_as_too_large():
+            size_limit.check_parsed(len(body), parsed)
+        return parsed

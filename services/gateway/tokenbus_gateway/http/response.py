@@ -17,6 +17,7 @@ from tokenbus_gateway.core import Caller, Request, RequestTable
 from tokenbus_gateway.http.errors import openai_error_body
 from tokenbus_gateway.http.request_ids import caller_of
 from tokenbus_gateway.output import OutputChunk, join
+from tokenbus_gateway.size_limit import SizeLimit
 
 Json = dict[str, Any]
 MAX_UNSENT_CHUNKS = 32768  # how far a streaming client may fall behind
@@ -134,8 +135,9 @@ class InferenceResponse(Response):
             self._cancel()
 
     def _check_together(self, caller: Caller) -> None:
+        size_limit = SizeLimit.of(self._table.catalog, may_be_chat=False)
         try:
-            self._table.admission.check_together(self._requests, self._table.catalog.max_total_tokens, caller.tenant)
+            self._table.admission.check_together(self._requests, size_limit, caller.tenant)
         except RequestError as error:
             self._table.record_refusal(error, caller)
             raise

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from yarl import URL
 
-from tokenbus_common.errors import FatalError
+from tokenbus_common.logs import log
 from tokenbus_gateway.images.limits import ImageError
 
 MAX_URL_CHARS = 8192
@@ -17,7 +17,12 @@ class AllowedHosts:
 
     def __init__(self, values: Iterable[str]) -> None:
         names = [name.strip() for value in values for name in value.split(",")]
-        self._hosts = {_parse_host(name) for name in names if name}
+        self._hosts: set[str] = set()
+        for name in filter(None, names):
+            if host := _parse_host(name):
+                self._hosts.add(host)
+            else:
+                log.error("--allowed-media-domains takes host names with no scheme, port or wildcard", skipped=name)
 
     def check(self, text: str, base: URL | None = None) -> URL:
         """The URL to request, which is relative to `base` after a redirect. Raises ImageError."""
@@ -37,12 +42,10 @@ class AllowedHosts:
         return url
 
 
-def _parse_host(name: str) -> str:
-    """The name as a parsed URL has it: in lower case, and in ASCII."""
+def _parse_host(name: str) -> str | None:
+    """The name as a parsed URL has it: in lower case, and in ASCII. None for what is no host name."""
     try:
         host = URL.build(scheme="http", host=name.strip("[]")).raw_host
     except ValueError:
-        host = None
-    if not host or "*" in host:
-        raise FatalError(f"--allowed-media-domains: {name} is no host name; give one with no scheme, port or wildcard")
-    return host.rstrip(".")
+        return None
+    return host.rstrip(".") if host and "*" not in host else None

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field, StrictInt, TypeAdapter, ValidationError
 from tokenbus_common.errors import RequestError, explain
 from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_gateway.sdk_server.unpacking import UnpackError, split_map, unpack
+from tokenbus_gateway.size_limit import SizeLimit
 
 MAX_COMMAND_FIELDS = 32
 MAX_ENVELOPE_BYTES = 16 << 10  # of a command, apart from its request
@@ -33,9 +34,10 @@ class Generate(BaseModel):
     id: StrictInt
     request: bytes  # still packed, so that it costs nothing without a lease and its errors can carry the id
     traceparent: Any = None  # checked later, so that its error can carry the id too
-    # These two stand beside the request, because an older gateway ignores unknown fields only here.
+    # These stand beside the request, because an older gateway ignores unknown fields only here.
     model_digest: str | None = None
     prompt_time: str | None = None
+    images_digest: str | None = None
 
 
 class Cancel(BaseModel):
@@ -57,10 +59,11 @@ def parse_command(frame: bytes) -> Command:
         raise ProtocolError(explain(error)[:MAX_CAUSE_LENGTH]) from None
 
 
-def parse_request(command: Generate) -> InferenceRequest:
+def parse_request(command: Generate, size_limit: SizeLimit) -> InferenceRequest:
     """Raises RequestError for anything but a valid request."""
     try:
         fields = unpack(command.request)
+        size_limit.check_parsed(len(command.request), fields)
         if isinstance(fields, dict):
             if command.model_digest is not None:
                 fields["model_digest"] = command.model_digest

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from tokenbus_common.protocol.request import MAX_REQUEST_BYTES
+from tokenbus_gateway.images.limits import MAX_EMBEDDED_IMAGE_CHARS
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class PortLimits:
     )
     with_lease: ConnectionLimits = ConnectionLimits(
         max_connections=16384,
-        max_frame_bytes=MAX_REQUEST_BYTES,
+        max_frame_bytes=MAX_REQUEST_BYTES + MAX_EMBEDDED_IMAGE_CHARS,
         max_unread_bytes=64 << 20,
         max_total_unread_bytes=256 << 20,
         max_total_inbound_bytes=256 << 20,

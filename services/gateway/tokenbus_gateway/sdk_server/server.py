@@ -31,6 +31,7 @@ from tokenbus_gateway.sdk_server.limits import PortLimits
 from tokenbus_gateway.sdk_server.replies import Reply, error_reply, piece_reply
 from tokenbus_gateway.sdk_server.transport.connection import Connection
 from tokenbus_gateway.sdk_server.transport.listener import listening
+from tokenbus_gateway.size_limit import SizeLimit
 
 PROTOCOL_VERSION = 1
 NUM_CHECKS_PER_LEASE = 5
@@ -142,9 +143,10 @@ class SdkServer:
         try:
             tenant = self._table.admission.tenant(client.api_key)
             entry.tenant = self._table.metrics.tenant_label(tenant)
-            self._table.admission.check_size(num_bytes, self._table.catalog.max_total_tokens)
-            caller = Caller(tenant, parse_traceparent(command), entry)
-            inputs = parse_request(command)
+            size_limit = SizeLimit.of(self._table.catalog, may_be_chat=True)
+            size_limit.check_whole(num_bytes)
+            caller = Caller(tenant, parse_traceparent(command), entry, command.images_digest)
+            inputs = parse_request(command, size_limit)
         except RequestError as error:
             self._table.record_refusal(error, Caller(tenant))
             _log_refusal(entry, error)
@@ -181,6 +183,8 @@ class SdkServer:
                 reply["model_digest"] = model.digest
             if inputs.prompt_time:
                 reply["prompt_time"] = inputs.prompt_time
+            if request.images:
+                reply["images_digest"] = request.images.digest
         self._reply(client.connection, reply)
 
     def _reply(self, connection: Connection, reply: Reply) -> None:

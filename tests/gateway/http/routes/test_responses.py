@@ -1,6 +1,7 @@
 """/v1/responses"""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -22,6 +23,7 @@ def test_one_token_may_close_a_call_and_begin_a_message():
         OutputChunk("Done", [3], OutputExtras(calls=call_end), "tool_calls", Usage(1, 3, 0)),
     ]
     formatter = ResponsesFormatter(ResponsesBody(input="a"))
+    formatter.request = SimpleNamespace(id="1", inputs=SimpleNamespace(model="poet"))
     for chunk in chunks:
         list(formatter.chunk_events(0, chunk))
     (last_event,) = formatter.final_events(None)

@@ -7,6 +7,7 @@ from huggingface_hub import InferenceClient
 from huggingface_hub.errors import ValidationError
 
 from tests.gateway.http.routes.examples import CHAT
+from tests.gateway.http.serving import in_event_loop, serve
 
 
 @pytest.fixture
@@ -53,3 +54,14 @@ def test_generate_streams_when_the_body_asks_for_it(real_server):
     assert response.headers["content-type"].startswith("text/event-stream")
     events = [json.loads(event.removeprefix("data: ")) for event in response.text.strip().split("\n\n")]
     assert [event["generated_text"] for event in events] == [None, " 3"]
+
+
+@in_event_loop
+async def test_a_body_and_info_may_name_the_model():
+    async with serve() as frontend:
+        frontend.table.upstream.model = frontend.table.upstream.model.model_copy(update={"name": "base"})
+        request, ignored = await frontend.converted("/generate", {"inputs": "a", "model": "first"})
+        assert (request.model, ignored) == ("first", set())
+        assert (await frontend.http.post("/generate", json={"inputs": "a", "model": "other"})).status_code == 404
+        assert (await frontend.http.get("/info?model=base")).json()["model_id"] == "base"
+        assert (await frontend.http.get("/info?model=other")).status_code == 404

@@ -13,7 +13,7 @@ class ConnectionLimits:
     max_headers: int = 128
     max_pipelined_requests: int = 32  # behind the request that is being answered
     max_body_chunks: int = 1 << 16  # each chunk costs a call into Python, however small it is
-    max_buffered_body_bytes: int = 128 << 20  # of all connections together
+    max_buffered_body_bytes: int = 256 << 20  # of all connections together
 
     # The timeouts are in seconds.
     handshake_timeout: float = 10

@@ -2,7 +2,7 @@
 
 import time
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
@@ -15,9 +15,9 @@ def add_routes(app: FastAPI, table: RequestTable) -> None:
     add_monitoring_routes(app, table)
 
     @app.get("/status")
-    async def status() -> JSONResponse:
+    async def status(request: Request) -> JSONResponse:
         """The members that are ready and their load, in all and by model, and what is wrong with the config file."""
-        return JSONResponse(status_report(table))
+        return JSONResponse(status_report(table, request.scope["tenant"]))
 
 
 def add_monitoring_routes(app: FastAPI, table: RequestTable) -> None:
@@ -52,5 +52,6 @@ def add_monitoring_routes(app: FastAPI, table: RequestTable) -> None:
         return {"status": "ok"}
 
     @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(render_metrics(table), media_type=CONTENT_TYPE_LATEST)
+    async def metrics(request: Request) -> Response:
+        tenant = request.scope.get("tenant", "")  # --metrics-port has no keys.
+        return Response(render_metrics(table, tenant), media_type=CONTENT_TYPE_LATEST)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from typing import Annotated, Any, ClassVar, Literal
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Query
 from pydantic import Field
 
 from tokenbus_common.errors import RequestError
@@ -76,6 +76,7 @@ class Parameters(Schema):
 
 class GenerateBody(Schema):
     inputs: str
+    model: str | None = None  # `parameters.adapter_id` goes first, since an adapter's name picks its model too
     parameters: Parameters = Parameters()
     stream: bool = False  # /generate_stream always streams
 
@@ -98,7 +99,8 @@ class GenerateBody(Schema):
             "echo": parameters.decoder_input_details,
         }
         given = {name: value for name, value in sampling.items() if value is not None}
-        fields = {"model": parameters.adapter_id, "prompt": self.inputs, "sampling": SAMPLING_DEFAULTS | given}
+        model = parameters.adapter_id or self.model
+        fields = {"model": model, "prompt": self.inputs, "sampling": SAMPLING_DEFAULTS | given}
         return InferenceRequest.model_validate(fields)
 
 
@@ -190,8 +192,8 @@ def add_routes(app: FastAPI, table: RequestTable) -> None:
         return respond(body, stream=body.stream, wrap_in_list=True)
 
     @app.get("/info")
-    async def info() -> Json:
-        model = table.catalog.info(None)
+    async def info(name: Annotated[str | None, Query(alias="model")] = None) -> Json:
+        model = table.catalog.info(name)
         return {
             "model_id": model.name,
             "model_sha": model.commit,

@@ -140,8 +140,8 @@ async def test_a_request_as_claude_code_sends_it():
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"messages": [user(IMAGE)]}, "messages.0.content.0: its type must be one of 'text', 'document'"),
-        ({"messages": [user(result("1", [IMAGE]))]}, "messages.0.content.0.content.0: its type must be"),
+        ({"messages": [user(IMAGE)]}, "takes only text, and the request has an image"),
+        ({"messages": [user(result("1", [{"type": "video"}]))]}, "messages.0.content.0.content.0: its type must be"),
         ({"messages": [{"role": "tool", "content": "5"}]}, "messages.0: "),
         ({"messages": [{"role": "system", "content": ""}]}, "messages: they are all empty"),
         ({"messages": [user(result("1", [0.5] * 9000))] * 2}, "18002 content blocks; the limit is 16384"),

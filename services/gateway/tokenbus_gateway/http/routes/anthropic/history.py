@@ -3,13 +3,14 @@
 import itertools
 import json
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator
 
-from tokenbus_common.protocol.request import MAX_MESSAGE_PARTS, MAX_MESSAGES
-from tokenbus_common.protocol.validation import Hint, Ignored, Schema, at_most, ignore
+from tokenbus_common.protocol.request import MAX_MESSAGE_PARTS, MAX_MESSAGES, ImagePart
+from tokenbus_common.protocol.validation import Hint, Ignored, Schema, UnservedFields, at_most, ignore
 from tokenbus_gateway.http.response import Json
+from tokenbus_gateway.http.routes.content import FILE_ID_REFUSAL, chat_content, image_part
 
 # Claude Code begins its system prompt with such a block. The block varies, and so would defeat the prefix cache.
 BILLING_BLOCK_NAME = "x-anthropic-billing-header"
@@ -41,6 +42,35 @@ class DocumentBlock(Block):
     @property
     def text(self) -> str:
         return _join([self.title, self.context, self.source.data])
+
+
+class Base64Source(Schema):
+    type: Literal["base64"]
+    media_type: Ignored = None  # The file itself shows its format.
+    data: str
+
+    @property
+    def url(self) -> str:
+        return f"data:;base64,{self.data}"
+
+
+class UrlSource(Schema):
+    type: Literal["url"]
+    url: str
+
+
+class ImageBlock(Block):
+    unserved_fields: ClassVar[UnservedFields] = {"transformations": ({}, {"oversized_image": "downsize"})}
+
+    type: Literal["image"]
+    source: Annotated[Base64Source | UrlSource, Field(discriminator="type")]
+
+    @field_validator("source", mode="before")
+    @classmethod
+    def _refuse_file(cls, source: Any) -> Any:
+        if isinstance(source, dict) and source.get("type") == "file":
+            raise ValueError(FILE_ID_REFUSAL)
+        return source
 
 
 class ToolReferenceBlock(Block):
@@ -89,7 +119,8 @@ def _or_text(blocks_type: Any) -> BeforeValidator:
 
 TextBlocks = list[Annotated[TextBlock, Field(discriminator="type")]]
 SystemContent = Annotated[TextBlocks, Field(fail_fast=True), at_most(MAX_MESSAGE_PARTS), _or_text(TextBlocks)]
-ResultBlocks = list[Annotated[TextBlock | DocumentBlock | ToolReferenceBlock, Field(discriminator="type")]]
+ResultBlock = TextBlock | DocumentBlock | ToolReferenceBlock | ImageBlock
+ResultBlocks = list[Annotated[ResultBlock, Field(discriminator="type")]]
 
 
 class ToolResultBlock(Block):
@@ -99,16 +130,14 @@ class ToolResultBlock(Block):
     is_error: bool = False
 
     def to_chat_message(self) -> Json:
-        text = _join(block.text for block in self.content)
-        # Chat templates have no field for a call that failed.
-        return {
-            "role": "tool",
-            "tool_call_id": self.tool_use_id,
-            "content": f"Error: {text}" if self.is_error else text,
-        }
+        pieces = _texts_and_images(self.content)
+        if self.is_error:  # Chat templates have no field for a call that failed.
+            first_text = pieces.pop(0) if pieces and isinstance(pieces[0], str) else ""
+            pieces.insert(0, f"Error: {first_text}")
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": chat_content(pieces)}
 
 
-UserBlock = TextBlock | DocumentBlock | ToolResultBlock
+UserBlock = TextBlock | DocumentBlock | ToolResultBlock | ImageBlock
 UserBlocks = list[Annotated[UserBlock, Field(discriminator="type")]]
 AssistantBlock = TextBlock | ThinkingBlock | RedactedThinkingBlock | ToolUseBlock
 AssistantBlocks = list[Annotated[AssistantBlock, Field(discriminator="type")]]
@@ -182,10 +211,10 @@ def _system_turn(blocks: list[TextBlock]) -> list[Json]:
 def _user_turn(blocks: list[UserBlock]) -> list[Json]:
     """The results come first, since a chat template expects them right after their calls."""
     results = [block.to_chat_message() for block in blocks if isinstance(block, ToolResultBlock)]
-    text = _join(block.text for block in blocks if not isinstance(block, ToolResultBlock))
-    if results and not text:
+    pieces = _texts_and_images(block for block in blocks if not isinstance(block, ToolResultBlock))
+    if results and not pieces:
         return results
-    return [*results, {"role": "user", "content": text}]
+    return [*results, {"role": "user", "content": chat_content(pieces)}]
 
 
 def _assistant_turn(blocks: list[AssistantBlock]) -> list[Json]:
@@ -203,6 +232,12 @@ _TURN_BY_ROLE: dict[str, Callable[[list[Any]], list[Json]]] = {
     "user": _user_turn,
     "assistant": _assistant_turn,
 }
+
+
+def _texts_and_images(blocks: Iterable[ResultBlock]) -> list[str | ImagePart]:
+    """Empty texts are left out."""
+    pieces = (image_part(block.source.url) if isinstance(block, ImageBlock) else block.text for block in blocks)
+    return [piece for piece in pieces if piece != ""]
 
 
 def _join(texts: Iterable[str]) -> str:

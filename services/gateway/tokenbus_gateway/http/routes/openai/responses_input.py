@@ -1,13 +1,14 @@
 """The input items of /v1/responses, and their conversion to the messages of a chat."""
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BeforeValidator, Discriminator, Field, Tag
+from pydantic import AliasChoices, BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from tokenbus_common.protocol.request import MAX_MESSAGE_PARTS, MAX_MESSAGES
+from tokenbus_common.protocol.request import MAX_MESSAGE_PARTS, MAX_MESSAGES, ImagePart, TextPart
 from tokenbus_common.protocol.validation import Hint, Ignored, Schema, at_most, at_most_nested
 from tokenbus_gateway.http.response import Json
+from tokenbus_gateway.http.routes.content import FILE_ID_REFUSAL, chat_content, image_part
 from tokenbus_gateway.http.routes.openai.responses_tools import (
     CUSTOM_PARAMETER,
     Hosted,
@@ -38,12 +39,30 @@ _ITEM_KINDS = {
 }
 
 
-class ContentPart(Schema):
+class TextContent(Schema):
     type: Literal["input_text", "output_text"]
     text: str
     annotations: Ignored = None
     logprobs: Ignored = None
     parsed: Ignored = None
+
+
+class ImageContent(Schema):
+    type: Literal["input_image"]
+    image_url: str = ""
+    file_id: str | None = None
+    detail: Hint = None  # The model's own processor decides the size.
+
+    @model_validator(mode="after")
+    def _check_has_url(self) -> Self:
+        if self.file_id is not None:
+            raise ValueError(FILE_ID_REFUSAL)
+        if not self.image_url:
+            raise ValueError("an image needs an image_url")
+        return self
+
+
+ContentPart = TextContent | ImageContent
 
 
 class ReasoningPart(Schema):
@@ -62,7 +81,7 @@ def _text_to_parts(content: Any) -> Any:
     return [{"type": "input_text", "text": content}] if isinstance(content, str) else content
 
 
-ContentParts = Annotated[list[ContentPart], Field(fail_fast=True)]
+ContentParts = Annotated[list[Annotated[ContentPart, Field(discriminator="type")]], Field(fail_fast=True)]
 Content = Annotated[ContentParts, BeforeValidator(_text_to_parts, json_schema_input_type=str | ContentParts)]
 ReasoningParts = Annotated[list[ReasoningPart], Field(fail_fast=True)]
 
@@ -76,6 +95,12 @@ class MessageItem(Item):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
+
+    @model_validator(mode="after")
+    def _check_role_of_images(self) -> Self:
+        if self.role != "user" and any(isinstance(part, ImageContent) for part in self.content):
+            raise ValueError("only a user's message or a call's output may have an image")
+        return self
 
 
 class CallItem(Item):
@@ -181,7 +206,7 @@ def to_chat_messages(items: list[InputItem]) -> list[Json]:
             case MessageItem(role="assistant"):
                 _add_to_reply(messages, "content", _join_text(item.content))
             case MessageItem():
-                messages.append({"role": item.role, "content": _join_text(item.content)})
+                messages.append({"role": item.role, "content": _to_content(item.content)})
             case ReasoningItem():
                 if reasoning := _join_text(item.content or item.summary):
                     _add_to_reply(messages, "reasoning_content", reasoning)
@@ -191,13 +216,12 @@ def to_chat_messages(items: list[InputItem]) -> list[Json]:
                 function = {"name": function_name(item.namespace, item.name), "arguments": item.arguments}
                 messages[-1].setdefault("tool_calls", []).append({"id": item.call_id, "function": function})
             case CallOutputItem():
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _join_text(item.output)})
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _to_content(item.output)})
             case AgentMessageItem():
                 messages.append({"role": "user", "content": f"From {item.author}:\n{_join_text(item.content)}"})
-    for message in messages:
-        for field in ("content", "reasoning_content"):
-            if isinstance(message.get(field), list):
-                message[field] = "".join(message[field])
+    for reply in (message for message in messages if message["role"] == "assistant"):
+        for field in reply.keys() & {"content", "reasoning_content"}:
+            reply[field] = "".join(reply[field])
     return messages
 
 
@@ -210,5 +234,9 @@ def _add_to_reply(messages: list[Json], field: str, text: str) -> None:
     messages[-1].setdefault(field, []).append(text)
 
 
+def _to_content(parts: list[ContentPart]) -> str | list[TextPart | ImagePart]:
+    return chat_content(image_part(part.image_url) if isinstance(part, ImageContent) else part.text for part in parts)
+
+
 def _join_text(parts: list[ContentPart] | list[ReasoningPart] | list[AgentPart]) -> str:
-    return "\n".join(part.text for part in parts)
+    return "\n".join(part.text for part in parts if not isinstance(part, ImageContent))
