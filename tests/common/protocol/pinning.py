@@ -29,6 +29,7 @@ UNPINNED_TYPES = {
     "step_result",
     "load_adapter",
     "adapter_loaded",
+    "image_encoded",
     "start_output",
     "tokens",
     "abort_output",

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.gateway.http.serving import in_event_loop, serve
+from tests.model_info import MODEL_INFO
 from tests.servers import REAL_MODEL
 from tokenbus_common.protocol.output import OutputExtras, PositionLogprobs, ToolCallDelta
 from tokenbus_gateway.http.routes.openai.responses import ResponsesFormatter
@@ -23,7 +24,7 @@ def test_one_token_may_close_a_call_and_begin_a_message():
         OutputChunk("Done", [3], OutputExtras(calls=call_end), "tool_calls", Usage(1, 3, 0)),
     ]
     formatter = ResponsesFormatter(ResponsesBody(input="a"))
-    formatter.request = SimpleNamespace(id="1", inputs=SimpleNamespace(model="poet"))
+    formatter.request = SimpleNamespace(id="1", inputs=SimpleNamespace(model=None), model=MODEL_INFO)
     for chunk in chunks:
         list(formatter.chunk_events(0, chunk))
     (last_event,) = formatter.final_events(None)
