@@ -59,6 +59,20 @@ def test_a_model_that_lacks_room_leaves_alone_one_that_serves_on_after_a_wrong_e
     assert world.hosts[0].rollout.failures() == {"b": "no such model", "c": "no room"}
 
 
+def test_an_edit_that_is_taken_back_after_the_old_workers_gave_way_makes_room_in_turn():
+    world = settled_world(["a"], room=1)
+    rollout = world.hosts[0].rollout
+    original = world.history[-1]
+    run_with(world, [world.model_config("a", "0")], num_rounds=1)
+    while not rollout.wanted["a"].has_served:
+        world.run_round(opens_requests=False)
+    successor = rollout.wanted["a"]
+    run_with(world, original, num_rounds=1)
+    assert not successor.is_retired, "it has the only workers"
+    world.settle()
+    assert successor.gives_way_to is rollout.wanted["a"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name", "planted", "faults"),

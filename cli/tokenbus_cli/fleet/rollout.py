@@ -193,6 +193,10 @@ class Rollout:
         if has_other_adapters:
             stage.generation.read()
         if not stage.is_wanted:
+            if stage.is_retired and stage.generation.held_roles:
+                # Its successor has taken the place of its processes, so it starts as a new generation does.
+                stage.has_served = False
+                stage.has_displaced = False
             stage.successor_names = None
             stage.is_retired = False
             self._resume(stage)
