@@ -58,5 +58,6 @@ function codeBlock(code) {
   const language = code.className.replace("language-", "");
   const text = code.textContent.replace(/\n$/, ""); // A terminal would run a pasted line that ends in a newline.
   const bar = element("div", { class: "bar" }, element("span", {}, language), copyButton("Copy code", () => text));
-  return element("div", { class: "code", dir: "ltr" }, bar, element("pre", {}, element("code", {}, text)));
+  const pre = element("pre", { tabindex: 0 }, element("code", {}, text)); // The keyboard can then scroll long lines.
+  return element("div", { class: "code", dir: "ltr" }, bar, pre);
 }

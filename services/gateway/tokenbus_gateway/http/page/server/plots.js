@@ -39,6 +39,7 @@ function figure(plot, samples) {
   const values = plot.series.flatMap(({ field }) => samples.map((sample) => sample[field]));
   const max = plot.fixedMax ?? roundedMax(values.filter(Number.isFinite));
   const ticks = [max, max / 2, 0].map((tick) => element("span", {}, tickFormat.format(tick)));
+  const times = [`−${WINDOW_MS / 1000} s`, "now"].map((time) => element("span", {}, time));
   return element(
     "figure",
     {},
@@ -46,7 +47,7 @@ function figure(plot, samples) {
     element("p", { class: "readings" }, ...plot.series.map((series, index) => reading(plot, series, index, samples))),
     element("div", { class: "y-axis", "aria-hidden": true }, ...ticks),
     drawing(plot, samples, max),
-    element("div", { class: "x-axis", "aria-hidden": true }, element("span", {}, "−60 s"), element("span", {}, "now")),
+    element("div", { class: "x-axis", "aria-hidden": true }, ...times),
   );
 }
 
