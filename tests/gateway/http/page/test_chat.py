@@ -101,6 +101,11 @@ def test_reasoning_is_folded_and_the_speed_counts_tokens_not_chunks(page, server
     sees(page, "Let me think")
 
 
+def test_a_reply_that_comes_all_at_once_has_no_speed(page, server):
+    chat(page, server, "Hello", "Hi")
+    sees(page, re.compile("^1 token$"))
+
+
 def test_each_paragraph_takes_its_own_direction(page, server):
     chat(page, server, "Hello", f"Good day\n\n{HEBREW}")
     text_left = """(node) => {

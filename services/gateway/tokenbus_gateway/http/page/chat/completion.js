@@ -3,7 +3,7 @@
 import { ApiError, request } from "../api.js";
 import { takesPictures } from "./models.js";
 
-const MIN_TIMED_MS = 100; // Tokens that arrive closer together than this say nothing of the model's speed.
+const MIN_TIMED_MS = 50; // Tokens that arrive closer together than this say nothing of the model's speed.
 
 /** `ending` is null while it streams, and then a finish reason, "stopped", "reloaded" or "error". */
 export function emptyReply(model) {
@@ -33,7 +33,6 @@ function userContent({ text, pictures }, model) {
 
 /** Fills in `reply`, and calls `onChange` as it does. Returns the finish reason, and throws if none came. */
 export async function streamReply(body, reply, signal, onChange) {
-  const startTime = performance.now();
   const response = await request("v1/chat/completions", { method: "POST", body: JSON.stringify(body), signal });
   let first = null; // the time and the count at the first tokens
   let finishReason = null;
@@ -48,9 +47,9 @@ export async function streamReply(body, reply, signal, onChange) {
     const latest = { time: performance.now(), numTokens: chunk.usage?.completion_tokens ?? 0 };
     if (latest.numTokens > reply.numTokens) {
       first ??= latest;
-      const since = latest.time - first.time >= MIN_TIMED_MS ? first : { time: startTime, numTokens: 0 };
       reply.numTokens = latest.numTokens;
-      reply.tokensPerSecond = (1000 * (latest.numTokens - since.numTokens)) / (latest.time - since.time);
+      const elapsedMs = latest.time - first.time;
+      if (elapsedMs >= MIN_TIMED_MS) reply.tokensPerSecond = (1000 * (latest.numTokens - first.numTokens)) / elapsedMs;
     }
     onChange();
   }

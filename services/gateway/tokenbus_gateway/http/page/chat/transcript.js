@@ -43,7 +43,8 @@ function endingNote(reply) {
 }
 
 function describeSpeed({ numTokens, tokensPerSecond }) {
-  return tokensPerSecond ? `${plural(numTokens, "token")} · ${tokensPerSecond.toFixed(1)} tokens/s` : "";
+  const count = numTokens ? plural(numTokens, "token") : "";
+  return tokensPerSecond ? `${count} · ${tokensPerSecond.toFixed(1)} tokens/s` : count;
 }
 
 function promptElement({ text, pictures }) {
