@@ -53,7 +53,7 @@ def never_send_a_recovery(self, now, tick=Upstream.tick):
 
 def hash_blocks_without_a_chain(self, num_tokens, first_block=0):
     blocks = range(first_block, num_tokens // BLOCK_SIZE)
-    return [self._root_hash + bytes(self.token_ids[block * BLOCK_SIZE :][:BLOCK_SIZE]) for block in blocks]
+    return [self.root_hash + bytes(self.token_ids[block * BLOCK_SIZE :][:BLOCK_SIZE]) for block in blocks]
 
 
 def leak_the_last_block(self, block_table, release=BlockPool.release):

@@ -163,6 +163,16 @@ class TransferWorld(World):
     def is_finished(self):
         return super().is_finished() and not self.scheduler.fetcher.copies and not self.draining
 
+    def is_settled(self):
+        connections = [process.connection for process in self.processes]
+        if not all(connections) or any(each.is_broken or each.to_hub or each.to_member for each in self.connections):
+            return False
+        if any(connection.is_broken for connection in connections) or self.scheduler.sequences:
+            return False
+        groups = self.scheduler.membership.groups.values()
+        is_quiet = all(group.is_idle and not group.needs_scheduling for group in groups)
+        return is_quiet and not self.scheduler.fetcher.copies and not self.cores("gateway")[0].requests
+
     def check_for_leaks(self):
         super().check_for_leaks()
         for process in self.workers():

@@ -150,10 +150,16 @@ class World:
             self.coverage[client.outcome] += 1
         # The last cancels, and the news of the last crash, have yet to arrive.
         for _ in range(SETTLING_ROUNDS_PER_PROCESS * len(self.processes)):
+            if self.is_settled():
+                break
             self.run_hub()
             self.run_member()
         self.check_for_leaks()
         return self.coverage
+
+    def is_settled(self):
+        """Whether further rounds would change nothing. A world that cannot tell runs them all."""
+        return False
 
     def check_reply(self, client):
         client.check_reply()
