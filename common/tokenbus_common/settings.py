@@ -5,6 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
+from tokenbus_common.images.hosts import parse_hosts
+
 DEFAULT_DISK_CACHE_GIB = 16
 
 Port = Annotated[int, Field(ge=1, le=65535)]
@@ -113,6 +115,8 @@ class ModelSettings(Settings):
     """The most tokens of a prompt and its reply together. Default: the model's context length."""
     max_images: Annotated[int, Field(ge=0, le=1024)] = 100
     """The most images in one prompt, for a model that sees. With 0, its vision encoder is not loaded."""
+    max_image_tokens: Annotated[int, Field(ge=16, le=65536)] | None = None
+    """For Qwen's models: scale a larger image down to this many tokens. Default: the model's own limit."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the model's chat template."""
     tool_call_format: ToolFormatName | None = None
@@ -188,6 +192,7 @@ class GatewaySettings(Settings):
             raise ValueError("--api-key must not be empty")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ValueError("--ssl-keyfile needs --ssl-certfile")
+        parse_hosts(self.allowed_media_domains)
         return self
 
 

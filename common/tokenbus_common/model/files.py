@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from tokenbus_common.digest import DIGEST_LENGTH, bytes_digest, json_digest
 from tokenbus_common.errors import FatalError, explain
+from tokenbus_common.images.config import PREPROCESSOR_CONFIG, PROCESSOR_CHAT_TEMPLATE, PROCESSOR_CONFIG, VisionConfig
 from tokenbus_common.model.adapter_files import read_adapters, resolve_rank_limits
 from tokenbus_common.model.config import ContextLength, read_context_length, text_config
 from tokenbus_common.model.download import fetch_file, fetch_snapshot, list_files, local_folder
@@ -41,8 +42,9 @@ SMALL_FILES = [
     SHARD_INDEX,
 ]
 MODELOPT_CONFIG = "hf_quant_config.json"  # where older checkpoints of Model Optimizer have their quantization_config
+PROCESSOR_FILES = (PREPROCESSOR_CONFIG, PROCESSOR_CONFIG)
 # A cache that an earlier release filled lacks these.
-OPTIONAL_FILES = (NAMED_CHAT_TEMPLATES, MODEL_CONFIG, MODELOPT_CONFIG)
+OPTIONAL_FILES = (NAMED_CHAT_TEMPLATES, MODEL_CONFIG, MODELOPT_CONFIG, *PROCESSOR_FILES, PROCESSOR_CHAT_TEMPLATE)
 NUM_WEIGHT_SAMPLES = 256  # of each file, for its digest
 WEIGHT_SAMPLE_BYTES = 4096
 HUB_QUANT = re.compile(r"(\w[\w.-]*/[\w.-]+):([^:]+)")
@@ -84,6 +86,10 @@ class ModelFiles:
         rank_limits = resolve_rank_limits(settings)
         has_local_weights = not random_weights and not self.commit
         generation_config = self.json("generation_config.json") if settings.generation_config == "auto" else {}
+        takes_images = settings.max_images and not random_weights and not self._is_embedding_model()
+        vision = self.vision_config() if takes_images else None
+        if settings.max_image_tokens and not (vision and vision.family == "qwen3_vl"):
+            raise FatalError(f"--max-image-tokens is for models whose images have no fixed size, and {name} is none")
         try:
             return ModelInfo(
                 name=name,
@@ -105,6 +111,8 @@ class ModelFiles:
                 sampling_defaults=read_sampling_defaults(generation_config),
                 rope=context.rope_overrides,
                 adapters=adapters,
+                max_images=settings.max_images if vision else 0,
+                max_image_tokens=settings.max_image_tokens,
                 max_loras=settings.max_loras or 0,
                 max_lora_rank=rank_limits.linear,
                 max_expert_lora_rank=rank_limits.expert,
@@ -121,6 +129,16 @@ class ModelFiles:
         if isinstance(modelopt, dict) and modelopt.get("quant_algo") and not config.get("quantization_config"):
             config["quantization_config"] = {**modelopt, "quant_method": "modelopt"}
         return config
+
+    def vision_config(self) -> VisionConfig | None:
+        return VisionConfig.read(self.json("config.json"), self.json(PREPROCESSOR_CONFIG), self.json(PROCESSOR_CONFIG))
+
+    def required_vision_config(self) -> VisionConfig:
+        """For a member whose scheduler has found that the model sees."""
+        vision = self.vision_config()
+        if vision is None:
+            raise FatalError(f"this copy of {self.source} lacks its {PREPROCESSOR_CONFIG} or {PROCESSOR_CONFIG}")
+        return vision
 
     def json(self, name: str) -> dict[str, Any]:
         """The contents of a JSON file. A missing file counts as an empty object."""

@@ -100,6 +100,8 @@ class Capacity(Record):
     max_draft_tokens: int = 0  # for one sequence in one step
     draft_rows: int = 0  # speculative decoding is used only in steps with fewer tokens than this
     multi_step_seconds: float = 0  # that the steps of one multi-step may take; 0 if the worker runs none
+    num_image_tokens: int = 0  # of the encoded images that it keeps; 0 if it has no vision encoder
+    two_way_image_tokens: int = 0  # the most of one image, if an image must be computed in one step; else 0
     num_disk_blocks: int = 0  # in the disk cache, for the full-attention layers
     num_other_disk_blocks: int = 0  # there for the sliding-window layers, or for snapshots
     block_bytes: int = 0  # of one block of the full-attention layers

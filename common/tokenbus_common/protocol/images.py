@@ -35,15 +35,24 @@ class PromptImage(Record):
     digest: str
     start: int  # the first placeholder's position
     end: int  # the position after the last
+    num_tokens: int  # its placeholders
     grid: tuple[int, int] = (0, 0)  # its rows and columns of tokens, for a model with M-RoPE
 
 
 class EncodeImage(Record):
-    """Part of a Step: run the vision encoder, beside the steps. Every rank answers with an ImageEncoded."""
+    """Run the vision encoder, beside the steps. Every rank answers with an ImageEncoded."""
 
     id: int
     digest: str
+    num_tokens: int
     gateway: str  # which has the bytes
+
+
+class ImageUpdate(Record):
+    """The part of a Step that concerns the encoded images."""
+
+    dropped_ids: list[int]  # A sequence that has been admitted keeps its own images all the same.
+    new_images: list[EncodeImage]
 
 
 class ImageEncoded(Record):

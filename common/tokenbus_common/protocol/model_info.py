@@ -47,6 +47,7 @@ class ModelInfo(BaseModel):
     rope: dict[str, str | int | float] = {}  # the rope parameters of config.json that flags override
     adapters: list[AdapterInfo] = []
     max_images: int = 0  # in one prompt; 0 for a model that takes none
+    max_image_tokens: int | None = None  # from --max-image-tokens
     max_loras: int = 0  # the slots for adapters in each worker; with none, a worker loads the listed adapters at start
     max_lora_rank: int = 0  # of a slot's linear layers
     max_expert_lora_rank: int = 0  # of a slot's experts

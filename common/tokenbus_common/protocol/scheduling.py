@@ -3,6 +3,7 @@
 from typing import Literal
 
 from tokenbus_common.errors import ErrorCode
+from tokenbus_common.protocol.images import PromptImage
 from tokenbus_common.protocol.model_info import AdapterInfo
 from tokenbus_common.protocol.records import ParserConfig, Record, Route
 from tokenbus_common.protocol.request import InferenceRequest, SamplingParams
@@ -16,6 +17,7 @@ class Encode(Record):
     request: InferenceRequest
     recovery_timeout: float  # passed on in Submit
     adapter: AdapterInfo | None = None  # what `request.model` named when the reply began; passed on in Submit
+    image_sizes: dict[str, tuple[int, int]] = {}  # (width, height) by digest. Only the tokenizer sets it, for itself.
 
 
 class Submit(Record):
@@ -34,6 +36,7 @@ class Submit(Record):
     fallback_grammar: str | None = None
     parser_config: ParserConfig = ParserConfig()
     adapter: AdapterInfo | None = None  # Its digest identifies it, and the rest says where a worker finds it.
+    images: list[PromptImage] = []  # in the prompt's order
     dimensions: int | None = None  # of an embedding
     num_instruction_tokens: int = 0  # the first tokens of an embedding's input, up to the end of the model's prompt
     num_second_segment_tokens: int = 0  # the last tokens of a reranker's prompt, which have the token type 1

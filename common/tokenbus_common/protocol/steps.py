@@ -5,6 +5,7 @@ Both are columns: lists of equal length, with one entry for each sequence or tok
 
 from typing import Literal
 
+from tokenbus_common.protocol.images import ImageUpdate, PromptImage
 from tokenbus_common.protocol.kv_transfer import CacheUpdate
 from tokenbus_common.protocol.model_info import AdapterInfo
 from tokenbus_common.protocol.records import Logprobs, Record
@@ -32,6 +33,8 @@ class NewSequence(Record):
     grammar: str | None = None
     wants_prompt_logprobs: bool = False
     adapter_index: int | None = None  # the slot that holds the sequence's adapter
+    images: list[PromptImage] = []
+    image_ids: list[int] = []  # of the last of those images, whose tokens are not all computed yet
     dimensions: int | None = None  # of an embedding
     num_instruction_tokens: int = 0  # the first tokens of an embedding's input, up to the end of the model's prompt
     num_second_segment_tokens: int = 0  # the last tokens of a reranker's prompt, which have the token type 1
@@ -48,6 +51,7 @@ class Step(Record):
     number: int  # counts up from 0, so that a worker notices a gap
 
     cache_update: CacheUpdate | None = None
+    image_update: ImageUpdate | None = None
     removed_ids: list[int]
     new_sequences: list[NewSequence]
     # The sequence new_block_owners[i] appends new_blocks[i] to its block table.

@@ -24,6 +24,7 @@ from tokenbus_common.protocol.control import (
     RegisterRank,
     Welcome,
 )
+from tokenbus_common.protocol.images import ImageEncoded
 from tokenbus_common.protocol.kv_transfer import CacheInventory, DiskOpened, Drained, Draining, FetchDone
 from tokenbus_common.protocol.operator import CacheReset, ResetCache
 from tokenbus_common.protocol.scheduling import Accepted, Cancel, Failed, MetricEvent, Submit
@@ -91,6 +92,8 @@ class Scheduler(Core):
                 return self.sequences.abort(sequence) if sequence else []
             case FetchDone():
                 self.fetcher.on_done(sender, message, now)
+            case ImageEncoded():
+                return self._on_image_encoded(sender, message)
             case DiskOpened():
                 self._on_disk_opened(sender, message)
             case Draining():
@@ -185,6 +188,10 @@ class Scheduler(Core):
                 adapters.release(sequence)
                 queue.park(sequence, now)
                 continue
+            if sequence.images and not any(group.can_run(sequence) for group in self.membership.groups.values()):
+                cause = "no worker could load the model's vision encoder for images; its log says why"
+                outbox += self.sequences.fail(sequence, "unavailable", cause)
+                continue
             if sequence.adapter and not adapters.acquire(sequence):
                 adapters.hold(sequence)
                 continue
@@ -268,6 +275,15 @@ class Scheduler(Core):
             self._reset_cache(latest_epoch)
         group.cache_sync.restore(inventories, self._cache_epoch)
         group.wake()
+
+    def _on_image_encoded(self, rank_id: str, encoded: ImageEncoded) -> Outbox:
+        group = self.membership.group_of(rank_id)
+        assert group
+        group.wake()
+        failed = group.images.on_encoded(rank_id, encoded)
+        return (
+            self.sequences.fail(failed, "internal", f"an image cannot be encoded: {encoded.failure}") if failed else []
+        )
 
     def _on_disk_opened(self, rank_id: str, opened: DiskOpened) -> None:
         """A worker sends this only after a step, so its group has formed."""

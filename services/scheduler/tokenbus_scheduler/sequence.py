@@ -2,6 +2,7 @@
 
 import sys
 
+from tokenbus_common.protocol.images import PromptImage
 from tokenbus_common.protocol.kv_transfer import BlockHash
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.output import StartOutput
@@ -10,7 +11,7 @@ from tokenbus_common.protocol.request import SamplingParams
 from tokenbus_common.protocol.scheduling import Submit
 from tokenbus_common.protocol.steps import BLOCK_SIZE, NewSequence
 from tokenbus_common.tracing import Span
-from tokenbus_scheduler.block_hash import extend_block_hashes, root_hash
+from tokenbus_scheduler.block_hash import extend_block_hashes, image_salts, root_hash
 from tokenbus_scheduler.tenant import Tenant
 
 # After one crash a sequence is still batched with others, since most workers die of other causes than a request.
@@ -36,8 +37,8 @@ class Sequence:
     # Past 30 attributes, instances stop sharing their dictionaries' keys, which would slow every step.
     __slots__ = (
         "_block_hashes",
+        "_image_salts",
         "_num_parameter_bytes",
-        "_root_hash",
         "adapter",
         "adapter_index",
         "admitted_len",
@@ -54,6 +55,7 @@ class Sequence:
         "first_window_block",
         "grammar",
         "id",
+        "images",
         "is_embedding",
         "is_open_ended",
         "max_len",
@@ -75,6 +77,7 @@ class Sequence:
         "queue_key",
         "recovery_timeout",
         "resumable_window_blocks",
+        "root_hash",
         "route",
         "sampling",
         "snapshot_positions",
@@ -99,6 +102,8 @@ class Sequence:
         self.grammar = submit.grammar
         self.parser_config = submit.parser_config
         self.adapter = submit.adapter
+        self.images = submit.images
+        self._image_salts = image_salts(submit.images)
         self.dimensions = submit.dimensions
         self.num_instruction_tokens = submit.num_instruction_tokens
         self.num_second_segment_tokens = submit.num_second_segment_tokens
@@ -127,7 +132,7 @@ class Sequence:
         self.num_accepted_tokens = 0
         self.output_snapshot_hash: BlockHash | None = None  # Of the latest state snapshot past the prompt.
         adapter_digest = submit.adapter.digest if submit.adapter else None
-        self._root_hash = root_hash(submit.route.tenant, adapter_digest, submit.sampling.cache_salt)
+        self.root_hash = root_hash(submit.route.tenant, adapter_digest, submit.sampling.cache_salt)
         self._block_hashes: list[BlockHash] = []
 
         # The state within a group, which every admission sets anew.
@@ -198,7 +203,7 @@ class Sequence:
         """The hashes of the full blocks within the first `num_tokens` tokens, from `first_block` on."""
         num_blocks = num_tokens // BLOCK_SIZE
         if len(self._block_hashes) < num_blocks:
-            extend_block_hashes(self._block_hashes, self._root_hash, self.token_ids, num_blocks)
+            extend_block_hashes(self._block_hashes, self.root_hash, self.token_ids, num_blocks, self._image_salts)
         return self._block_hashes[first_block:num_blocks]
 
     def reusable_hashes(self) -> list[BlockHash]:
@@ -208,7 +213,11 @@ class Sequence:
         # A cache holds no logits, so the last token is always computed.
         return self.block_hashes(len(self.token_ids) - 1)
 
-    def to_new_sequence(self) -> NewSequence:
+    def image_around(self, position: int) -> PromptImage | None:
+        """The image that a chunk would cut in two if it ended at this position."""
+        return next((image for image in self.images if image.start < position < image.end), None)
+
+    def to_new_sequence(self, image_ids: list[int]) -> NewSequence:
         """What a worker must know of a sequence that has just been admitted."""
         return NewSequence(
             sequence_id=self.id,
@@ -224,6 +233,8 @@ class Sequence:
             grammar=self.grammar,
             wants_prompt_logprobs=self.wants_prompt_logprobs,
             adapter_index=self.adapter_index,
+            images=self.images,
+            image_ids=image_ids,
             dimensions=self.dimensions,
             num_instruction_tokens=self.num_instruction_tokens,
             num_second_segment_tokens=self.num_second_segment_tokens,

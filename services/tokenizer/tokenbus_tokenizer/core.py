@@ -1,7 +1,8 @@
 """The tokenizer's core: takes each Encode through its stages, and keeps nothing about a request that it has passed on.
 
-A cheap request is rendered and encoded at once, and a costly one in the PromptPool. A request with a new grammar then
-waits in the GrammarValidator. Both run their work in child processes, and a Cancel reaches both.
+A request with images first waits in the ImageMeasurer. A cheap request is rendered and encoded at once, and a costly
+one in the PromptPool. A request with a new grammar then waits in the GrammarValidator. All three run their work in
+child processes, and a Cancel reaches them all.
 """
 
 import math
@@ -13,13 +14,15 @@ from tokenbus_common.logs import log
 from tokenbus_common.model.opening import open_served_files
 from tokenbus_common.protocol.codec import Message, Outbox
 from tokenbus_common.protocol.control import HUB, Ready, Welcome
+from tokenbus_common.protocol.images import ImageBytes
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.scheduling import Cancel, Encode, Failed, Submit
 from tokenbus_common.settings import ModelSource
 from tokenbus_common.tracing import Span
 from tokenbus_tokenizer.fast_path import process_if_cheap
 from tokenbus_tokenizer.grammar_validator import GrammarValidator
-from tokenbus_tokenizer.input_processor import InputProcessor
+from tokenbus_tokenizer.images.measurer import ImageMeasurer
+from tokenbus_tokenizer.input_processor import InputProcessor, request_digests
 from tokenbus_tokenizer.prompt_pool import Outcome, PromptPool
 
 JOB_POLL_SECONDS = 0.002
@@ -38,6 +41,7 @@ class Tokenizer(Core):
         self._source = source
         self._open_attempts: dict[int, _OpenAttempt] = {}
         self._model: ModelInfo | None = None
+        self._images: ImageMeasurer | None = None  # for a model that sees
         # These three exist from the first Welcome on.
         self._processor: InputProcessor
         self._prompts: PromptPool
@@ -49,6 +53,8 @@ class Tokenizer(Core):
                 return self._start(message)
             case Cancel() if message.attempt in self._open_attempts:
                 self._cancel(message.attempt)
+            case ImageBytes() if self._images:
+                self._images.receive(sender, message)
             case Welcome():
                 model = message.model.model_copy(update={"adapters": []})  # Each Encode brings its own adapter.
                 if model != self._model:
@@ -58,6 +64,10 @@ class Tokenizer(Core):
 
     def tick(self, now: float) -> Outbox:
         outbox: Outbox = []
+        if self._images and self._images.is_busy:
+            outcomes, outbox = self._images.poll(now)
+            for attempt, measured in outcomes.items():
+                outbox += self._process(measured) if isinstance(measured, Encode) else self._finish(attempt, measured)
         if self._has_jobs():
             for attempt, processed in self._prompts.poll().items():
                 outbox += self._validate_grammar(attempt, processed)
@@ -66,7 +76,7 @@ class Tokenizer(Core):
         return outbox
 
     def poll_timeout(self) -> float:
-        return JOB_POLL_SECONDS if self._has_jobs() else math.inf
+        return JOB_POLL_SECONDS if self._has_jobs() or (self._images and self._images.is_busy) else math.inf
 
     def reset(self, now: float) -> None:
         for attempt in list(self._open_attempts):
@@ -78,6 +88,9 @@ class Tokenizer(Core):
             self._prompts.close()
             self._grammars.close()
             self._model = None
+        if self._images:
+            self._images.close()
+            self._images = None
 
     def _load_model(self, model: ModelInfo) -> None:
         self.close()
@@ -87,6 +100,7 @@ class Tokenizer(Core):
         self._processor.template.log_traits()
         self._grammars = GrammarValidator(files, model)
         self._prompts = PromptPool(files, model, self._source.trust_remote_code)
+        self._images = ImageMeasurer() if model.max_images else None
         self._model = model
 
     def _has_jobs(self) -> bool:
@@ -95,6 +109,16 @@ class Tokenizer(Core):
     def _start(self, message: Encode) -> Outbox:
         route = message.route
         self._open_attempts[route.attempt] = _OpenAttempt(route.gateway, Span("tokenize", route.traceparent))
+        digests = request_digests(message.request)
+        if not digests:
+            return self._process(message)
+        if not self._images:
+            return self._finish(route.attempt, RequestError("this model takes no images"))
+        self._images.submit(message, digests)
+        return []
+
+    def _process(self, message: Encode) -> Outbox:
+        route = message.route
         try:
             processed = process_if_cheap(self._processor, message)
             if processed is None:
@@ -129,3 +153,5 @@ class Tokenizer(Core):
         self._open_attempts.pop(attempt).span.end()
         self._prompts.cancel(attempt)
         self._grammars.cancel(attempt)
+        if self._images:
+            self._images.cancel(attempt)

@@ -6,6 +6,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tokenbus_common.errors import FatalError
+from tokenbus_common.images.config import PROCESSOR_CHAT_TEMPLATE
 from tokenbus_common.model.embedding_config import TRANSFORMER_CONFIG
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.vocabulary import STAND_IN_TEMPLATE, read_tokenizer
@@ -23,7 +24,16 @@ class Encoder:
         self.backend.no_padding()
         self.max_chars_per_token: int = max(map(len, self.backend.get_vocab()))
         self.eos_token_id: int | None = self.tokenizer.eos_token_id
+        self.chat_template: Any = self.tokenizer.chat_template or files.json(PROCESSOR_CHAT_TEMPLATE).get(
+            "chat_template"
+        )
         self._lowercase = bool(files.json(TRANSFORMER_CONFIG).get("do_lower_case"))
+
+    def token_of(self, token_id: int) -> str:
+        token: str | None = self.backend.id_to_token(token_id)
+        if token is None:
+            raise FatalError(f"config.json names the token {token_id}, which the tokenizer lacks")
+        return token
 
     def decode(self, token_ids: list[int]) -> str:
         return str(self.backend.decode(token_ids, skip_special_tokens=False))

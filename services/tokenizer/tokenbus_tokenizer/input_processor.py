@@ -1,11 +1,13 @@
 """Turns a client's request into a Submit for the scheduler, or into its result where no forward pass is needed."""
 
 from datetime import datetime
+from functools import partial
 from hashlib import blake2b
 
 from tokenbus_common.errors import PROMPT_TOO_LONG, RequestError
 from tokenbus_common.model.embedding_config import MODEL_CONFIG
 from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.protocol.images import PromptImage
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.output import DirectResult
 from tokenbus_common.protocol.request import TRUNCATE_TO_FIT, InferenceRequest, SamplingParams
@@ -17,6 +19,7 @@ from tokenbus_tokenizer.chat.template import ChatTemplate
 from tokenbus_tokenizer.checks import check_submit, check_token_ids
 from tokenbus_tokenizer.embedding_prompts import EmbeddingPrompts
 from tokenbus_tokenizer.encoder import Encoder
+from tokenbus_tokenizer.images.placeholders import ImagePlaceholders, after_truncation
 from tokenbus_tokenizer.pair_encoder import PairEncoder
 from tokenbus_tokenizer.reply_plan import ReplyPlan, ReplyPlanner, answers_at_once
 
@@ -36,7 +39,10 @@ class InputProcessor:
         self._embedding_prompts = EmbeddingPrompts(embedding_config, self._encoder)
         if model.is_reranker:
             self._pair_encoder = PairEncoder(self._encoder)
-        self.template = ChatTemplate(self._encoder, model)
+        self._images: ImagePlaceholders | None = None
+        if model.max_images:
+            self._images = ImagePlaceholders(files.required_vision_config(), model, self._encoder.token_of)
+        self.template = ChatTemplate(self._encoder, model, image_marker=self._images.marker if self._images else "")
         self._grammar_eos_token_ids = grammar_eos_token_ids(files, model, self._encoder.backend)
         hidden_tokens = HiddenTokens.of(self._encoder.backend, model.vocab_size, self._grammar_eos_token_ids)
         self._planner = ReplyPlanner(hidden_tokens, has_eos_token=bool(model.eos_token_ids))
@@ -56,7 +62,14 @@ class InputProcessor:
             return self._process_pair(message, request.query, document=str(request.prompt))
         is_embedding = request.task == self.model.task == "embed"
         instruction = self._embedding_prompts.instruction_for(request) if is_embedding else ""
-        token_ids = self._encode(instruction + prompt, request) if isinstance(prompt, str) else prompt
+        images: list[PromptImage] = []
+        if not isinstance(prompt, str):
+            token_ids = prompt
+        elif self._images and (digests := request_digests(request)):
+            encode = partial(self._encode, request=request)
+            token_ids, images = self._images.encode(prompt, digests, message.image_sizes, encode)
+        else:
+            token_ids = self._encode(instruction + prompt, request)
         check_token_ids("prompt", token_ids, self.model)
         if request.task in ("tokenize", "detokenize"):
             text = self._encoder.decode(token_ids) if request.task == "detokenize" else ""
@@ -64,9 +77,11 @@ class InputProcessor:
 
         self._check_task(request)
         plan = self._plan_reply(request, prompt)
+        prompt_token_ids = _truncate(token_ids, request, self.model)
         submit = Submit(
             route=message.route,
-            prompt_token_ids=_truncate(token_ids, request, self.model),
+            prompt_token_ids=prompt_token_ids,
+            images=after_truncation(images, num_cut_tokens=len(token_ids) - len(prompt_token_ids)),
             output_token_ids=request.output,
             sampling=request.sampling,
             stop_token_ids=self._stop_token_ids(request.sampling, has_grammar=plan.grammar is not None),
@@ -151,6 +166,10 @@ class InputProcessor:
         digest = blake2b(f"{request.sampling.seed} {prompt}".encode(), digest_size=CALL_SALT_BYTES).digest()
         call_salt = int.from_bytes(digest)
         return self._planner.plan_chat(request, prompt, self.template.traits_for(request.chat), call_salt)
+
+
+def request_digests(request: InferenceRequest) -> list[str]:
+    return [part.digest for part in request.chat.image_parts] if request.chat else []
 
 
 def _adds_special_tokens(request: InferenceRequest) -> bool:

@@ -72,6 +72,7 @@ void bind_structs(nb::module_& module) {
         field("num_tokens", &Batch::num_tokens),
         field("slots", &Batch::slots),
         field("positions", &Batch::positions),
+        field("rope_offsets", &Batch::rope_offsets),
         field("state_slots", &Batch::state_slots),
         field("token_ids", &Batch::token_ids),
         field("block_tables", &Batch::block_tables),

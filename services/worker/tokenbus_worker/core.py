@@ -12,6 +12,7 @@ from tokenbus_common.bus.service_loop import Core
 from tokenbus_common.errors import NoRoomError
 from tokenbus_common.protocol.codec import Message, Outbox
 from tokenbus_common.protocol.control import HUB, NO_LIMIT, Capacity, InitProcessGroup, Ready, RegisterRank, Welcome
+from tokenbus_common.protocol.images import ImageBytes
 from tokenbus_common.protocol.operator import CancelProfile, Profile
 from tokenbus_common.protocol.steps import LoadAdapter, Step
 from tokenbus_common.settings import ModelSource, RankSettings, WorkerSettings
@@ -31,6 +32,7 @@ from tokenbus_worker.startup.context import WorkerContext
 from tokenbus_worker.startup.limits import BatchLimits, clamp_graph_sizes
 from tokenbus_worker.startup.load import LoadedModel, load_model
 from tokenbus_worker.startup.rejoin import adopt_welcome
+from tokenbus_worker.vision.encoder import ImageEncoder
 
 # A rank waits for another for this many member timeouts, so the hub notices a lost rank well before a collective fails.
 COLLECTIVE_TIMEOUT_FACTOR = 3
@@ -73,7 +75,9 @@ class Worker(Core):
         return self._on_control_message(sender, message, now)
 
     def tick(self, now: float) -> Outbox:
-        outbox = self._run_steps(now)
+        # A slice comes before the steps, or it would hold their result up.
+        outbox = self._image_encoder.tick(self._has_steps()) if self._image_encoder else []
+        outbox += self._run_steps(now)
         num_unlaunched_steps = len(self._queued) + (self._multi_step is not None)
         outbox += self._adapter_loader.tick(num_launched_steps=self._next_step_number - num_unlaunched_steps)
         if self._transfers:
@@ -83,7 +87,8 @@ class Worker(Core):
     def poll_timeout(self) -> float:
         if self._has_steps():
             return 0
-        return min(self._adapter_loader.poll_timeout(), self._transfers.poll_timeout() if self._transfers else math.inf)
+        background_work = (self._adapter_loader, self._transfers, self._image_encoder)
+        return min(work.poll_timeout() for work in background_work if work)
 
     def reset(self, now: float) -> None:
         self._queued.clear()
@@ -91,6 +96,8 @@ class Worker(Core):
         self._multi_step = None
         self._profiler.discard()
         self._adapter_loader.discard()
+        if self._image_encoder:
+            self._image_encoder.clear()
         self._next_step_number = 0
         if self._loaded and isinstance(self._loaded.runner, ModelRunner):
             assert self._transfers
@@ -109,6 +116,10 @@ class Worker(Core):
             self._collect_result(time.monotonic())
         self._transfers.close(timeout=deadline - time.monotonic())
 
+    @property
+    def _image_encoder(self) -> ImageEncoder | None:
+        return self._loaded.image_encoder if self._loaded else None
+
     def _has_steps(self) -> bool:
         return bool(self._queued or self._in_flight or self._multi_step)
 
@@ -123,6 +134,8 @@ class Worker(Core):
                     return [(HUB, self._transfers.ready(capacity) if self._transfers else Ready(capacity=capacity))]
                 case LoadAdapter() if self._loaded and self._loaded.lora_slots:
                     self._adapter_loader.start(message, self._loaded.lora_slots, self._next_step_number)
+                case ImageBytes() if self._image_encoder:
+                    self._image_encoder.receive(message)
                 case Profile() if self._loaded:
                     return self._profiler.start(sender, message, self._loaded.welcome.settings, now)
                 case CancelProfile():
@@ -212,15 +225,20 @@ class Worker(Core):
     def _launch(self, step: Step) -> InFlightStep | FinishedStep | Download:
         assert self._loaded
         runner = self._loaded.runner
+        launched: InFlightStep | FinishedStep | Download
         try:
             if not step.sequence_ids and isinstance(runner, ModelRunner):
                 with torch.inference_mode():
-                    return runner.launch_copies(step)
-            with torch.inference_mode(), self._profiler.record_step(step):
-                return runner.launch(step)
+                    launched = runner.launch_copies(step)
+            else:
+                with torch.inference_mode(), self._profiler.record_step(step):
+                    launched = runner.launch(step)
         except torch.OutOfMemoryError:
             # The scheduler counts this step's blocks as written, so the worker must join again.
             raise self._out_of_memory_error(sum(step.num_scheduled_tokens)) from None
+        if step.image_update and self._image_encoder:  # Only now, since the step may drop its new sequences' images.
+            self._image_encoder.update(step.image_update)
+        return launched
 
     def _out_of_memory_error(self, num_step_tokens: int) -> ConnectionLostError:
         """Halve the token budget if that may help. If not, the step's requests are suspects, as after a crash."""

@@ -123,9 +123,15 @@ async def test_the_sdk_continues_a_reply_only_about_the_same_file(later_file):
                     await anext(stream)
 
 
+@pytest.mark.parametrize("value", ["*.b.invalid", "https://c.invalid", "a.invalid,d.invalid:80"])
+def test_a_value_that_is_no_host_name_is_a_wrong_setting(value):
+    with pytest.raises(ValueError, match="no scheme, port or wildcard"):
+        GatewaySettings(allowed_media_domains=(value,))
+
+
 def test_only_exact_hosts_are_allowed():
     """No request is sent here."""
-    hosts = AllowedHosts(["A.invalid", "*.b.invalid,[::1]", "https://c.invalid", "d.invalid:80"])
+    hosts = AllowedHosts(["A.invalid", "b.invalid,[::1]"])
     for url in ("https://a.invalid/x", "HTTP://A.INVALID.:8080/x", "http://[::1]:80/x"):
         hosts.check(url)
     refused = ["x.a.invalid", "a.invalid.x.invalid", "a.invalid@x.invalid", "u:p@a.invalid", "x.b.invalid", "c.invalid"]

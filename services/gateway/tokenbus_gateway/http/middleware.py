@@ -8,8 +8,8 @@ from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.body import refusing_as_too_large
 from tokenbus_gateway.http.errors import error_response
 from tokenbus_gateway.http.request_ids import caller_of
-from tokenbus_gateway.size_limit import SizeLimit
 from tokenbus_gateway.http.routes.page import PAGE_PATHS
+from tokenbus_gateway.size_limit import SizeLimit
 
 # GET and HEAD need no API key here.
 PUBLIC_PATHS = {"/live", "/ready", "/health", *PAGE_PATHS}

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from yarl import URL
 
-from tokenbus_common.logs import log
+from tokenbus_common.images.hosts import parse_hosts
 from tokenbus_gateway.images.limits import ImageError
 
 MAX_URL_CHARS = 8192
@@ -16,13 +16,7 @@ class AllowedHosts:
     """The values of --allowed-media-domains. Each is an exact host name or address, on any port."""
 
     def __init__(self, values: Iterable[str]) -> None:
-        names = [name.strip() for value in values for name in value.split(",")]
-        self._hosts: set[str] = set()
-        for name in filter(None, names):
-            if host := _parse_host(name):
-                self._hosts.add(host)
-            else:
-                log.error("--allowed-media-domains takes host names with no scheme, port or wildcard", skipped=name)
+        self._hosts = parse_hosts(values)
 
     def check(self, text: str, base: URL | None = None) -> URL:
         """The URL to request, which is relative to `base` after a redirect. Raises ImageError."""
@@ -40,12 +34,3 @@ class AllowedHosts:
         if url.raw_user or url.raw_password:
             raise ImageError("its URL may not have a user or a password")
         return url
-
-
-def _parse_host(name: str) -> str | None:
-    """The name as a parsed URL has it: in lower case, and in ASCII. None for what is no host name."""
-    try:
-        host = URL.build(scheme="http", host=name.strip("[]")).raw_host
-    except ValueError:
-        return None
-    return host.rstrip(".") if host and "*" not in host else None

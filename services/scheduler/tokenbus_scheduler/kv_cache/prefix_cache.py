@@ -81,12 +81,16 @@ class PrefixCache:
             hashes[self._other_kind] = self._other_cache.hashes_to_resume(prefix)
         return hashes
 
+    def num_hit_tokens(self, sequence: Sequence) -> int:
+        """Exactly where `admit` would now let the sequence begin."""
+        return len(self._resumable_prefix(self._cached_prefix(sequence))) * BLOCK_SIZE
+
     def admit(self, sequence: Sequence) -> bool:
         """Allocate blocks for all the sequence's tokens, and a state slot.
 
         Returns False, with nothing allocated, if blocks are short or the next step takes a snapshot worth waiting for.
         """
-        cached = list(takewhile(self._cached.__contains__, sequence.reusable_hashes()))
+        cached = self._cached_prefix(sequence)
         hits = self._resumable_prefix(cached)
         num_blocks = num_blocks_for(len(sequence.token_ids))
         num_shared = sum(map(self.pool.is_in_use, hits))
@@ -143,6 +147,9 @@ class PrefixCache:
 
     def _num_window_blocks(self, sequence: Sequence, hits: list[BlockHash]) -> int:
         return self.window_cache.num_blocks_to_admit(sequence, hits) if self.window_cache else 0
+
+    def _cached_prefix(self, sequence: Sequence) -> list[BlockHash]:
+        return list(takewhile(self._cached.__contains__, sequence.reusable_hashes()))
 
     def _resumable_prefix(self, cached: list[BlockHash]) -> list[BlockHash]:
         other_cache = self._other_cache

@@ -20,7 +20,7 @@ class WindowCache:
         )
         self.pool = self.tiers.device
         self._window = capacity.sliding_window
-        blocks_per_window = num_blocks_for(self._window) + NUM_EXTRA_WINDOW_BLOCKS
+        blocks_per_window = num_blocks_for(self._window + capacity.two_way_image_tokens) + NUM_EXTRA_WINDOW_BLOCKS
         self.holds_any_length = self.pool.num_blocks >= blocks_per_window
         blocks_per_chunk = blocks_per_window + num_blocks_for(capacity.max_batch_tokens)
         self._max_prefill_blocks = min(blocks_per_chunk, self.pool.num_blocks)

@@ -13,6 +13,7 @@ from tokenbus_common.fairness import VirtualClock
 from tokenbus_common.protocol.control import Capacity
 from tokenbus_common.protocol.kv_transfer import CacheKind
 from tokenbus_common.protocol.steps import BLOCK_SIZE, Step, StepResult
+from tokenbus_scheduler.image_cache import ImageCache
 from tokenbus_scheduler.kv_cache.block_pool import BlockPool
 from tokenbus_scheduler.kv_cache.cache_sync import CacheSync
 from tokenbus_scheduler.kv_cache.prefix_cache import PrefillCost, PrefixCache
@@ -43,6 +44,7 @@ class GroupScheduler:
         self.capacity = capacity
         self.cache = PrefixCache(capacity)
         self.cache_sync = CacheSync(self.cache, num_ranks=len(info.member_ids))
+        self.images = ImageCache(capacity.num_image_tokens, info.member_ids)
         self.is_draining = False  # It takes no further sequence.
         self.max_seq_len = self.cache.max_seq_len
         self.pool = self.cache.pool
@@ -105,6 +107,11 @@ class GroupScheduler:
         num_steps = len(self._steps_in_flight)
         return step_time.seconds_per_step * num_steps + step_time.seconds_per_token * self._num_in_flight_tokens
 
+    def can_run(self, sequence: Sequence) -> bool:
+        """Once the group has nothing else to do."""
+        lacks_encoder = bool(sequence.images) and not self.capacity.num_image_tokens
+        return sequence.required_len <= self.max_seq_len and not lacks_encoder
+
     def prefill_cost(self, sequence: Sequence) -> PrefillCost | None:
         """What the sequence would need here. None if it does not fit."""
         cost = self.cache.estimate_cost(sequence)
@@ -112,7 +119,7 @@ class GroupScheduler:
         if window_cache := self.cache.window_cache:
             num_spare_blocks = window_cache.num_spare_blocks(len(self.running))
             has_blocks &= self._num_waiting_window_blocks + cost.num_window_blocks <= num_spare_blocks
-        if not has_blocks or sequence.required_len > self.max_seq_len:
+        if not has_blocks or not self.can_run(sequence):
             self.last_refused = sequence
             return None
         return cost
@@ -145,6 +152,8 @@ class GroupScheduler:
             self._removed_ids.append(sequence.id)
             self.cache.release(sequence)
             sequence.fast_schedule_until = 0  # _schedule_running may yet come to a sequence that it has preempted.
+        if sequence.images:
+            self.images.release(sequence)
         if sequence.priority:
             self._num_prioritized -= 1
         self.tenants[sequence.tenant] -= 1
@@ -209,7 +218,8 @@ class GroupScheduler:
         sequence_ids = set()
         for step in self._steps_in_flight:
             sequence_ids.update(step.sequence_ids)
-        return [sequence for sequence in self.running.values() if sequence.id in sequence_ids]
+        computing = [sequence for sequence in self.running.values() if sequence.id in sequence_ids]
+        return computing + self.images.requesters()
 
     def reset_prefix_cache(self, epoch: int) -> int:
         """Returns how many blocks were cached."""
@@ -227,7 +237,8 @@ class GroupScheduler:
             yield self._step_without_batch()
         while len(self._steps_in_flight) < MAX_STEPS_IN_FLIGHT and (step := self.schedule(now)):
             yield step
-        if not self._steps_in_flight and self.info.kv_format and self.cache_sync.has_update:
+        has_last_hashes = not self._steps_in_flight and self.info.kv_format and self.cache_sync.has_update
+        if has_last_hashes or self.images.has_update:
             yield self._step_without_batch()
 
     def schedule(self, now: float) -> Step | None:
@@ -253,7 +264,7 @@ class GroupScheduler:
         if not step.sequence_ids:
             return None
 
-        step.num_tokens = self._token_budget.num_tokens - step.token_budget
+        step.num_tokens = sum(step.num_scheduled_tokens)
         if not step.is_isolated:
             step.max_steps = self._max_steps(step)
             schedule_lookahead(step, self.running, self.capacity, self.cache, self._num_reserved_blocks())
@@ -267,9 +278,10 @@ class GroupScheduler:
         return self._to_message(ScheduledStep(token_budget=0, sent_time=0), removed_ids=[])
 
     def _to_message(self, step: ScheduledStep, removed_ids: list[int]) -> Step:
-        update = self.cache_sync.take_update() if self.info.kv_format else None
+        step.cache_update = self.cache_sync.take_update() if self.info.kv_format else None
+        step.image_update = self.images.take_update()
         self._num_sent_steps += 1
-        return step.to_message(self._num_sent_steps - 1, removed_ids, self.cache, update)
+        return step.to_message(self._num_sent_steps - 1, removed_ids, self.cache)
 
     def _max_steps(self, step: ScheduledStep) -> int:
         """How often the worker may repeat the step: more than once only if that holds no sequence up."""
@@ -352,8 +364,8 @@ class GroupScheduler:
                 break
 
     def _admit_if_allowed(self, sequence: Sequence, step: ScheduledStep) -> bool:
-        """False if the sequence must wait, and then no later one may pass it. One that is fetching is passed."""
-        if sequence in self.fetching:
+        """False if the sequence must wait, and no later one may pass it, as it may while it fetches or encodes."""
+        if sequence in self.fetching or not self._has_images(sequence):
             return True
         if not step.token_budget or step.num_new_tokens >= MAX_NEW_SEQUENCE_TOKENS or self.preempted:
             return False
@@ -367,6 +379,10 @@ class GroupScheduler:
         step.num_new_tokens += len(sequence.token_ids)
         return True
 
+    def _has_images(self, sequence: Sequence) -> bool:
+        """Whether every image that the waiting sequence would compute is encoded. The others are ordered."""
+        return not sequence.images or self.images.acquire(sequence, self.cache.num_hit_tokens(sequence))
+
     def _find_isolated(self) -> Sequence | None:
         if self._may_have_isolated:
             for sequence in itertools.chain(self.running.values(), self.waiting):
@@ -378,8 +394,12 @@ class GroupScheduler:
     def _schedule_isolated(self, sequence: Sequence, step: ScheduledStep) -> None:
         """Give the sequence a step of its own, so that a further crash counts against no other."""
         step.is_isolated = True
+        for other in self.waiting if sequence.images else []:
+            if other is not sequence:
+                self.images.release(other)  # Its images get the encoder to themselves too.
         if sequence in self.waiting:
-            while not self._admit(sequence, step) and self.running:  # With none running, a fetch holds the blocks.
+            # With none running, a fetch holds the blocks.
+            while self._has_images(sequence) and not self._admit(sequence, step) and self.running:
                 self._preempt()
         else:
             self._schedule_sequence(sequence, step)
@@ -403,7 +423,7 @@ class GroupScheduler:
             sequence.num_cached_tokens = min(sequence.num_computed_tokens, sequence.num_prompt_tokens)
             self.started.append(sequence)
         self.running[sequence.id] = sequence
-        step.new_sequences.append(sequence.to_new_sequence())
+        step.new_sequences.append(sequence.to_new_sequence(self.images.ids_of(sequence) if sequence.images else []))
         self._schedule_sequence(sequence, step)
         return True
 
@@ -416,6 +436,8 @@ class GroupScheduler:
             return  # The sequence's last token, or the last that fits in this group, is in flight.
         # A decode need not wait for the last result, since the worker feeds the token that it sampled back itself.
         num_tokens = min(num_unscheduled, step.token_budget) if num_unscheduled > 1 else 1
+        if sequence.images:
+            num_tokens = self._end_of_image(sequence, start + num_tokens) - start
         window_cache = self.cache.window_cache
         if window_cache and not self._make_window_room(sequence, window_cache, step):
             return
@@ -431,7 +453,9 @@ class GroupScheduler:
 
         end = start + num_tokens
         sequence.num_computed_tokens = end
-        step.token_budget -= num_tokens
+        step.token_budget = max(0, step.token_budget - num_tokens)
+        if sequence.images and start < sequence.admitted_len <= end:
+            self.images.release(sequence)
         step.sequence_ids.append(sequence.id)
         step.num_scheduled_tokens.append(num_tokens)
         if num_unscheduled > 0:  # A worker writes every step's KV in order, so scheduled is as good as computed.
@@ -441,17 +465,24 @@ class GroupScheduler:
         if prefill_is_scheduled and not holds_a_chunk_of_window_blocks:
             sequence.fast_schedule_until = self._fast_path_end(sequence, end)
 
+    def _end_of_image(self, sequence: Sequence, end: int) -> int:
+        """Where an image's tokens attend both ways, a chunk goes on to the image's end, whatever the budget."""
+        image = sequence.image_around(end) if self.capacity.two_way_image_tokens else None
+        return image.end if image else end
+
     def _make_window_room(self, sequence: Sequence, window_cache: WindowCache, step: ScheduledStep) -> bool:
-        """Whether the sliding-window layers have a block for the sequence's next position, or can get one."""
+        """Whether the sliding-window layers have blocks for the sequence's shortest chunk, or can get them."""
         window_cache.slide(sequence)
-        if sequence.num_computed_tokens < sequence.window_table_end or window_cache.pool.num_free:
+        min_end = self._end_of_image(sequence, sequence.num_computed_tokens + 1)
+        num_blocks = num_blocks_for(min_end - sequence.window_table_end)
+        if num_blocks <= window_cache.pool.num_free:
             return True
         is_prefill = sequence.num_unscheduled_tokens > 1
         # A prefill's victim could be in the step already, so a prefill preempts only if nothing else can go on.
         if is_prefill and (step.sequence_ids or self._steps_in_flight):
             step.lacks_window_blocks = True
             return False
-        return self._preempt_for(sequence, window_cache.pool)
+        return self._preempt_for(sequence, window_cache.pool, num_blocks)
 
     def _allocate_window_blocks(
         self, sequence: Sequence, num_tokens: int, window_cache: WindowCache, step: ScheduledStep
@@ -462,15 +493,17 @@ class GroupScheduler:
         pool = window_cache.pool
         num_spare_blocks = window_cache.num_spare_blocks(len(self.running) - 1) or min(1, pool.num_free)
         end = min(start + num_tokens, sequence.window_table_end + num_spare_blocks * BLOCK_SIZE)
+        if self.capacity.two_way_image_tokens and (image := sequence.image_around(end)):
+            end = image.start if start < image.start else image.end  # `_make_window_room` has seen to the latter.
         step.lacks_window_blocks |= end < start + num_tokens
         step.extend_window_table(sequence, end, pool)
         return end - start
 
-    def _preempt_for(self, sequence: Sequence, pool: BlockPool) -> bool:
-        """Preempt until a block is free for the sequence. False if it must wait, or is preempted itself."""
+    def _preempt_for(self, sequence: Sequence, pool: BlockPool, num_blocks: int = 1) -> bool:
+        """Preempt until the blocks are free for the sequence. False if it must wait, or is preempted itself."""
         if any(sequence.id in step.num_lookahead_tokens for step in self._steps_in_flight):
             return False  # The sequence may need no block once its unused lookahead is rolled back.
-        while not pool.num_free:
+        while pool.num_free < num_blocks:
             if self._preempt() is sequence:
                 return False
         return True

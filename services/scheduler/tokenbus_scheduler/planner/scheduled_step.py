@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from tokenbus_common.protocol.images import ImageUpdate
 from tokenbus_common.protocol.kv_transfer import CacheUpdate
 from tokenbus_common.protocol.steps import NewSequence, Step
 from tokenbus_scheduler.kv_cache.block_pool import BlockPool
@@ -11,7 +12,7 @@ from tokenbus_scheduler.sequence import Sequence
 
 @dataclass
 class ScheduledStep:
-    """The lists, `num_lookahead_tokens` and `max_steps` become the fields of the same names in `Step`."""
+    """The fields from `new_sequences` on become the fields of the same names in `Step`."""
 
     token_budget: int  # Tokens that the step can still take.
     sent_time: float
@@ -29,6 +30,8 @@ class ScheduledStep:
     num_scheduled_tokens: list[int] = field(default_factory=list)
     num_lookahead_tokens: dict[int, int] = field(default_factory=dict)
     max_steps: int = 1
+    cache_update: CacheUpdate | None = None
+    image_update: ImageUpdate | None = None
 
     def append_block(self, sequence: Sequence, block: int) -> None:
         """Add a block to the sequence's block table, here and on the worker."""
@@ -44,13 +47,14 @@ class ScheduledStep:
             self.new_window_block_owners.append(sequence.id)
             self.new_window_blocks.append(block)
 
-    def to_message(self, number: int, removed_ids: list[int], cache: PrefixCache, update: CacheUpdate | None) -> Step:
+    def to_message(self, number: int, removed_ids: list[int], cache: PrefixCache) -> Step:
         """Swaps and state copies wait in the cache until this call, so a step that turns out empty loses none."""
         swaps_out, swaps_in = cache.tiers.take_swaps()
         window_swaps_out, window_swaps_in = cache.window_cache.tiers.take_swaps() if cache.window_cache else ([], [])
         return Step(
             number=number,
-            cache_update=update,
+            cache_update=self.cache_update,
+            image_update=self.image_update,
             removed_ids=removed_ids,
             new_sequences=self.new_sequences,
             new_block_owners=self.new_block_owners,

@@ -114,7 +114,7 @@ class Handover:
         return moved
 
     def _candidates(self, sequence: Sequence, targets: list[GroupScheduler]) -> list[GroupScheduler]:
-        candidates = [group for group in targets if sequence.required_len <= group.max_seq_len]
+        candidates = [group for group in targets if group.can_run(sequence)]
         if sequence.adapter and candidates:
             return self._sequences.adapters.groups_for_handover(sequence, candidates)
         return candidates

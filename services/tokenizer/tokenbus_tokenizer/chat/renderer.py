@@ -12,13 +12,17 @@ Json = dict[str, Any]
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, template: str) -> None:
+    def __init__(self, tokenizer: Any, template: str, needs_parts: bool = False) -> None:
+        """With `needs_parts`, the template shows a message's text only as a list of parts."""
+        self._needs_parts = needs_parts
         self.tokenizer = tokenizer
         self._template = template
 
     def render(self, messages: list[Json], tools: list[Json], now: datetime, kwargs: Json) -> str:
         """`now` is the time that the template's `strftime_now` formats."""
         kwargs = {"add_generation_prompt": True, **kwargs}
+        if self._needs_parts:
+            messages = list(map(_with_parts, messages))
         try:
             # transformers lets no function through the kwargs, so the clock is set on its cached, compiled template.
             _compile_jinja_template(self._template).globals["strftime_now"] = now.strftime
@@ -28,3 +32,8 @@ class Renderer:
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
             raise RequestError(f"the chat template refuses these messages: {str(error)[:MAX_CAUSE_CHARS]}") from None
         return str(prompt)
+
+
+def _with_parts(message: Json) -> Json:
+    content = message.get("content")
+    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message

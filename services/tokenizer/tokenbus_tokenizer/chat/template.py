@@ -8,12 +8,13 @@ from tokenbus_common.logs import log
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.request import Chat, ChatMessage
 from tokenbus_tokenizer.chat.history import adapt_history
-from tokenbus_tokenizer.chat.probe import Probe
+from tokenbus_tokenizer.chat.probe import QUESTION, USER, Probe
 from tokenbus_tokenizer.chat.renderer import Json, Renderer
 from tokenbus_tokenizer.chat.thinking import thinking_switch
 from tokenbus_tokenizer.chat.tools import show_tools, shown_tools, with_answer_format
 from tokenbus_tokenizer.chat.traits import TemplateTraits
 from tokenbus_tokenizer.encoder import Encoder
+from tokenbus_tokenizer.images.tags import add_markers, with_tags
 
 # A request must not set the arguments of apply_chat_template itself. One of them, the template, is a program.
 # Nor may it replace the clock, on which every attempt at a request must agree.
@@ -34,6 +35,7 @@ BYTE_ORDER_MARK = "\ufeff"  # transformers keeps it when it reads a template's f
 class _Template:
     renderer: Renderer
     traits: TemplateTraits
+    takes_image_parts: bool
 
 
 def continued_text(chat: Chat) -> str | None:
@@ -45,22 +47,33 @@ def continued_text(chat: Chat) -> str | None:
 class ChatTemplate:
     """The model's template, or the one from --chat-template. A model may have a second one for chats with tools."""
 
-    def __init__(self, encoder: Encoder, model: ModelInfo) -> None:
-        sources = model.chat_template or encoder.tokenizer.chat_template or ""
+    def __init__(self, encoder: Encoder, model: ModelInfo, image_marker: str = "") -> None:
+        """`image_marker` is what the model's prompts have for an image."""
+        self._image_marker = image_marker
+        sources = model.chat_template or encoder.chat_template or ""
         if isinstance(sources, str):
             sources = {"default": sources}
         self._templates: dict[str, _Template] = {}
         for name in ("default", "tool_use"):
             if sources.get(name):
-                renderer = Renderer(encoder.tokenizer, sources[name].removeprefix(BYTE_ORDER_MARK))
-                self._templates[name] = _Template(
-                    renderer, TemplateTraits.find(Probe(renderer), model.tool_call_format)
-                )
+                self._templates[name] = self._examine(encoder, sources[name].removeprefix(BYTE_ORDER_MARK), model)
         if model.chat_template:
             try:
                 self.render(Chat(messages=[ChatMessage(role="user", content="Hello")]), datetime.now())
             except RequestError as error:
                 raise FatalError(f"--chat-template: {error}") from None
+
+    def _examine(self, encoder: Encoder, source: str, model: ModelInfo) -> _Template:
+        renderer = Renderer(encoder.tokenizer, source)
+        if QUESTION not in Probe(renderer).render([USER]):
+            with_parts = Renderer(encoder.tokenizer, source, needs_parts=True)
+            renderer = with_parts if QUESTION in Probe(with_parts).render([USER]) else renderer
+        probe = Probe(renderer)
+        with_image = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}
+        takes_image_parts = bool(self._image_marker) and probe.shows(
+            [with_image], self._image_marker, QUESTION, tools=[]
+        )
+        return _Template(renderer, TemplateTraits.find(probe, model.tool_call_format), takes_image_parts)
 
     def log_traits(self) -> None:
         template = self._templates.get("tool_use") or self._templates.get("default")
@@ -90,8 +103,12 @@ class ChatTemplate:
         continued = continued_text(chat) or ""
         if thinking.markers and continued.lstrip().startswith(thinking.markers.opener) and len(chat.messages) > 1:
             return self._continue_reasoning(chat, now, thinking.markers.opener)
-        messages = adapt_history(with_answer_format(chat), template.traits)
+        has_images = bool(self._image_marker and chat.image_parts)
+        chat_messages = with_answer_format(chat)
+        messages = adapt_history(list(map(with_tags, chat_messages)) if has_images else chat_messages, template.traits)
         tools = show_tools(messages, shown_tools(chat), template.traits)
+        for message in messages if has_images else []:
+            add_markers(message, self._image_marker, template.takes_image_parts)
 
         kwargs: Json = thinking.template_kwargs(chat.reasoning_effort) if chat.reasoning_effort else {}
         kwargs["add_generation_prompt"] = chat.add_generation_prompt and not chat.continue_final_message

@@ -42,10 +42,11 @@ void rope_and_cache(ThreadPool& pool, const Batch& batch, Rows qkv, bool has_kv,
     parallel_for_rows(pool, batch.num_tokens, qkv_width, [&](long row) {
         long position = batch.positions[row];
         long block = batch.block_table(row)[position / BLOCK_SIZE];
+        const float* cos_sin = rope.cos_sin_cache + (position + batch.rope_offsets[row]) * rope.rotary_dim;
         for (long head = 0; head < cache.num_heads + num_kv_heads; head++) {
             float* x = qkv[row] + head * head_dim;
             normalize_head(x, head < cache.num_heads ? rope.q_norm_weight : rope.k_norm_weight);
-            apply_rope(x, rope.cos_sin_cache + position * rope.rotary_dim, rope.rotary_dim);
+            apply_rope(x, cos_sin, rope.rotary_dim);
         }
         for (long i = 0; rope.q_scales && i < cache.num_heads * head_dim; i++) {
             qkv[row][i] *= rope.q_scales[position];

@@ -19,6 +19,7 @@ struct Batch {
     long num_tokens;
     const int32_t* slots;         // [num_tokens]
     const int32_t* positions;     // [num_tokens]
+    const int32_t* rope_offsets;  // [num_tokens]: the position for rope, less the position in the KV cache
     const int32_t* state_slots;   // [num_tokens]
     const int32_t* token_ids;     // [slot][position]
     const int32_t* block_tables;  // [slot][position / BLOCK_SIZE]

@@ -12,8 +12,8 @@ from tokenbus_worker.arithmetic import round_up
 Ints = NDArray[np.signedinteger[Any]]
 NO_ADAPTER = -1
 
-# A packed batch is [slots | positions | adapter_indices | state_slots | query_start_loc].
-NUM_TOKEN_SECTIONS = 4
+# A packed batch is [slots | positions | adapter_indices | state_slots | rope_offsets | query_start_loc].
+NUM_TOKEN_SECTIONS = 5
 POSITIONS_SECTION = 1
 SECTION_ALIGNMENT = 4  # 16 bytes, since Triton compiles a kernel again for a pointer of another alignment
 
@@ -26,6 +26,7 @@ class Batch:
     positions: Tensor  # [num_tokens]
     adapter_indices: Tensor  # [num_tokens], or NO_ADAPTER
     state_slots: Tensor  # [num_tokens], into the state cache. A sequence that starts at position 0 reads zeros instead.
+    rope_offsets: Tensor  # [num_tokens]: the position for rope, less `positions`. Only M-RoPE's images change it.
     query_start_loc: Tensor  # [num_seqs + 1]: each sequence's first row, and then num_tokens
     token_ids: Tensor  # [slot, position]
     block_tables: Tensor  # [slot, position // BLOCK_SIZE], with the same row stride as `token_ids`
@@ -34,6 +35,7 @@ class Batch:
     num_seqs: int  # A graph's batch may end in empty sequences, which have no rows.
     is_decode: bool  # whether every sequence has exactly one row
     applies_lora: bool = True  # If not, no row has an adapter, and the layers leave their LoRA kernels out.
+    images: "ImageRows | None" = None  # No graph holds a step with these.
 
     @classmethod
     def from_packed(
@@ -51,12 +53,13 @@ class Batch:
         section_len = round_up(num_tokens, SECTION_ALIGNMENT)
         end_of_sections = NUM_TOKEN_SECTIONS * section_len
         sections = [packed[start : start + num_tokens] for start in range(0, end_of_sections, section_len)]
-        slots, positions, adapter_indices, state_slots = sections
+        slots, positions, adapter_indices, state_slots, rope_offsets = sections
         return cls(
             slots=slots,
             positions=positions,
             adapter_indices=adapter_indices,
             state_slots=state_slots,
+            rope_offsets=rope_offsets,
             query_start_loc=packed[end_of_sections:],
             token_ids=token_ids,
             block_tables=block_tables,
@@ -68,8 +71,34 @@ class Batch:
         )
 
 
+@dataclass(frozen=True)
+class TwoWayRows:
+    """The rows that see the whole of their image, as a batch in which each image is a sequence."""
+
+    batch: Batch
+    in_full_attention: bool  # If not, only the sliding-window layers see both ways.
+
+
+@dataclass(frozen=True)
+class ImageRows:
+    """The rows of a batch that are an image's tokens."""
+
+    rows: Tensor  # [num_rows], in int64
+    embeddings: Tensor  # [num_rows, hidden_size], in place of the tokens' own
+    layer_inputs: list[Tensor]  # Qwen3-VL's DeepStack: the same shape, added after each of the first decoder layers
+    two_way: TwoWayRows | None = None
+    # M-RoPE: [num_tokens, rotary_dim] in int64, the position for each entry of a row of rope's table, for all rows.
+    # The batch's `rope_offsets` then lead to each row's own index.
+    rope_positions: Tensor | None = None
+
+
 def pack_batch(
-    slots: Ints, num_computed_tokens: Ints, query_lens: Ints, adapter_indices: Ints, state_slots: Ints
+    slots: Ints,
+    num_computed_tokens: Ints,
+    query_lens: Ints,
+    adapter_indices: Ints,
+    state_slots: Ints,
+    rope_offsets: Ints | None = None,
 ) -> Ints:
     """A batch as one array, so that one copy takes it to the device. Each argument has an entry for every sequence."""
     end_rows = query_lens.cumsum()
@@ -80,7 +109,10 @@ def pack_batch(
 
     sections = packed[:end_of_sections].reshape(NUM_TOKEN_SECTIONS, section_len)[:, :num_tokens]
     position_minus_row = num_computed_tokens + query_lens - end_rows
-    sections[:] = np.array([slots, position_minus_row, adapter_indices, state_slots]).repeat(query_lens, axis=1)
+    columns = [slots, position_minus_row, adapter_indices, state_slots]
+    if rope_offsets is not None:
+        columns.append(rope_offsets)
+    sections[: len(columns)] = np.array(columns).repeat(query_lens, axis=1)
     sections[POSITIONS_SECTION] += np.arange(num_tokens, dtype=np.int32)
     packed[end_of_sections + 1 :] = end_rows
     return packed

@@ -123,7 +123,7 @@ class RopeParams:
 
 @dataclass(frozen=True)
 class AttentionParams:
-    """A latent cache takes the scale alone, and bidirectional attention takes no window."""
+    """A latent cache takes the scale alone."""
 
     scale: float
     sliding_window: int | None = None  # a token attends to this many positions, its own included

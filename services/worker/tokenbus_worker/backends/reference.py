@@ -158,7 +158,8 @@ class ReferenceBackend(Backend):
         heads = cache.heads
         by_head = qkv.unflatten(1, (-1, heads.head_dim))  # [row, head, dim]
         queries = by_head[:, : heads.num_heads]
-        queries.copy_(_norm_and_rope(queries, batch.positions, params, params.q_norm_weight))
+        rope_positions = batch.positions + batch.rope_offsets
+        queries.copy_(_norm_and_rope(queries, rope_positions, params, params.q_norm_weight))
         if params.q_scales is not None:
             queries *= params.q_scales[batch.positions, None, None]
         if qkv.shape[1] == heads.q_size:
@@ -166,7 +167,7 @@ class ReferenceBackend(Backend):
 
         keys = by_head[:, heads.num_heads : heads.num_heads + heads.num_kv_heads]
         values = by_head[:, -heads.num_kv_heads :]  # In a latent cache, these are the keys.
-        keys.copy_(_norm_and_rope(keys, batch.positions, params, params.k_norm_weight))
+        keys.copy_(_norm_and_rope(keys, rope_positions, params, params.k_norm_weight))
         if params.v_norm_weight is not None:
             values.copy_(_rms_norm(values.float(), params.v_norm_weight, params.epsilon))
 

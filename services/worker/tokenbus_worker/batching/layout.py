@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from tokenbus_common.protocol.steps import Step
+from tokenbus_worker.backends.batch import Batch
 from tokenbus_worker.batching.slots import Sequence, SlotTable
 
 
@@ -21,6 +22,8 @@ class StepLayout:
     sample_sequences: list[Sequence] = field(default_factory=list)
     sample_positions: list[int] = field(default_factory=list)  # of the token to be sampled
     logits_indices: list[int] = field(default_factory=list)  # the row of the batch whose hidden state gives the logits
+
+    image_batch: Batch | None = None  # for a step that computes tokens of an image
 
     @property
     def samples_every_token(self) -> bool:

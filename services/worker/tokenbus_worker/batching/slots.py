@@ -67,6 +67,7 @@ class SlotTable:
         num_rows = num_slots + 1
         self.adapter_indices = np.full(num_rows, NO_ADAPTER)
         self.state_slots = np.zeros(num_rows, np.int64)
+        self.rope_offsets = np.zeros(num_rows, np.int64)
 
         # A row is [token ids | block table | window block table], so that one copy can update all.
         self._block_table_offset = round_up(max_seq_len, BLOCK_SIZE)
@@ -142,7 +143,8 @@ class SlotTable:
 
     def pack_batch(self, slots: Ints, num_computed_tokens: Ints, query_lens: Ints) -> Ints:
         """As `build_batch`, on the host, and so without regard to `rejected`."""
-        return pack_batch(slots, num_computed_tokens, query_lens, self.adapter_indices[slots], self.state_slots[slots])
+        by_slot = self.adapter_indices[slots], self.state_slots[slots], self.rope_offsets[slots]
+        return pack_batch(slots, num_computed_tokens, query_lens, *by_slot)
 
     def unpack_batch(
         self,
@@ -161,6 +163,7 @@ class SlotTable:
         if new.adapter_index is not None:
             self.ids_with_adapter.add(new.sequence_id)
         self.state_slots[slot] = new.state_slot
+        self.rope_offsets[slot] = 0
         sequence = Sequence(
             id=new.sequence_id,
             slot=slot,

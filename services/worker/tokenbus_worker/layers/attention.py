@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from tokenbus_worker.backends.batch import Batch
+from tokenbus_worker.backends.batch import Batch, ImageRows
 from tokenbus_worker.backends.interface import AttentionParams, HeadConfig, KVCache, RopeParams
 from tokenbus_worker.layers.interface import CacheSizes, CacheTensors, Layer
 from tokenbus_worker.layers.linear import Linear
@@ -48,8 +48,29 @@ class Attention(Layer):
             batch = replace(batch, block_tables=batch.window_block_tables)
         # All keys and values are cached before any token attends, because a sequence may read blocks of a shared
         # prefix that another sequence fills in the same step.
-        backend.rope_and_cache(batch, qkv, self.rope, self._kv_cache)
+        backend.rope_and_cache(
+            batch, qkv, self._image_rope(batch.images) if batch.images else self.rope, self._kv_cache
+        )
         attn_output = backend.paged_attention(batch, qkv, self._kv_cache, self.params)
+        if batch.images:
+            self._attend_both_ways(batch.images, qkv, attn_output)
         if gate is not None:
             attn_output = backend.activate(gate, attn_output, "sigmoid")
         return self.o_proj(attn_output, batch)
+
+    def _image_rope(self, images: ImageRows) -> RopeParams:
+        if images.rope_positions is None or self.rope.cos_sin_cache is None:
+            return self.rope
+        return replace(self.rope, cos_sin_cache=self.rope.cos_sin_cache.gather(0, images.rope_positions))
+
+    def _attend_both_ways(self, images: ImageRows, qkv: Tensor, attn_output: Tensor) -> None:
+        """Replace the images' rows of the causal result, if this layer lets them see their image's later rows."""
+        two_way = images.two_way
+        if two_way is None or not (two_way.in_full_attention or self.params.sliding_window):
+            return
+        batch = two_way.batch
+        if self._window:
+            batch = replace(batch, block_tables=batch.window_block_tables)
+        params = replace(self.params, is_bidirectional=True)
+        output = self.loader.backend.paged_attention(batch, qkv.index_select(0, images.rows), self._kv_cache, params)
+        attn_output.index_copy_(0, images.rows, output)

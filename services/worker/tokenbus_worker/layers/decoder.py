@@ -73,14 +73,20 @@ class Decoder:
         # A rank gives zeros for the tokens outside its shard, so the sum over the ranks is the whole embedding.
         residual = backend.embed(token_ids, self._embed_tokens, self._vocab_start, self._config.embed_scale)
         residual = self._parallel_group.all_reduce(residual)
+        images = batch.images
+        if images:
+            residual.index_copy_(0, images.rows, images.embeddings)
         if self._config.per_layer_embedding:
             self._config.per_layer_embedding.compute(token_ids, residual, batch)
 
         update = None  # what has yet to be added to the residual, so that the next norm can do both in one kernel
         if self._config.embed_positions:
             update = backend.embed(batch.positions, self._config.embed_positions)
-        for block in self._blocks:
+        layer_inputs = _after_blocks(images.layer_inputs) if images else {}
+        for index, block in enumerate(self._blocks):
             update = block.layer(self._add_and_norm(residual, update, block.pre_norm), batch)
+            if images and index in layer_inputs:
+                update.index_add_(0, images.rows, layer_inputs[index])
             if block.post_norm:
                 update = backend.norm(update, None, block.post_norm)
             if block.update_scale != 1 or block.sum_scale != 1:
@@ -102,6 +108,11 @@ class Decoder:
         if softcap:
             logits.div_(softcap).tanh_().mul_(softcap)
         return self._parallel_group.all_gather(logits, self.vocab_size)
+
+
+def _after_blocks(layer_inputs: list[Tensor]) -> dict[int, Tensor]:
+    """By the index of each layer's second block."""
+    return {2 * layer_idx + 1: inputs for layer_idx, inputs in enumerate(layer_inputs)}
 
 
 def _is_lm_head_tied(loader: WeightLoader, config: EmbeddingConfig) -> bool:

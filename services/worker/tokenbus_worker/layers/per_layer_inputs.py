@@ -20,11 +20,14 @@ class PerLayerEmbedding:
     vocab_start: int
     projection: Linear
     projection_norm: NormParams  # An RMSNorm over every layer's part.
+    pad_token_id: int  # An image's rows look this token up.
 
     def compute(self, token_ids: Tensor, embeddings: Tensor, batch: Batch) -> None:
         """Must be called at the start of every forward pass."""
         backend = self.loader.backend
         size = len(self.projection_norm.weight)
+        if batch.images:
+            token_ids = token_ids.index_fill(0, batch.images.rows, self.pad_token_id)
         looked_up = backend.embed(token_ids, self.embed_tokens, self.vocab_start, scale=size**0.5)
         looked_up = self.loader.parallel_group.all_reduce(looked_up)
         projected = backend.concat([self.projection(embeddings, batch)])

@@ -40,6 +40,7 @@ class Gemma4Config(GemmaConfig, MoeConfig):
     use_double_wide_mlp: bool = False  # in those layers
     vocab_size_per_layer_input: PositiveInt = 262144
     hidden_size_per_layer_input: NonNegativeInt = 256
+    pad_token_id: NonNegativeInt = 0
     num_experts: NonNegativeInt
     num_experts_per_tok: PositiveInt = Field(1, validation_alias="top_k_experts")
     moe_intermediate_size: PositiveInt = 1
@@ -154,6 +155,7 @@ class Gemma4Config(GemmaConfig, MoeConfig):
             projection=loader.column_parallel([projection], self.hidden_size),
             # The model divides the norm's input by the root of hidden_size, which is the same as this larger epsilon.
             projection_norm=replace(norm, epsilon=norm.epsilon * self.hidden_size),
+            pad_token_id=self.pad_token_id,
         )
 
     def _build_per_layer_input(

@@ -6,7 +6,7 @@ from torch import Tensor
 from tokenbus_common.protocol.steps import Step
 from tokenbus_common.settings import SharedSettings
 from tokenbus_common.text.grammars.compiler import GrammarCompiler
-from tokenbus_worker.backends.batch import Ints
+from tokenbus_worker.backends.batch import Batch, Ints
 from tokenbus_worker.backends.cpu import CpuBackend
 from tokenbus_worker.batching.block_copier import BlockCopier
 from tokenbus_worker.batching.grammar_state import GrammarState
@@ -23,6 +23,7 @@ from tokenbus_worker.runner.spec_decode.async_decoder import AsyncSpecDecoder
 from tokenbus_worker.runner.spec_decode.decoder import SpecDecoder
 from tokenbus_worker.sampling.logprobs import PendingLogprobs, log_softmax
 from tokenbus_worker.sampling.sampler import Sampler
+from tokenbus_worker.vision.prompt_images import PromptImages
 
 PROMPT_LOGPROBS_CHUNK_SIZE = 128  # limits memory, since every token of a chunk has logits for the whole vocabulary
 
@@ -38,6 +39,7 @@ class ModelRunner:
         self.sampler = Sampler(loader, self.slot_table, model.vocab_size, settings)
         self.grammar_compiler: GrammarCompiler | None = None
         self.spec_decoder: SpecDecoder | AsyncSpecDecoder | None = None
+        self.images: PromptImages | None = None
         self._target_runner = GraphRunner(loader.backend, self.slot_table, model)
         self._draft_runner: GraphRunner | None = None
         self._sampling_graphs: SamplingGraphs | None = None
@@ -82,12 +84,14 @@ class ModelRunner:
         self._previous_step = None
         if self.spec_decoder:
             self.spec_decoder.clear()
+        if self.images:
+            self.images.clear()
 
     def launch(self, step: Step) -> InFlightStep:
         """Queue all of the step's work on the device. Only a watermark may leave an asynchronous device idle."""
         layout, in_flight = self._prepare(step)
         needs_logits = any(sequence.needs_logits for sequence in in_flight.sequences)
-        if self._sampling_graphs and layout.samples_every_token and not needs_logits:
+        if self._sampling_graphs and layout.samples_every_token and not needs_logits and not layout.image_batch:
             token_ids = self._sampling_graphs.decode(in_flight.sequences, in_flight.positions)
             in_flight.token_ids = Download.finished(token_ids)
             self._follow_previous_step(in_flight)
@@ -115,6 +119,8 @@ class ModelRunner:
         self._update_states(step)
         drafts = self.spec_decoder.propose(step) if self.spec_decoder else NO_DRAFTS
         layout = lay_out_step(step, self.slot_table, drafts.lens)
+        if self.images:
+            layout.image_batch = self.images.batch_for(layout)
         in_flight = InFlightStep(
             number=step.number,
             sequences=layout.sample_sequences,
@@ -125,7 +131,8 @@ class ModelRunner:
 
     def _compute_logits(self, layout: StepLayout, in_flight: InFlightStep) -> Tensor | None:
         """A row for every token to be sampled, or None if there is none."""
-        if layout.samples_every_token and self._target_runner.has_decode_graph(len(in_flight.sequences)):
+        is_decode = layout.samples_every_token and not layout.image_batch
+        if is_decode and self._target_runner.has_decode_graph(len(in_flight.sequences)):
             return self._compute_decode(in_flight)
         return self._compute_mixed(layout, in_flight)
 
@@ -158,6 +165,8 @@ class ModelRunner:
                 sequence.grammar = GrammarState(matcher, vocab_size, position=new.num_prompt_tokens)
                 sequence.grammar.advance(new.token_ids[new.num_prompt_tokens :])
             self.sampler.add_sequence(sequence)
+        if self.images:
+            self.images.update(step)
         self.block_copier.copy(step)
 
     def _compute_decode(self, in_flight: InFlightStep) -> Tensor:
@@ -169,7 +178,8 @@ class ModelRunner:
     def _compute_mixed(self, layout: StepLayout, in_flight: InFlightStep) -> Tensor | None:
         """Any mix of prefill and decode. Prompt logprobs go into `in_flight`."""
         slots = slots_of(layout.sequences)
-        hidden_states = self._forward(slots, np.array(layout.num_computed_tokens), np.array(layout.query_lens))
+        num_computed_tokens = np.array(layout.num_computed_tokens)
+        hidden_states = self._forward(slots, num_computed_tokens, np.array(layout.query_lens), layout.image_batch)
         for index, sequence in enumerate(layout.sequences):
             if sequence.wants_prompt_logprobs:
                 first_row = sum(layout.query_lens[:index])
@@ -184,10 +194,14 @@ class ModelRunner:
             hidden_states = hidden_states.index_select(0, self._device.upload(np.array(layout.logits_indices)))
         return self._model.logits(hidden_states)
 
-    def _forward(self, slots: Ints, num_computed_tokens: Ints, query_lens: Ints) -> Tensor:
+    def _forward(
+        self, slots: Ints, num_computed_tokens: Ints, query_lens: Ints, image_batch: Batch | None = None
+    ) -> Tensor:
         # All graphs share their memory, so the draft model would overwrite the result if it ran second.
         if self._draft_runner:
             self._draft_runner.forward(slots, num_computed_tokens, query_lens)
+        if image_batch:
+            return self._model(image_batch)
         return self._target_runner.forward(slots, num_computed_tokens, query_lens)
 
     def _prompt_logprobs(

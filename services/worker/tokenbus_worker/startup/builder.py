@@ -52,17 +52,17 @@ class ModelBuilder:
         settings = context.settings
 
         self.files = open_served_files(model_info, context.source)
-        self._config = read_model_config(self.files, model_info.rope, context.source.trust_remote_code)
-        check_model_supports_settings(model_info.name, self._config, settings)
+        self.config = read_model_config(self.files, model_info.rope, context.source.trust_remote_code)
+        check_model_supports_settings(model_info.name, self.config, settings)
         self._draft = self._find_draft_model(settings.draft_model) if settings.draft_model else None
 
-        checkpoint = self._open_checkpoint(self.files, self._config)
+        checkpoint = self._open_checkpoint(self.files, self.config)
         loader = open_weight_loader(checkpoint, model_info, context)
-        self.max_draft_tokens = resolve_max_draft_tokens(settings, self._config, loader.backend)
+        self.max_draft_tokens = resolve_max_draft_tokens(settings, self.config, loader.backend)
         self.loader = self._with_adapters(replace(loader, kv_cache_dtype=settings.kv_cache_dtype))
 
     def build_runner(self, limits: BatchLimits) -> ModelRunner:
-        model = self._build_model(self.files, self._config, self.loader)
+        model = self._build_model(self.files, self.config, self.loader)
         runner = ModelRunner(self.loader, model, limits.max_batch_size, self._welcome.settings)
         if self.max_draft_tokens:
             runner.spec_decoder = self._build_spec_decoder(runner, limits.max_spec_step_tokens)
@@ -79,7 +79,7 @@ class ModelBuilder:
         scheduler takes the smallest.
         """
         settings = self._context.settings
-        has_remote_code = not isinstance(self._config, DecoderConfig) and "auto_map" in self.files.config()
+        has_remote_code = not isinstance(self.config, DecoderConfig) and "auto_map" in self.files.config()
         runs_remote_code = has_remote_code and self._context.source.trust_remote_code
         graph_sizes = resolve_graph_sizes(self._context, self.loader.backend)
         return {
@@ -105,7 +105,7 @@ class ModelBuilder:
             folders = {adapter.name: adapter_folder(adapter, self._context.source) for adapter in model.adapters}
             return replace(loader, adapters=LoraAdapters(folders))
         rank_limits = RankLimits(linear=model.max_lora_rank, expert=model.max_expert_lora_rank)
-        max_bytes = self._context.device.room() - estimate_weight_bytes(self._config, loader)
+        max_bytes = self._context.device.room() - estimate_weight_bytes(self.config, loader)
         slots = LoraSlots(model.max_loras, rank_limits, loader.backend, loader.checkpoint, max_bytes)
         return replace(loader, lora_slots=slots)
 
@@ -140,7 +140,7 @@ class ModelBuilder:
         checkpoint = self._open_checkpoint(self._draft.files, self._draft.config)
         loader = replace(self.loader, checkpoint=checkpoint, adapters=LoraAdapters({}), lora_slots=None)
         graph_runner = runner.add_draft_model(self._build_model(self._draft.files, self._draft.config, loader))
-        return DraftModel(graph_runner, runner.sampler, target_vocab_size=self._config.vocab_size)
+        return DraftModel(graph_runner, runner.sampler, target_vocab_size=self.config.vocab_size)
 
     def _build_model(self, files: ModelFiles, config: ModelConfig, loader: WeightLoader) -> Model:
         check_weights_fit(estimate_weight_bytes(config, loader), free_bytes=self._context.device.room())

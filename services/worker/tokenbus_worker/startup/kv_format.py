@@ -20,7 +20,7 @@ def kv_format(origin: ModelOrigin, registration: RegisterRank) -> str:
     weights = (registration.weights_digest, origin.file_hashes, registration.group_settings["--draft-model"])
     libraries = [distribution.version for name in LIBRARIES for distribution in distributions(name=name)]
     code = (registration.numerics_id, libraries, registration.group_settings["--trust-remote-code"])
-    return json_digest([weights, rope, code])
+    return json_digest([weights, rope, code, model.max_image_tokens])
 
 
 def exact_version(files: ModelFiles) -> str:

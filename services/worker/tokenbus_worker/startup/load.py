@@ -34,6 +34,8 @@ from tokenbus_worker.startup.memory import (
 )
 from tokenbus_worker.startup.memory_profile import run_memory_profile
 from tokenbus_worker.startup.origin import ModelOrigin
+from tokenbus_worker.startup.vision import add_vision, encode_largest_image
+from tokenbus_worker.vision.encoder import ImageEncoder
 
 
 @dataclass
@@ -45,6 +47,7 @@ class LoadedModel:
     welcome: Welcome  # the latest
     capacity: Capacity  # under the latest welcome's limits
     lora_slots: LoraSlots | None = None
+    image_encoder: ImageEncoder | None = None
     exact_version: str = ""  # of the weights, for a worker with a disk cache
 
 
@@ -63,18 +66,34 @@ def _load_generative_model(welcome: Welcome, context: WorkerContext) -> LoadedMo
     runner = builder.build_runner(limits)
     runner.grammar_compiler = build_grammar_compiler(builder.files, model_info)
 
+    image_encoder = None
+    if model_info.max_images:
+        image_encoder = add_vision(runner, builder.files, builder.config, model_info, context)
+
     # The smallest cache shows what a block and a state take, and is enough for the dummy steps.
     entry_sizes = CacheEntrySizes.of(
         runner.allocate_cache(CacheSizes(num_blocks=1, num_window_blocks=1, num_state_slots=1))
     )
     warm_up(runner, model_info, limits, context.device)
     largest_graphs = clamp_graph_sizes(graph_sizes, limits)
-    free_bytes = context.device.room(lambda: run_memory_profile(runner, model_info, limits, largest_graphs))
+
+    def run_largest_work() -> None:
+        run_memory_profile(runner, model_info, limits, largest_graphs)
+        if image_encoder:
+            encode_largest_image(image_encoder)
+
+    free_bytes = context.device.room(run_largest_work)
     free_bytes -= context.parallel_group.reserved_bytes
     capacity = _plan_capacity(model_info, context, limits, entry_sizes, free_bytes)
     if builder.max_draft_tokens:
         drafts = {"max_draft_tokens": builder.max_draft_tokens, "draft_rows": limits.max_spec_step_tokens}
         capacity = capacity.model_copy(update=drafts)
+    if image_encoder:
+        images = {
+            "num_image_tokens": min(model_info.max_total_tokens, capacity.num_blocks * BLOCK_SIZE),
+            "two_way_image_tokens": builder.files.required_vision_config().two_way_image_tokens,
+        }
+        capacity = capacity.model_copy(update=images)
     cache_sizes = CacheSizes(capacity.num_blocks, capacity.num_window_blocks, capacity.num_state_slots)
     runner.allocate_cache(cache_sizes, capacity.num_host_blocks)
 
@@ -89,6 +108,7 @@ def _load_generative_model(welcome: Welcome, context: WorkerContext) -> LoadedMo
     origin = ModelOrigin.of(welcome, builder.files, capacity)
     registration = registration.model_copy(update={"kv_format": kv_format(origin, registration)})
     loaded = LoadedModel(origin, runner, registration, graph_sizes, welcome, capacity, builder.loader.lora_slots)
+    loaded.image_encoder = image_encoder
     if context.settings.disk_cache and not model_info.random_weights:
         loaded.exact_version = " ".join(exact_version(files) for files in builder.all_files())
     return loaded

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from tokenbus_common.model.embedding_config import MODEL_CONFIG
-from tokenbus_common.model.files import SENTENCE_TRANSFORMERS_FILES, ModelFiles
+from tokenbus_common.model.files import PROCESSOR_FILES, SENTENCE_TRANSFORMERS_FILES, ModelFiles
 from tokenbus_common.protocol.control import Capacity, Welcome
 
 # A loaded model depends on these small files, and not on chat templates or generation_config.json.
-LOAD_TIME_FILES = ["config.json", "tokenizer.json", MODEL_CONFIG, *SENTENCE_TRANSFORMERS_FILES]
+LOAD_TIME_FILES = ["config.json", "tokenizer.json", MODEL_CONFIG, *SENTENCE_TRANSFORMERS_FILES, *PROCESSOR_FILES]
 LENGTH_DEPENDENT_ROPE_TYPES = ("dynamic", "longrope")
 
 

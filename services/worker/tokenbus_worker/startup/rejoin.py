@@ -74,10 +74,13 @@ def _model_changes(old: ModelInfo, new: ModelInfo) -> list[_Change]:
         _Change("--load-format", _load_format(old), _load_format(new)),
         _Change("--rope-scaling", old.rope.get("rope_type"), new.rope.get("rope_type")),
         _Change("--rope-factor", old.rope.get("factor"), new.rope.get("factor")),
+        _Change("--max-image-tokens", old.max_image_tokens, new.max_image_tokens),
         _Change("--max-loras", old.max_loras, new.max_loras),
         _Change("--max-lora-rank", old.max_lora_rank, new.max_lora_rank),
         _Change("--max-expert-lora-rank", old.max_expert_lora_rank, new.max_expert_lora_rank),
     ]
+    if not old.max_images:  # No vision encoder was loaded.
+        changes.append(_Change("--max-images", old.max_images, new.max_images))
     # A scheduler that cannot reach the Hub gives one commit another version than a scheduler that can.
     is_same_commit = old.commit is not None and old.commit == new.commit
     uses_stored_weights = not old.random_weights and not new.random_weights

@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from tokenbus_common.errors import FatalError
 from tokenbus_worker.weights.malloc_trim import HeapTrimmer
-from tokenbus_worker.weights.names import canonical_name, is_skipped_tensor
+from tokenbus_worker.weights.names import canonical_name, is_text_tensor
 from tokenbus_worker.weights.quantization.formats import choose_format
 from tokenbus_worker.weights.quantization.random_weights import RandomLayer, random_quantized_weight, sample_weight
 from tokenbus_worker.weights.quantization.unquantized_layers import unquantized_layer_pattern
@@ -57,11 +58,15 @@ class SafetensorsCheckpoint:
     is_output_major = False
 
     def __init__(
-        self, paths: list[Path], dtype: torch.dtype | None, quantization_config: dict[str, Any] | None = None
+        self,
+        paths: list[Path],
+        dtype: torch.dtype | None,
+        quantization_config: dict[str, Any] | None = None,
+        is_wanted: Callable[[str], bool] = is_text_tensor,
     ) -> None:
         self._format = choose_format(quantization_config) if quantization_config else None
         self.quant_type = self._format.quant_type if self._format else None
-        stored_tensors = _index_tensors(paths)
+        stored_tensors = _index_tensors(paths, is_wanted)
         self._tensors: dict[str, TensorInfo | ExpertTensor] = {**split_stacks(stored_tensors), **stored_tensors}
         self._heap_trimmer = HeapTrimmer()
         self._check_no_stray_quantization()
@@ -159,12 +164,12 @@ class SafetensorsCheckpoint:
         return info.read()
 
 
-def _index_tensors(paths: list[Path]) -> dict[str, TensorInfo]:
-    """The text model's tensors, by canonical name."""
+def _index_tensors(paths: list[Path], is_wanted: Callable[[str], bool]) -> dict[str, TensorInfo]:
+    """By canonical name."""
     tensors = {}
     for path in paths:
         for info in list_tensors(path):
-            if not is_skipped_tensor(info.name):
+            if is_wanted(info.name):
                 tensors[canonical_name(info.name)] = info
     return tensors
 

@@ -46,6 +46,7 @@ class ArgumentBuilder:
             num_tokens=batch.num_tokens,
             slots=batch.slots.data_ptr(),
             positions=batch.positions.data_ptr(),
+            rope_offsets=batch.rope_offsets.data_ptr(),
             state_slots=batch.state_slots.data_ptr(),
             token_ids=batch.token_ids.data_ptr(),
             block_tables=batch.block_tables.data_ptr(),

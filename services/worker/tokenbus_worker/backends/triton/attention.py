@@ -88,11 +88,13 @@ def _store_output(
 
 @triton.jit
 def _mask_scores(
-    scores: tl.tensor, q_offsets: tl.tensor, BLOCK_KV: tl.constexpr, SLIDING_WINDOW: tl.constexpr
-) -> tl.tensor:
-    """`q_offsets` are the queries' positions, counted from the start of the KV tile."""
+    scores: tl.tensor, q_offsets: tl.tensor, end_offset: tl.tensor,
+    BLOCK_KV: tl.constexpr, SLIDING_WINDOW: tl.constexpr, IS_BIDIRECTIONAL: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The offsets are the queries' positions and the end of the keys, counted from the start of the KV tile."""
     kv_offsets = tl.arange(0, BLOCK_KV)[None, :]
-    visible = kv_offsets <= q_offsets[:, None]
+    last_visible = tl.zeros_like(q_offsets) + (end_offset - 1) if IS_BIDIRECTIONAL else q_offsets
+    visible = kv_offsets <= last_visible[:, None]
     if SLIDING_WINDOW is not None:
         visible &= kv_offsets > q_offsets[:, None] - SLIDING_WINDOW
     return tl.where(visible, scores, float("-inf"))
@@ -106,7 +108,7 @@ def _attend(
     NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_TAIL: tl.constexpr, BLOCK_KV: tl.constexpr,
     SLIDING_WINDOW: tl.constexpr, SOFTCAP_SCALE: tl.constexpr, IS_LATENT: tl.constexpr, HAS_FP8: tl.constexpr,
-    SKIPS_MASKS: tl.constexpr,
+    SKIPS_MASKS: tl.constexpr, IS_BIDIRECTIONAL: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """The state over the positions from `kv_start` up to `kv_end`. No other position's block or entry is read.
 
@@ -141,9 +143,13 @@ def _attend(
             if SLIDING_WINDOW is not None:
                 needs_mask |= tile_start <= max_q_position - SLIDING_WINDOW
             if needs_mask:
-                scores = _mask_scores(scores, q_positions - tile_start, BLOCK_KV, SLIDING_WINDOW)
+                scores = _mask_scores(
+                    scores, q_positions - tile_start, kv_end - tile_start, BLOCK_KV, SLIDING_WINDOW, IS_BIDIRECTIONAL
+                )
         else:
-            scores = _mask_scores(scores, q_positions - tile_start, BLOCK_KV, SLIDING_WINDOW)
+            scores = _mask_scores(
+                scores, q_positions - tile_start, kv_end - tile_start, BLOCK_KV, SLIDING_WINDOW, IS_BIDIRECTIONAL
+            )
 
         new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
         probs = tl.exp2(tl.fma(scores, scale, -new_max[:, None]))
@@ -202,12 +208,9 @@ def paged_attention_kernel(
         q_tail = tl.load(q_ptrs + tail_dims, query_mask[:, None] & (tail_dims < HEAD_DIM), other=0)
 
     max_q_position = first_position + tl.minimum((first_query + BLOCK_M - 1) // QUERIES_PER_KV, query_len - 1)
-    if IS_BIDIRECTIONAL:  # every token sees what the last one sees
-        min_q_position = first_position + query_len - 1
-        q_positions = tl.zeros_like(tokens) + min_q_position
-    else:
-        min_q_position = first_position + first_query // QUERIES_PER_KV
-        q_positions = first_position + tokens
+    q_positions = first_position + tokens
+    # Every query sees the keys up to this position, unless they have left its window.
+    min_q_position = first_position + (query_len - 1 if IS_BIDIRECTIONAL else first_query // QUERIES_PER_KV)
     k_cache_ptr += kv_head * PAGE_SIZE * HEAD_DIM
     v_cache_ptr += kv_head * PAGE_SIZE * HEAD_DIM
     if kv_scales_ptr is not None:
@@ -219,7 +222,7 @@ def paged_attention_kernel(
             q, q_tail, q_positions, min_q_position, max_q_position,
             k_cache_ptr, v_cache_ptr, kv_scales_ptr, block_table_ptr, kv_start, kv_end, scale,
             NUM_KV_HEADS, HEAD_DIM, BLOCK_M, BLOCK_D, BLOCK_TAIL, BLOCK_KV,
-            SLIDING_WINDOW, SOFTCAP_SCALE, IS_LATENT, HAS_FP8, SKIPS_MASKS,
+            SLIDING_WINDOW, SOFTCAP_SCALE, IS_LATENT, HAS_FP8, SKIPS_MASKS, IS_BIDIRECTIONAL,
         )  # fmt: skip
     else:
         acc, acc_tail, row_max, row_sum = _empty_state(BLOCK_M, BLOCK_D, BLOCK_TAIL)
@@ -230,7 +233,7 @@ def paged_attention_kernel(
                 q, q_tail, q_positions, min_q_position, max_q_position,
                 k_cache_ptr, v_cache_ptr, kv_scales_ptr, block_table_ptr, kv_start, segment_end, scale,
                 NUM_KV_HEADS, HEAD_DIM, BLOCK_M, BLOCK_D, BLOCK_TAIL, BLOCK_KV,
-                SLIDING_WINDOW, SOFTCAP_SCALE, IS_LATENT, HAS_FP8, SKIPS_MASKS,
+                SLIDING_WINDOW, SOFTCAP_SCALE, IS_LATENT, HAS_FP8, SKIPS_MASKS, IS_BIDIRECTIONAL,
             )  # fmt: skip
             acc, acc_tail, row_max, row_sum = _merge(
                 acc, acc_tail, row_max, row_sum, next_acc, next_tail, next_max, next_sum, BLOCK_TAIL

@@ -50,6 +50,7 @@ def launch_rope_and_cache(batch: Batch, qkv: Tensor, params: RopeParams, cache: 
         v_norm_ptr=params.v_norm_weight,
         epsilon=params.epsilon,
         q_scales_ptr=params.q_scales,
+        rope_offsets_ptr=batch.rope_offsets,
         slots_ptr=batch.slots,
         positions_ptr=batch.positions,
         block_tables_ptr=batch.block_tables,

@@ -60,7 +60,7 @@ def _load_with_rope(
 def rope_and_cache_kernel(
     qkv_ptr: tl.tensor, k_cache_ptr: tl.tensor, v_cache_ptr: tl.tensor, kv_scales_ptr: tl.tensor,
     cos_sin_ptr: tl.tensor, q_norm_ptr: tl.tensor, k_norm_ptr: tl.tensor, v_norm_ptr: tl.tensor, epsilon: tl.tensor,
-    q_scales_ptr: tl.tensor,
+    q_scales_ptr: tl.tensor, rope_offsets_ptr: tl.tensor,
     slots_ptr: tl.tensor, positions_ptr: tl.tensor, block_tables_ptr: tl.tensor, block_table_stride: tl.tensor,
     QKV_STRIDE: tl.constexpr, NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     ROTARY_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_H: tl.constexpr, IS_LATENT: tl.constexpr,
@@ -72,7 +72,7 @@ def rope_and_cache_kernel(
     position = tl.load(positions_ptr + row)
     row_ptr = qkv_ptr + row.to(tl.int64) * QKV_STRIDE
     if ROTARY_DIM:
-        cos_sin_ptr += position * ROTARY_DIM
+        cos_sin_ptr += (position + tl.load(rope_offsets_ptr + row)) * ROTARY_DIM
 
     if tile < NUM_Q_TILES:
         heads = (tile * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]

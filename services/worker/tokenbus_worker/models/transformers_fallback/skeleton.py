@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -18,13 +19,17 @@ def build_skeleton(model_class: Any, hf_config: Any, dtype: torch.dtype = torch.
 
     The buffers are real, because the modelling code computes some that no checkpoint stores.
     """
-    with register_module_parameter_registration_hook(_move_to_meta):
+    with parameters_on_meta():
         hf_model = model_class._from_config(
             copy.deepcopy(hf_config), dtype=dtype, attn_implementation="eager", experts_implementation="eager"
         )
     _check_layers(hf_model)
     _check_uses_attention_interface(hf_model)
     return hf_model.eval()
+
+
+def parameters_on_meta() -> AbstractContextManager[object]:
+    return register_module_parameter_registration_hook(_move_to_meta)
 
 
 def _move_to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:

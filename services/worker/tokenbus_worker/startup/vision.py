@@ -1,0 +1,51 @@
+"""Loading a model's vision encoder beside its language model."""
+
+from dataclasses import replace
+
+from tokenbus_common.errors import FatalError
+from tokenbus_common.logs import log
+from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.protocol.model_info import ModelInfo
+from tokenbus_worker.models.interface import ModelConfig
+from tokenbus_worker.models.llama import LlamaConfig
+from tokenbus_worker.runner.model_runner import ModelRunner
+from tokenbus_worker.startup.context import WorkerContext
+from tokenbus_worker.startup.weight_loader import open_weight_loader, requested_dtype
+from tokenbus_worker.vision.encoder import ImageEncoder
+from tokenbus_worker.vision.mrope import MRope
+from tokenbus_worker.vision.prompt_images import PromptImages
+from tokenbus_worker.weights.checkpoint import SafetensorsCheckpoint
+from tokenbus_worker.weights.names import is_vision_tensor
+
+PROFILE_IMAGE_SIZE = (4096, 4096)  # Every processor scales this to its largest size.
+
+
+def add_vision(
+    runner: ModelRunner, files: ModelFiles, config: ModelConfig, model: ModelInfo, context: WorkerContext
+) -> ImageEncoder | None:
+    """None if the checkpoint has no usable vision encoder. The model then serves text, as it would without one."""
+    from tokenbus_worker.vision.tower import VisionTower  # Importing transformers' models takes seconds.
+
+    vision = files.required_vision_config()
+    try:
+        if not isinstance(config, LlamaConfig):
+            raise FatalError("its language model runs on transformers' code")
+        dtype = requested_dtype(context.settings)
+        checkpoint = SafetensorsCheckpoint(files.weight_files(), dtype, config.quantization_config, is_vision_tensor)
+        loader = replace(open_weight_loader(checkpoint, model, context), quantize=None)
+        encoder = ImageEncoder(VisionTower(vision, files.folder, model.max_image_tokens, loader))
+    except FatalError as error:
+        log.warning("the vision encoder cannot be loaded, so images are refused", cause=str(error))
+        return None
+    mrope = None
+    if vision.family == "qwen3_vl":
+        mrope = MRope.of(vision, config.rope_parameters.rotary_dim(config.head_dim), context.device)
+    runner.images = PromptImages(vision, mrope, encoder.outputs, runner.slot_table, context.device)
+    return encoder
+
+
+def encode_largest_image(encoder: ImageEncoder) -> None:
+    """For the memory profile."""
+    from PIL import Image
+
+    encoder.tower.encode(encoder.tower.preprocess(Image.new("RGB", PROFILE_IMAGE_SIZE)))

@@ -1,0 +1,243 @@
+"""Every family that sees, against transformers: the real tokenizer's work, scheduler and worker, in one process."""
+
+import functools
+import itertools
+import time
+from collections import Counter, deque
+
+import pytest
+import torch
+
+from tests.vision_models import IMAGE_ID, VISION_MODELS, file_of, image_processor, random_picture, save_vision_model
+from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.protocol.codec import decode, encode
+from tokenbus_common.protocol.control import HUB, PROTOCOL, Hello, MemberInfo, MemberLeft, Ready, Welcome
+from tokenbus_common.protocol.images import DIGEST_URL_PREFIX, GetImage, ImageBytes, image_digest
+from tokenbus_common.protocol.output import StartOutput, Tokens
+from tokenbus_common.protocol.records import Route
+from tokenbus_common.protocol.request import InferenceRequest
+from tokenbus_common.protocol.scheduling import Encode, Failed
+from tokenbus_common.protocol.steps import StepResult
+from tokenbus_common.settings import ModelSettings, ModelSource, RankSettings, SharedSettings, WorkerSettings
+from tokenbus_scheduler.core import Scheduler
+from tokenbus_tokenizer.input_processor import InputProcessor
+from tokenbus_worker.core import Worker
+from tokenbus_worker.vision import slices
+
+PICTURES = {"wide": random_picture(70, 30), "tall": random_picture(25, 60, seed=1), "twin": random_picture(70, 30, 2)}
+FILES = {name: file_of(picture) for name, picture in PICTURES.items()}
+DIGESTS = {name: image_digest(data) for name, data in FILES.items()}
+TWO_PICTURES = ["First look at this picture, and then at the next: ", "wide", " and ", "tall", "What differs, and why?"]
+
+
+class Pipeline:
+    """It stands in for the gateway and the detokenizer."""
+
+    def __init__(self, folder, shared=None, **worker_settings):
+        files = ModelFiles(str(folder), None)
+        info = files.model_info("model", ModelSettings(max_total_tokens=640))
+        self.processor = InputProcessor(files, info)
+        self.settings = WorkerSettings(**{"device": "cpu", "threads": 1, "kv_cache_tokens": 2000, **worker_settings})
+        self.scheduler = Scheduler(
+            Welcome(model=info, settings=shared or SharedSettings()),
+            MemberInfo(role="scheduler", id=HUB, host="", pid=0),
+        )
+        self.ids = itertools.count()
+        self.now = 0.0
+        self.replies = {}  # by attempt: (token id, logprob) for each token
+        self.num_cached_tokens = {}
+        self.failures = []
+        self.num_pulls = Counter()
+        for role in ("gateway", "detokenizer"):
+            self.tell_scheduler(role, Hello(protocol=PROTOCOL, role=role, host="", pid=0))
+            self.tell_scheduler(role, Ready())
+        self.start_worker()
+
+    def start_worker(self):
+        self.worker = Worker(ModelSource(), self.settings, RankSettings())
+        self.worker_id = f"worker{next(self.ids)}"
+        self.inbox = deque()
+        self.tell_scheduler(self.worker_id, Hello(protocol=PROTOCOL, role="worker", host="", pid=0))
+
+    def kill_worker(self):
+        self.tell_scheduler(self.worker_id, MemberLeft(reason="killed"))
+        self.start_worker()
+
+    def tell_scheduler(self, sender, message):
+        for receiver, sent in self.scheduler.receive(sender, message, self.now) + self.scheduler.tick(self.now):
+            if receiver.startswith("worker"):
+                self.inbox.append(decode(encode(sent)))
+            elif isinstance(sent, Tokens):
+                for row, attempt in enumerate(sent.attempts):
+                    self.replies[attempt].append((sent.token_ids[row], sent.logprobs[row].logprob))
+            elif isinstance(sent, StartOutput):
+                self.num_cached_tokens[sent.route.attempt] = sent.num_cached_tokens
+            elif isinstance(sent, Failed):
+                self.failures.append(sent.message)
+
+    def submit(self, parts, max_tokens=20):
+        """Each part is a picture's name, or text. Returns the Submit."""
+        content = [
+            {"type": "image_url", "image_url": {"url": DIGEST_URL_PREFIX + DIGESTS[part]}}
+            if part in PICTURES
+            else {"type": "text", "text": part}
+            for part in parts
+        ]
+        banned = dict.fromkeys(range(IMAGE_ID, 333), -100)  # transformers would take a placeholder for an image's
+        sampling = {"max_tokens": max_tokens, "seed": 1, "logprobs": 0, "logit_bias": banned}
+        request = InferenceRequest(chat={"messages": [{"role": "user", "content": content}]}, sampling=sampling)
+        route = Route(request_id="", attempt=next(self.ids), gateway="gateway", detokenizer="detokenizer")
+        sizes = {DIGESTS[name]: picture.size for name, picture in PICTURES.items()}
+        message = Encode(route=route, request=request, recovery_timeout=9, image_sizes=sizes)
+        submit = self.processor.process(message, self.processor.render(request))
+        self.replies[route.attempt] = []
+        self.tell_scheduler("tokenizer", submit)
+        return submit
+
+    def run_worker_once(self):
+        self.now += 0.001
+        if not self.inbox:
+            time.sleep(min(self.worker.poll_timeout(), 0.001))
+        outbox = self.worker.receive(HUB, self.inbox.popleft(), self.now) if self.inbox else []
+        outbox += self.worker.tick(self.now)
+        for _, sent in outbox:
+            if isinstance(sent, GetImage):
+                (name,) = [name for name, digest in DIGESTS.items() if digest == sent.digest]
+                self.num_pulls[name] += 1
+                self.inbox.append(ImageBytes(digest=sent.digest, data=FILES[name]))
+            else:
+                self.tell_scheduler(self.worker_id, sent)
+        return [sent for _, sent in outbox]
+
+    def run(self, until=lambda: False):
+        deadline = time.monotonic() + 600
+        while self.scheduler.sequences and not until():
+            assert time.monotonic() < deadline, "it hangs"
+            self.run_worker_once()
+
+    def serve(self, parts, **options):
+        submit = self.submit(parts, **options)
+        self.run()
+        assert self.failures == []
+        return submit, self.replies[submit.route.attempt]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    @functools.cache
+    def save(model_type):
+        folder = tmp_path_factory.mktemp(model_type)
+        return folder, save_vision_model(folder, model_type)
+
+    return save
+
+
+def expected_logprobs(model, model_type, prompt_ids, reply_ids, pictures):
+    inputs = dict(image_processor(model_type)(images=pictures, return_tensors="pt"))
+    for name in ("rows", "cols", "num_crops", "num_soft_tokens_per_image"):
+        inputs.pop(name, None)
+    input_ids = torch.tensor([prompt_ids + reply_ids])
+    if "smolvlm" not in model_type and model_type != "idefics3":
+        inputs["token_type_ids" if model_type == "gemma3" else "mm_token_type_ids"] = (input_ids == IMAGE_ID).long()
+    logits = model(input_ids=input_ids, **inputs).logits[0, len(prompt_ids) - 1 : -1]
+    return logits.log_softmax(-1)[range(len(reply_ids)), reply_ids].tolist()
+
+
+def assert_matches_transformers(saved, model_type, tolerance, **settings):
+    folder, model = saved(model_type)
+    submit, reply = Pipeline(folder, **settings).serve(TWO_PICTURES, max_tokens=6)
+    reply_ids, logprobs = map(list, zip(*reply, strict=True))
+    pictures = [PICTURES["wide"], PICTURES["tall"]]
+    expected = expected_logprobs(model, model_type, submit.prompt_token_ids, reply_ids, pictures)
+    assert logprobs == pytest.approx(expected, abs=tolerance)
+
+
+@pytest.mark.parametrize(("backend", "tolerance"), [("reference", 1e-3), ("cpu", 0.02)])
+@pytest.mark.parametrize("model_type", VISION_MODELS)
+def test_two_pictures_are_seen_as_transformers_sees_them(saved, model_type, backend, tolerance):
+    assert_matches_transformers(
+        saved, model_type, tolerance, backend=backend, shared=SharedSettings(max_batch_tokens=23)
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_vl"])
+def test_the_triton_backend_sees_the_same(saved, model_type):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    shared = SharedSettings(max_batch_size=2, max_batch_tokens=64)
+    assert_matches_transformers(
+        saved, model_type, 0.02, device=device, backend="triton", cuda_graphs="0", shared=shared
+    )
+
+
+@pytest.mark.parametrize("model_type", ["idefics3", "gemma3", "gemma4", "qwen3_vl", "qwen3_5"])
+def test_no_batch_chunking_cache_hit_or_kill_changes_a_bit(saved, model_type):
+    folder, _ = saved(model_type)
+    prompts = [
+        TWO_PICTURES,
+        ["twin", *TWO_PICTURES[2:]],
+        ["wide", *TWO_PICTURES[2:]],
+        ["No picture."],
+        ["tall", "tall"],
+    ]
+    plain = Pipeline(folder, speculate=0)
+    expected = []
+    for parts in prompts:
+        plain.scheduler._reset_cache(epoch=len(expected) + 1)
+        expected.append(plain.serve(parts)[1])
+    assert expected[1] != expected[2]
+
+    busy = Pipeline(folder, SharedSettings(max_batch_size=4, max_batch_tokens=9), kv_cache_tokens=400, threads=2)
+    attempts = [busy.submit(parts).route.attempt for parts in prompts * 2]
+    busy.run(until=lambda: len(busy.replies[attempts[0]]) > 3)
+    busy.kill_worker()
+    busy.run()
+    assert [busy.replies[attempt] for attempt in attempts] == expected * 2
+
+
+def test_the_next_turn_encodes_nothing_again_and_another_picture_hits_only_the_text_before_it(saved):
+    pipeline = Pipeline(saved("qwen3_vl")[0])
+    first, _ = pipeline.serve(TWO_PICTURES)
+    pipeline.worker._image_encoder.outputs.clear()  # so that only the KV cache can spare the encoder
+    longer, _ = pipeline.serve([*TWO_PICTURES, "And what is alike?"])
+    assert pipeline.num_pulls == {"wide": 1, "tall": 1}
+    assert pipeline.num_cached_tokens[longer.route.attempt] > first.images[-1].end
+    other, _ = pipeline.serve([TWO_PICTURES[0], "twin"])
+    assert pipeline.num_cached_tokens[other.route.attempt] == first.images[0].start // 16 * 16
+
+
+def test_a_stream_goes_on_between_the_slices_of_an_encoding(saved, monkeypatch):
+    monkeypatch.setattr(slices, "SLICE_SECONDS", 0)
+    monkeypatch.setattr(slices, "MAX_PIECE_FLOPS", 1)
+    folder, _ = saved("qwen3_vl")
+    pipeline = Pipeline(folder)
+    stream = pipeline.submit(["Go on."], max_tokens=600).route.attempt
+    pipeline.run(until=lambda: pipeline.replies[stream])
+    submit = pipeline.submit(TWO_PICTURES, max_tokens=6)
+    encoder = pipeline.worker._image_encoder
+    num_steps = 0
+    while len(encoder.outputs) < 2:
+        is_encoding = any(job.call for job in encoder._jobs.values())
+        num_steps += is_encoding * sum(isinstance(sent, StepResult) for sent in pipeline.run_worker_once())
+    assert num_steps > 10
+    pipeline.run(until=lambda: len(pipeline.replies[submit.route.attempt]) == 6)
+    reply_ids, logprobs = map(list, zip(*pipeline.replies[submit.route.attempt], strict=True))
+    pictures = [PICTURES["wide"], PICTURES["tall"]]
+    expected = expected_logprobs(saved("qwen3_vl")[1], "qwen3_vl", submit.prompt_token_ids, reply_ids, pictures)
+    assert logprobs == pytest.approx(expected, abs=0.02)
+
+
+def test_a_checkpoint_with_no_vision_weights_serves_text_and_refuses_images(saved, tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    for file in saved("qwen3_vl")[0].iterdir():
+        (tmp_path / file.name).write_bytes(file.read_bytes())
+    tensors = load_file(saved("qwen3_vl")[0] / "model.safetensors")
+    save_file({name: each for name, each in tensors.items() if "visual" not in name}, tmp_path / "model.safetensors")
+    pipeline = Pipeline(tmp_path)
+    assert len(pipeline.serve(["Hello"])[1]) == 20
+    pipeline.submit(["wide"])
+    pipeline.run()
+    (failure,) = pipeline.failures
+    assert "vision encoder" in failure
