@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import transformers
-
 from tokenbus_common.images.config import VisionConfig
 
 
-def load_image_processor(vision: VisionConfig, max_image_tokens: int | None) -> Any:
-    processor = getattr(transformers, vision.processor_class).from_dict(vision.processor_settings)
+def load_image_processor(processor_class: Any, vision: VisionConfig, max_image_tokens: int | None) -> Any:
+    """The caller gets `vision.processor_class` from transformers, which the light services must not import."""
+    processor = processor_class.from_dict(vision.processor_settings)
     if vision.family == "gemma3":
         processor.do_pan_and_scan = False  # as in every published config
     if max_image_tokens:  # Qwen's "edges" are counts of pixels.

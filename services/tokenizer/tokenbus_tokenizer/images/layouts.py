@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import transformers
+
 from tokenbus_common.images.config import VisionConfig
 from tokenbus_common.images.processor import load_image_processor
 
@@ -26,7 +28,9 @@ class ImageLayouts:
 
     def __init__(self, vision: VisionConfig, max_image_tokens: int | None, id_to_token: Callable[[int], str]) -> None:
         self._vision = vision
-        self._processor: Any = load_image_processor(vision, max_image_tokens)
+        self._processor: Any = load_image_processor(
+            getattr(transformers, vision.processor_class), vision, max_image_tokens
+        )
         self.placeholder = id_to_token(vision.image_token_id)
         self.marker = self.placeholder
         if vision.family == "qwen3_vl":

@@ -28,7 +28,7 @@ class VisionTower:
         self._encode = ENCODERS[vision.family]
         self._place = loader.device.place
         self._dtype = loader.backend.dtype
-        self._processor = load_image_processor(vision, max_image_tokens)
+        self._processor = load_image_processor(getattr(transformers, vision.processor_class), vision, max_image_tokens)
         config = transformers.AutoConfig.from_pretrained(folder)
         with parameters_on_meta():
             self._model = transformers.AutoModel.from_config(config, dtype=self._dtype, attn_implementation="eager")
