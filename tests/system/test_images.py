@@ -2,11 +2,14 @@
 
 import functools
 import itertools
+import json
+import shutil
 import time
 from collections import Counter, deque
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.vision_models import IMAGE_ID, VISION_MODELS, file_of, image_processor, random_picture, save_vision_model
 from tokenbus_common.model.files import ModelFiles
@@ -20,6 +23,7 @@ from tokenbus_common.protocol.scheduling import Encode, Failed
 from tokenbus_common.protocol.steps import StepResult
 from tokenbus_common.settings import ModelSettings, ModelSource, RankSettings, SharedSettings, WorkerSettings
 from tokenbus_scheduler.core import Scheduler
+from tokenbus_scheduler.sequence import Sequence
 from tokenbus_tokenizer.input_processor import InputProcessor
 from tokenbus_worker.core import Worker
 from tokenbus_worker.vision import slices
@@ -33,9 +37,9 @@ TWO_PICTURES = ["First look at this picture, and then at the next: ", "wide", " 
 class Pipeline:
     """It stands in for the gateway and the detokenizer."""
 
-    def __init__(self, folder, shared=None, **worker_settings):
+    def __init__(self, folder, shared=None, max_total_tokens=640, **worker_settings):
         files = ModelFiles(str(folder), None)
-        info = files.model_info("model", ModelSettings(max_total_tokens=640))
+        info = files.model_info("model", ModelSettings(max_total_tokens=max_total_tokens))
         self.processor = InputProcessor(files, info)
         self.settings = WorkerSettings(**{"device": "cpu", "threads": 1, "kv_cache_tokens": 2000, **worker_settings})
         self.scheduler = Scheduler(
@@ -228,13 +232,44 @@ def test_a_stream_goes_on_between_the_slices_of_an_encoding(saved, monkeypatch):
     assert logprobs == pytest.approx(expected, abs=0.02)
 
 
-def test_a_checkpoint_with_no_vision_weights_serves_text_and_refuses_images(saved, tmp_path):
-    from safetensors.torch import load_file, save_file
+def test_a_suspect_of_crashes_takes_the_encoders_room_from_a_prefill(saved, monkeypatch):
+    pipeline = Pipeline(saved("gemma4")[0], SharedSettings(max_batch_size=4, max_batch_tokens=9), max_total_tokens=170)
+    prefill = pipeline.submit(["A long text comes first, so that the picture has to wait.", "wide"], max_tokens=4)
+    groups = pipeline.scheduler.membership.groups
+    pipeline.run(until=lambda: any(group.running for group in groups.values()))
+    monkeypatch.setattr(Sequence, "is_isolated", property(lambda sequence: len(sequence.images) == 2))
+    suspect = pipeline.submit(["tall", "twin"], max_tokens=4)
+    assert sum(image.num_tokens for image in prefill.images + suspect.images) > 170
+    pipeline.run(until=lambda: pipeline.now > 5)
+    assert [len(reply) for reply in pipeline.replies.values()] == [4, 4]
 
-    for file in saved("qwen3_vl")[0].iterdir():
-        (tmp_path / file.name).write_bytes(file.read_bytes())
+
+def test_a_tower_that_is_stored_in_another_type_computes_in_the_text_models(saved, tmp_path):
     tensors = load_file(saved("qwen3_vl")[0] / "model.safetensors")
-    save_file({name: each for name, each in tensors.items() if "visual" not in name}, tmp_path / "model.safetensors")
+    replies = []
+    for dtype in (torch.bfloat16, torch.float32):
+        folder = shutil.copytree(saved("qwen3_vl")[0], tmp_path / str(dtype))
+        tower = {name: each.bfloat16().to(dtype) for name, each in tensors.items() if "visual" in name}
+        save_file(tensors | tower, folder / "model.safetensors")
+        replies.append(Pipeline(folder).serve(["wide"], max_tokens=2)[1])
+    assert replies[0] == replies[1]
+
+
+def remove_vision_weights(folder):
+    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    save_file({name: each for name, each in tensors.items() if "visual" not in name}, folder / "model.safetensors")
+
+
+def spoil_vision_config(folder):
+    config = json.loads((folder / "config.json").read_text())
+    config["vision_config"]["hidden_act"] = "unknown"
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize("spoil", [remove_vision_weights, spoil_vision_config])
+def test_a_checkpoint_with_no_usable_tower_serves_text_and_refuses_images(saved, tmp_path, spoil):
+    shutil.copytree(saved("qwen3_vl")[0], tmp_path, dirs_exist_ok=True)
+    spoil(tmp_path)
     pipeline = Pipeline(tmp_path)
     assert len(pipeline.serve(["Hello"])[1]) == 20
     pipeline.submit(["wide"])

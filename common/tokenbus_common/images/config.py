@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tokenbus_common.errors import FatalError
-
 Json = dict[str, Any]
 VisionFamily = Literal["smolvlm", "gemma3", "gemma4", "qwen3_vl"]
 
@@ -20,6 +18,16 @@ MODEL_TYPES: dict[str, tuple[VisionFamily, str]] = {
     "qwen3_vl": ("qwen3_vl", "Qwen2VLImageProcessorPil"),
     "qwen3_5": ("qwen3_vl", "Qwen2VLImageProcessorPil"),
     "qwen3_5_moe": ("qwen3_vl", "Qwen2VLImageProcessorPil"),
+}
+# As in transformers, for a config.json that leaves them out.
+DEFAULT_TOKEN_IDS = {
+    "idefics3": {"image": 128257},
+    "smolvlm": {"image": 128257},
+    "gemma3": {"image": 262144, "boi": 255999, "eoi": 256000},
+    "gemma4": {"image": 258880, "boi": 255999, "eoi": 258882},
+    "qwen3_vl": {"image": 151655, "vision_start": 151652, "vision_end": 151653},
+    "qwen3_5": {"image": 248056, "vision_start": 248053, "vision_end": 248054},
+    "qwen3_5_moe": {"image": 248056, "vision_start": 248053, "vision_end": 248054},
 }
 GEMMA3_IMAGE_TOKENS = 256
 GEMMA4_MAX_IMAGE_TOKENS = 280
@@ -56,6 +64,4 @@ class VisionConfig:
 
     def token_id(self, name: str) -> int:
         token_id = self.config.get(f"{name}_token_id", self.config.get(f"{name}_token_index"))
-        if not isinstance(token_id, int):
-            raise FatalError(f"config.json has no {name}_token_id; --max-images 0 serves the model for text alone")
-        return token_id
+        return token_id if isinstance(token_id, int) else DEFAULT_TOKEN_IDS[self.config["model_type"]][name]

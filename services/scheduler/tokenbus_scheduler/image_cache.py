@@ -43,6 +43,9 @@ class ImageCache:
     def has_update(self) -> bool:
         return bool(self._orders or self._dropped_ids)
 
+    def holders(self) -> list[Sequence]:
+        return list(self._held)
+
     def requesters(self) -> list[Sequence]:
         """The sequences whose images are being encoded."""
         return list({entry.requester: None for entry in self._entries.values() if entry.requester})

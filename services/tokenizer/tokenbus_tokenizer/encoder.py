@@ -32,7 +32,7 @@ class Encoder:
     def token_of(self, token_id: int) -> str:
         token: str | None = self.backend.id_to_token(token_id)
         if token is None:
-            raise FatalError(f"config.json names the token {token_id}, which the tokenizer lacks")
+            raise FatalError(f"the tokenizer lacks the token {token_id} for images; --max-images 0 serves text alone")
         return token
 
     def decode(self, token_ids: list[int]) -> str:

@@ -394,15 +394,25 @@ class GroupScheduler:
     def _schedule_isolated(self, sequence: Sequence, step: ScheduledStep) -> None:
         """Give the sequence a step of its own, so that a further crash counts against no other."""
         step.is_isolated = True
-        for other in self.waiting if sequence.images else []:
-            if other is not sequence:
-                self.images.release(other)  # Its images get the encoder to themselves too.
+        if sequence.images:
+            self._clear_encoder_for(sequence)
         if sequence in self.waiting:
             # With none running, a fetch holds the blocks.
             while self._has_images(sequence) and not self._admit(sequence, step) and self.running:
                 self._preempt()
         else:
             self._schedule_sequence(sequence, step)
+
+    def _clear_encoder_for(self, isolated: Sequence) -> None:
+        """No other sequence goes on meanwhile, so none would ever give up the room that its images hold."""
+        for other in self.images.holders():
+            if other is isolated:
+                continue
+            if other in self.waiting:
+                self.images.release(other)
+            else:
+                self.remove(other)
+                self.preempted.append(other)
 
     def _admit(self, sequence: Sequence, step: ScheduledStep) -> bool:
         """Move a waiting sequence to the running ones and schedule its first chunk. False if it must wait."""

@@ -68,7 +68,7 @@ def _load_generative_model(welcome: Welcome, context: WorkerContext) -> LoadedMo
 
     image_encoder = None
     if model_info.max_images:
-        image_encoder = add_vision(runner, builder.files, builder.config, model_info, context)
+        image_encoder = add_vision(runner, builder, model_info, context)
 
     # The smallest cache shows what a block and a state take, and is enough for the dummy steps.
     entry_sizes = CacheEntrySizes.of(

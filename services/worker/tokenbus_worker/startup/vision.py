@@ -4,13 +4,12 @@ from dataclasses import replace
 
 from tokenbus_common.errors import FatalError
 from tokenbus_common.logs import log
-from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.protocol.model_info import ModelInfo
-from tokenbus_worker.models.interface import ModelConfig
 from tokenbus_worker.models.llama import LlamaConfig
 from tokenbus_worker.runner.model_runner import ModelRunner
+from tokenbus_worker.startup.builder import ModelBuilder
 from tokenbus_worker.startup.context import WorkerContext
-from tokenbus_worker.startup.weight_loader import open_weight_loader, requested_dtype
+from tokenbus_worker.startup.weight_loader import open_weight_loader
 from tokenbus_worker.vision.encoder import ImageEncoder
 from tokenbus_worker.vision.mrope import MRope
 from tokenbus_worker.vision.prompt_images import PromptImages
@@ -21,21 +20,23 @@ PROFILE_IMAGE_SIZE = (4096, 4096)  # Every processor scales this to its largest 
 
 
 def add_vision(
-    runner: ModelRunner, files: ModelFiles, config: ModelConfig, model: ModelInfo, context: WorkerContext
+    runner: ModelRunner, builder: ModelBuilder, model: ModelInfo, context: WorkerContext
 ) -> ImageEncoder | None:
     """None if the checkpoint has no usable vision encoder. The model then serves text, as it would without one."""
     from tokenbus_worker.vision.tower import VisionTower  # Importing transformers' models takes seconds.
 
+    files = builder.files
+    config = builder.config
     vision = files.required_vision_config()
     try:
         if not isinstance(config, LlamaConfig):
             raise FatalError("its language model runs on transformers' code")
-        dtype = requested_dtype(context.settings)
+        dtype = builder.loader.checkpoint.dtype  # The tower's outputs join the text model's activations.
         checkpoint = SafetensorsCheckpoint(files.weight_files(), dtype, config.quantization_config, is_vision_tensor)
         loader = replace(open_weight_loader(checkpoint, model, context), quantize=None)
         encoder = ImageEncoder(VisionTower(vision, files.folder, model.max_image_tokens, loader))
-    except FatalError as error:
-        log.warning("the vision encoder cannot be loaded, so images are refused", cause=str(error))
+    except Exception as error:  # transformers refuses a config with errors of many types.
+        log.warning("the vision encoder cannot be loaded, so images are refused", cause=repr(error))
         return None
     mrope = None
     if vision.family == "qwen3_vl":
