@@ -18,7 +18,7 @@ def find_victim(
     usage_reached = sequence.tenant.usage(total, extra_slots=1, extra_blocks=sequence.num_blocks)
     heavier_tenants = [tenant for tenant in tenants if tenant.usage(total) > usage_reached]
     heavier_tenants.sort(key=lambda tenant: tenant.usage(total), reverse=True)
-    usable_groups = [group for group in groups if group.max_seq_len >= sequence.required_len and not group.is_draining]
+    usable_groups = [group for group in groups if group.can_take(sequence)]
     for tenant in heavier_tenants:
         candidates = [group for group in usable_groups if tenant in group.tenants]
         if not candidates:

@@ -38,7 +38,7 @@ class AdapterScheduler:
     def acquire(self, sequence: Sequence) -> bool:
         """Whether the sequence has a filled slot in a group that is large enough, or can take one now."""
         slot = self._slot_by_sequence.get(sequence)
-        if slot and _can_take(slot.group, sequence):
+        if slot and slot.group.can_take(sequence):
             return True
         self.release(sequence)
         filled = self._filled_slots(sequence)
@@ -184,7 +184,7 @@ class AdapterScheduler:
 
     def _candidates(self, sequence: Sequence) -> list[AdapterSlots]:
         """The slots of every group that can take the sequence."""
-        groups = [group for group in self._groups.values() if _can_take(group, sequence)]
+        groups = [group for group in self._groups.values() if group.can_take(sequence)]
         for group in groups:
             if group not in self.slots_by_group:
                 self.slots_by_group[group] = AdapterSlots(group, self._model)
@@ -228,10 +228,6 @@ def _tenants_in_turn(sequences: list[Sequence]) -> list[Sequence]:
 
 def _is_under_way(sequence: Sequence) -> bool:
     return len(sequence.token_ids) > sequence.num_prompt_tokens
-
-
-def _can_take(group: GroupScheduler, sequence: Sequence) -> bool:
-    return sequence.required_len <= group.max_seq_len and not group.is_draining
 
 
 def _adapter_of(sequence: Sequence) -> AdapterInfo:

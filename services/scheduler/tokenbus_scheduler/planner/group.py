@@ -52,9 +52,8 @@ class GroupScheduler:
         self.running: dict[int, Sequence] = {}  # By sequence id, in the order of admission.
         self.waiting: dict[Sequence, PrefillCost] = {}  # Assigned, and admitted as soon as a step has budget left.
         self.fetching: dict[Sequence, set[int]] = {}  # Those of the waiting ones that wait for fetches, with their ids.
-        self.tenants: Counter[Tenant] = (
-            Counter()
-        )  # How many running and waiting sequences each tenant has. No count is zero.
+        # How many running and waiting sequences each tenant has. No count is zero.
+        self.tenants: Counter[Tenant] = Counter()
         # The caller of next_steps empties these three lists.
         self.started: list[Sequence] = []  # Admitted for the first time, to any group.
         self.preempted: list[Sequence] = []
@@ -111,6 +110,9 @@ class GroupScheduler:
         """Once the group has nothing else to do."""
         lacks_encoder = bool(sequence.images) and not self.capacity.num_image_tokens
         return sequence.required_len <= self.max_seq_len and not lacks_encoder
+
+    def can_take(self, sequence: Sequence) -> bool:
+        return not self.is_draining and self.can_run(sequence)
 
     def prefill_cost(self, sequence: Sequence) -> PrefillCost | None:
         """What the sequence would need here. None if it does not fit."""
@@ -180,7 +182,7 @@ class GroupScheduler:
         self.wake()
 
     def wake(self) -> None:
-        """Blocks have become free."""
+        """Schedule the group at the next tick, and look again at a sequence that it has refused."""
         self.needs_scheduling = True
         self.last_refused = None
 

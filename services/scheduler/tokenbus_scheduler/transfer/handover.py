@@ -70,11 +70,11 @@ class Handover:
         return [group for group in groups if self._fetcher.links.bytes_per_second(source, group, now)]
 
     def _requeue_what_cannot_move(self, source: GroupScheduler) -> Outbox:
-        """The sequences that have not started, and those for which no other group is large enough."""
-        max_seq_len = max((group.max_seq_len for group in self._open_groups()), default=0)
-        too_long = [sequence for sequence in source.running.values() if sequence.required_len > max_seq_len]
+        """The sequences that have not started, and those that no other group can run."""
+        targets = self._open_groups()
+        stuck = [each for each in source.running.values() if not any(group.can_run(each) for group in targets)]
         outbox: Outbox = []
-        for sequence in [*source.waiting, *too_long]:
+        for sequence in [*source.waiting, *stuck]:
             source.remove(sequence)
             self._sequences.requeue(sequence)
             outbox.append(_recovered(sequence))
