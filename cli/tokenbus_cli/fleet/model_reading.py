@@ -8,7 +8,8 @@ from typing import TypeVar
 
 from tokenbus_cli.fleet.config import ModelConfig
 from tokenbus_common.errors import FatalError
-from tokenbus_common.model.adapter_files import check_ranks, has_changed, read_adapters
+from tokenbus_common.model.adapter_files import has_changed, read_adapters
+from tokenbus_common.model.adapter_ranks import check_ranks
 from tokenbus_common.model.opening import open_model_files
 from tokenbus_common.protocol.control import Welcome
 

@@ -2,17 +2,15 @@
 
 import ipaddress
 import re
-import threading
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
-from socket import AF_INET6, SOCK_STREAM, getaddrinfo
-from time import monotonic
 from typing import Any
 from urllib.parse import urlsplit
 
 import zmq
 
+from tokenbus_common.bus.host_lookup import HostLookup
 from tokenbus_common.bus.keys import KeyPair, read_key
 from tokenbus_common.errors import FatalError
 from tokenbus_common.protocol.codec import MAX_MESSAGE_BYTES
@@ -20,44 +18,7 @@ from tokenbus_common.settings import BusSettings
 
 TCP_ADDRESS = re.compile(r"tcp://(\w[\w.-]*|\[[\w:.%]+\]):\d+", re.ASCII)
 MAX_PORT = 65534  # the bus takes the next port too
-FIRST_LOOKUP_PAUSE = 0.2  # seconds after a name was not found; the pause then doubles
-MAX_LOOKUP_PAUSE = 2.0
 Socket = zmq.Socket[bytes]
-
-
-class _HostLookup:
-    """Finds one host's IP address, as an endpoint writes it, or None. A name server may take many seconds to answer."""
-
-    def __init__(self) -> None:
-        self.last_found: str | None = None
-        self._future: Future[str | None] | None = None
-        self._retry_at = 0.0
-        self._pause = FIRST_LOOKUP_PAUSE
-
-    def start(self, host: str) -> Future[str | None]:
-        """Never blocks. Gives the last lookup again while it is under way, and for a pause after it has failed."""
-        if self._future is None or (self._future.done() and monotonic() >= self._retry_at):
-            future: Future[str | None] = Future()
-            threading.Thread(target=lambda: future.set_result(self.run(host)), daemon=True).start()
-            self._future = future
-        return self._future
-
-    def run(self, host: str) -> str | None:
-        """Blocks. IPv4 is preferred, since the hub may listen on that alone."""
-        try:
-            records = getaddrinfo(host, None, type=SOCK_STREAM)
-        except (OSError, UnicodeError):
-            self._retry_at = monotonic() + self._pause
-            self._pause = min(2 * self._pause, MAX_LOOKUP_PAUSE)
-            return None
-        self._pause = FIRST_LOOKUP_PAUSE
-        family, _, _, _, (ip, *details) = min(records, key=lambda record: record[0] == AF_INET6)
-        if family == AF_INET6:
-            scope_id = details[-1]
-            self.last_found = f"[{ip}%{scope_id!s}]" if scope_id else f"[{ip}]"
-        else:
-            self.last_found = str(ip)
-        return self.last_found
 
 
 @dataclass(frozen=True)
@@ -67,7 +28,7 @@ class BusAddress:
     outbound: str  # the endpoint of the hub's XPUB
     ipc_folder: Path | None
     key: KeyPair | None  # the hub and its members hold the same pair
-    _lookup: _HostLookup = field(default_factory=_HostLookup, init=False, compare=False, repr=False)
+    _lookup: HostLookup = field(default_factory=HostLookup, init=False, compare=False, repr=False)
 
     @classmethod
     def parse(cls, settings: BusSettings) -> "BusAddress":

@@ -10,7 +10,6 @@ its I/O thread, which carries the messages of every other bus too.
 import os
 import secrets
 import threading
-from concurrent.futures import Future
 from contextlib import suppress
 from socket import gethostname
 
@@ -18,6 +17,7 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from tokenbus_common.bus.address import BusAddress, Socket, endpoint_at, is_ipv6_endpoint
+from tokenbus_common.bus.host_lookup import PendingLookup
 from tokenbus_common.bus.keys import present_key
 from tokenbus_common.logs import log
 from tokenbus_common.protocol.codec import InvalidAttemptError, Message, UnknownMessageError, decode, encode
@@ -39,28 +39,6 @@ class BlamelessRejoinError(ConnectionLostError):
     """The same, for a cause that no request in flight is to be blamed for."""
 
 
-class _PendingLookup:
-    """Makes the socket `ended` readable when the lookup ends, which wakes an event loop. Its watcher closes it."""
-
-    def __init__(self, future: Future[str | None], endpoint: str) -> None:
-        self.future = future
-        self.ended: Socket = zmq.Context.instance().socket(zmq.PAIR)
-        self.ended.bind(endpoint)
-        self._sender: Socket = zmq.Context.instance().socket(zmq.PAIR)
-        self._sender.connect(endpoint)
-        self._sender_lock = threading.Lock()
-        future.add_done_callback(self._on_done)
-
-    def close(self) -> None:
-        with self._sender_lock:
-            self._sender.close(0)
-
-    def _on_done(self, _future: object) -> None:
-        with self._sender_lock:
-            if not self._sender.closed:
-                self._sender.send(b"", zmq.DONTWAIT)
-
-
 class BusConnection:
     """One thread may receive, and any thread may send. An event loop should watch the descriptors of `sockets`."""
 
@@ -76,10 +54,10 @@ class BusConnection:
         self._sub.subscribe(self.id)
 
         self.sockets = [self._sub, *self._monitors]
-        self._lookup: _PendingLookup | None = None
+        self._lookup: PendingLookup | None = None
         self._unsent: list[tuple[str, Message]] = []  # until the lookup has ended
         if address.has_host_name:
-            self._lookup = _PendingLookup(address.look_up(), f"inproc://{self.id}-lookup")
+            self._lookup = PendingLookup(address.look_up(), f"inproc://{self.id}-lookup")
             self.sockets.append(self._lookup.ended)
         else:
             self._connect(address.inbound, address.outbound)
@@ -148,7 +126,7 @@ class BusConnection:
             for socket in self.sockets:
                 socket.close(0)
 
-    def _end_lookup(self, lookup: _PendingLookup) -> None:
+    def _end_lookup(self, lookup: PendingLookup) -> None:
         ip = lookup.future.result()
         if ip is None:
             raise ConnectionLostError(f"the name {self._address.host} is not found")

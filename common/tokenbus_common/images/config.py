@@ -54,10 +54,14 @@ class VisionConfig:
         return self.token_id("image")
 
     @property
+    def gemma3_image_tokens(self) -> int:
+        return int(self.config.get("mm_tokens_per_image", GEMMA3_IMAGE_TOKENS))
+
+    @property
     def two_way_image_tokens(self) -> int:
         """The most tokens of an image, if they attend to each other both ways. Otherwise 0."""
         if self.family == "gemma3":
-            return int(self.config.get("mm_tokens_per_image", GEMMA3_IMAGE_TOKENS))
+            return self.gemma3_image_tokens
         if self.config.get("text_config", {}).get("use_bidirectional_attention") == "vision":
             return int(self.processor_settings.get("max_soft_tokens", GEMMA4_MAX_IMAGE_TOKENS))
         return 0

@@ -4,6 +4,7 @@ import io
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from tokenbus_common.errors import MAX_CAUSE_CHARS
 from tokenbus_common.protocol.images import MAX_IMAGE_PIXELS
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # A phone's JPEG of several pictures (MPO) counts as a JPEG.
@@ -13,7 +14,7 @@ SIXTEEN_BIT_SCALE = 1 / 257
 Image.MAX_IMAGE_PIXELS = None  # `read_image` has a lower limit, and states it.
 
 
-class ImageError(Exception):
+class UnreadableImageError(Exception):
     """The message is for the client, and completes "it ..."."""
 
 
@@ -22,14 +23,16 @@ def read_image(data: bytes) -> Image.Image:
     try:
         image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > MAX_IMAGE_PIXELS:
-            raise ImageError(f"has {image.width} x {image.height} pixels; the limit is {MAX_IMAGE_PIXELS:,} in all")
+            raise UnreadableImageError(
+                f"has {image.width} x {image.height} pixels; the limit is {MAX_IMAGE_PIXELS:,} in all"
+            )
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
         return _to_rgb(image)
     except UnidentifiedImageError:
-        raise ImageError("is no PNG, JPEG, WebP or GIF file") from None
+        raise UnreadableImageError("is no PNG, JPEG, WebP or GIF file") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
-        raise ImageError(f"is damaged: {str(error)[:200]}") from None
+        raise UnreadableImageError(f"is damaged: {str(error)[:MAX_CAUSE_CHARS]}") from None
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

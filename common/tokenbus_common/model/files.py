@@ -11,7 +11,8 @@ from pydantic import ValidationError
 from tokenbus_common.digest import DIGEST_LENGTH, bytes_digest, json_digest
 from tokenbus_common.errors import FatalError, explain
 from tokenbus_common.images.config import PREPROCESSOR_CONFIG, PROCESSOR_CHAT_TEMPLATE, PROCESSOR_CONFIG, VisionConfig
-from tokenbus_common.model.adapter_files import read_adapters, resolve_rank_limits
+from tokenbus_common.model.adapter_files import read_adapters
+from tokenbus_common.model.adapter_ranks import resolve_rank_limits
 from tokenbus_common.model.config import ContextLength, read_context_length, text_config
 from tokenbus_common.model.download import fetch_file, fetch_snapshot, list_files, local_folder
 from tokenbus_common.model.embedding_config import (

@@ -24,9 +24,9 @@ class Encoder:
         self.backend.no_padding()
         self.max_chars_per_token: int = max(map(len, self.backend.get_vocab()))
         self.eos_token_id: int | None = self.tokenizer.eos_token_id
-        self.chat_template: Any = self.tokenizer.chat_template or files.json(PROCESSOR_CHAT_TEMPLATE).get(
-            "chat_template"
-        )
+        self.chat_template: Any = self.tokenizer.chat_template
+        if not self.chat_template:
+            self.chat_template = files.json(PROCESSOR_CHAT_TEMPLATE).get("chat_template")
         self._lowercase = bool(files.json(TRANSFORMER_CONFIG).get("do_lower_case"))
 
     def token_of(self, token_id: int) -> str:

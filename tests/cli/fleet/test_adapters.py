@@ -19,11 +19,11 @@ NUM_EXPERTS = 8
 STACKED = {"target_parameters": ["mlp.experts.down_proj"]}
 
 
-def write_adapter(folder, layer="self_attn.q_proj", num_rows=4, **config):
+def write_adapter(folder, layer="self_attn.q_proj", num_rows=4, stack="layers", **config):
     """`num_rows` is that of `lora_A`: the rank, or for stacked experts the sum of their ranks."""
     folder.mkdir(exist_ok=True)
     (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": num_rows} | config))
-    tensors = {f"base_model.model.model.layers.0.{layer}.lora_A.weight": np.zeros((num_rows, 2), np.float32)}
+    tensors = {f"base_model.model.model.{stack}.0.{layer}.lora_A.weight": np.zeros((num_rows, 2), np.float32)}
     save_file(tensors, folder / "adapter_model.safetensors")
 
 
@@ -61,6 +61,7 @@ class Supervised:
     ("adapter", "cause"),
     [
         ({"num_rows": 16}, None),
+        ({"num_rows": 17, "stack": "visual.blocks"}, None),
         ({"num_rows": 17}, "rank 17 in .*q_proj, but --max-lora-rank is 16"),
         ({"num_rows": 17, "r": 4, "rank_pattern": {"q_proj": 17}}, "rank 17 in .*q_proj"),
         ({"num_rows": 4, "r": 64, "rank_pattern": {"q_proj": 4}}, None),

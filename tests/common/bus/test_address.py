@@ -46,7 +46,7 @@ def test_a_name_is_reached_over_ipv6_if_it_has_no_other_address(monkeypatch, fam
             raise socket.gaierror
         return records
 
-    monkeypatch.setattr("tokenbus_common.bus.address.getaddrinfo", getaddrinfo)
+    monkeypatch.setattr("tokenbus_common.bus.host_lookup.getaddrinfo", getaddrinfo)
     address = BusAddress.parse(BusSettings(bus="tcp://scheduler:5600", insecure_bus=True))
     with zmq.Context() as context:
         address.new_socket(context, zmq.PUSH).close()  # the scheduler's host has no record yet
@@ -63,7 +63,7 @@ def test_a_slow_lookup_blocks_no_member_and_loses_no_hello(monkeypatch):
         may_answer.wait(10)
         return [RECORDS[socket.AF_INET]]
 
-    monkeypatch.setattr("tokenbus_common.bus.address.getaddrinfo", getaddrinfo)
+    monkeypatch.setattr("tokenbus_common.bus.host_lookup.getaddrinfo", getaddrinfo)
     with zmq.Context() as context, context.socket(zmq.PULL) as hub:
         port = hub.bind_to_random_port("tcp://127.0.0.1")
         endpoint = f"tcp://scheduler.invalid:{port}"
@@ -89,8 +89,8 @@ def test_a_name_that_is_not_found_is_looked_up_at_growing_pauses(monkeypatch):
         lookup_times.append(now)
         raise socket.gaierror
 
-    monkeypatch.setattr("tokenbus_common.bus.address.getaddrinfo", getaddrinfo)
-    monkeypatch.setattr("tokenbus_common.bus.address.monotonic", lambda: now)
+    monkeypatch.setattr("tokenbus_common.bus.host_lookup.getaddrinfo", getaddrinfo)
+    monkeypatch.setattr("tokenbus_common.bus.host_lookup.monotonic", lambda: now)
     address = BusAddress.parse(BusSettings(bus="tcp://scheduler.invalid:5600", insecure_bus=True))
     for _ in range(40):
         connection = BusConnection(address, "gateway")

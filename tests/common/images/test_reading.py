@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from tests.vision_models import file_of, random_picture
-from tokenbus_common.images.reading import ImageError, read_image
+from tokenbus_common.images.reading import UnreadableImageError, read_image
 
 ORANGE = (230, 120, 20)
 PLAIN = Image.new("RGB", (40, 24), ORANGE)
@@ -55,5 +55,5 @@ def test_a_lying_photo_is_turned_upright(file_format):
     ids=["empty", "tiff", "cut png", "cut jpeg", "huge"],
 )
 def test_a_bad_file_is_refused_by_its_cause(data, cause):
-    with pytest.raises(ImageError, match=cause):
+    with pytest.raises(UnreadableImageError, match=cause):
         read_image(data)

@@ -17,7 +17,8 @@ from tests.models import (
     transformers_logits,
 )
 from tokenbus_common.errors import FatalError, NoRoomError
-from tokenbus_common.model.adapter_files import AdapterFiles, RankLimits
+from tokenbus_common.model.adapter_files import AdapterFiles
+from tokenbus_common.model.adapter_ranks import RankLimits
 from tokenbus_worker.backends.batch import NO_ADAPTER
 from tokenbus_worker.backends.reference import ReferenceBackend
 from tokenbus_worker.layers.lora_slots import LoraSlots

@@ -34,7 +34,7 @@ def check_json_counts(body: bytes) -> None:
     encoding = json.detect_encoding(body)
     if not encoding.startswith("utf-8"):  # the parser also takes UTF-16 and UTF-32
         body = body.decode(encoding, errors="replace").encode()
-    _check_syntax_counts(_syntax_of(body))
+    _check_syntax_counts(_syntax_of(body.replace(b"\\\\", b"")))
 
 
 async def check_json_counts_in_slices(body: bytes) -> None:
@@ -50,9 +50,8 @@ async def check_json_counts_in_slices(body: bytes) -> None:
 
 
 def _syntax_of(text: bytes) -> bytes:
-    """Its quotes, brackets and commas. Without the escaped ones, each quote begins or ends a string."""
-    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    return unescaped.translate(_BRACES_TO_BRACKETS, delete=_ALL_BUT_SYNTAX)
+    """The quotes, brackets and commas of a text with no escaped backslashes. Each quote begins or ends a string."""
+    return text.replace(b'\\"', b"").translate(_BRACES_TO_BRACKETS, delete=_ALL_BUT_SYNTAX)
 
 
 def _check_syntax_counts(syntax: bytes) -> None:

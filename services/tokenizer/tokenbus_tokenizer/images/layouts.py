@@ -59,7 +59,7 @@ class ImageLayouts:
 
     def _gemma3(self, width: int, height: int) -> ImageLayout:
         text = f"\n\n{self._opener}{self.placeholder}{self._closer}\n\n"
-        return ImageLayout(text, run_len=self._vision.two_way_image_tokens)
+        return ImageLayout(text, run_len=self._vision.gemma3_image_tokens)
 
     def _gemma4(self, width: int, height: int) -> ImageLayout:
         from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size

@@ -2,7 +2,7 @@
 
 import json
 
-from tokenbus_common.images.reading import ImageError, read_image
+from tokenbus_common.images.reading import UnreadableImageError, read_image
 from tokenbus_tokenizer.sandbox.job import Handler
 
 
@@ -12,7 +12,7 @@ def load_measuring_job() -> Handler:
     def measure(data: bytes) -> bytes:
         try:
             return json.dumps(read_image(data).size).encode()
-        except ImageError as error:
+        except UnreadableImageError as error:
             return json.dumps(str(error)).encode()
 
     return measure

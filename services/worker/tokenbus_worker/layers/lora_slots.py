@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tokenbus_common.errors import FatalError, NoRoomError
-from tokenbus_common.model.adapter_files import AdapterFiles, RankLimits
+from tokenbus_common.model.adapter_files import AdapterFiles
+from tokenbus_common.model.adapter_ranks import RankLimits
 from tokenbus_worker.backends.interface import Backend
 from tokenbus_worker.layers.linear import StackedLora
 from tokenbus_worker.weights.checkpoint import Checkpoint

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from tokenbus_common.logs import log
-from tokenbus_common.model.adapter_files import RankLimits, adapter_folder
+from tokenbus_common.model.adapter_files import adapter_folder
+from tokenbus_common.model.adapter_ranks import RankLimits
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.model.gguf.files import GgufFiles
 from tokenbus_common.model.opening import open_model_files, open_served_files

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tokenbus_common.errors import FatalError
 from tokenbus_common.logs import log
+from tokenbus_common.model.tensor_names import is_vision_tensor
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_worker.models.llama import LlamaConfig
 from tokenbus_worker.runner.model_runner import ModelRunner
@@ -14,7 +15,6 @@ from tokenbus_worker.vision.encoder import ImageEncoder
 from tokenbus_worker.vision.mrope import MRope
 from tokenbus_worker.vision.prompt_images import PromptImages
 from tokenbus_worker.weights.checkpoint import SafetensorsCheckpoint
-from tokenbus_worker.weights.names import is_vision_tensor
 
 PROFILE_IMAGE_SIZE = (4096, 4096)  # Every processor scales this to its largest size.
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from tokenbus_common.errors import MAX_CAUSE_CHARS
 from tokenbus_common.logs import log
 from tokenbus_common.protocol.codec import Outbox
 from tokenbus_common.protocol.control import HUB
@@ -103,7 +104,7 @@ class ImageEncoder:
             output = job.call.run_slice()
         except Exception as error:  # No image may end the worker, not even one that does not fit in its memory.
             log.exception("encoding an image failed")
-            return ImageEncoded(id=order.id, failure=str(error).partition("\n")[0][:200] or repr(error))
+            return ImageEncoded(id=order.id, failure=str(error).partition("\n")[0][:MAX_CAUSE_CHARS] or repr(error))
         if output is None:
             return None
         if len(output) != order.num_tokens:

@@ -13,7 +13,7 @@ from tokenbus_worker.backends.batch import Batch, ImageRows, Ints, TwoWayRows
 from tokenbus_worker.batching.layout import StepLayout
 from tokenbus_worker.batching.slots import SlotTable, slots_of
 from tokenbus_worker.devices.interface import Device
-from tokenbus_worker.vision.mrope import MRope, rope_offset, rope_positions
+from tokenbus_worker.vision.mrope import NUM_AXES, MRope, rope_offset, rope_positions
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class PromptImages:
 
     def _rope_shifts(self, layout: StepLayout) -> Ints:
         """[row, axis]: the position on each of M-RoPE's axes, less that which the slot's offset gives."""
-        shifts = np.zeros((layout.num_tokens, 3), np.int64)
+        shifts = np.zeros((layout.num_tokens, NUM_AXES), np.int64)
         first_row = 0
         for sequence, start, query_len in zip(
             layout.sequences, layout.num_computed_tokens, layout.query_lens, strict=True

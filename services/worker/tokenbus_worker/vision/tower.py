@@ -11,11 +11,11 @@ from torch import Tensor
 
 from tokenbus_common.images.config import VisionConfig, VisionFamily
 from tokenbus_common.images.processor import load_image_processor
+from tokenbus_common.model.tensor_names import VISION_MODULES
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models.transformers_fallback.skeleton import parameters_on_meta
 from tokenbus_worker.vision.slices import Slicer
 from tokenbus_worker.vision.tower_patcher import ATTENTION_NAME, patch_tower
-from tokenbus_worker.weights.names import VISION_MODULES
 
 Inputs = dict[str, Tensor]  # what the image processor gives for one image
 

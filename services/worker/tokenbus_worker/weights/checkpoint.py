@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from tokenbus_common.errors import FatalError
+from tokenbus_common.model.tensor_names import canonical_name, is_text_tensor
 from tokenbus_worker.weights.malloc_trim import HeapTrimmer
-from tokenbus_worker.weights.names import canonical_name, is_text_tensor
 from tokenbus_worker.weights.quantization.formats import choose_format
 from tokenbus_worker.weights.quantization.random_weights import RandomLayer, random_quantized_weight, sample_weight
 from tokenbus_worker.weights.quantization.unquantized_layers import unquantized_layer_pattern

@@ -15,10 +15,11 @@ from safetensors.torch import load
 from torch import Tensor
 
 from tokenbus_common.errors import FatalError, explain
-from tokenbus_common.model.adapter_files import ADAPTER_CONFIG, AdapterFiles, RankLimits
+from tokenbus_common.model.adapter_files import ADAPTER_CONFIG, AdapterFiles
+from tokenbus_common.model.adapter_ranks import RankLimits
+from tokenbus_common.model.tensor_names import canonical_name, is_skipped_tensor
 from tokenbus_worker.weights.checkpoint import Checkpoint
 from tokenbus_worker.weights.expert_lora import ExpertStack
-from tokenbus_worker.weights.names import canonical_name, is_skipped_tensor
 from tokenbus_worker.weights.sharding import Shard, WeightSlice
 
 LM_HEAD = "lm_head.weight"
@@ -143,12 +144,8 @@ class LoraAdapter:
             )
 
     def _check_rank(self, layer_name: str, lora_rank: int, is_expert: bool) -> None:
-        if self._rank_limits is None:
-            return
-        limit = self._rank_limits.expert if is_expert else self._rank_limits.linear
-        if lora_rank > limit:
-            flag = "--max-expert-lora-rank" if is_expert else "--max-lora-rank"
-            raise FatalError(f"the adapter {self.name} has the rank {lora_rank} in {layer_name}, but {flag} is {limit}")
+        if self._rank_limits:
+            self._rank_limits.check(self.name, layer_name, lora_rank, is_expert)
 
     def _drop_unchanged_copies(self, checkpoint: Checkpoint) -> None:
         """peft may save the embedding and the LM head with an adapter, although training has left them alone."""

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from tokenbus_worker.weights.names import canonical_name
+from tokenbus_common.model.tensor_names import canonical_name
 from tokenbus_worker.weights.quantization.formats.gptq import EXCLUSION_PREFIX
 
 LIST_SETTINGS = ("modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules")
