@@ -64,10 +64,10 @@ def test_a_slow_lookup_blocks_no_member_and_loses_no_hello(monkeypatch):
         return [RECORDS[socket.AF_INET]]
 
     monkeypatch.setattr("tokenbus_common.bus.host_lookup.getaddrinfo", getaddrinfo)
-    with zmq.Context() as context, context.socket(zmq.PULL) as hub:
-        port = hub.bind_to_random_port("tcp://127.0.0.1")
-        endpoint = f"tcp://scheduler.invalid:{port}"
-        connection = BusConnection(BusAddress(endpoint, endpoint, endpoint, ipc_folder=None, key=None), "gateway")
+    with zmq.Context() as context, context.socket(zmq.PULL) as hub, context.socket(zmq.XPUB) as publisher:
+        inbound = f"tcp://scheduler.invalid:{hub.bind_to_random_port('tcp://127.0.0.1')}"
+        outbound = f"tcp://scheduler.invalid:{publisher.bind_to_random_port('tcp://127.0.0.1')}"
+        connection = BusConnection(BusAddress(inbound, inbound, outbound, ipc_folder=None, key=None), "gateway")
         try:
             connection.send_hello()
             assert connection.receive(0) is None
