@@ -13,7 +13,7 @@ from tokenbus_common.protocol.codec import encode
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_common.settings import TenantSettings
-from tokenbus_gateway.images.store import with_digest_urls
+from tokenbus_gateway.images.parts import with_digest_urls
 from tokenbus_gateway.size_limit import SizeLimit
 from tokenbus_gateway.token_limit import TokenBucket, TokenCharge
 

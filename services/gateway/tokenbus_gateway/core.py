@@ -23,7 +23,8 @@ from tokenbus_gateway.accounting import Accounting, tenant_labels
 from tokenbus_gateway.admission import Admission
 from tokenbus_gateway.catalog import Catalog, ServedModel
 from tokenbus_gateway.images.limits import check_count
-from tokenbus_gateway.images.store import ChatImages, ImageStore, with_digest_urls
+from tokenbus_gateway.images.parts import with_digest_urls
+from tokenbus_gateway.images.store import ChatImages, ImageStore
 from tokenbus_gateway.metrics import Metrics
 from tokenbus_gateway.output import NO_EXTRA, OutputChunk, Usage
 from tokenbus_gateway.request import Caller as Caller

@@ -8,8 +8,7 @@ from tokenbus_common.digest import json_digest
 from tokenbus_common.errors import RequestError
 from tokenbus_common.fairness import leaves_room_for_others
 from tokenbus_common.plan import GatewayPlan
-from tokenbus_common.protocol.images import DIGEST_URL_PREFIX
-from tokenbus_common.protocol.request import Chat, ImagePart, ImageUrl
+from tokenbus_common.protocol.request import Chat
 from tokenbus_gateway.images import limits
 from tokenbus_gateway.images.allowed_hosts import AllowedHosts
 from tokenbus_gateway.images.data_url import is_data_url, min_file_bytes
@@ -36,22 +35,6 @@ class ChatImages:
     def digest(self) -> str:
         """Of all the files, in their order."""
         return json_digest(self.digests)
-
-
-def with_digest_urls(chat: Chat, digests: list[str]) -> Chat:
-    """The chat as it goes on the bus."""
-    urls = (ImageUrl(url=DIGEST_URL_PREFIX + digest) for digest in digests)
-    messages = []
-    for message in chat.messages:
-        if not message.image_parts:
-            messages.append(message)
-            continue
-        content = [
-            ImagePart(type="image_url", image_url=next(urls)) if isinstance(part, ImagePart) else part
-            for part in message.content
-        ]
-        messages.append(message.model_copy(update={"content": content}))
-    return chat.model_copy(update={"messages": messages})
 
 
 class ImageStore:

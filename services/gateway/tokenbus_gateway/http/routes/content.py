@@ -3,13 +3,9 @@
 import itertools
 from collections.abc import Iterable
 
-from tokenbus_common.protocol.request import ImagePart, ImageUrl, TextPart
+from tokenbus_common.protocol.request import ImagePart, TextPart
 
 FILE_ID_REFUSAL = "an image cannot be given by file_id, since nothing is stored; send its data or its URL"
-
-
-def image_part(url: str) -> ImagePart:
-    return ImagePart(type="image_url", image_url=ImageUrl(url=url))
 
 
 def chat_content(pieces: Iterable[str | ImagePart]) -> str | list[TextPart | ImagePart]:

@@ -10,7 +10,8 @@ from pydantic import BeforeValidator, Field, field_validator
 from tokenbus_common.protocol.request import MAX_MESSAGE_PARTS, MAX_MESSAGES, ImagePart
 from tokenbus_common.protocol.validation import Hint, Ignored, Schema, UnservedFields, at_most, ignore
 from tokenbus_gateway.http.response import Json
-from tokenbus_gateway.http.routes.content import FILE_ID_REFUSAL, chat_content, image_part
+from tokenbus_gateway.http.routes.content import FILE_ID_REFUSAL, chat_content
+from tokenbus_gateway.images.parts import image_part
 
 # Claude Code begins its system prompt with such a block. The block varies, and so would defeat the prefix cache.
 BILLING_BLOCK_NAME = "x-anthropic-billing-header"

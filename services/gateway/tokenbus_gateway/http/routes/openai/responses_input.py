@@ -8,7 +8,7 @@ from pydantic import AliasChoices, BeforeValidator, Discriminator, Field, Tag, m
 from tokenbus_common.protocol.request import MAX_MESSAGE_PARTS, MAX_MESSAGES, ImagePart, TextPart
 from tokenbus_common.protocol.validation import Hint, Ignored, Schema, at_most, at_most_nested
 from tokenbus_gateway.http.response import Json
-from tokenbus_gateway.http.routes.content import FILE_ID_REFUSAL, chat_content, image_part
+from tokenbus_gateway.http.routes.content import FILE_ID_REFUSAL, chat_content
 from tokenbus_gateway.http.routes.openai.responses_tools import (
     CUSTOM_PARAMETER,
     Hosted,
@@ -16,6 +16,7 @@ from tokenbus_gateway.http.routes.openai.responses_tools import (
     check_num_tools,
     function_name,
 )
+from tokenbus_gateway.images.parts import image_part
 
 # A history that began with another provider may hold these.
 HOSTED_ITEM_TYPES = {
