@@ -10,7 +10,8 @@ from tokenbus_common.errors import RequestError
 from tokenbus_common.plan import GatewayPlan, ModelPlan
 from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_common.settings import BusSettings, GatewaySettings, TenantSettings
-from tokenbus_gateway.core import Caller, RequestTable
+from tokenbus_gateway.core import RequestTable
+from tokenbus_gateway.request import Caller
 from tokenbus_gateway.status import status_report
 
 
@@ -118,6 +119,24 @@ def test_an_unnamed_embedding_waits_for_the_embedder(num_started_before):
     assert buses_with_attempts(table) == ["embed"]
     table.cancel(request)
     assert [table.metrics.series(model, "").num_open_requests for model in table.catalog.models] == [0, 0]
+
+
+def test_a_waiting_request_is_counted_once_and_for_the_model_that_it_now_has():
+    def num_waiting():
+        return [model["waiting"] for model in status_report(table)["models"]]
+
+    table = undescribed_table("chat", "embed")
+    open_request(table, None, task="embed")
+    cancelled = open_request(table, None, task="embed")
+    assert num_waiting() == [2, 0]
+    start(table, "chat")
+    table.tick(0)
+    assert num_waiting() == [0, 2]
+    table.cancel(cancelled)
+    assert num_waiting() == [0, 1]
+    start(table, "embed")
+    table.tick(0)
+    assert num_waiting() == [0, 0]
 
 
 @pytest.mark.parametrize("task", ["generate", "tokenize", "detokenize"])

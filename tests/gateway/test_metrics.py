@@ -15,7 +15,8 @@ from tokenbus_common.protocol.output import Output, OutputEnd
 from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_common.protocol.scheduling import Accepted
 from tokenbus_common.settings import BusSettings, GatewaySettings, TenantSettings
-from tokenbus_gateway.core import Caller, RequestTable
+from tokenbus_gateway.core import RequestTable
+from tokenbus_gateway.request import Caller
 from tokenbus_gateway.series import LATENCY_BUCKETS
 from tokenbus_gateway.status import render_metrics
 

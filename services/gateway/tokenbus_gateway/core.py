@@ -3,7 +3,6 @@
 When a service is lost, the table sends each affected request again as a new attempt, with its tokens so far.
 """
 
-import itertools
 import math
 import random
 from collections import Counter
@@ -15,22 +14,20 @@ from tokenbus_common.protocol.codec import Message
 from tokenbus_common.protocol.control import HUB
 from tokenbus_common.protocol.model_info import PLACEHOLDERS
 from tokenbus_common.protocol.output import DirectResult, Output, OutputExtras
-from tokenbus_common.protocol.records import Route
 from tokenbus_common.protocol.request import InferenceRequest
-from tokenbus_common.protocol.scheduling import Accepted, Cancel, Encode, Failed, MetricEvent
+from tokenbus_common.protocol.scheduling import Accepted, Cancel, Failed, MetricEvent
 from tokenbus_common.tracing import Span
 from tokenbus_gateway.accounting import Accounting, tenant_labels
 from tokenbus_gateway.admission import Admission
+from tokenbus_gateway.attempts import Attempts
 from tokenbus_gateway.catalog import Catalog, ServedModel
 from tokenbus_gateway.images.limits import check_count
-from tokenbus_gateway.images.parts import with_digest_urls
 from tokenbus_gateway.images.store import ChatImages, ImageStore
 from tokenbus_gateway.metrics import Metrics
 from tokenbus_gateway.output import NO_EXTRA, OutputChunk, Usage
-from tokenbus_gateway.request import Caller as Caller
-from tokenbus_gateway.request import Listener, WallClock, local_time, with_defaults
-from tokenbus_gateway.request import Request as Request
+from tokenbus_gateway.request import Caller, Listener, Request, WallClock, local_time, with_defaults
 from tokenbus_gateway.routing import can_move, missing_role, possible_upstreams, would_wait
+from tokenbus_gateway.unsent import UnsentRequests
 from tokenbus_gateway.upstream import Upstream
 
 MAX_FAILED_ATTEMPTS = 10  # in a row, with no token between them
@@ -53,12 +50,9 @@ class RequestTable:
         self._rng = rng
         self._wall_clock = wall_clock  # read only for the time that a chat template sees
 
-        # The dicts without values are ordered sets.
-        self.requests: dict[Request, None] = {}
-        self.unsent: dict[Request, None] = {}
-        self._untried: dict[Request, None] = {}  # The other unsent requests wait for a bus to change.
-        self._by_attempt: dict[int, Request] = {}
-        self._attempt_ids = itertools.count(rng.getrandbits(62))  # a random start keeps gateways' ids apart
+        self.requests: dict[Request, None] = {}  # an ordered set
+        self.unsent = UnsentRequests()
+        self._attempts = Attempts(rng)
         self._deadlines: dict[Request, float] = {}
         self._next_deadline_check = math.inf  # never later than the earliest deadline
         self._next_recovery_check = now
@@ -139,11 +133,11 @@ class RequestTable:
             case Accepted():
                 self._on_accepted(upstream, message, now)
             case MetricEvent():
-                self._accounting.scheduler_event(self._by_attempt.get(message.attempt), message)
-            case DirectResult() if message.attempt in self._by_attempt:
+                self._accounting.scheduler_event(self._attempts.requests.get(message.attempt), message)
+            case DirectResult() if message.attempt in self._attempts.requests:
                 self._on_direct_result(message)
-            case Failed() if message.attempt in self._by_attempt:
-                self.fail(self._by_attempt[message.attempt], RequestError(message.message, message.code))
+            case Failed() if message.attempt in self._attempts.requests:
+                self.fail(self._attempts.requests[message.attempt], RequestError(message.message, message.code))
 
     def on_upstream_change(self, upstream: Upstream, lost_ids: set[str]) -> None:
         for request in list(upstream.requests):
@@ -162,11 +156,8 @@ class RequestTable:
                 self._queue_attempt(request)
 
     def tick(self, now: float) -> None:
-        untried = self._untried
-        self._untried = {}
-        for request in untried:
-            if request in self.unsent:
-                self._try_attempt(request)
+        for request in self.unsent.take_untried():
+            self._try_attempt(request)
         if now >= self._next_recovery_check:
             self._next_recovery_check = now + RECOVERY_POLL_SECONDS
             self._fail_unserved_requests(now)
@@ -185,21 +176,21 @@ class RequestTable:
         if not would_wait(task, upstream):
             return
         if served.plan.failure:
-            raise RequestError(f"the model {served.name} cannot start: {served.plan.failure}", "unavailable")
+            raise _cannot_start_error(served)
         if len(self.catalog.models) == 1:
             return
         has_timed_out = now - upstream.missing_since > self.plan.settings.recovery_timeout
-        if has_timed_out or self._holds_enough(served, tenant):
+        if has_timed_out or self._has_too_many_waiting(served, tenant):
             raise RequestError(f"the model {served.name} is down", "unavailable")
 
-    def _holds_enough(self, served: ServedModel, tenant: str) -> bool:
-        """Whether the requests that wait for this model have as many places as are still free for other models."""
-        held = [request for request in self.unsent if request.served is served]
-        num_held_for_tenant = sum(request.tenant == tenant for request in held)
+    def _has_too_many_waiting(self, served: ServedModel, tenant: str) -> bool:
+        """Whether as many requests wait for this model as may still be opened, by anyone or by this tenant."""
+        num_waiting = self.unsent.count(served)
         num_free = self.plan.settings.max_concurrent_requests - len(self.requests)
-        if held and len(held) >= num_free:
+        if num_waiting > 0 and num_waiting >= num_free:
             return True
-        return num_held_for_tenant > 0 and num_held_for_tenant >= self.admission.num_free(tenant)
+        num_waiting_for_tenant = self.unsent.count(served, tenant)
+        return num_waiting_for_tenant > 0 and num_waiting_for_tenant >= self.admission.num_free(tenant)
 
     def _acquire_images(self, inputs: InferenceRequest, served: ServedModel, caller: Caller) -> ChatImages | None:
         num_images = len(inputs.chat.image_parts) if inputs.chat else 0
@@ -214,16 +205,17 @@ class RequestTable:
         for old in self.catalog.retiring:
             for request in list(old.requests):
                 if request.served.upstreams and can_move(request, old, request.served.upstream):
-                    self._end_attempt(request, send_cancel=True)
-                    self._set_upstream(request, request.served.upstream)
+                    self._attempts.end(request, send_cancel=True)
+                    request.set_upstream(request.served.upstream)
                     self._queue_attempt(request)
         if self.unsent:
-            self._untried = dict(self.unsent)
+            self.unsent.mark_all_untried()
             self.wake()
 
     def _on_output(self, output: Output, now: float) -> None:
+        request_by_attempt = self._attempts.requests
         for attempt, num_rows in Counter(output.attempts).items():
-            if request := self._by_attempt.get(attempt):
+            if request := request_by_attempt.get(attempt):
                 self._accounting.tokens_arrived(request, num_rows, now)
                 request.last_token_time = now
         # An attempt may have several rows, and only the last of them ends the reply.
@@ -231,7 +223,7 @@ class RequestTable:
         num_tokens = 0
         rows = zip(output.attempts, output.token_ids, output.texts, strict=True)
         for row, (attempt, token_id, text) in enumerate(rows):
-            request = self._by_attempt.get(attempt)
+            request = request_by_attempt.get(attempt)
             if request is None:
                 continue  # The attempt was cancelled after it was accepted, and the scheduler has been told.
             request.failed_attempts = 0
@@ -258,12 +250,12 @@ class RequestTable:
         self.metrics.generation_tokens.inc(num_tokens)
 
     def _on_accepted(self, upstream: Upstream, accepted: Accepted, now: float) -> None:
-        request = self._by_attempt.get(accepted.attempt)
+        request = self._attempts.requests.get(accepted.attempt)
         if request is None:
             # The first cancel reached the scheduler before the attempt did.
             upstream.send(HUB, Cancel(attempt=accepted.attempt))
             return
-        self._release_tokenizer(request)
+        self._attempts.release_tokenizer(request)
         is_first_acceptance = request.num_prompt_tokens is None
         request.num_prompt_tokens = accepted.num_prompt_tokens
         if request.ticket.tokens:
@@ -273,7 +265,7 @@ class RequestTable:
             request.listener(OutputChunk(num_prompt_tokens=accepted.num_prompt_tokens))
 
     def _on_direct_result(self, result: DirectResult) -> None:
-        request = self._by_attempt[result.attempt]
+        request = self._attempts.requests[result.attempt]
         chunk = OutputChunk(result.text, result.token_ids, finish_reason="stop", vector=result.embedding)
         self._finish(request, chunk, num_cached_tokens=0)
         request.listener(chunk)
@@ -285,9 +277,8 @@ class RequestTable:
             upstream = request.upstream or request.served.upstream
             role = missing_role(request, upstream)
             if role and now - upstream.missing_since > timeout:
-                self.fail(
-                    request, RequestError(f"waited {timeout:g} s for a {role}, and none has joined", "unavailable")
-                )
+                cause = f"waited {timeout:g} s for a {role}, and none has joined"
+                self.fail(request, RequestError(cause, "unavailable"))
 
     def _fail_overdue_requests(self, now: float) -> None:
         overdue = [request for request, deadline in self._deadlines.items() if now >= deadline]
@@ -297,8 +288,7 @@ class RequestTable:
         self._next_deadline_check = min(self._deadlines.values(), default=math.inf)
 
     def _queue_attempt(self, request: Request) -> None:
-        self.unsent[request] = None
-        self._untried[request] = None
+        self.unsent.add(request)
         self.wake()
 
     def _try_attempt(self, request: Request) -> None:
@@ -313,14 +303,13 @@ class RequestTable:
             cause = "the server now serves another model" if request.upstream else "the model has been removed"
             self.fail(request, RequestError(cause, "unavailable"))
         elif request.served.plan.failure and not request.output_token_ids:
-            cause = f"the model {request.served.name} cannot start: {request.served.plan.failure}"
-            self.fail(request, RequestError(cause, "unavailable"))
+            self.fail(request, _cannot_start_error(request.served))
 
     def _choose_model_again(self, request: Request) -> None:
         """A scheduler may have described its model since the request came."""
         served = self.catalog.find(None, request.inputs.task)
         if served is not request.served:
-            request.served = served
+            self.unsent.set_model(request, served)
             self._accounting.rerouted(request)
 
     def _start_attempt(self, request: Request, upstream: Upstream) -> None:
@@ -336,57 +325,9 @@ class RequestTable:
             if images.cancel_loading is None:
                 self.load_images(images)
             return
-        del self.unsent[request]
-        self._set_upstream(request, upstream)
-        request.model = upstream.model
-        request.tokenizer_id = upstream.assign_least_loaded("tokenizer", self._rng)
-        needs_detokenizer = "detokenizer" in request.needed_roles
-        request.route = Route(
-            request_id=request.id,
-            attempt=next(self._attempt_ids),
-            gateway=upstream.id,
-            detokenizer=upstream.assign_least_loaded("detokenizer", self._rng) if needs_detokenizer else "",
-            tenant=request.tenant,
-            traceparent=request.span.traceparent,
-            weight=self.admission.weight(request.tenant),
-        )
-        self._by_attempt[request.route.attempt] = request
-        # The defaults are part of the model's digest, so a reply that has begun never goes on under others.
-        sampling = request.inputs.sampling.with_defaults(upstream.model.sampling_defaults if upstream.model else {})
-        chat = with_digest_urls(images.chat, images.digests) if images else request.inputs.chat
-        output = list(request.output_token_ids)
-        inputs = request.inputs.model_copy(update={"sampling": sampling, "chat": chat, "output": output})
-        recovery_timeout = self.plan.settings.recovery_timeout
-        encode = Encode(route=request.route, request=inputs, recovery_timeout=recovery_timeout, adapter=request.adapter)
-        upstream.send(request.tokenizer_id, encode)
-
-    def _set_upstream(self, request: Request, upstream: Upstream | None) -> None:
-        if request.upstream:
-            del request.upstream.requests[request]
-        request.upstream = upstream
-        if upstream:
-            upstream.requests[request] = None
-
-    def _release_tokenizer(self, request: Request) -> None:
-        if request.upstream and request.tokenizer_id:
-            request.upstream.release(request.tokenizer_id)
-            request.tokenizer_id = None
-
-    def _end_attempt(self, request: Request, send_cancel: bool) -> None:
-        route = request.route
-        upstream = request.upstream
-        if route is None or upstream is None:
-            return
-        if send_cancel:
-            cancel = Cancel(attempt=route.attempt)
-            upstream.send(HUB, cancel)
-            if request.tokenizer_id:  # The attempt may still be in that tokenizer's queue.
-                upstream.send(request.tokenizer_id, cancel)
-        del self._by_attempt[route.attempt]
-        self._release_tokenizer(request)
-        if route.detokenizer:
-            upstream.release(route.detokenizer)
-        request.route = None
+        self.unsent.discard(request)
+        weight = self.admission.weight(request.tenant)
+        self._attempts.start(request, upstream, weight=weight, recovery_timeout=self.plan.settings.recovery_timeout)
 
     def _retry(self, request: Request) -> None:
         request.failed_attempts += 1
@@ -395,7 +336,7 @@ class RequestTable:
             self.fail(request, RequestError(cause, "internal"))
             return
         self._accounting.recovering(request)
-        self._end_attempt(request, send_cancel=True)
+        self._attempts.end(request, send_cancel=True)
         self._queue_attempt(request)
 
     def _finish(self, request: Request, last_chunk: OutputChunk, num_cached_tokens: int) -> None:
@@ -410,11 +351,15 @@ class RequestTable:
     def _close(self, request: Request, end: OutputChunk | RequestError | None) -> None:
         """`end` is the reply's last chunk, or its error, or None if it was cancelled."""
         del self.requests[request]
-        self.unsent.pop(request, None)
+        self.unsent.discard(request)
         self._deadlines.pop(request, None)
         self.admission.release(request.ticket)
         if request.images:
             self.images.release(request.images)
         self._accounting.closed(request, end)
-        self._end_attempt(request, send_cancel=not isinstance(end, OutputChunk))
-        self._set_upstream(request, None)
+        self._attempts.end(request, send_cancel=not isinstance(end, OutputChunk))
+        request.set_upstream(None)
+
+
+def _cannot_start_error(served: ServedModel) -> RequestError:
+    return RequestError(f"the model {served.name} cannot start: {served.plan.failure}", "unavailable")

@@ -64,6 +64,14 @@ class Request:
     def needed_roles(self) -> list[Role]:
         return roles_for(self.inputs.task)
 
+    def set_upstream(self, upstream: Upstream | None) -> None:
+        """Also moves the request from the old bus's `requests` to the new one's."""
+        if self.upstream:
+            del self.upstream.requests[self]
+        self.upstream = upstream
+        if upstream:
+            upstream.requests[self] = None
+
     def can_continue(self, new: ModelInfo) -> bool:
         """Whether this model may continue the reply."""
         old = self.model

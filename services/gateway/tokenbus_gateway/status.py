@@ -46,8 +46,7 @@ def status_report(table: RequestTable, tenant: str = "") -> dict[str, Any]:
     if not total.members:  # without a scheduler, a gateway knows only of itself
         own = MemberInfo(role="gateway", id=upstreams[0].id, host=socket.gethostname(), pid=os.getpid())
         total = total.model_copy(update={"members": [own]})
-    num_held = Counter(request.served for request in table.unsent)
-    models = [_model_report(model, num_held[model]) for model in table.catalog.models]
+    models = [_model_report(model, table.unsent.count(model)) for model in table.catalog.models]
     problems = table.plan.problems
     if tenant in table.plan.tenants:  # A problem may name other tenants, and quote the config file.
         problems = [HIDDEN_PROBLEM] * len(problems)
@@ -56,10 +55,12 @@ def status_report(table: RequestTable, tenant: str = "") -> dict[str, Any]:
 
 def render_metrics(table: RequestTable, tenant: str = "") -> bytes:
     """The body of /metrics. A tenant of the config file sees no other tenant's series."""
-    num_held = Counter(request.served for request in table.unsent)
+    by_model = {
+        model: _with_held(total_status(model.upstreams), table.unsent.count(model)) for model in table.catalog.models
+    }
     values = GaugeValues(
         total=total_status(table.catalog.upstreams),
-        by_model={model: _with_held(total_status(model.upstreams), num_held[model]) for model in table.catalog.models},
+        by_model=by_model,
         num_open_requests=len(table.requests),
         num_problems=len(table.plan.problems),
     )

@@ -13,10 +13,11 @@ from starlette.types import Receive, Scope, Send
 from tokenbus_common.errors import RequestError
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.request import MAX_LOGPROBS, InferenceRequest
-from tokenbus_gateway.core import Caller, Request, RequestTable
+from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.errors import openai_error_body
 from tokenbus_gateway.http.request_ids import caller_of
 from tokenbus_gateway.output import OutputChunk, join
+from tokenbus_gateway.request import Caller, Request
 from tokenbus_gateway.size_limit import SizeLimit
 
 Json = dict[str, Any]
