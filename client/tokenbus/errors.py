@@ -39,6 +39,7 @@ class LaunchError(TokenbusError):
 
 ERROR_BY_CODE: dict[str, type[TokenbusError]] = {
     "invalid_request": InvalidRequestError,
+    "unauthorized": AuthenticationError,
     "unknown_model": InvalidRequestError,
     "too_large": InvalidRequestError,
     "deadline": RequestTimeoutError,
