@@ -25,7 +25,7 @@ from tokenbus.errors import LaunchError
 SERVER_PACKAGE = "tokenbus_cli"
 DEFAULT_FLAGS = {"log_level": "warning", "graceful_termination_timeout": 0}
 # These variables say where another server is, and who may use it. The server inherits all others.
-ADDRESS_VARIABLES = re.compile(r"TOKENBUS_(HOST|PORT|ZMQ_PORT|BUS|.*_KEY|SSL_.*|HEALTH_FILE)")
+ADDRESS_VARIABLES = re.compile(r"TOKENBUS_(HOST|PORT|ZMQ_PORT|METRICS_PORT|BUS|.*_KEY|SSL_.*|HEALTH_FILE)")
 FATAL_PREFIX = "tokenbus: "  # The command's last message begins so, when it cannot go on.
 STOP_TIMEOUT_SECONDS = 15.0
 MAX_TAIL_LINES = 20
