@@ -30,6 +30,7 @@ def check_roles(chat: Chat) -> None:
             raise RequestError(f"only user and tool messages may have an image, and one of role {message.role} has")
 
 
+# The live page's chat.js knows the refusals of too many images and of too many bytes by their words.
 def check_count(num_images: int, model: ModelInfo) -> None:
     if not model.max_images:
         raise RequestError(f"the model {model.name} takes only text, and the request has an image")

@@ -10,6 +10,9 @@ from playwright.sync_api import expect
 
 from tests.gateway.http.page.browsing import box, button, chat, in_view, pixels, sees, send
 from tests.gateway.http.page.mock_server import model
+from tests.model_info import MODEL_INFO
+from tokenbus_common.errors import RequestError
+from tokenbus_gateway.images.limits import MAX_REQUEST_IMAGE_BYTES, ImageError, check_count, check_sizes
 
 pytestmark = pytest.mark.slow
 
@@ -112,3 +115,41 @@ def test_a_text_model_takes_no_picture_but_goes_on_with_a_chat_that_has_one(page
     assert server.chat_bodies[-1]["messages"][0]["content"] == "[A picture was left out.]\nLook"
     hand_over(page, "paste", "red.png", RED_PNG)
     sees(page, "reads does not take pictures")
+
+
+def over_the_count():
+    with pytest.raises(RequestError) as raised:
+        check_count(3, MODEL_INFO.model_copy(update={"max_images": 2}))
+    return raised.value
+
+
+def over_the_bytes():
+    with pytest.raises(ImageError) as raised:
+        check_sizes(1, MAX_REQUEST_IMAGE_BYTES + 1)
+    return raised.value.at(2, 3)
+
+
+@pytest.mark.parametrize("gateway_error", [over_the_count, over_the_bytes])
+def test_too_many_pictures_offer_to_forget_older_messages_if_those_have_any(page, server, gateway_error):
+    """The page knows these refusals by their words, so the words are the real gateway's."""
+    error = gateway_error()
+    forget = button(page, "Forget older messages and go on")
+    hand_over(page, "paste", "first.png", RED_PNG)
+    chat(page, server, "First", "One")
+    chat(page, server, "Second", "Two")
+    hand_over(page, "paste", "third.png", RED_PNG)
+    server.refuse(400, str(error), error.code)
+    send(page, "Third")
+    sees(page, "The chat has too many pictures")
+    in_view(button(page, "Start a new chat"))
+
+    server.refuse(400, str(error), error.code)
+    in_view(forget).click()
+    sees(page, "Send fewer at once")
+    expect(forget).to_have_count(0)
+    in_view(button(page, "Remove third.png"))
+
+    chat(page, server, "Third", "Three")
+    *older, last = server.chat_bodies[-1]["messages"]
+    assert [message["content"] for message in older] == ["Second", "Two"]
+    assert [part["type"] for part in last["content"]] == ["image_url", "text"]

@@ -12,6 +12,8 @@ import { currentSettings } from "./settings.js";
 import { announce, showTranscript } from "./transcript.js";
 
 const REDRAW_INTERVAL_MS = 50;
+// The gateway's limits on the number and the bytes of a request's images have no error code of their own.
+const TOO_MANY_PICTURES = /images; the limit is|images pass the limit/;
 
 // A turn is { prompt, reply }. The first `numForgotten` turns are still shown, and no longer sent.
 let chat = { turns: [], numForgotten: 0 };
@@ -141,12 +143,18 @@ function showRefusal(error, numOlderTurns, again) {
     offerRoom(`The context is full (${error.message}).`, numOlderTurns, again);
   } else if (error.status === 413) {
     offerRoom(`The chat is too large to send (${error.message}).`, numOlderTurns, again);
+  } else if (TOO_MANY_PICTURES.test(error.message)) {
+    const olderTurns = chat.turns.slice(chat.numForgotten, chat.numForgotten + numOlderTurns);
+    const canForgetPictures = olderTurns.some(({ prompt }) => prompt.pictures.length);
+    const cause = `The chat has too many pictures (${error.message}).`;
+    offerRoom(cause, canForgetPictures ? numOlderTurns : 0, again, "Send fewer at once.");
   } else {
     showNotice(`No reply: ${error.message}.`, { actions: { "Try again": again } });
   }
 }
 
-function offerRoom(cause, numOlderTurns, again) {
+/** `advice` is shown when there are no older turns to forget. */
+function offerRoom(cause, numOlderTurns, again, advice = "Ask for less at once, or shorten the message.") {
   function forgetOlderHalf() {
     chat.numForgotten += Math.ceil(numOlderTurns / 2);
     clearNotice();
@@ -156,8 +164,7 @@ function offerRoom(cause, numOlderTurns, again) {
   const actions = {};
   if (numOlderTurns) actions["Forget older messages and go on"] = forgetOlderHalf;
   if (chat.turns.length) actions["Start a new chat"] = newChat;
-  const advice = numOlderTurns ? "" : " Ask for less at once, or shorten the message.";
-  showNotice(cause + advice, { tone: "warning", actions });
+  showNotice(numOlderTurns ? cause : `${cause} ${advice}`, { tone: "warning", actions });
 }
 
 function showUnsavedWarning() {
