@@ -1,6 +1,7 @@
 """The limits on open requests."""
 
 import random
+import weakref
 
 import pytest
 
@@ -88,7 +89,16 @@ def test_each_choice_is_packed_once(monkeypatch):
     monkeypatch.setattr(admission, "encode", counting_encode)
     table = new_table()
     choices = [InferenceRequest(prompt=prompt) for prompt in ("a", "b", "c")]
-    table.admission.check_together(choices, SizeLimit(1 << 20))
-    for choice in choices:
-        table.open(choice, ignore, 0)
+    measured_choices = table.admission.check_together(choices, SizeLimit(1 << 20))
+    for inputs, measured in zip(choices, measured_choices, strict=True):
+        table.open(inputs, ignore, 0, choice=measured)
     assert packed == choices
+
+
+def test_the_choices_of_a_request_are_not_kept_after_their_check():
+    table = new_table()
+    choices = [InferenceRequest(prompt=prompt) for prompt in ("a", "b")]
+    table.admission.check_together(choices, SizeLimit(1 << 20))
+    first = weakref.ref(choices[0])
+    del choices
+    assert first() is None

@@ -1,7 +1,7 @@
 """Admission control: API keys, the tenants' limits, and the limits on requests that need no tokenizer."""
 
 import hashlib
-from collections import Counter, deque
+from collections import Counter
 from dataclasses import dataclass
 
 from pydantic import BaseModel
@@ -32,6 +32,14 @@ class Ticket:
     tokens: TokenCharge | None  # None without a limit on tokens
 
 
+@dataclass(frozen=True)
+class MeasuredChoice:
+    """What `check_together` knows of one choice, so that `admit` need not pack it again."""
+
+    packed_size: int
+    is_first: bool
+
+
 class Admission:
     """Decides whether a request may be opened. Every refusal is a RequestError."""
 
@@ -40,16 +48,14 @@ class Admission:
         self._num_open: Counter[str] = Counter()  # by tenant, as are the next two
         self._num_open_bytes: Counter[str] = Counter()
         self._buckets: dict[str, TokenBucket] = {}
-        # `check_together` leaves each choice's packed size here, in order, so that `admit` need not pack it again.
-        self._measured_choices: deque[tuple[InferenceRequest, int]] = deque()
-        self._first_choice: InferenceRequest | None = None
         self.configure(plan, now)
 
     def configure(self, plan: GatewayPlan, now: float) -> None:
         """Take new keys and limits. Open requests go on, and each tenant keeps its counts."""
         self._settings = plan.settings
         self._tenants = plan.tenants
-        self.keeps_room = bool(plan.tenants) and len(plan.tenants) + len(plan.settings.api_key) > 1
+        num_tenants = len(plan.tenants) + len(plan.settings.api_key)
+        self.keeps_room = bool(plan.tenants) and num_tenants > 1  # whether each tenant must leave room for the others
         old_buckets = self._buckets
         self._buckets = {}
         for name, tenant in plan.tenants.items():
@@ -75,7 +81,13 @@ class Admission:
         """For `Route.weight`."""
         return self._tenants.get(tenant, DEFAULT_TENANT).weight if self._tenants else None
 
-    def check_together(self, choices: list[InferenceRequest], size_limit: SizeLimit, tenant: str = "") -> None:
+    def check_not_draining(self) -> None:
+        if self.draining:
+            raise RequestError("the server is shutting down", "draining")
+
+    def check_together(
+        self, choices: list[InferenceRequest], size_limit: SizeLimit, tenant: str = ""
+    ) -> list[MeasuredChoice]:
         """Check the choices or inputs of one HTTP request, before any of them is opened."""
         max_open = self._settings.max_concurrent_requests
         if self.keeps_room:
@@ -86,34 +98,37 @@ class Admission:
 
         # Each choice travels with a copy of its prompt, so the limit on a body holds for the sum of the choices.
         total_bytes = 0
-        self._measured_choices.clear()
-        self._first_choice = choices[0]
-        for choice in choices:
+        measured: list[MeasuredChoice] = []
+        for index, choice in enumerate(choices):
             packed_size = _packed_size(choice)
-            self._measured_choices.append((choice, packed_size))
             total_bytes += packed_size
             size_limit.check_text(total_bytes)
+            measured.append(MeasuredChoice(packed_size, is_first=index == 0))
+        return measured
 
-    def admit(self, inputs: InferenceRequest, tenant: str, model: ModelInfo | None, now: float) -> Ticket:
-        """Check a request, and count it as open until `release`."""
+    def admit(
+        self, inputs: InferenceRequest, tenant: str, model: ModelInfo | None, now: float, choice: MeasuredChoice | None
+    ) -> Ticket:
+        """Check a request, and count it as open until `release`. `choice` is None for a request that stands alone."""
         is_resumed = bool(inputs.output)
         self._check_load(tenant, is_resumed)
         if inputs.sampling.priority and not self._settings.allow_priority:
             raise RequestError("priority: this server was not started with --allow-priority")
         if model:
             _check_prompt_length(inputs, model)
-        measured_size = self._take_measured_size(inputs)
-        num_bytes = (measured_size or _packed_size(inputs)) + BYTES_PER_OBJECT * _count_objects(inputs)
+        packed_size = choice.packed_size if choice else _packed_size(inputs)
+        num_bytes = packed_size + BYTES_PER_OBJECT * _count_objects(inputs)
         self._check_memory(tenant, num_bytes, is_resumed)
 
         # The first choice decides for all, or a request with more than a minute's tokens would never be admitted.
-        is_later_choice = measured_size is not None and inputs is not self._first_choice
+        is_later_choice = choice is not None and not choice.is_first
         bucket = None if inputs.task in ("tokenize", "detokenize") else self._buckets.get(tenant)
         if bucket and not is_later_choice:
             bucket.check(now, is_resumed)
         self._num_open[tenant] += 1
         self._num_open_bytes[tenant] += num_bytes
-        return Ticket(tenant, num_bytes, TokenCharge(bucket, _without_image_data(inputs), now) if bucket else None)
+        tokens = TokenCharge(bucket, _without_image_data(inputs), now) if bucket else None
+        return Ticket(tenant, num_bytes, tokens)
 
     def release(self, ticket: Ticket) -> None:
         self._num_open[ticket.tenant] -= 1
@@ -131,17 +146,8 @@ class Admission:
         own_limit = self._tenants.get(tenant, DEFAULT_TENANT).max_concurrent_requests
         return own_limit or self._settings.max_concurrent_requests_per_key
 
-    def _take_measured_size(self, inputs: InferenceRequest) -> int | None:
-        """None unless the request is one of the choices that `check_together` saw last."""
-        while self._measured_choices:
-            choice, packed_size = self._measured_choices.popleft()
-            if choice is inputs:
-                return packed_size
-        return None
-
     def _check_load(self, tenant: str, is_resumed: bool) -> None:
-        if self.draining:
-            raise RequestError("the server is shutting down", "draining")
+        self.check_not_draining()
         num_open = self._num_open.total()
         if num_open >= self._settings.max_concurrent_requests:
             raise RequestError(f"{num_open} requests are open, which is the limit", "overloaded")

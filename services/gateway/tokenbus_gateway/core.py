@@ -18,7 +18,7 @@ from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_common.protocol.scheduling import Accepted, Cancel, Failed, MetricEvent
 from tokenbus_common.tracing import Span
 from tokenbus_gateway.accounting import Accounting, tenant_labels
-from tokenbus_gateway.admission import Admission
+from tokenbus_gateway.admission import Admission, MeasuredChoice
 from tokenbus_gateway.attempts import Attempts
 from tokenbus_gateway.catalog import Catalog, ServedModel
 from tokenbus_gateway.images.limits import check_count
@@ -68,10 +68,18 @@ class RequestTable:
         self._reroute()
         self.wake()
 
-    def open(self, inputs: InferenceRequest, listener: Listener, now: float, caller: Caller = ANONYMOUS) -> Request:
+    def open(
+        self,
+        inputs: InferenceRequest,
+        listener: Listener,
+        now: float,
+        caller: Caller = ANONYMOUS,
+        choice: MeasuredChoice | None = None,
+    ) -> Request:
         """Start a request, or raise RequestError.
 
-        The listener gets chunks until one has the usage, or until it gets an error.
+        The listener gets chunks until one has the usage, or until it gets an error. `choice` comes from
+        `Admission.check_together`, for a request that is one of several.
         """
         served = None
         images = None
@@ -80,7 +88,7 @@ class RequestTable:
             if not inputs.output:  # A reply that another gateway has begun always waits.
                 self._check_worth_waiting(served, inputs.task, caller.tenant, now)
             images = self._acquire_images(inputs, served, caller)
-            ticket = self.admission.admit(inputs, caller.tenant, served.info, now)
+            ticket = self.admission.admit(inputs, caller.tenant, served.info, now, choice)
         except RequestError as error:
             if images:
                 self.images.release(images)

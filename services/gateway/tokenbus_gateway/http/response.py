@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from tokenbus_common.errors import RequestError
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.request import MAX_LOGPROBS, InferenceRequest
+from tokenbus_gateway.admission import MeasuredChoice
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.errors import openai_error_body
 from tokenbus_gateway.http.request_ids import caller_of
@@ -113,11 +114,10 @@ class InferenceResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         caller = caller_of(scope)
-        if len(self._requests) > 1:
-            self._check_together(caller)
+        measured_choices = self._check_together(caller)
         disconnect_watcher = asyncio.create_task(self._watch_for_disconnect(receive))
         try:
-            self._open(caller)
+            self._open(caller, measured_choices)
             # Even a stream waits until every choice is accepted, so that a refusal can have its own HTTP status.
             await self._wakeup.wait()
             if self._disconnected:
@@ -135,20 +135,22 @@ class InferenceResponse(Response):
             disconnect_watcher.cancel()
             self._cancel()
 
-    def _check_together(self, caller: Caller) -> None:
+    def _check_together(self, caller: Caller) -> Sequence[MeasuredChoice | None]:
+        if len(self._requests) == 1:
+            return [None]
         size_limit = SizeLimit.of(self._table.catalog, may_be_chat=False)
         try:
-            self._table.admission.check_together(self._requests, size_limit, caller.tenant)
+            return self._table.admission.check_together(self._requests, size_limit, caller.tenant)
         except RequestError as error:
             self._table.record_refusal(error, caller)
             raise
 
-    def _open(self, caller: Caller) -> None:
+    def _open(self, caller: Caller, measured_choices: Sequence[MeasuredChoice | None]) -> None:
         now = time.monotonic()
         for choice, request in enumerate(self._requests):
             listener = partial(self._on_output, choice)
             try:
-                self._open_requests.append(self._table.open(request, listener, now, caller))
+                self._open_requests.append(self._table.open(request, listener, now, caller, measured_choices[choice]))
             except RequestError as error:
                 raise self._with_index(error, choice) from None
         self._formatter.request = self._open_requests[0]

@@ -31,8 +31,7 @@ def add_monitoring_routes(app: FastAPI, table: RequestTable) -> None:
     @app.get("/ready")
     async def ready() -> dict[str, str]:
         """200 when a request would be served or held through a recovery, and otherwise 503."""
-        if table.admission.draining:
-            raise RequestError("the server is shutting down", "draining")
+        table.admission.check_not_draining()
         is_recovering = time.monotonic() - table.last_serving_time <= table.plan.settings.recovery_timeout
         if not table.catalog.is_serving and not is_recovering:
             raise RequestError("no model is serving", "unavailable")
@@ -41,14 +40,15 @@ def add_monitoring_routes(app: FastAPI, table: RequestTable) -> None:
     @app.get("/health")
     async def health(model: str | None = None) -> dict[str, str]:
         """200 when a request would be served, by this model or else by any, and otherwise 503."""
-        if table.admission.draining:
-            raise RequestError("the server is shutting down", "draining")
+        table.admission.check_not_draining()
         try:
             models = [table.catalog.find(model)] if model else table.catalog.models
         except RequestError:  # This route needs no key, so its errors list no models and name no causes.
             raise RequestError("there is no such model", "unknown_model") from None
         if not any(each.upstream.is_serving for each in models):
-            raise RequestError(f"there is no {(models[0].upstream.missing or ['worker'])[0]}", "unavailable")
+            missing_roles = models[0].upstream.missing
+            role = missing_roles[0] if missing_roles else "worker"  # With no role missing, its workers are draining.
+            raise RequestError(f"there is no {role}", "unavailable")
         return {"status": "ok"}
 
     @app.get("/metrics")
