@@ -168,3 +168,18 @@ def test_a_link_in_place_of_the_models_folder_is_refused(tmp_path):
     folder.symlink_to(tmp_path / "elsewhere")
     with pytest.raises(PermissionError, match="is a link"):
         model_folder(tmp_path, "model")
+
+
+def test_a_file_whose_header_cannot_be_written_is_closed(path, monkeypatch):
+    """A worker tries again every second while the disk is full, and must not run out of descriptors."""
+    descriptors = []
+
+    def refuse(descriptor, data, offset):
+        descriptors.append(descriptor)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "pwrite", refuse)
+    with pytest.raises(OSError, match="No space"):
+        open_store(path)
+    with pytest.raises(OSError, match="Bad file descriptor"):
+        os.fstat(descriptors[0])

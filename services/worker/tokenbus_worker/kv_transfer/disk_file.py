@@ -18,7 +18,7 @@ import xxhash
 
 from tokenbus_common.digest import json_digest
 from tokenbus_common.protocol.kv_transfer import BLOCK_HASH_BYTES, BlockHash, CacheKind
-from tokenbus_worker.arithmetic import cdiv
+from tokenbus_worker.arithmetic import round_up
 from tokenbus_worker.kv_transfer.piece import Bytes
 
 MAGIC = b"tokenbus kv\n"
@@ -71,15 +71,19 @@ class DiskFile:
         offset = PAGE_BYTES
         for kind, num_blocks in layout.num_blocks.items():
             self._index_offsets[kind] = offset
-            offset += cdiv(num_blocks * INDEX_ENTRY.size, PAGE_BYTES) * PAGE_BYTES
+            offset += round_up(num_blocks * INDEX_ENTRY.size, PAGE_BYTES)
         for kind, num_blocks in layout.num_blocks.items():
             self._data_offsets[kind] = offset
-            offset += cdiv(num_blocks * layout.block_bytes[kind], PAGE_BYTES) * PAGE_BYTES
+            offset += round_up(num_blocks * layout.block_bytes[kind], PAGE_BYTES)
 
-        header = os.pread(self._descriptor, HEADER_FIELDS.size + CHECKSUM.size, 0)
-        self.epoch: int = HEADER_FIELDS.unpack_from(header.ljust(HEADER_FIELDS.size))[-1]
-        if header != self._header():
-            self.clear(epoch=0)
+        try:
+            header = os.pread(self._descriptor, HEADER_FIELDS.size + CHECKSUM.size, 0)
+            self.epoch: int = HEADER_FIELDS.unpack_from(header.ljust(HEADER_FIELDS.size))[-1]
+            if header != self._header():
+                self.clear(epoch=0)
+        except OSError:
+            os.close(self._descriptor)
+            raise
 
     def read_index(self) -> Index:
         """The kind, block and hash of all that has been written, the oldest first."""
