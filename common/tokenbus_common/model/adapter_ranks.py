@@ -9,11 +9,11 @@ from typing import Any
 
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_folder
+from tokenbus_common.model.safetensors_header import read_header
 from tokenbus_common.model.tensor_names import is_skipped_tensor
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.settings import ModelSettings
 
-MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 DEFAULT_MAX_LORA_RANK = 16
 PEFT_DEFAULT_RANK = 8
 
@@ -55,12 +55,17 @@ def check_ranks(model: ModelInfo, download_dir: Path | None) -> None:
                 limits.check(adapter.name, layer_name, lora_rank, is_expert="experts" in layer_name.split("."))
 
 
+def layer_pattern(pattern: str) -> re.Pattern[str]:
+    """A key of peft's `rank_pattern` or `alpha_pattern`, which matches the last parts of a layer's name."""
+    return re.compile(rf"(.*\.)?({pattern})")
+
+
 def _read_ranks(name: str, folder: Path) -> dict[str, int]:
     """The LoRA rank of each layer. As in a worker, the shapes decide, which peft makes from `r` and `rank_pattern`."""
     ranks: dict[str, int] = {}
     try:
         config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-        for key, tensor in _read_header(folder / ADAPTER_WEIGHTS).items():
+        for key, tensor in read_header(folder / ADAPTER_WEIGHTS).entries.items():
             if not key.endswith(".lora_A.weight"):
                 continue
             module = key.removeprefix("base_model.model.").removesuffix(".lora_A.weight").removesuffix(".base_layer")
@@ -73,19 +78,11 @@ def _read_ranks(name: str, folder: Path) -> dict[str, int]:
     return ranks
 
 
-def _read_header(weights_file: Path) -> Any:
-    with weights_file.open("rb") as stream:
-        num_bytes = int.from_bytes(stream.read(8), "little")
-        if not 0 < num_bytes <= MAX_HEADER_BYTES:
-            raise ValueError(f"{weights_file.name} is no safetensors file")
-        return json.loads(stream.read(num_bytes))
-
-
 def _stacked_expert_ranks(module: str, config: dict[str, Any]) -> Iterator[tuple[str, int]]:
     """The shape of stacked experts has their number multiplied in, so their ranks come from the config."""
     rank_pattern = config.get("rank_pattern") or {}
     for target in config.get("target_parameters") or []:
         parameter = f"{module}.{target.rpartition('.')[2]}"
         if f".{parameter}".endswith(f".{target}"):
-            ranks = (rank for pattern, rank in rank_pattern.items() if re.fullmatch(rf"(.*\.)?({pattern})", parameter))
+            ranks = (rank for pattern, rank in rank_pattern.items() if layer_pattern(pattern).fullmatch(parameter))
             yield parameter, int(next(ranks, config.get("r", PEFT_DEFAULT_RANK)))

@@ -99,3 +99,10 @@ def test_lora_weights_for_a_vision_tower_are_ignored(tmp_path):
     tensors = {f"base_model.model.{tower}.q_proj.lora_A.weight": torch.ones(2, 4) for tower in towers}
     save_file(tensors, tmp_path / "adapter_model.safetensors")
     LoraAdapters({"mine": tmp_path}).check_all_used(NO_CHECKPOINT)
+
+
+def test_an_alpha_pattern_that_is_no_regular_expression_is_refused(tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "alpha_pattern": {"(": 2}}')
+    save_file({}, tmp_path / "adapter_model.safetensors")
+    with pytest.raises(FatalError, match=r"alpha_pattern.*no regular expression"):
+        LoraAdapters({"mine": tmp_path})

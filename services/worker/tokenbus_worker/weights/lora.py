@@ -9,14 +9,14 @@ from typing import Literal
 
 import torch
 import torch.nn.functional as F
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, field_validator
 from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
 
 from tokenbus_common.errors import FatalError, explain
 from tokenbus_common.model.adapter_files import ADAPTER_CONFIG, AdapterFiles
-from tokenbus_common.model.adapter_ranks import RankLimits
+from tokenbus_common.model.adapter_ranks import RankLimits, layer_pattern
 from tokenbus_common.model.tensor_names import canonical_name, is_skipped_tensor
 from tokenbus_worker.weights.checkpoint import Checkpoint
 from tokenbus_worker.weights.expert_lora import ExpertStack
@@ -71,6 +71,16 @@ class _LoraConfig(BaseModel):
     # The other initializations change the base model's weights, unless the adapter was converted when it was saved.
     init_lora_weights: bool | Literal["gaussian", "eva", "orthogonal"] = True
 
+    @field_validator("alpha_pattern")
+    @classmethod
+    def _check_patterns(cls, alphas: dict[str, float] | None) -> dict[str, float] | None:
+        for pattern in alphas or {}:
+            try:
+                layer_pattern(pattern)
+            except re.error as error:
+                raise ValueError(f"{pattern!r} is no regular expression: {error.msg}") from None
+        return alphas
+
     def scaling(self, layer_name: str, lora_rank: int) -> float:
         divisor = math.sqrt(lora_rank) if self.use_rslora else lora_rank
         return self._alpha(layer_name) / divisor
@@ -79,7 +89,7 @@ class _LoraConfig(BaseModel):
         if self._targets_parameter(f"{layer_name}.weight"):  # as for a router, which is no nn.Linear
             layer_name = f"{layer_name}.weight"
         for pattern, alpha in (self.alpha_pattern or {}).items():
-            if re.fullmatch(rf"(.*\.)?({pattern})", layer_name):
+            if layer_pattern(pattern).fullmatch(layer_name):
                 return alpha
         return self.lora_alpha
 

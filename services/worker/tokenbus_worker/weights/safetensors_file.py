@@ -3,7 +3,6 @@
 The safetensors library would parse the whole header again for every separate mapping.
 """
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tokenbus_common.errors import FatalError
+from tokenbus_common.model.safetensors_header import read_header
 
 FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 DTYPES = {
@@ -24,7 +24,6 @@ DTYPES = {
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
-HEADER_LENGTH_BYTES = 8  # A file begins with the length of its JSON header, as a little-endian integer.
 
 
 @dataclass(frozen=True)
@@ -59,18 +58,13 @@ class TensorInfo:
 
 def list_tensors(path: Path) -> list[TensorInfo]:
     try:
-        # `safe_open` is here only to validate the header against the file.
-        with safe_open(path, "pt"), path.open("rb") as file:
-            header_length = int.from_bytes(file.read(HEADER_LENGTH_BYTES), "little")
-            header = json.loads(file.read(header_length))
-    except (SafetensorError, OSError) as error:
+        with safe_open(path, "pt"):  # which validates the header against the file
+            header = read_header(path)
+    except (SafetensorError, OSError, ValueError) as error:
         raise FatalError(f"cannot read {path}: {error}") from None
-    header.pop("__metadata__", None)
 
-    data_start = HEADER_LENGTH_BYTES + header_length
     tensors = []
-    for name, entry in header.items():
-        start, end = entry["data_offsets"]
-        shape = tuple(entry["shape"])
-        tensors.append(TensorInfo(path, name, entry["dtype"], shape, start=data_start + start, end=data_start + end))
+    for name, entry in header.entries.items():
+        start, end = (header.data_start + offset for offset in entry["data_offsets"])
+        tensors.append(TensorInfo(path, name, entry["dtype"], tuple(entry["shape"]), start, end))
     return tensors
