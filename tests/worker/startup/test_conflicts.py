@@ -19,6 +19,7 @@ def test_conflicts_are_refused_before_any_weights_are_read(tiny_model, tmp_path,
         return str(folder)
 
     recurrent = copy_with_config("recurrent", model_type="lfm2", **FAMILY_SETTINGS["lfm2"])
+    no_attention = copy_with_config("no-attention", model_type="lfm2", layer_types=["conv", "conv"])
     quantized = copy_with_config("quantized", quantization_config=CONFIGS["awq"])
     unserved_format = copy_with_config("unserved", quantization_config={"quant_method": "bitsandbytes"})
     fallback = copy_with_config("fallback", model_type="olmo2")
@@ -28,6 +29,7 @@ def test_conflicts_are_refused_before_any_weights_are_read(tiny_model, tmp_path,
 
     cases = [
         (recurrent, {"speculate": 2}, "recurrent model"),
+        (no_attention, {}, "has no attention layer"),
         (quantized, {"quantize": "int8"}, "ordinary weights"),
         (unserved_format, {}, "bitsandbytes"),
         (fallback, {"cuda_graphs": "1"}, "--cuda-graphs"),

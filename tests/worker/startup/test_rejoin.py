@@ -132,6 +132,25 @@ def test_a_setting_that_cannot_be_obeyed_is_named_with_both_values(tiny_model, b
         rejoin(worker, welcome_for(tiny_model, **after))
 
 
+@pytest.mark.parametrize(("model_type", "rope_type"), [("phi3", "su"), ("phi3", "yarn"), ("olmo2", "longrope")])
+def test_longrope_is_bound_to_its_length_under_every_name(folder, model_type, rope_type):
+    """Its factors depend on --max-total-tokens, and so do the keys in a cached block."""
+    num_freqs = json.loads((folder / "config.json").read_text())["head_dim"] // 2
+    rope = {"type": rope_type, "short_factor": [1.0] * num_freqs, "long_factor": [4.0] * num_freqs}
+    edit_json(
+        folder / "config.json",
+        model_type=model_type,
+        rope_parameters=None,
+        rope_scaling=rope,
+        original_max_position_embeddings=128,
+    )
+    long, short = (welcome_for(folder, load_format="random", max_total_tokens=length) for length in (200, 100))
+    worker = new_worker()
+    assert start(worker, long).registration.kv_format != start(new_worker(), short).registration.kv_format
+    with pytest.raises(FatalError, match="--max-total-tokens is now 100 and was 200"):
+        rejoin(worker, short)
+
+
 def test_another_adapter_is_named(tiny_model, tmp_path):
     save_adapter(tmp_path / "adapter", tiny_model, target_modules=["q_proj"])
     worker = loaded_worker(welcome_for(tiny_model))

@@ -37,6 +37,21 @@ class ModelConfig(BaseModel):
     # Only random weights take their dtype from the config. Stored weights have a dtype already.
     dtype: str = Field("bfloat16", validation_alias=AliasChoices("dtype", "torch_dtype"))
 
+    @property
+    def recurrent(self) -> bool:
+        """Whether any layer keeps a recurrent state."""
+        return False
+
+    @property
+    def has_attention(self) -> bool:
+        """Whether any layer has a KV cache."""
+        return True
+
+    @property
+    def rope_depends_on_length(self) -> bool:
+        """Whether another --max-total-tokens may give a token other keys and logits."""
+        return False
+
     @abstractmethod
     def build(self, loader: WeightLoader) -> Model: ...
 

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
+from tokenbus_worker.arithmetic import round_up
 from tokenbus_worker.layers.decoder import ResidualBlock
 from tokenbus_worker.layers.interface import Layer
 from tokenbus_worker.layers.loader import WeightLoader
@@ -80,4 +81,4 @@ def _intermediate_size(config: Json) -> int:
         return size
     size = int(multiplier * size)
     multiple_of: int = config.get("block_multiple_of", 256)
-    return -(-size // multiple_of) * multiple_of  # The two negations make the division round up.
+    return round_up(size, multiple_of)

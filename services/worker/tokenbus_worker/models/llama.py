@@ -13,9 +13,11 @@ from tokenbus_worker.layers.decoder import Decoder, EmbeddingConfig, ResidualBlo
 from tokenbus_worker.layers.interface import Layer
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.layers.mlp import MLP
-from tokenbus_worker.layers.rope import RopeConfig
+from tokenbus_worker.layers.rope import DynamicNtkRope, LongRope, RopeConfig
 from tokenbus_worker.models.config import AttentionShards, DecoderConfig, HiddenAct, Json, merge_rope_parameters
 from tokenbus_worker.weights.sharding import Shard, WeightSlice
+
+ATTENTION_LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 class LlamaConfig(DecoderConfig):
@@ -47,6 +49,11 @@ class LlamaConfig(DecoderConfig):
         if self.rope_parameters.partial_rotary_factor < 1 and "partial_rotary_factor" not in self.rope_defaults:
             raise ValueError("this family has no partial_rotary_factor")
         return self
+
+    @property
+    def rope_depends_on_length(self) -> bool:
+        ropes = map(self.layer_rope, range(self.num_hidden_layers))
+        return any(isinstance(rope, DynamicNtkRope | LongRope) for rope in ropes)
 
     def build(self, loader: WeightLoader) -> Decoder:
         blocks = []
@@ -159,8 +166,11 @@ class LayerTypesConfig(LlamaConfig):
 
     @property
     def recurrent(self) -> bool:
-        """Whether any layer keeps a recurrent state."""
-        return any(layer_type not in ("full_attention", "sliding_attention") for layer_type in self.layer_types)
+        return any(layer_type not in ATTENTION_LAYER_TYPES for layer_type in self.layer_types)
+
+    @property
+    def has_attention(self) -> bool:
+        return any(layer_type in ATTENTION_LAYER_TYPES for layer_type in self.layer_types)
 
     def layer_sliding_window(self, layer_idx: int) -> int | None:
         return self.sliding_window if self.layer_types[layer_idx] == "sliding_attention" else None

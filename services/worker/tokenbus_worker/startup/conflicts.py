@@ -9,7 +9,6 @@ from tokenbus_common.protocol.control import Welcome
 from tokenbus_common.settings import WorkerSettings
 from tokenbus_worker.models.config import DecoderConfig
 from tokenbus_worker.models.interface import ModelConfig
-from tokenbus_worker.models.llama import LayerTypesConfig
 from tokenbus_worker.startup.context import WorkerContext
 from tokenbus_worker.startup.limits import requested_graph_sizes, resolve_batch_limits
 from tokenbus_worker.weights.quantization.formats import choose_format
@@ -33,11 +32,12 @@ def check_model_supports_settings(name: str, config: ModelConfig, settings: Work
     quant_type = _describe_quantization(config.quantization_config) if config.quantization_config else None
     if settings.quantize and quant_type:
         raise FatalError(f"--quantize is for ordinary weights, and those of {name} are {quant_type}")
-    is_recurrent = isinstance(config, LayerTypesConfig) and config.recurrent
-    if settings.speculate and is_recurrent:
+    if settings.speculate and config.recurrent:
         raise FatalError(
             f"--speculate cannot be used with {name}, a recurrent model, whose state cannot take a draft back"
         )
+    if not config.has_attention:
+        raise FatalError(f"{name} cannot be served: it has no attention layer, and only hybrid recurrent models can be")
     if not isinstance(config, DecoderConfig):
         is_set_by_flag = {
             "--cuda-graphs": bool(requested_graph_sizes(settings)),

@@ -5,7 +5,6 @@ from tokenbus_worker.backends.cpu import CpuBackend
 from tokenbus_worker.backends.interface import Backend
 from tokenbus_worker.models.config import DecoderConfig
 from tokenbus_worker.models.interface import ModelConfig
-from tokenbus_worker.models.llama import LayerTypesConfig
 
 DEFAULT_MAX_DRAFT_TOKENS = 4
 
@@ -15,6 +14,5 @@ def resolve_max_draft_tokens(settings: WorkerSettings, config: ModelConfig, back
     if settings.speculate is not None:
         return settings.speculate
     is_native = isinstance(config, DecoderConfig)
-    is_recurrent = isinstance(config, LayerTypesConfig) and config.recurrent
     is_measured_to_gain = isinstance(backend, CpuBackend)
-    return DEFAULT_MAX_DRAFT_TOKENS if is_measured_to_gain and is_native and not is_recurrent else 0
+    return DEFAULT_MAX_DRAFT_TOKENS if is_measured_to_gain and is_native and not config.recurrent else 0

@@ -33,7 +33,7 @@ from tokenbus_worker.startup.memory import (
     size_state_cache,
 )
 from tokenbus_worker.startup.memory_profile import run_memory_profile
-from tokenbus_worker.startup.origin import ModelOrigin
+from tokenbus_worker.startup.origin import ModelOrigin, hash_model_files
 from tokenbus_worker.startup.vision import add_vision, encode_largest_image
 from tokenbus_worker.vision.encoder import ImageEncoder
 
@@ -105,7 +105,7 @@ def _load_generative_model(welcome: Welcome, context: WorkerContext) -> LoadedMo
         group_settings=builder.group_settings(),
         phase=context.settings.phase,
     )
-    origin = ModelOrigin.of(welcome, builder.files, capacity)
+    origin = ModelOrigin(welcome, capacity, hash_model_files(builder.files), builder.config.rope_depends_on_length)
     registration = registration.model_copy(update={"kv_format": kv_format(origin, registration)})
     loaded = LoadedModel(origin, runner, registration, graph_sizes, welcome, capacity, builder.loader.lora_slots)
     loaded.image_encoder = image_encoder
@@ -127,7 +127,7 @@ def _load_embedding_model(welcome: Welcome, context: WorkerContext) -> LoadedMod
     numerics_id = f"{device.name} {kernel_version()}"
     # An embedding model runs on one rank, so there is no other rank to agree with.
     registration = _registration(context, files.weights_digest(), numerics_id, group_settings={})
-    origin = ModelOrigin.of(welcome, files, capacity)
+    origin = ModelOrigin(welcome, capacity, hash_model_files(files))
     return LoadedModel(
         origin, runner, registration, graph_sizes=GraphSizes(decode=[]), welcome=welcome, capacity=capacity
     )

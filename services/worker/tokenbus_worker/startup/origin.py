@@ -8,7 +8,6 @@ from tokenbus_common.protocol.control import Capacity, Welcome
 
 # A loaded model depends on these small files, and not on chat templates or generation_config.json.
 LOAD_TIME_FILES = ["config.json", "tokenizer.json", MODEL_CONFIG, *SENTENCE_TRANSFORMERS_FILES, *PROCESSOR_FILES]
-LENGTH_DEPENDENT_ROPE_TYPES = ("dynamic", "longrope")
 
 
 @dataclass(frozen=True)
@@ -16,14 +15,7 @@ class ModelOrigin:
     welcome: Welcome
     capacity: Capacity  # under that welcome's limits
     file_hashes: dict[str, str]
-    rope_depends_on_length: bool  # then any other --max-total-tokens gives other results
-
-    @classmethod
-    def of(cls, welcome: Welcome, files: ModelFiles, capacity: Capacity) -> "ModelOrigin":
-        config = files.config()
-        rope_settings = str([config.get("rope_scaling"), config.get("rope_parameters"), welcome.model.rope])
-        rope_depends_on_length = any(rope_type in rope_settings for rope_type in LENGTH_DEPENDENT_ROPE_TYPES)
-        return cls(welcome, capacity, hash_model_files(files), rope_depends_on_length)
+    rope_depends_on_length: bool = False
 
 
 def hash_model_files(files: ModelFiles) -> dict[str, str]:

@@ -17,7 +17,7 @@ from tokenbus_worker.models.llama import LlamaConfig
 from tokenbus_worker.models.transformers_fallback.eager_check import check_against_eager
 from tokenbus_worker.models.transformers_fallback.model import TransformersModel
 from tokenbus_worker.models.transformers_fallback.model_class import load_hf_config, resolve_model_class
-from tokenbus_worker.models.transformers_fallback.rope import apply_rope_overrides
+from tokenbus_worker.models.transformers_fallback.rope import apply_rope_overrides, has_length_dependent_rope
 from tokenbus_worker.models.transformers_fallback.skeleton import build_skeleton
 
 
@@ -25,6 +25,10 @@ class TransformersConfig(ModelConfig):
     model_type: str
     model_class: Any  # A subclass of transformers' PreTrainedModel.
     hf_config: Any  # An instance of transformers' PreTrainedConfig.
+
+    @property
+    def rope_depends_on_length(self) -> bool:
+        return has_length_dependent_rope(self.hf_config)
 
     def build(self, loader: WeightLoader) -> TransformersModel:
         with _refuse_on_error(self.model_type):

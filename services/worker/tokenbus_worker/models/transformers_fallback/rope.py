@@ -31,10 +31,14 @@ def apply_rope_overrides(hf_config: Any, rope_overrides: Json) -> None:
     hf_config.standardize_rope_params()
 
 
+def has_length_dependent_rope(hf_config: Any) -> bool:
+    return _depends_on_length(getattr(hf_config, "rope_parameters", None))
+
+
 def pin_rope_length(hf_model: Any, max_seq_len: int) -> None:
     """Make a length-dependent rope always compute for `max_seq_len`, so that cached keys stay valid."""
     rotary_modules = [module for module in hf_model.modules() if _depends_on_length(getattr(module, "rope_type", None))]
-    if not rotary_modules and _depends_on_length(getattr(hf_model.config, "rope_parameters", None)):
+    if not rotary_modules and has_length_dependent_rope(hf_model.config):
         raise FatalError("its rope depends on the length, in code where that length cannot be fixed")
     for module in rotary_modules:
         module.forward = partial(_forward_at_max_seq_len, module.forward, max_seq_len)
