@@ -8,7 +8,7 @@ from tests.worker.workers import NUM_BLOCKS, new_worker, start, welcome_for
 from tokenbus_common.bus.connection import BlamelessRejoinError, ConnectionLostError
 from tokenbus_common.protocol.control import HUB
 from tokenbus_worker.backends.cpu import CpuBackend
-from tokenbus_worker.startup.warmup import dummy_steps
+from tokenbus_worker.startup.dummy_steps import dummy_steps
 
 
 def prefill_and_decode(num_prefill_tokens):

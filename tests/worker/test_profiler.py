@@ -10,7 +10,7 @@ from tokenbus_common.protocol.control import HUB, ExtendTimeout
 from tokenbus_common.protocol.operator import Profile
 from tokenbus_common.settings import SharedSettings
 from tokenbus_worker.profiler import Profiler
-from tokenbus_worker.startup.warmup import dummy_steps
+from tokenbus_worker.startup.dummy_steps import dummy_steps
 
 STEP, _ = dummy_steps([4, 3], vocab_size=10, num_blocks=2)
 SHORT_TIMEOUT = SharedSettings.model_construct(member_timeout=0)  # every step ends a part

@@ -22,7 +22,6 @@ from tokenbus_worker.startup.conflicts import check_embedding_settings
 from tokenbus_worker.startup.context import WorkerContext
 from tokenbus_worker.startup.embedding import build_embedding_runner
 from tokenbus_worker.startup.kernel_version import kernel_version
-from tokenbus_worker.startup.kernel_warmup import warm_up, warm_up_encoder
 from tokenbus_worker.startup.kv_format import exact_version, kv_format
 from tokenbus_worker.startup.limits import BatchLimits, clamp_graph_sizes, resolve_batch_limits, resolve_graph_sizes
 from tokenbus_worker.startup.memory import (
@@ -35,6 +34,7 @@ from tokenbus_worker.startup.memory import (
 from tokenbus_worker.startup.memory_profile import run_memory_profile
 from tokenbus_worker.startup.origin import ModelOrigin, hash_model_files
 from tokenbus_worker.startup.vision import add_vision, encode_largest_image
+from tokenbus_worker.startup.warmup import warm_up, warm_up_encoder
 from tokenbus_worker.vision.encoder import ImageEncoder
 
 

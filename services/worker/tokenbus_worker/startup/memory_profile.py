@@ -9,8 +9,8 @@ from tokenbus_worker.arithmetic import cdiv
 from tokenbus_worker.batching.graphs import GraphSizes
 from tokenbus_worker.batching.slots import slots_of
 from tokenbus_worker.runner.model_runner import PROMPT_LOGPROBS_CHUNK_SIZE, ModelRunner
+from tokenbus_worker.startup.dummy_steps import DUMMY_SAMPLING, dummy_steps
 from tokenbus_worker.startup.limits import BatchLimits
-from tokenbus_worker.startup.warmup import DUMMY_SAMPLING, dummy_steps
 
 LARGEST_SAMPLING = DUMMY_SAMPLING.model_copy(update={"logprobs": MAX_TOP_LOGPROBS})
 MIN_PROMPT_LEN = 2  # one token for the prefill step and one for the decode step

@@ -18,7 +18,7 @@ from tokenbus_worker.models.bert import Bert, BertConfig
 from tokenbus_worker.models.interface import ModelConfig
 from tokenbus_worker.runner.embedding.native_encoder import NativeEncoder
 from tokenbus_worker.runner.model_runner import ModelRunner
-from tokenbus_worker.startup.warmup import dummy_steps
+from tokenbus_worker.startup.dummy_steps import dummy_steps
 from tokenbus_worker.weights.checkpoint import RandomCheckpoint
 from tokenbus_worker.weights.quantization.grouping import regroup
 from tokenbus_worker.weights.quantization.random_weights import SAMPLE_SHAPE

@@ -1,51 +1,85 @@
-"""Dummy steps, which check a worker's kernels, warm them up and profile memory before any request comes."""
+"""The warm-up: dummy steps that launch every variant of every kernel, so that no request waits for a compiler.
 
-import itertools
+A backend picks a kernel's tiles by the size of a step, and Triton compiles a kernel again when an integer argument is 1
+or a multiple of 16. The warm-up knows no kernel: it sweeps the sizes of steps up to the worker's limits.
+"""
 
-from tokenbus_common.protocol.request import SamplingParams
-from tokenbus_common.protocol.steps import BLOCK_SIZE, NewSequence, Step
+from tokenbus_common.protocol.model_info import ModelInfo
+from tokenbus_common.protocol.steps import Step
 from tokenbus_worker.arithmetic import cdiv
+from tokenbus_worker.devices.interface import Device
+from tokenbus_worker.runner.embedding.runner import EmbeddingRunner
+from tokenbus_worker.runner.model_runner import PROMPT_LOGPROBS_CHUNK_SIZE, ModelRunner
+from tokenbus_worker.startup.dummy_steps import dummy_steps
+from tokenbus_worker.startup.limits import BatchLimits
 
-# These parameters take the costly paths of sampling.
-DUMMY_SAMPLING = SamplingParams(temperature=0.8, top_k=40, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1}, seed=0)
-TOKEN_ID_STRIDE = 7919  # a prime, which spreads a prompt's tokens over the vocabulary
+CPU_QUERY_LEN = 2  # A CPU compiles nothing, so one short prompt is enough.
+TRITON_DIVISOR = 16
 
 
-def dummy_steps(prompt_lens: list[int], vocab_size: int, num_blocks: int) -> tuple[Step, Step]:
-    """A prefill step for all but the last token of every prompt, and a decode step for the last tokens.
+def warm_up(runner: ModelRunner, model_info: ModelInfo, limits: BatchLimits, device: Device) -> None:
+    """The runner's cache needs only one block and one state, which all dummy sequences share."""
+    max_query_len = max(1, model_info.max_total_tokens - 2)  # leaves room for a decode and its sampled token
+    if device.place.type == "cpu":
+        for step in _prefill_and_decode([min(CPU_QUERY_LEN, max_query_len)], model_info):
+            runner.launch(step).wait_result()
+        runner.clear_sequences()
+        return
 
-    The sequences use `num_blocks` blocks of each kind and as many state slots, and share them if there are too few.
+    for query_lens in sweep_batches(limits, max_query_len):
+        prefill, decode = _prefill_and_decode(query_lens, model_info)
+        # Prompt logprobs and draft tokens give the LM head more rows than the step has sequences.
+        if len(query_lens) == 1 and query_lens[0] <= max(PROMPT_LOGPROBS_CHUNK_SIZE, limits.max_spec_step_tokens):
+            prefill = _with_prompt_logprobs(prefill)
+        if runner.spec_decoder and max(query_lens) < max_query_len:
+            decode = decode.model_copy(update={"num_lookahead_tokens": dict.fromkeys(decode.sequence_ids, 1)})
+        runner.launch(prefill).wait_result()
+        runner.launch(decode).wait_result()
+        runner.clear_sequences()
+
+
+def warm_up_encoder(runner: EmbeddingRunner, model_info: ModelInfo, limits: BatchLimits, device: Device) -> None:
+    if device.place.type == "cpu":
+        return
+    for query_lens in sweep_batches(limits, max_query_len=model_info.max_input_tokens):
+        step, _ = dummy_steps(query_lens, vocab_size=model_info.vocab_size, num_blocks=1)
+        runner.launch(step).wait_result()
+
+
+def sweep_batches(limits: BatchLimits, max_query_len: int) -> list[list[int]]:
+    """Batches, each as its sequences' numbers of tokens: every size of decode, and every size of prefill twice.
+
+    A prefill's tokens belong once to as few sequences as possible, and once to as many.
     """
-    block_ids = itertools.cycle(reversed(range(num_blocks)))
-    new_sequences = []
-    for sequence_id, prompt_len in enumerate(prompt_lens):
-        token_ids = [(sequence_id + TOKEN_ID_STRIDE * position) % vocab_size for position in range(prompt_len)]
-        block_table = list(itertools.islice(block_ids, cdiv(prompt_len, BLOCK_SIZE)))
-        new_sequences.append(
-            NewSequence(
-                sequence_id=sequence_id,
-                token_ids=token_ids,
-                num_prompt_tokens=prompt_len,
-                num_computed_tokens=0,
-                block_table=block_table,
-                window_block_table=block_table,
-                sampling=DUMMY_SAMPLING,
-                stop_token_ids=[],
-                state_slot=sequence_id % num_blocks,
-            )
-        )
-    prefill = _step(0, new_sequences, num_scheduled_tokens=[prompt_len - 1 for prompt_len in prompt_lens])
-    decode = _step(1, new_sequences=[], num_scheduled_tokens=[1] * len(prompt_lens))
-    return prefill, decode
+    max_num_seqs = min(limits.max_batch_size, limits.max_batch_tokens)
+    max_num_tokens = min(limits.max_batch_tokens, max_num_seqs * max_query_len)
+    shapes = {(num_seqs, num_seqs) for num_seqs in sweep_sizes(max_num_seqs)}
+    for num_tokens in sweep_sizes(max_num_tokens):
+        fewest_seqs = cdiv(num_tokens, max_query_len)
+        most_seqs = max(fewest_seqs, min(max_num_seqs, num_tokens - 1))  # one token each would make it a decode
+        shapes |= {(num_tokens, fewest_seqs), (num_tokens, most_seqs)}
+    return [_split_evenly(num_tokens, num_seqs) for num_tokens, num_seqs in sorted(shapes)]
 
 
-def _step(number: int, new_sequences: list[NewSequence], num_scheduled_tokens: list[int]) -> Step:
-    return Step(
-        number=number,
-        removed_ids=[],
-        new_sequences=new_sequences,
-        new_block_owners=[],
-        new_blocks=[],
-        sequence_ids=list(range(len(num_scheduled_tokens))),
-        num_scheduled_tokens=num_scheduled_tokens,
-    )
+def sweep_sizes(limit: int) -> list[int]:
+    """The first, the middle and the last size between every two powers of two, and the last sizes up to the limit."""
+    sizes = {1, limit, limit - limit % TRITON_DIVISOR}
+    for exponent in range(limit.bit_length()):
+        power = 1 << exponent
+        sizes |= {power + 1, power + power // 2, 2 * power}
+    return sorted(size for size in sizes if 0 < size <= limit)
+
+
+def _split_evenly(num_tokens: int, num_seqs: int) -> list[int]:
+    query_len, num_longer = divmod(num_tokens, num_seqs)
+    return [query_len + 1] * num_longer + [query_len] * (num_seqs - num_longer)
+
+
+def _prefill_and_decode(query_lens: list[int], model_info: ModelInfo) -> tuple[Step, Step]:
+    prompt_lens = [query_len + 1 for query_len in query_lens]
+    return dummy_steps(prompt_lens, vocab_size=model_info.vocab_size, num_blocks=1)
+
+
+def _with_prompt_logprobs(step: Step) -> Step:
+    new_sequences = [new.model_copy(update={"wants_prompt_logprobs": True}) for new in step.new_sequences]
+    return step.model_copy(update={"new_sequences": new_sequences})

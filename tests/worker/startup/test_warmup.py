@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from tokenbus_worker.startup.kernel_warmup import sweep_batches, sweep_sizes
 from tokenbus_worker.startup.limits import BatchLimits
+from tokenbus_worker.startup.warmup import sweep_batches, sweep_sizes
 
 
 @pytest.mark.parametrize("max_query_len", [1, 30, 5000])
