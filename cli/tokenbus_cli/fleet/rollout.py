@@ -25,6 +25,16 @@ FIRST_RETRY_SECONDS = 15.0  # after a generation has failed to start; the pause 
 MAX_RETRY_SECONDS = 600.0
 UNUSED_SECONDS = 3.0  # for which a retired bus has had no gateway, which may only have been joining again
 IDLE_SECONDS = 1.5  # until every gateway has heard of a drain, and has received the last tokens
+# The settings of a worker that can change its `numerics_id`.
+NUMERICS_FIELDS = {
+    "device",
+    "backend",
+    "disable_custom_kernels",
+    "deterministic",
+    "dtype",
+    "quantize",
+    "kv_cache_dtype",
+}
 
 
 @dataclass(eq=False)
@@ -146,9 +156,8 @@ class Rollout:
             if stage.watch and stage.watch.status:
                 by_digest |= stage.watch.status.failures
         digests = {name: stage.config.digest for name, stage in self.wanted.items()}
-        return {
-            name: by_digest[digest] for name, digest in digests.items() if digest in by_digest
-        } | self.local_failures()
+        reported = {name: by_digest[digest] for name, digest in digests.items() if digest in by_digest}
+        return reported | self.local_failures()
 
     def model_plans(self) -> list[ModelPlan]:
         """For the gateway, with the default model first."""
@@ -265,7 +274,7 @@ class Rollout:
     def _is_drained(self, older: Stage, newer: Stage, now: float) -> bool:
         """Whether the older generation's streams have ended, can go on in the newer one, or have had their time."""
         has_lost_address = older.shares_address(newer) and newer.is_on_bus
-        if not older.has_served or has_lost_address or _has_same_weights(older.config, newer.config):
+        if not older.has_served or has_lost_address or _gives_same_text(older.config, newer.config):
             return True
         # Gateways may hold streams for a bus that lacks a role.
         if not older.has_every_role or older.num_sequences:
@@ -298,12 +307,11 @@ class Rollout:
         stage.generation.held_roles = set(stage.needed_roles)
 
 
-def _has_same_weights(old: ModelConfig, new: ModelConfig) -> bool:
+def _gives_same_text(old: ModelConfig, new: ModelConfig) -> bool:
     """Whether open streams can move to the new generation, and so need not end first."""
 
     def what_decides_the_text(config: ModelConfig) -> object:
-        worker = config.worker
-        arithmetic = worker.dtype, worker.quantize, worker.kv_cache_dtype, worker.backend, worker.device
-        return config.name, config.model, config.settings, arithmetic, config.replicas.tensor_parallel
+        numerics = config.worker.model_dump(include=NUMERICS_FIELDS)
+        return config.name, config.model, config.settings, numerics, config.replicas.tensor_parallel
 
     return what_decides_the_text(old) == what_decides_the_text(new)
