@@ -137,4 +137,12 @@ def _as_flag_value(name: str, value: Any, folder: Path) -> Any:
         return folder / os.path.expanduser(value)
     if name in SOURCE_FIELDS and value:
         return resolve_source(value, folder)
+    if name == "lora_adapters":
+        return ",".join(_resolve_adapter(entry, folder) for entry in value.split(","))
     return (value,) if name in LIST_FIELDS else value
+
+
+def _resolve_adapter(entry: str, folder: Path) -> str:
+    """One NAME=PATH. A malformed entry stays as it is, for `parse_adapters` to refuse."""
+    name, _, source = map(str.strip, entry.partition("="))
+    return f"{name}={resolve_source(source, folder)}" if source else entry

@@ -7,6 +7,7 @@ from tokenbus_cli.fleet.tables import MAX_FILE_BYTES
 from tokenbus_cli.main import app
 from tokenbus_common.bus.keys import generate_keys
 from tokenbus_common.errors import FatalError
+from tokenbus_common.model.adapter_files import parse_adapters
 
 CHAT = '[models.chat]\nmodel = "org/chat"\n'
 EMBED = '[models.embed]\nmodel = "org/embed"\n'
@@ -55,6 +56,13 @@ def test_paths_start_at_the_file_and_keys_come_from_both_places(read, tmp_path):
     assert config.tenants["search"].keys == ("first", "second", "third")
 
 
+def test_the_paths_in_lora_adapters_start_at_the_file_too(read, tmp_path):
+    text = f'lora-adapters = "poet=./poet, hub=org/adapter"\n{CHAT}lora-adapters = "critic=./critic"'
+    first, chat = read(text, "org/first").models
+    assert parse_adapters(first.settings.lora_adapters, "") == {"poet": str(tmp_path / "poet"), "hub": "org/adapter"}
+    assert parse_adapters(chat.settings.lora_adapters, "") == {"critic": str(tmp_path / "critic")}
+
+
 def test_a_file_that_windows_saved_reads_as_a_clean_one(read):
     text = f"port = 9\n{CHAT}"
     assert read(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode()) == read(text)
@@ -82,6 +90,7 @@ def test_a_file_that_windows_saved_reads_as_a_clean_one(read):
         (f'{EMBED}{CHAT}[models.chat.adapters]\nembed = "./x"', "have the name embed"),
         (f'{EMBED}bus = "tcp://127.0.0.1:1"\n{CHAT}bus = "tcp://127.0.0.1:1"', "both have the bus"),
         (f'{CHAT}bus = "tcp://head"', "needs --bus-key"),
+        (f'{CHAT}lora-adapters = "poet"', "takes NAME=PATH"),
         (f'served-model-name = "x"\n{CHAT}', "only MODEL on the command line"),
         (f"{CHAT}[tenants.a]", "tenants.a needs keys"),
         (f'{CHAT}[tenants.a]\nkeys-file = "absent"', "cannot read .*absent"),
