@@ -2,12 +2,12 @@
 
 import gzip
 import json
-import os
 import sys
 from pathlib import Path
 from typing import TextIO
 
 from tokenbus_cli.commands.connection import OperatorConnection, connect_operator
+from tokenbus_cli.output_paths import is_writable
 from tokenbus_common.bus.address import BusAddress
 from tokenbus_common.errors import FatalError
 from tokenbus_common.protocol.control import ClusterStatus
@@ -20,7 +20,7 @@ GZIP_LEVEL = 3
 def write_profile(address: BusAddress, model_name: str | None, settings: ProfileSettings) -> None:
     """Record a worker's next steps, and write them to `settings.output` as a Chrome trace."""
     output = settings.output
-    if not _is_writable(output):
+    if not is_writable(output):
         raise FatalError(f"cannot write to {output} (--output)")
 
     with connect_operator(address, model_name) as connection:
@@ -43,12 +43,6 @@ def write_profile(address: BusAddress, model_name: str | None, settings: Profile
         raise FatalError(f"cannot write the trace to {output}: {error}") from None
     num_steps = sum(part.steps for part in parts)
     print(f"wrote {num_steps} steps to {output}; open it at https://ui.perfetto.dev")
-
-
-def _is_writable(path: Path) -> bool:
-    if path.exists():
-        return not path.is_dir() and os.access(path, os.W_OK)
-    return os.access(path.parent, os.W_OK)
 
 
 def _choose_worker(cluster: ClusterStatus, requested_id: str | None) -> str:

@@ -1,5 +1,6 @@
 import gzip
 import json
+import tempfile
 from types import SimpleNamespace
 
 import pytest
@@ -42,6 +43,15 @@ def test_a_trace_has_the_requested_steps_and_no_member_is_lost(real_server, real
 def test_a_trace_that_cannot_be_recorded_fails_with_the_cause(real_bus, flags, cause):
     with pytest.raises(FatalError, match=cause):
         app(["profile", "--bus", real_bus, *flags.split()])
+
+
+def test_an_output_below_a_file_is_refused_before_anything_is_recorded(tmp_path):
+    (tmp_path / "file").touch()
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp") as empty_bus,
+        pytest.raises(FatalError, match=r"cannot write to .* \(--output\)"),
+    ):
+        app(["profile", "--bus", f"ipc://{empty_bus}", "--output", str(tmp_path / "file/trace.json")])
 
 
 def test_a_worker_that_leaves_ends_the_wait():

@@ -1,13 +1,13 @@
 """The JSON file and the plot. Their paths are checked before the run, which may take an hour."""
 
 import json
-import os
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from tokenbus_cli.bench.figures import Result
+from tokenbus_cli.output_paths import is_writable
 from tokenbus_common.errors import FatalError
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -22,7 +22,7 @@ class OutputFiles:
 
     def __post_init__(self) -> None:
         for flag, path in (("--json", self.json), ("--plot", self.plot)):
-            if path and not _writable(path):
+            if path and not is_writable(path):
                 raise FatalError(f"{flag} {path}: cannot write a file there")
         if self.title is not None and (not self.plot or len(self.title) > MAX_TITLE_LENGTH):
             raise FatalError(f"--title is for a --plot, and has up to {MAX_TITLE_LENGTH} characters")
@@ -44,11 +44,3 @@ class OutputFiles:
                 write_plot(self.plot, results, self.title)
         except OSError as error:
             raise FatalError(f"cannot write the results: {error}") from None
-
-
-def _writable(path: Path) -> bool:
-    if os.path.isdir(path):
-        return False
-    if os.path.exists(path):
-        return os.access(path, os.W_OK)
-    return os.access(f"{path.parent}/", os.W_OK)  # the slash fails unless the parent is a folder
