@@ -12,6 +12,7 @@ from tests.vision_models import (
     IMAGE,
     IMAGE_ID,
     OPENER,
+    TEMPLATE,
     file_of,
     image_processor,
     random_picture,
@@ -116,6 +117,15 @@ def test_each_image_keeps_its_digest_where_the_history_is_reordered(qwen):
     ]
     submit = process(open_processor(qwen), messages)
     assert [(each.digest, each.grid) for each in submit.images] == [("aa", (5, 5)), ("bb", (2, 2))]
+
+
+def test_a_chat_with_images_may_have_reasoning_that_the_template_takes_as_a_part(qwen, tmp_path):
+    thinking = "{% elif part.type == 'thinking' %}[THINK]{{ part.thinking }}[/THINK]{% else %}"
+    template = tmp_path / "template.jinja"
+    template.write_text(TEMPLATE.replace("MARKER", OPENER + IMAGE + CLOSER).replace("{% else %}", thinking))
+    messages = [user(image("aa")), {"role": "assistant", "reasoning": "Hm.", "content": "A cat."}, user("Sure?")]
+    prompt = open_processor(qwen, chat_template=template).render(encode_message(messages).request)
+    assert "[assistant][THINK]Hm.[/THINK]A cat.[user]" in prompt
 
 
 def test_max_image_tokens_scales_an_image_down(qwen):

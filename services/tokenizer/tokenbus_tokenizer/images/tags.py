@@ -35,7 +35,7 @@ def with_tags(message: ChatMessage) -> ChatMessage:
 def add_markers(message: Json, marker: str, takes_image_parts: bool) -> None:
     """Put the model's marker ahead of each tag. In a user's message the template writes it, if it can."""
     text = message["content"]
-    if not text or not TAG.search(text):
+    if not isinstance(text, str) or not TAG.search(text):  # Beside calls or reasoning it may be None or a list.
         return
     if message["role"] != "user" or not takes_image_parts:
         message["content"] = TAG.sub(lambda match: marker + match[0], text)
