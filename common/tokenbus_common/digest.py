@@ -7,7 +7,10 @@ DIGEST_LENGTH = 16  # in hexadecimal digits
 
 
 def bytes_digest(*parts: bytes) -> str:
-    return hashlib.sha256(b"".join(parts)).hexdigest()[:DIGEST_LENGTH]
+    hasher = hashlib.sha256()
+    for part in parts:  # They are not joined, since one may be an adapter's weights.
+        hasher.update(part)
+    return hasher.hexdigest()[:DIGEST_LENGTH]
 
 
 def json_digest(value: object) -> str:

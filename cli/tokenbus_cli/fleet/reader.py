@@ -3,7 +3,6 @@
 A model's own table comes first, then a flag or variable, then the top of the file.
 """
 
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ from tokenbus_common.bus.address import BusAddress
 from tokenbus_common.bus.keys import KeyPair, read_key
 from tokenbus_common.digest import json_digest
 from tokenbus_common.errors import FatalError
-from tokenbus_common.protocol.model_info import PLACEHOLDERS
+from tokenbus_common.protocol.model_info import PLACEHOLDERS, SERVED_NAME
 from tokenbus_common.settings import (
     BusSettings,
     GatewaySettings,
@@ -40,7 +39,6 @@ from tokenbus_common.settings import (
 )
 
 MAX_MODELS = 64
-MODEL_NAME = re.compile(r"\w[\w./:@+-]{0,199}", re.ASCII)
 MODEL_GROUPS = (ModelSettings, SharedSettings, WorkerSettings, Replicas, RecordSettings, BusSettings)
 FIRST_MODEL_FIELDS = ("served_model_name", "lora_adapters")  # As flags, these are for the first MODEL alone.
 ADAPTER_FIELDS = ("adapters", "lora_adapters")
@@ -135,7 +133,7 @@ def _command_line_entries(
 
 
 def _file_entry(name: str, value: object, folder: Path, written_defaults: Table) -> _ModelEntry:
-    if not MODEL_NAME.fullmatch(name) or name in PLACEHOLDERS:
+    if not SERVED_NAME.fullmatch(name) or name in PLACEHOLDERS:
         raise FatalError(
             f"{name[:200]!r} is no name for a model: use 1 to 200 letters, digits and _ . / : @ + -, "
             f"and none of {', '.join(PLACEHOLDERS)}"

@@ -2,21 +2,19 @@
 
 import hashlib
 import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from tokenbus_common.digest import DIGEST_LENGTH
+from tokenbus_common.digest import DIGEST_LENGTH, bytes_digest
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model.download import fetch_snapshot, local_folder
-from tokenbus_common.protocol.model_info import PLACEHOLDERS, AdapterInfo
+from tokenbus_common.protocol.model_info import PLACEHOLDERS, SERVED_NAME, AdapterInfo
 from tokenbus_common.settings import ModelSource
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MAX_ADAPTERS = 64  # Without --max-loras, every worker holds them all in memory.
 MAX_ADAPTER_BYTES = 16 << 30  # of one file, which a worker reads whole
-ADAPTER_NAME = re.compile(r"\w[\w./:@+-]{0,199}", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -41,9 +39,7 @@ class AdapterFiles:
             raise FatalError(f"cannot read the adapter {name}: {error}") from None
 
     def digest(self) -> str:
-        hasher = hashlib.sha256(self.config)
-        hasher.update(self.weights)
-        return hasher.hexdigest()[:DIGEST_LENGTH]
+        return bytes_digest(self.config, self.weights)
 
 
 def find_folder(adapter: AdapterInfo, download_dir: Path | None) -> Path:
@@ -96,7 +92,7 @@ def parse_adapters(flag_value: str, model_name: str) -> dict[str, str]:
         name, _, source = map(str.strip, entry.partition("="))
         if not source:
             raise FatalError(f"--lora-adapters takes NAME=PATH,..., not {entry!r}")
-        if not ADAPTER_NAME.fullmatch(name):
+        if not SERVED_NAME.fullmatch(name):
             raise FatalError(f"--lora-adapters: {name!r} is no name: use 1 to 200 letters, digits and _ . / : @ + -")
         if name in sources:
             raise FatalError(f"--lora-adapters names {name} twice")

@@ -1,5 +1,6 @@
 """What every service knows of the served model and its adapters. The scheduler sends it in its welcome."""
 
+import re
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -9,6 +10,7 @@ from tokenbus_common.errors import RequestError, prompt_too_long
 
 # Programs for TGI, and huggingface_hub's client, send these names to mean the served model.
 PLACEHOLDERS = ("tgi", "dummy")
+SERVED_NAME = re.compile(r"\w[\w./:@+-]{0,199}", re.ASCII)  # of an adapter, or of a model in the config file
 
 
 class AdapterInfo(BaseModel):
