@@ -41,7 +41,7 @@ def new_store(shape: str) -> BlockStore:
     return BlockStore(device, {"full": BlockMemory(device, tensors, num_host_blocks=0)}, group_format="", rank=0)
 
 
-def lend(shape: str, bus: BusSettings, pipe: Connection) -> None:
+def serve_blocks(shape: str, bus: BusSettings, pipe: Connection) -> None:
     store = new_store(shape)
     for block_hash, block in BLOCKS.items():
         store.mirror.add(CachedBlock("full", "device", block, block_hash, is_written=True))
@@ -53,7 +53,7 @@ def lend(shape: str, bus: BusSettings, pipe: Connection) -> None:
 def gigabytes_per_second(shape: str, bus: BusSettings) -> float:
     spawning = multiprocessing.get_context("spawn")
     pipe, source_pipe = spawning.Pipe()
-    source = spawning.Process(target=lend, args=(shape, bus, source_pipe), daemon=True)
+    source = spawning.Process(target=serve_blocks, args=(shape, bus, source_pipe), daemon=True)
     source.start()
     store = new_store(shape)
     block_bytes = store.block_bytes["full"]

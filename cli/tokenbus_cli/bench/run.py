@@ -55,9 +55,8 @@ class Run:
         arrival_times = reply.arrival_times
         if reply.num_output_tokens is None:
             num_tokens = len(arrival_times)
-            has_full_length = (
-                reply.finish_reason == "length"
-            )  # a chunk may hold several tokens, so the count is no proof
+            # A chunk may hold several tokens, so the count is no proof.
+            has_full_length = reply.finish_reason == "length"
         else:
             num_tokens = reply.num_output_tokens
             has_full_length = num_tokens == job.length

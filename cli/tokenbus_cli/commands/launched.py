@@ -20,6 +20,7 @@ from tokenbus_common.settings import GatewaySettings
 
 STDIN_FILENO = 0
 STOP_TIMEOUT = 10.0
+PORT_FIELDS = ("port", "zmq_port")
 
 
 class Launcher:
@@ -45,9 +46,9 @@ class Launcher:
 
     def _make_private(self, gateway: GatewaySettings) -> GatewaySettings:
         """A server on a port that was asked for is meant for other programs too, so no key is drawn for it."""
-        open_choices = [name for name in ("port", "zmq_port") if name not in gateway.model_fields_set]
-        update: dict[str, object] = {name: self._reserve_port() for name in open_choices}
-        if len(open_choices) == 2 and not gateway.api_key:
+        unset_ports = [name for name in PORT_FIELDS if name not in gateway.model_fields_set]
+        update: dict[str, object] = {name: self._reserve_port() for name in unset_ports}
+        if len(unset_ports) == len(PORT_FIELDS) and not gateway.api_key:
             update["api_key"] = (secrets.token_hex(),)
         return gateway.model_copy(update=update)
 

@@ -20,9 +20,8 @@ def replay(file: Path, *, slow: float = 10) -> None:
     """
     if not slow >= 0:
         raise FatalError(f"--slow {slow}: it must be 0 or more")
-    configure_logging(
-        "scheduler", ProcessSettings(log_level="error")
-    )  # The timeline says what the scheduler would log.
+    # The timeline says what the scheduler would log.
+    configure_logging("scheduler", ProcessSettings(log_level="error"))
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # A pipe into `head` ends this command quietly.
     try:
         with file.open("rb") as stream:

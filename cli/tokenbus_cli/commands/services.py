@@ -226,7 +226,8 @@ def _follow_config(role: Role, config: ConfigSettings, *groups: Settings) -> Non
 
 
 def _warn_of_unused_worker_flags(worker: WorkerSettings, replicas: Replicas) -> None:
-    field_names = worker.model_fields_set - {"disk_cache"} | (replicas.model_fields_set & {"tensor_parallel"})
+    field_names = worker.model_fields_set - {"disk_cache"}  # The scheduler reads that one too.
+    field_names |= replicas.model_fields_set & {"tensor_parallel"}
     if field_names:
         flags = " ".join(flag_name(name) for name in sorted(field_names))
         log.warning("these flags have no effect with --workers 0; give them to each `tokenbus worker`", flags=flags)

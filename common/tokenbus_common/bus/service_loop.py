@@ -94,9 +94,8 @@ class ServiceLoop:
             while not self._has_drained():
                 self.run_once(min(self.poll_timeout(), max(0, self._stop_deadline - time.monotonic())))
         self.leave()
-        self._core.shut_down(
-            min(self._stop_deadline + SHUT_DOWN_SHARE * drain_seconds, time.monotonic() + drain_seconds)
-        )
+        drain_deadline = self._stop_deadline + SHUT_DOWN_SHARE * drain_seconds  # infinite if no drain has begun
+        self._core.shut_down(min(drain_deadline, time.monotonic() + drain_seconds))
         flush_connections()
 
     def _stop(self, drain_seconds: float) -> None:

@@ -365,9 +365,9 @@ class InferenceRequest(Schema):
 
     @model_validator(mode="after")
     def _check_query(self) -> Self:
-        if (self.task == "rerank") != (self.query is not None) or (
-            self.task == "rerank" and not isinstance(self.prompt, str)
-        ):
+        has_query = self.query is not None
+        is_valid = (has_query and isinstance(self.prompt, str)) if self.task == "rerank" else not has_query
+        if not is_valid:
             raise ValueError("query: it goes with the task rerank, and with a prompt that is text")
         return self
 

@@ -22,7 +22,7 @@ from tokenbus_common.tracing import Span
 from tokenbus_tokenizer.fast_path import process_if_cheap
 from tokenbus_tokenizer.grammar_validator import GrammarValidator
 from tokenbus_tokenizer.images.measurer import ImageMeasurer
-from tokenbus_tokenizer.input_processor import InputProcessor, request_digests
+from tokenbus_tokenizer.input_processor import InputProcessor, image_digests
 from tokenbus_tokenizer.prompt_pool import Outcome, PromptPool
 
 JOB_POLL_SECONDS = 0.002
@@ -109,7 +109,7 @@ class Tokenizer(Core):
     def _start(self, message: Encode) -> Outbox:
         route = message.route
         self._open_attempts[route.attempt] = _OpenAttempt(route.gateway, Span("tokenize", route.traceparent))
-        digests = request_digests(message.request)
+        digests = image_digests(message.request)
         if not digests:
             return self._process(message)
         if not self._images:

@@ -116,37 +116,37 @@ class GrammarValidator:
 
         outcomes: dict[int, Submit | RequestError] = {}
         for grammar, result in results.items():
-            error = _error_in(result)
-            if error and result.was_lost:  # This is no verdict on the grammar, so it must not loosen a schema.
-                for attempt in list(self._waiting[grammar]):
-                    self._remove(attempt)
-                    outcomes[attempt] = error
-                continue
-            self._remember(grammar, is_valid=error is None)
+            if not result.was_lost:
+                self._remember(grammar, is_valid=_error_in(result) is None)
             for attempt in list(self._waiting[grammar]):
-                try:
-                    submit = cast(Submit, decode(self._remove(attempt)))
-                except InvalidAttemptError as invalid:
-                    outcomes[attempt] = invalid.to_request_error()
-                    continue
-                if error and not submit.fallback_grammar:
-                    outcomes[attempt] = error
-                    continue
-                if error:
-                    log.warning(
-                        "the tools' schemas did not compile, so those that are not strict take any arguments",
-                        request=submit.route.request_id,
-                        cause="a schema is invalid" if result.succeeded else str(error),
-                    )
-                try:
-                    if validated := self.validate(submit):
-                        outcomes[attempt] = validated
-                except RequestError as refusal:  # Its fallback grammar must be queued, and its tenant has no room.
-                    outcomes[attempt] = refusal
+                if outcome := self._outcome_of(self._remove(attempt), result):
+                    outcomes[attempt] = outcome
         return outcomes
 
     def close(self) -> None:
         self._sandbox.close()
+
+    def _outcome_of(self, packed: bytes, result: JobResult) -> Submit | RequestError | None:
+        """Of a request whose grammar's job has ended. None if it now waits for its fallback grammar."""
+        error = _error_in(result)
+        if result.was_lost:  # This is no verdict on the grammar, so it must not loosen a schema.
+            return error
+        try:
+            submit = cast(Submit, decode(packed))
+        except InvalidAttemptError as invalid:
+            return invalid.to_request_error()
+        if error and not submit.fallback_grammar:
+            return error
+        if error:
+            log.warning(
+                "the tools' schemas did not compile, so those that are not strict take any arguments",
+                request=submit.route.request_id,
+                cause="a schema is invalid" if result.succeeded else str(error),
+            )
+        try:
+            return self.validate(submit)
+        except RequestError as refusal:  # Its fallback grammar must be queued, and its tenant has no room.
+            return refusal
 
     def _remove(self, attempt: int) -> bytes:
         grammar = self._grammars.pop(attempt)

@@ -65,7 +65,7 @@ class InputProcessor:
         images: list[PromptImage] = []
         if not isinstance(prompt, str):
             token_ids = prompt
-        elif self._images and (digests := request_digests(request)):
+        elif self._images and (digests := image_digests(request)):
             encode = partial(self._encode, request=request)
             token_ids, images = self._images.encode(prompt, digests, message.image_sizes, encode)
         else:
@@ -168,7 +168,7 @@ class InputProcessor:
         return self._planner.plan_chat(request, prompt, self.template.traits_for(request.chat), call_salt)
 
 
-def request_digests(request: InferenceRequest) -> list[str]:
+def image_digests(request: InferenceRequest) -> list[str]:
     return [part.digest for part in request.chat.image_parts] if request.chat else []
 
 

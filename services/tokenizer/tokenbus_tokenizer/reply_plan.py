@@ -98,15 +98,16 @@ class ReplyPlanner:
 
 
 def _parser_config(chat: Chat, tools: list[ToolSchema], traits: TemplateTraits) -> ParserConfig:
-    has_channels = traits.thinking.markers == HARMONY_REASONING  # Its format frames every reply, with tools or without.
+    tool_format = traits.calls.format if tools else None
+    if traits.thinking.markers == HARMONY_REASONING:  # Its format frames every reply, with tools or without.
+        tool_format = "harmony"
     config = ParserConfig(
         reasoning=traits.thinking.markers,
-        tool_format="harmony" if has_channels else traits.calls.format if tools else None,
+        tool_format=tool_format,
         parallel_calls=allows_parallel_calls(chat),
         strip_prefix_space=True,
     )
     reader = call_reader(config)
     needs_types = reader is not None and reader.needs_parameter_types
-    return config.model_copy(
-        update={"tools": {tool.name: tool.parameter_types() if needs_types else {} for tool in tools}}
-    )
+    parameter_types = {tool.name: tool.parameter_types() if needs_types else {} for tool in tools}
+    return config.model_copy(update={"tools": parameter_types})

@@ -78,14 +78,14 @@ def _llama(model: ModelMetadata) -> Json:
     return _llama_like(model, "llama") | {"mlp_bias": model.has_in_any_layer("ffn_down.bias")}
 
 
-def _small_experts(model: ModelMetadata) -> Json:
+def _experts_with_own_size(model: ModelMetadata) -> Json:
     return _experts(model) | {"moe_intermediate_size": model.size("expert_feed_forward_length", MAX_WIDTH)}
 
 
 def _grouped_experts(model: ModelMetadata) -> Json:
     if model.get("expert_gating_func", int) != ExpertGatingFuncType.SIGMOID:
         raise FatalError(f"{model.file.path} cannot be served: its expert_gating_func is not the sigmoid")
-    return _small_experts(model) | {
+    return _experts_with_own_size(model) | {
         "n_routed_experts": model.size("expert_count"),
         "n_shared_experts": model.optional_size("expert_shared_count"),
         "n_group": model.size("expert_group_count", default=1),
@@ -97,7 +97,7 @@ def _grouped_experts(model: ModelMetadata) -> Json:
 
 
 def _qwen3_moe(model: ModelMetadata) -> Json:
-    return _llama_like(model, "qwen3_moe") | _small_experts(model)
+    return _llama_like(model, "qwen3_moe") | _experts_with_own_size(model)
 
 
 def _glm4_moe(model: ModelMetadata) -> Json:
@@ -179,7 +179,7 @@ def _mistral3(model: ModelMetadata) -> Json:
 def _qwen3_5_moe(model: ModelMetadata) -> Json:
     return (
         _qwen3_5(model)
-        | _small_experts(model)
+        | _experts_with_own_size(model)
         | {
             "model_type": "qwen3_5_moe_text",
             "shared_expert_intermediate_size": model.size("expert_shared_feed_forward_length", MAX_WIDTH),
@@ -259,7 +259,7 @@ def _gemma4(model: ModelMetadata) -> Json:
     if not num_experts:
         return config
     experts = {"enable_moe_block": True, "num_experts": num_experts, "top_k_experts": model.size("expert_used_count")}
-    return config | _small_experts(model) | experts
+    return config | _experts_with_own_size(model) | experts
 
 
 def _lfm2(model: ModelMetadata) -> Json:

@@ -42,7 +42,9 @@ def find_call_format(probe: Probe, flag: str | None) -> CallFormat:
         if declared and not flag and _reads_call(declared, text):
             return CallFormat("response_template", declared, is_rendered=True, arguments_as_text=as_text)
     as_text, text = next(iter(renderings.items()))
-    return CallFormat("flag" if flag else "unreadable", flag, True, arguments_as_text=as_text, sample=text[:200])
+    return CallFormat(
+        "flag" if flag else "unreadable", flag, is_rendered=True, arguments_as_text=as_text, sample=text[:200]
+    )
 
 
 def _format_that_reads(probe: Probe, text: str) -> str | None:
@@ -52,7 +54,8 @@ def _format_that_reads(probe: Probe, text: str) -> str | None:
     num_equal_chars = {}
     for name, tool_format in TOOL_FORMATS.items():
         # A bare format would also read a call that stands between unknown markers.
-        if (reply.startswith(tool_format.openers) or not tool_format.is_bare) and _reads_call(name, text):
+        is_candidate = not tool_format.is_bare or reply.startswith(tool_format.openers)
+        if is_candidate and _reads_call(name, text):
             written = tool_format.write_calls([_CALL])
             num_equal_chars[name] = len(written) if written in text else 0
     return max(num_equal_chars, key=num_equal_chars.__getitem__, default=None)

@@ -38,7 +38,8 @@ def adapt_history(chat_messages: list[ChatMessage], traits: TemplateTraits) -> l
     if not traits.calls.is_rendered:
         _write_calls_as_text(messages, traits)
     if traits.needs_user and not any(map(_is_users_query, messages)):
-        messages.insert(messages[0]["role"] == "system", {"role": "user", "content": ""})
+        index = 1 if messages[0]["role"] == "system" else 0
+        messages.insert(index, {"role": "user", "content": ""})
     if traits.needs_alternation:
         messages = _alternate(messages)
     _move_system_to_user(messages, traits)

@@ -105,10 +105,13 @@ class ChatTemplate:
             return self._continue_reasoning(chat, now, thinking.markers.opener)
         has_images = bool(self._image_marker and chat.image_parts)
         chat_messages = with_answer_format(chat)
-        messages = adapt_history(list(map(with_tags, chat_messages)) if has_images else chat_messages, template.traits)
+        if has_images:
+            chat_messages = list(map(with_tags, chat_messages))
+        messages = adapt_history(chat_messages, template.traits)
         tools = show_tools(messages, shown_tools(chat), template.traits)
-        for message in messages if has_images else []:
-            add_markers(message, self._image_marker, template.takes_image_parts)
+        if has_images:
+            for message in messages:
+                add_markers(message, self._image_marker, template.takes_image_parts)
 
         kwargs: Json = thinking.template_kwargs(chat.reasoning_effort) if chat.reasoning_effort else {}
         kwargs["add_generation_prompt"] = chat.add_generation_prompt and not chat.continue_final_message

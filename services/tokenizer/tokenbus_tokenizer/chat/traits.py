@@ -53,7 +53,6 @@ class TemplateTraits:
         tools_source = _find_tools_source(probe)
         first_city, second_city = (call.arguments["city"] for call in CALLS)
         turn = probe.tool_turn()
-        with_null = probe.render([USER, *probe.tool_turn(content=None)], [TOOL])
         with_long_id = probe.tool_turn([replace(CALLS[0], id="call_with_a_long_id")])
         reasoning: Json = {thinking.history_field: THOUGHT} if thinking.history_field else {}
         with_text = probe.tool_turn(content=ANSWER, **reasoning)
@@ -71,16 +70,28 @@ class TemplateTraits:
             shows_results_without_call=probe.shows([USER, turn[1]], RESULTS[0]),
             shows_parallel_calls=probe.shows(with_both_calls, first_city, second_city, *RESULTS),
             shows_text_before_calls=probe.shows([USER, *with_text], ANSWER, first_city),
-            needs_null_beside_calls=first_city in with_null
-            and len(with_null) < len(probe.render([USER, *turn], [TOOL])),
+            needs_null_beside_calls=_needs_null_beside_calls(probe),
             needs_short_call_ids=calls.is_rendered and not probe.shows([USER, *with_long_id]),
             shows_system=probe.shows([SYSTEM, USER], RULE, tools=[]),
             shows_system_after_assistant=probe.shows([SYSTEM, USER, ASSISTANT], RULE, tools=[]),
             shows_several_systems=probe.shows(several_systems, RULE, "Probe 2.", ANSWER, "Probe 3.", tools=[]),
-            needs_user=not probe.shows([SYSTEM], RULE, tools=[])
-            or (tools_source == "argument" and not probe.shows([SYSTEM], DESCRIPTION)),
+            needs_user=_needs_user(probe, takes_tools_argument=tools_source == "argument"),
             needs_alternation=not probe.shows([USER, message("user", "Probe 2.")], QUESTION, "Probe 2.", tools=[]),
         )
+
+
+def _needs_null_beside_calls(probe: Probe) -> bool:
+    """Whether the template writes something for an empty content that it leaves out for a null one."""
+    with_null = probe.render([USER, *probe.tool_turn(content=None)], [TOOL])
+    with_empty_text = probe.render([USER, *probe.tool_turn(content="")], [TOOL])
+    return CALLS[0].arguments["city"] in with_null and len(with_null) < len(with_empty_text)
+
+
+def _needs_user(probe: Probe, takes_tools_argument: bool) -> bool:
+    """Whether a chat with no message of the user's loses its system message or its tools."""
+    if not probe.shows([SYSTEM], RULE, tools=[]):
+        return True
+    return takes_tools_argument and not probe.shows([SYSTEM], DESCRIPTION)
 
 
 def _find_tools_source(probe: Probe) -> Literal["argument", "system_message"] | None:

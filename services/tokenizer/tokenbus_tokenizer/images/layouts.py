@@ -34,10 +34,12 @@ class ImageLayouts:
         self.placeholder = id_to_token(vision.image_token_id)
         self.marker = self.placeholder
         if vision.family == "qwen3_vl":
-            self._opener, self._closer = (id_to_token(vision.token_id(name)) for name in ("vision_start", "vision_end"))
+            self._opener = id_to_token(vision.token_id("vision_start"))
+            self._closer = id_to_token(vision.token_id("vision_end"))
             self.marker = self._opener + self.placeholder + self._closer
         elif vision.family != "smolvlm":
-            self._opener, self._closer = (id_to_token(vision.token_id(name)) for name in ("boi", "eoi"))
+            self._opener = id_to_token(vision.token_id("boi"))
+            self._closer = id_to_token(vision.token_id("eoi"))
             self.marker = self._opener if vision.family == "gemma3" else self.placeholder
 
     def layout_of(self, width: int, height: int) -> ImageLayout:
@@ -78,5 +80,6 @@ class ImageLayouts:
         processor = self._processor
         side = processor.patch_size * processor.merge_size
         height, width = smart_resize(height, width, side, processor.size.shortest_edge, processor.size.longest_edge)
-        num_rows, num_columns = height // side, width // side
+        num_rows = height // side
+        num_columns = width // side
         return ImageLayout(self.marker, run_len=num_rows * num_columns, grid=(num_rows, num_columns))

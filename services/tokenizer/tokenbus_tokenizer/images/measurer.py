@@ -63,7 +63,8 @@ class ImageMeasurer:
     def receive(self, gateway: str, image: ImageBytes) -> None:
         for attempt_id, attempt in list(self._attempts.items()):
             route = attempt.message.route
-            if (route.gateway, attempt.pulled_digest) != (gateway, image.digest) or attempt.pull_deadline is None:
+            is_its_image = route.gateway == gateway and attempt.pulled_digest == image.digest
+            if not is_its_image or attempt.pull_deadline is None:
                 continue
             # An answer with no bytes may be for an earlier request. If it is for this one, a Cancel follows.
             if image.data is not None:
@@ -91,11 +92,12 @@ class ImageMeasurer:
             return
         match json.loads(result.output):
             case [width, height]:
-                attempt.sizes[attempt.pulled_digest] = self._known_sizes[attempt.pulled_digest] = (width, height)
+                attempt.sizes[attempt.pulled_digest] = (width, height)
+                self._known_sizes[attempt.pulled_digest] = (width, height)
                 if len(self._known_sizes) > MAX_KNOWN_SIZES:
                     self._known_sizes.popitem(last=False)
                 attempt.pulled_digest = None
-                self._attempts[attempt_id] = attempt
+                self._attempts[attempt_id] = attempt  # It goes to the end of the order of turns.
             case cause:
                 self._outcomes[attempt_id] = RequestError(f"{attempt.pulled_name}: it {cause}")
 
