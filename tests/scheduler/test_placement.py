@@ -40,8 +40,8 @@ def test_the_faster_group_gets_more_of_the_work():
     for token_id in range(3, 11):
         driver.submit([token_id] * 20, max_tokens=1)
     driver.tick()
-    assert driver.group("fast").free_slots == 1
-    assert driver.group("slow").free_slots == 7
+    assert driver.group("fast").assigned.free_slots == 1
+    assert driver.group("slow").assigned.free_slots == 7
 
 
 def test_recovery_prefers_a_group_with_the_same_numerics():
@@ -57,16 +57,17 @@ def test_recovery_prefers_a_group_with_the_same_numerics():
 
 def run_timed(driver, worker, prompt_lengths, seconds_per_step, seconds_per_token):
     """Serve prompts of these lengths in turn, each in one step, while `worker` is the only group with a free slot."""
-    others = {group: group.free_slots for group in driver.scheduler.membership.groups.values() if group.name != worker}
+    groups = driver.scheduler.membership.groups.values()
+    others = {group: group.assigned.free_slots for group in groups if group.name != worker}
     for group in others:
-        group.free_slots = 0
+        group.assigned.free_slots = 0
     for length in prompt_lengths:
         driver.submit([next(TOKEN_IDS)] * length, max_tokens=1)
         (step,) = driver.take(Step, worker)
         driver.now += seconds_per_step + seconds_per_token * length
         driver.complete_step(step.sequence_ids, worker)
     for group, free_slots in others.items():
-        group.free_slots = free_slots
+        group.assigned.free_slots = free_slots
 
 
 def two_large_groups(*names):

@@ -13,7 +13,7 @@ from tokenbus_scheduler.kv_cache.block_pool import BlockPool
 from tokenbus_scheduler.kv_cache.offload import TieredBlockPool
 from tokenbus_scheduler.kv_cache.state_cache import StateCache
 from tokenbus_scheduler.kv_cache.window_cache import WindowCache
-from tokenbus_scheduler.planner.group import GroupScheduler
+from tokenbus_scheduler.planner.batch_builder import BatchBuilder
 from tokenbus_scheduler.sequence import Sequence
 from tokenbus_worker.multi_step import MultiStep
 
@@ -23,7 +23,7 @@ FINDING_SEEDS = {
     "is_isolated": [151],
     "admit": [24],
     "slide": [297],
-    "_preempt": [51],
+    "_choose_victim": [51],
     "_running_in_order": [79],
 }
 SEED_NOTE = r"seed \d+ fails: python -m tests.simulation.world \d+ \d+"
@@ -79,14 +79,11 @@ def slide_by_uncertain_tokens(self, sequence, slide=WindowCache.slide):
 
 
 def preempt_the_youngest(self):
-    youngest = next(reversed(self.running.values()))
-    self.remove(youngest)
-    self.preempted.append(youngest)
-    return youngest
+    return next(reversed(self._running.values()))
 
 
 def schedule_without_priorities(self):
-    return sorted(self.running.values(), key=lambda sequence: sequence.num_unscheduled_tokens > 1)
+    return sorted(self._running.values(), key=lambda sequence: sequence.num_unscheduled_tokens > 1)
 
 
 def go_on_without_lookahead(self, advance=MultiStep.advance):
@@ -105,9 +102,9 @@ def go_on_without_lookahead(self, advance=MultiStep.advance):
         (TieredBlockPool, "_swap_out", swap_out_without_a_copy, Fault.UNWRITTEN_MEMORY, "a host block"),
         (StateCache, "admit", resume_from_an_earlier_snapshot, Fault.WRONG_TOKENS, ""),
         (WindowCache, "slide", slide_by_uncertain_tokens, Fault.WRONG_WINDOW, ""),
-        (GroupScheduler, "_preempt", preempt_the_youngest, Fault.WRONG_VICTIM, ""),
+        (BatchBuilder, "_choose_victim", preempt_the_youngest, Fault.WRONG_VICTIM, ""),
         # A victim that is older than the sequence which preempts it is in the step already.
-        (GroupScheduler, "_running_in_order", schedule_without_priorities, Fault.INVALID_STEP, "does not hold"),
+        (BatchBuilder, "_running_in_order", schedule_without_priorities, Fault.INVALID_STEP, "does not hold"),
         (MultiStep, "advance", go_on_without_lookahead, Fault.INVALID_STEP, "past its lookahead"),
     ],
 )

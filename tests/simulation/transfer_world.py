@@ -155,7 +155,7 @@ class TransferWorld(World):
         before = {sequence: group for group in groups for sequence in group.running.values()}
         outbox = self.scheduler.tick(self.now)
         for group in groups:
-            for sequence in group.fetching:
+            for sequence in group.assigned.fetching:
                 if source := before.get(sequence):
                     self.coverage["handed over from " + ("a drain" if source.is_draining else "prefill")] += 1
         self.publish(outbox)

@@ -235,18 +235,18 @@ class Scheduler(Core):
         outbox: Outbox = []
         for step in group.next_steps(now):
             outbox += [(member_id, step) for member_id in group.member_ids]
-        while group.started:
-            sequence = group.started.pop()
+        while group.builder.started:
+            sequence = group.builder.started.pop()
             sequence.span.end()
             sequence.span = Span("compute", sequence.route.traceparent)
             started = MetricEvent(attempt=sequence.attempt, event="started", queue_seconds=now - sequence.arrival_time)
             outbox.append((sequence.route.gateway, started))
-        while group.recomputing:
-            sequence, num_tokens = group.recomputing.pop()
+        while group.builder.recomputing:
+            sequence, num_tokens = group.builder.recomputing.pop()
             recomputed = MetricEvent(attempt=sequence.attempt, event="recomputed", num_tokens=num_tokens)
             outbox.append((sequence.route.gateway, recomputed))
-        while group.preempted:
-            sequence = group.preempted.pop()
+        while group.builder.preempted:
+            sequence = group.builder.preempted.pop()
             self.sequences.requeue(sequence)
             outbox.append((sequence.route.gateway, MetricEvent(attempt=sequence.attempt, event="preempted")))
         return outbox

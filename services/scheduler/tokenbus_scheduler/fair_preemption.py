@@ -20,7 +20,7 @@ def find_victim(
     heavier_tenants.sort(key=lambda tenant: tenant.usage(total), reverse=True)
     usable_groups = [group for group in groups if group.can_take(sequence)]
     for tenant in heavier_tenants:
-        candidates = [group for group in usable_groups if tenant in group.tenants]
+        candidates = [group for group in usable_groups if tenant in group.assigned.tenants]
         if not candidates:
             continue
         # If several victims are needed, this takes them from one group.

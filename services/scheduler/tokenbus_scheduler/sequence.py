@@ -213,6 +213,10 @@ class Sequence:
         # A cache holds no logits, so the last token is always computed.
         return self.block_hashes(len(self.token_ids) - 1)
 
+    def fast_path_end(self, num_tokens: int, max_seq_len: int) -> int:
+        """The first length from `num_tokens` on at which a block is full or the sequence is about to end."""
+        return min(num_blocks_for(num_tokens) * BLOCK_SIZE, self.max_len - 1, max_seq_len - 1)
+
     def image_around(self, position: int) -> PromptImage | None:
         """The image that a chunk would cut in two if it ended at this position."""
         return next((image for image in self.images if image.start < position < image.end), None)

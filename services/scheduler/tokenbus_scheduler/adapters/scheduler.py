@@ -175,7 +175,7 @@ class AdapterScheduler:
         """Spread a busy adapter to the other groups, so that its later sequences can run there."""
         adapter = _adapter_of(sequence)
         for slots in candidates:
-            is_wanted = slots.group.free_slots and not slots.waiting and slots.last_failed_digest != adapter.digest
+            is_wanted = slots.group.has_free_slot and not slots.waiting and slots.last_failed_digest != adapter.digest
             if not is_wanted or slots.find(adapter.digest):
                 continue
             slot = slots.evictable()

@@ -45,7 +45,7 @@ class Fetcher:
         cached = list(itertools.takewhile(is_at_either_end, sequence.reusable_hashes()))
         prefix = source.cache.lendable_prefix(cached)
         if fetch_ids := self.fetch(sequence, source, target, target.cache.hashes_to_resume(prefix), now):
-            target.await_fetches(sequence, fetch_ids, num_prefix_blocks=len(prefix))
+            target.assigned.await_fetches(sequence, fetch_ids, num_prefix_blocks=len(prefix))
 
     def fetch(
         self, sequence: Sequence, source: GroupScheduler, target: GroupScheduler, needed: HashesByKind, now: float
@@ -140,7 +140,8 @@ class Fetcher:
                 del self._incoming[copy.target, kind, block_hash]
         copy.release()
         copy.source.wake()
-        copy.target.end_fetch(fetch_id)
+        copy.target.assigned.end_fetch(fetch_id)
+        copy.target.wake()
         is_from_disk = copy.source is copy.target
         fetched = MetricEvent(
             attempt=copy.route.attempt,
