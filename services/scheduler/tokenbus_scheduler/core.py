@@ -67,6 +67,7 @@ class Scheduler(Core):
         self.fetcher = Fetcher(self.membership.groups)
         self._handover = Handover(self.membership.groups, self.sequences, self.fetcher)
         self._rejoin_wait = RejoinWait(self.membership)
+        self._is_waiting_for_rejoin = False  # Whether the last tick stopped at a sequence that the wait holds.
         self._cache_epoch = welcome.cache_epoch
         self._store_epoch = store_epoch
         self._welcome = welcome
@@ -142,7 +143,7 @@ class Scheduler(Core):
         return outbox
 
     def poll_timeout(self) -> float:
-        if self._rejoin_wait.is_holding:
+        if self._is_waiting_for_rejoin:
             return REJOIN_POLL_SECONDS
         status_is_pending = self._next_status_time < math.inf
         return STATUS_INTERVAL_SECONDS if status_is_pending else math.inf
@@ -179,9 +180,10 @@ class Scheduler(Core):
         queue = self.sequences.queue
         adapters = self.sequences.adapters
         outbox: Outbox = []
-        self._rejoin_wait.is_holding = False
+        self._is_waiting_for_rejoin = False
         while not self._handover.is_waiting_for_room and (sequence := queue.peek(self._resources)):
             if self._rejoin_wait.holds(sequence, now):
+                self._is_waiting_for_rejoin = True
                 break
             if sequence.required_len > self.membership.max_seq_len:
                 queue.pop(sequence)
