@@ -26,7 +26,7 @@ def best_group(sequence: Sequence, groups: Collection[GroupScheduler], lenders: 
         prefill_cost = group.prefill_cost(sequence)
         if prefill_cost is None:
             continue
-        seconds = group.placement_cost(prefill_cost, lenders.step_time(group))
+        seconds = group.placement_cost(prefill_cost, lenders.step_times.of(group.step_time))
         num_prefill_tokens = prefill_cost.num_tokens
         if offer := lenders.best_offer(group, num_prefill_tokens):
             seconds -= offer.saved_seconds

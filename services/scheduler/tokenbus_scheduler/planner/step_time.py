@@ -6,6 +6,7 @@ and not how fast.
 
 from collections import deque
 from collections.abc import Iterable
+from functools import cached_property
 from typing import NamedTuple
 
 MEAN_DECAY = 0.9
@@ -79,10 +80,20 @@ class StepTimeModel:
         return StepTime(max(0.0, seconds_per_step), seconds_per_token)
 
 
-def fastest_step_time(models: Iterable[StepTimeModel]) -> StepTime:
-    """The lowest of each term among the groups. Before any step has been timed, only the terms' ratio matters."""
-    step_times = [model.fit() or model.guess() for model in models if model.mean_seconds]
-    if not step_times:
-        return StepTime(seconds_per_step=DEFAULT_OVERHEAD_TOKENS, seconds_per_token=1)
-    seconds_per_step, seconds_per_token = zip(*step_times, strict=True)
-    return StepTime(min(seconds_per_step), min(seconds_per_token))
+class StepTimeEstimates:
+    """A step time for each of the groups with these models, also for those with no fit. It holds for one moment."""
+
+    def __init__(self, models: Iterable[StepTimeModel]) -> None:
+        self._models = models
+
+    def of(self, model: StepTimeModel) -> StepTime:
+        return model.fit() or model.assume(self._fastest)
+
+    @cached_property
+    def _fastest(self) -> StepTime:
+        """The lowest of each term among the groups. Before any step has been timed, only the terms' ratio matters."""
+        step_times = [model.fit() or model.guess() for model in self._models if model.mean_seconds]
+        if not step_times:
+            return StepTime(seconds_per_step=DEFAULT_OVERHEAD_TOKENS, seconds_per_token=1)
+        seconds_per_step, seconds_per_token = zip(*step_times, strict=True)
+        return StepTime(min(seconds_per_step), min(seconds_per_token))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tokenbus_common.protocol.steps import BLOCK_SIZE
 from tokenbus_scheduler.planner.group import GroupScheduler
-from tokenbus_scheduler.planner.step_time import StepTime, fastest_step_time
+from tokenbus_scheduler.planner.step_time import StepTimeEstimates
 from tokenbus_scheduler.sequence import Sequence
 from tokenbus_scheduler.transfer.links import Links
 
@@ -23,13 +23,12 @@ class Lenders:
     """The caches of all groups as one sequence sees them, at one moment. `groups` may each be a source or a target."""
 
     def __init__(self, sequence: Sequence, groups: Collection[GroupScheduler], links: Links, now: float) -> None:
+        # Placement uses these too, since it subtracts an offer's saving from its own estimate.
+        self.step_times = StepTimeEstimates(group.step_time for group in groups)
         self._sequence = sequence
         self._groups = groups
         self._links = links
         self._now = now
-
-    def step_time(self, group: GroupScheduler) -> StepTime:
-        return group.step_time.fit() or group.step_time.assume(self._fastest_step_time)
 
     def best_offer(self, target: GroupScheduler, num_uncached_tokens: int) -> Offer | None:
         """The better of the target's own disk and the group with the longest prefix. None if computing is faster."""
@@ -53,7 +52,7 @@ class Lenders:
         num_new_blocks = num_blocks - num_cached_blocks
         needed = target.cache.hashes_to_resume(self._sequence.reusable_hashes()[:num_blocks])
         num_bytes = sum(min(len(hashes), num_new_blocks) * target.block_bytes(kind) for kind, hashes in needed.items())
-        step_time = self.step_time(target)
+        step_time = self.step_times.of(target.step_time)
         # A fetch starts after the steps in flight, and its sequence then waits behind the next ones.
         copy_seconds = FETCH_LATENCY_SECONDS + target.seconds_in_flight(step_time) + num_bytes / bytes_per_second
         num_saved_tokens = num_new_blocks * BLOCK_SIZE
@@ -66,7 +65,3 @@ class Lenders:
         block_hashes = self._sequence.reusable_hashes()
         lengths = [(group, group.cache.num_lendable_blocks(block_hashes)) for group in self._groups]
         return dict(sorted((entry for entry in lengths if entry[1]), key=lambda entry: entry[1], reverse=True))
-
-    @cached_property
-    def _fastest_step_time(self) -> StepTime:
-        return fastest_step_time(group.step_time for group in self._groups)
