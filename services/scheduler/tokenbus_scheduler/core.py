@@ -211,7 +211,7 @@ class Scheduler(Core):
         return outbox
 
     def _preempt_for(self, sequence: Sequence, outbox: Outbox) -> bool:
-        """Queue one sequence of a tenant that is above its share again. False if there is none."""
+        """Preempt one sequence of a tenant that is above its share. False if there is none."""
         tenants = self.sequences.tenants
         if len(tenants) == 1:
             return False
@@ -283,9 +283,9 @@ class Scheduler(Core):
         assert group
         group.wake()
         failed = group.images.on_encoded(rank_id, encoded)
-        return (
-            self.sequences.fail(failed, "internal", f"an image cannot be encoded: {encoded.failure}") if failed else []
-        )
+        if failed is None:
+            return []
+        return self.sequences.fail(failed, "internal", f"an image cannot be encoded: {encoded.failure}")
 
     def _on_disk_opened(self, rank_id: str, opened: DiskOpened) -> None:
         """A worker sends this only after a step, so its group has formed."""

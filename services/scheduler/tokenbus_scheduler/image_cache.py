@@ -1,4 +1,4 @@
-"""The images that a group's vision encoder has worked out or is working on. The workers keep its outputs.
+"""The images that a group's vision encoder has encoded or is encoding. The workers keep its outputs.
 
 A sequence holds the images that its prefill needs, from before its admission until that prefill has been scheduled.
 """
@@ -10,7 +10,7 @@ from tokenbus_common.protocol.images import EncodeImage, ImageEncoded, ImageUpda
 from tokenbus_common.protocol.kv_transfer import BlockHash
 from tokenbus_scheduler.sequence import Sequence
 
-MAX_ORDERS_PER_SEQUENCE = 2  # at a time, so that a request with many images lets others' take turns
+MAX_ORDERS_PER_SEQUENCE = 2  # At a time, so that a request with many images does not hold up all others.
 MAX_UNUSED_IMAGES = 16  # They are kept for a preempted sequence, and for a hit that ends within an image.
 
 _Key = tuple[BlockHash, str]  # The root hash keeps tenants apart here too.
@@ -34,7 +34,7 @@ class ImageCache:
         self._max_tokens = max_tokens
         self._rank_ids = rank_ids
         self._entries: dict[_Key, _Entry] = {}  # The least recently used first.
-        self._held: dict[Sequence, list[_Entry]] = {}  # For the last of its images, in order.
+        self._held: dict[Sequence, list[_Entry]] = {}  # In the prompt's order, without the images within a cache hit.
         self._ids = itertools.count()
         self._dropped_ids: list[int] = []
         self._orders: dict[int, EncodeImage] = {}
@@ -64,7 +64,7 @@ class ImageCache:
         return all(entry.is_encoded for entry in entries)
 
     def ids_of(self, sequence: Sequence) -> list[int]:
-        """Of the images that an admitted sequence has yet to compute."""
+        """The ids of the images that an admitted sequence has yet to compute."""
         num_images = sum(image.end > sequence.num_computed_tokens for image in sequence.images)
         return [entry.id for entry in self._held[sequence][-num_images:]] if num_images else []
 
@@ -80,7 +80,7 @@ class ImageCache:
             self._evict(entry)
 
     def on_encoded(self, rank_id: str, encoded: ImageEncoded) -> Sequence | None:
-        """Returns the sequence that the caller must fail, if the encoder has."""
+        """If the encoding has failed, returns the sequence that the caller must fail."""
         entry = next((entry for entry in self._entries.values() if entry.id == encoded.id), None)
         if entry is None:  # It was withdrawn.
             return None
@@ -102,7 +102,7 @@ class ImageCache:
         return update
 
     def _hold_all(self, sequence: Sequence, images: list[PromptImage]) -> bool:
-        """All or none, so that no two sequences wait for each other's room."""
+        """Hold all the images or none, so that no two sequences wait for each other's room."""
         self.release(sequence)
         sizes = {(sequence.root_hash, image.digest): image.num_tokens for image in images}
         others = [entry for entry in self._entries.values() if entry.key not in sizes]

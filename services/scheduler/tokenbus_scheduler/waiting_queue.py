@@ -41,7 +41,7 @@ class WaitingQueue:
 
     def __init__(self) -> None:
         self.num_bytes = 0
-        self._queues: dict[Tenant, _TenantQueue] = {}  # None is empty.
+        self._queues: dict[Tenant, _TenantQueue] = {}  # An empty queue is removed.
         self._clock = VirtualClock()  # Orders tenants of equal usage, as when they outnumber the slots.
         self._held: set[Sequence] = set()
         self._parked: dict[Sequence, float] = {}  # The value is the sequence's deadline.

@@ -14,9 +14,9 @@ class AdapterSlot:
     group: GroupScheduler
     index: int
     adapter: AdapterInfo | None = None
-    pending_ranks: set[str] = field(default_factory=set)  # those that have not acknowledged the LoadAdapter
-    failure: str | None = None  # from a rank that has
-    users: dict[Sequence, None] = field(default_factory=dict)  # an ordered set
+    pending_ranks: set[str] = field(default_factory=set)  # Those that have not answered the LoadAdapter.
+    failure: str | None = None  # The first that a rank has answered with.
+    users: dict[Sequence, None] = field(default_factory=dict)  # An ordered set.
 
     @property
     def is_evictable(self) -> bool:
@@ -28,7 +28,8 @@ class AdapterSlots:
 
     def __init__(self, group: GroupScheduler, model: ModelInfo) -> None:
         self.group = group
-        self.waiting: dict[str, dict[Sequence, None]] = {}  # for a slot, by digest, in the order of first arrival
+        # The sequences that wait for a slot, by their adapter's digest, in the order of first arrival.
+        self.waiting: dict[str, dict[Sequence, None]] = {}
         self.last_failed_digest: str | None = None
         if model.max_loras:
             self.slots = [AdapterSlot(group, index) for index in range(model.max_loras)]

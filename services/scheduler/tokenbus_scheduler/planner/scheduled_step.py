@@ -18,7 +18,7 @@ class ScheduledStep:
     sent_time: float
     num_tokens: int = 0  # Set once the step is complete. Lookahead is not counted.
     is_isolated: bool = False  # The step has one sequence, and no other step is in flight beside it.
-    lacks_window_blocks: bool = False  # A prefill was cut short for want of them.
+    lacks_window_blocks: bool = False  # A prefill was cut short because window blocks ran out.
     num_new_tokens: int = 0  # The length of the new sequences together.
     grammar: str | None = None  # A worker compiles a grammar between two steps, so a step brings only one.
     new_sequences: list[NewSequence] = field(default_factory=list)

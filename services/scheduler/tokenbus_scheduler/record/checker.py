@@ -41,13 +41,8 @@ class DecisionChecker:
                 self._unmatched += scheduler.tick(event.time)
             else:
                 self._unmatched += scheduler.receive(event.member, message_in, event.time)
-        except (
-            Exception
-        ) as error:  # The recorded scheduler may have ended in the same way. Its text may quote a prompt.
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            return (
-                f"the replay raised {type(error).__name__} in {frame.name}, {Path(frame.filename).name}:{frame.lineno}"
-            )
+        except Exception as error:  # The recorded scheduler may have ended in the same way.
+            return f"the replay raised {_describe_error(error)}"
         return None
 
     def _create_scheduler(self) -> Scheduler:
@@ -75,6 +70,12 @@ class DecisionChecker:
 
 def _describe(event: Event) -> str:
     return f"{printable(unpack(event.payload)['type'])} to {printable(event.member)}"
+
+
+def _describe_error(error: Exception) -> str:
+    """The error's type and place. Its text is left out, since it may quote a prompt."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} in {frame.name}, {Path(frame.filename).name}:{frame.lineno}"
 
 
 def _first_difference(path: str, recorded: Any, replayed: Any) -> str | None:

@@ -30,7 +30,7 @@ class BlockCopy:
         self.num_bytes = sum(len(hashes) * target.block_bytes(kind) for kind, hashes in wanted.items())
         self.start_time = now
         self.unblocked_time = now  # When the steps ahead of the copy had finished at both ends.
-        self.max_seconds = 0.0  # From then on.
+        self.max_seconds = 0.0  # After `unblocked_time`, until the copy is cancelled.
         self.pending_ranks = set(target.member_ids)
         self.seconds = 0.0  # Of the slowest rank.
         self.failure: str | None = None

@@ -28,8 +28,9 @@ class Links:
         if source is not target and not can_lend(source, target):
             return 0
         measurement = self._measurements.get((source, target))
-        is_known = measurement is not None and now < measurement.expires_at
-        return measurement.bytes_per_second if measurement and is_known else ASSUMED_BYTES_PER_SECOND
+        if measurement and now < measurement.expires_at:
+            return measurement.bytes_per_second
+        return ASSUMED_BYTES_PER_SECOND
 
     def record_copy(
         self, source: GroupScheduler, target: GroupScheduler, num_bytes: int, seconds: float, now: float
