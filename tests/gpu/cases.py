@@ -140,6 +140,7 @@ CASES = {
     "llama-adapter-slots": Case(LLAMA, EAGER, has_adapter=True, max_loras=2),
     "qwen3-int8": Case(QWEN3, {"quantize": "int8", "kv_cache_dtype": "int8"} | EAGER),
     "qwen3-float32": Case(QWEN3, {"dtype": "float32"} | EAGER),
+    "qwen3-float32-fp8-cache": Case(QWEN3, {"dtype": "float32", "kv_cache_dtype": "fp8"} | EAGER),
     "qwen3-ngram": Case(QWEN3 | {"eos_token_id": EOS_TOKEN_ID}, {"speculate": 4}),
     "qwen3-draft-model": Case(with_layers(shapes.QWEN3_8B), {"speculate": 4} | DETERMINISTIC, draft_config=QWEN3),
     "qwen3-odd-limits": Case(

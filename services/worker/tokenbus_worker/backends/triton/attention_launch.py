@@ -178,6 +178,7 @@ def _run_plan(
         SKIPS_MASKS=tiling.skips_masks,
         num_warps=tiling.num_warps,
         num_stages=tiling.num_stages,
+        maxnreg=tiling.max_registers,
         **shared_arguments,
     )
     # The interpreter's time goes by the number of programs, and not by their size.

@@ -8,13 +8,13 @@ from functools import cache
 
 from tokenbus_worker.backends.interface import HeadConfig
 from tokenbus_worker.backends.triton.target import Target
-from tokenbus_worker.backends.triton.tiling import MIN_BLOCK, block_for
+from tokenbus_worker.backends.triton.tiling import MAX_REGISTERS, MIN_BLOCK, block_for
 
 MIN_SEGMENT_LEN = 256
 MIN_KV_TILES_PER_SEGMENT = 8  # the pipeline of loads starts anew in each segment
 MAX_SEGMENTS_PER_WINDOW = 64
 SMALL_SHARED_MEMORY_STAGES = 3
-FALLBACK_TILE_BYTES = 16 << 10  # for fp32, and for heads wider than any in the tables
+FALLBACK_TILE_BYTES = 8 << 10  # for fp32, and for heads wider than any in the tables
 WIDE_MMA_ROWS = 64  # the fewest rows for which Triton takes the tensor-core instructions of sm_90 and sm_100
 
 
@@ -28,6 +28,7 @@ class AttentionTiling:
     # Whether a branch skips the mask of a wholly visible KV tile. With the older tensor-core instructions, a branch
     # between the two matmuls makes Triton give them different layouts.
     skips_masks: bool = False
+    max_registers: int | None = None  # of a thread
 
 
 # All three tables are by BLOCK_D, for 16-bit queries. The inner keys are major compute capabilities, and 8 stands for
@@ -86,7 +87,7 @@ def attention_tilings(
     block_d, _ = dim_blocks(heads)
     if itemsize == 4 or block_d > max(DECODE_TILINGS):
         side = max(MIN_BLOCK, min(64, FALLBACK_TILE_BYTES // (block_d * itemsize)))
-        tiling = AttentionTiling(side, side, num_warps=8, num_stages=2)
+        tiling = AttentionTiling(side, side, num_warps=8, num_stages=2, max_registers=MAX_REGISTERS)
         return tiling, tiling
 
     width = max(block_d, min(DECODE_TILINGS))

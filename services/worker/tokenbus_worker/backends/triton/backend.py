@@ -109,7 +109,7 @@ class TritonBackend(ReferenceBackend):
         return launch_selective_scan(batch, xbc, dt, params, states)
 
     def sample(self, logits: Tensor, params: Tensor) -> Tensor:
-        return launch_sample(logits, params)
+        return launch_sample(logits, params, self.target)
 
     def write_ngram_drafts(self, token_ids: Tensor, requests: Tensor, max_context_len: int, max_draft_len: int) -> None:
         launch_ngram(token_ids, requests)

@@ -9,13 +9,12 @@ from tokenbus_worker.backends.triton.matmul import matmul_kernel, sum_splits_ker
 from tokenbus_worker.backends.triton.matmul_tiling import MAX_K_SPLITS, SMALL_TILE_ROWS, MatmulTiling
 from tokenbus_worker.backends.triton.packing import QUANTIZED_BLOCK_K, has_channel_scales
 from tokenbus_worker.backends.triton.row_grouping import sort_rows_kernel
+from tokenbus_worker.backends.triton.tiling import MAX_REGISTERS
 from tokenbus_worker.backends.triton.widen import quantized_embedding_kernel, widen_kernel
 from tokenbus_worker.weights.quantization.weight import CODE_BITS
 
 SUM_SPLITS_BLOCK_N = 512
 WIDEN_BLOCK_N = 32
-# Unless it is told a thread's limit, ptxas may spill a few registers to fit more programs on a multiprocessor.
-MAX_REGISTERS = 255
 
 
 def launch_matmul(

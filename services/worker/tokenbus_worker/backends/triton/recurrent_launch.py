@@ -127,7 +127,7 @@ def _launch_chunked_delta_rule(
         V_DIM=v_dim,
         BLOCK_V=block_v,
         **common_arguments,
-        num_warps=4,
+        num_warps=8 if target.capability >= 100 else 4,  # Four warps spill on sm_100.
         num_stages=2,
     )
 

@@ -16,6 +16,7 @@ from tokenbus_worker.backends.triton.rowwise import (
     sum_rows_kernel,
 )
 from tokenbus_worker.backends.triton.sample import sample_kernel
+from tokenbus_worker.backends.triton.target import Target
 from tokenbus_worker.backends.triton.tiling import block_for
 
 
@@ -80,10 +81,11 @@ def launch_activate(x: Tensor, factor: Tensor | None, activation: Activation) ->
     return out
 
 
-def launch_sample(logits: Tensor, params: Tensor) -> Tensor:
+def launch_sample(logits: Tensor, params: Tensor, target: Target) -> Tensor:
     num_rows, vocab_size = logits.shape
     out = logits.new_empty(num_rows, dtype=torch.int32)
-    block_v = min(8192, block_for(vocab_size))
+    max_block_v = 4096 if target.capability >= 100 else 8192  # The larger tile spills on sm_100.
+    block_v = min(max_block_v, block_for(vocab_size))
     sample_kernel[num_rows,](logits.contiguous(), params, out, VOCAB_SIZE=vocab_size, BLOCK_V=block_v, num_warps=16)
     return out
 

@@ -6,6 +6,8 @@ An eager step asks at every launch, so the functions of a model's few fixed shap
 from functools import cache
 
 MIN_BLOCK = 16  # tl.dot takes no side below this
+# Unless it is told a thread's limit, ptxas may spill a few registers to fit more programs on a multiprocessor.
+MAX_REGISTERS = 255
 
 
 @cache
