@@ -5,7 +5,6 @@ and moves the positions back by those counts. The host reads the counts one step
 sooner, so all ranks choose the same draft lengths.
 """
 
-from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,11 +13,11 @@ from torch import Tensor
 
 from tokenbus_common.protocol.steps import Step
 from tokenbus_worker.backends.batch import Ints
-from tokenbus_worker.batching.slots import RejectedTokens, SlotTable
-from tokenbus_worker.devices.interface import Device
+from tokenbus_worker.batching.slots import RejectedTokens, slots_of
 from tokenbus_worker.runner.in_flight import NO_DRAFTS, Drafts, InFlightStep
 from tokenbus_worker.runner.spec_decode.draft_length import DraftLength
 from tokenbus_worker.runner.spec_decode.drafter import DeviceDrafter, split_token_budget
+from tokenbus_worker.runner.spec_decode.interface import BaseSpecDecoder
 
 
 @dataclass(frozen=True)
@@ -31,25 +30,13 @@ class _DeviceDrafts:
     token_ids: Tensor
 
 
-class AsyncSpecDecoder:
-    """For every step, call `update` and `propose`, then `before_sampling` and `track` around the sampler."""
-
-    def __init__(
-        self, device: Device, slot_table: SlotTable, drafter: DeviceDrafter, max_draft_tokens: int, max_step_tokens: int
-    ) -> None:
-        self.max_step_tokens = max_step_tokens  # draft tokens fill a step up to this size
-        self._max_draft_tokens = max_draft_tokens  # for one sequence
-        self._device = device
-        self._slot_table = slot_table
-        self._drafter = drafter
-        self._lengths: dict[int, DraftLength] = {}  # by sequence id
-        self._unread_steps: deque[InFlightStep] = deque()
-        self._proposed: _DeviceDrafts | None = None  # of the step that is being launched
+class AsyncSpecDecoder(BaseSpecDecoder[DeviceDrafter]):
+    """Call `before_sampling` as well, between a step's forward pass and its sampler."""
 
     def clear(self) -> None:
-        self._lengths.clear()
-        self._unread_steps.clear()
-        self._proposed = None
+        super().clear()
+        self._lengths: dict[int, DraftLength] = {}  # by sequence id
+        self._proposed: _DeviceDrafts | None = None  # of the step that is being launched
 
     def update(self, step: Step) -> None:
         """Read the step before the last, which is done, since the scheduler keeps two in flight at most."""
@@ -66,7 +53,7 @@ class AsyncSpecDecoder:
         if not draft_lens:
             return NO_DRAFTS
         sequences = [self._slot_table.sequences[sequence_id] for sequence_id in draft_lens]
-        slots = np.array([sequence.slot for sequence in sequences])
+        slots = slots_of(sequences)
         context_lens = np.array([sequence.num_computed_tokens + 1 for sequence in sequences])
         lens = np.array(list(draft_lens.values()))
         self._drafter.write_drafts(slots, context_lens, lens)

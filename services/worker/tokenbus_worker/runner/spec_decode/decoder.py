@@ -1,16 +1,14 @@
 """Speculative decoding with drafts on the host. Only tokens decide their lengths, so all ranks decide alike."""
 
-from collections import deque
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from tokenbus_common.protocol.steps import Step
-from tokenbus_worker.batching.slots import SlotTable
-from tokenbus_worker.devices.interface import Device
 from tokenbus_worker.runner.in_flight import NO_DRAFTS, Drafts, InFlightStep
 from tokenbus_worker.runner.spec_decode.draft_length import DraftLength
 from tokenbus_worker.runner.spec_decode.drafter import Drafter, DraftRequest
+from tokenbus_worker.runner.spec_decode.interface import BaseSpecDecoder
 
 
 @dataclass
@@ -21,29 +19,12 @@ class _DraftState:
     length: DraftLength = field(default_factory=DraftLength)
 
 
-class SpecDecoder:
-    """For every step, call `update`, then `propose`, and `track` once the step is launched."""
-
-    def __init__(
-        self, device: Device, slot_table: SlotTable, drafter: Drafter, max_draft_tokens: int, max_step_tokens: int
-    ) -> None:
-        self.max_step_tokens = max_step_tokens  # draft tokens fill a step up to this size
-        self._max_draft_tokens = max_draft_tokens  # for one sequence
-        self._device = device
-        self._slot_table = slot_table
-        self._drafter = drafter
-        self._states: dict[int, _DraftState] = {}  # by sequence id
-        self._unread_steps: deque[InFlightStep] = deque()
-
+class SpecDecoder(BaseSpecDecoder[Drafter]):
     def clear(self) -> None:
-        self._states.clear()
-        self._unread_steps.clear()
-
-    def track(self, in_flight: InFlightStep) -> None:
-        self._unread_steps.append(in_flight)
+        super().clear()
+        self._states: dict[int, _DraftState] = {}  # by sequence id
 
     def update(self, step: Step) -> None:
-        """Read the results of earlier steps, then remove and add the sequences that `step` lists."""
         while self._unread_steps and self._should_read_before(step):
             self._read_result(self._unread_steps.popleft())
         for sequence_id in step.removed_ids:
@@ -52,7 +33,6 @@ class SpecDecoder:
             self._states[new.sequence_id] = _DraftState(context="".join(map(chr, new.token_ids)))
 
     def propose(self, step: Step) -> Drafts:
-        """The draft tokens are written into the sequences' slots as well."""
         token_budget = self.max_step_tokens - sum(step.num_scheduled_tokens)
         if token_budget <= 0:
             return NO_DRAFTS
