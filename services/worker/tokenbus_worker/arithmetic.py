@@ -1,4 +1,6 @@
-"""Integer division and rounding, for sizes of blocks, tiles and buffers."""
+"""Units, integer division and rounding, for sizes of blocks, tiles and buffers."""
+
+GIB = 1 << 30
 
 
 def cdiv(dividend: int, divisor: int) -> int:

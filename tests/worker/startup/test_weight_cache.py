@@ -14,6 +14,7 @@ from tokenbus_worker.backends.cpu.extension import SLOWER_BUILDS
 from tokenbus_worker.layers.weight_cache import WeightCache
 from tokenbus_worker.startup import weight_cache
 from tokenbus_worker.startup.builder import ModelBuilder
+from tokenbus_worker.startup.kernel_version import compute_kernel_version
 
 TOKEN_IDS = list(range(0, 330, 15))
 
@@ -95,7 +96,7 @@ def test_other_settings_weights_or_code_meet_no_stale_entry(load, tmp_path, monk
 
     assert hits() == hits(quantize="int8") == hits(dtype="float16") == 0
     assert hits() > 0
-    monkeypatch.setattr(weight_cache, "WORKER_CODE_DIGEST", "another")
+    monkeypatch.setattr(weight_cache, "KERNEL_VERSION", "another")
     assert hits() == 0
 
     # An edit in place that keeps the size and the mtime, and that the digest's samples miss.
@@ -115,7 +116,7 @@ def test_the_kernels_count_as_code_wherever_they_are_installed(tmp_path, monkeyp
     digests = set()
     for contents in (b"one layout", b"another"):
         (tmp_path / "_other.so").write_bytes(contents)
-        digests.add(weight_cache._digest_worker_code())
+        digests.add(compute_kernel_version())
     assert len(digests) == 2
 
 

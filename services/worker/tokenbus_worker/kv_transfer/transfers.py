@@ -12,13 +12,13 @@ from tokenbus_common.protocol.codec import Outbox
 from tokenbus_common.protocol.control import HUB, Capacity, Ready
 from tokenbus_common.protocol.kv_transfer import CacheUpdate, DiskOpened, Fetch
 from tokenbus_common.settings import WorkerSettings
+from tokenbus_worker.arithmetic import GIB
 from tokenbus_worker.kv_transfer.block_store import BlockStore
 from tokenbus_worker.kv_transfer.disk_cache import DiskCache
 from tokenbus_worker.kv_transfer.fetch_job import FetchJob
 from tokenbus_worker.kv_transfer.peer_client import PeerClient
 from tokenbus_worker.kv_transfer.peer_server import PeerServer
 from tokenbus_worker.startup.load import LoadedModel
-from tokenbus_worker.startup.memory import GIB
 
 NUM_FETCH_THREADS = 4
 POLL_SECONDS = 0.002  # while a fetch runs

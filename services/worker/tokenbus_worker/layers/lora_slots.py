@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from tokenbus_common.errors import FatalError, NoRoomError
 from tokenbus_common.model.adapter_files import AdapterFiles
 from tokenbus_common.model.adapter_ranks import RankLimits
+from tokenbus_worker.arithmetic import GIB
 from tokenbus_worker.backends.interface import Backend
 from tokenbus_worker.layers.linear import StackedLora
 from tokenbus_worker.weights.checkpoint import Checkpoint
 from tokenbus_worker.weights.lora import LoraAdapter, LoraLayer, LoraWeights
 
-GIB = 1 << 30
 AdapterWeights = list[list[LoraWeights]]  # by layer, and then by matrix
 
 

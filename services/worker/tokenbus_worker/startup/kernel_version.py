@@ -1,22 +1,23 @@
 """The version of the code that computes a result. It is a digest, so nobody can forget to raise it."""
 
-from functools import cache
-from hashlib import blake2b
-from importlib.metadata import version
+import hashlib
 from pathlib import Path
 
-import tokenbus_worker
+import torch
 
-CODE_SUFFIXES = (".py", ".so")
+from tokenbus_worker.backends.cpu.extension import kernel_files
+
+DIGEST_BYTES = 8
 
 
-@cache
-def kernel_version() -> str:
+def compute_kernel_version() -> str:
     """Of the worker's source, its compiled kernels and torch's release."""
-    files: dict[Path, Path] = {}
-    for folder in tokenbus_worker.__path__:  # An editable install keeps the compiled kernels in a second folder.
-        files |= {file.relative_to(folder): file for file in Path(folder).rglob("*") if file.suffix in CODE_SUFFIXES}
-    hasher = blake2b(version("torch").encode(), digest_size=4)
-    for name in sorted(files):
-        hasher.update(files[name].read_bytes())
+    python_files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    hasher = hashlib.blake2b(torch.__version__.encode(), digest_size=DIGEST_BYTES)
+    for path in [*python_files, *kernel_files()]:
+        hasher.update(path.read_bytes())
     return f"kernels-{hasher.hexdigest()}"
+
+
+# It is taken at import, since an upgrade may replace the files under a running worker.
+KERNEL_VERSION = compute_kernel_version()

@@ -11,6 +11,7 @@ from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.steps import BLOCK_SIZE
 from tokenbus_common.settings import Phase
 from tokenbus_common.text.grammars.compiler import GrammarCompiler
+from tokenbus_worker.arithmetic import GIB
 from tokenbus_worker.batching.graphs import GraphSizes
 from tokenbus_worker.layers.interface import CacheSizes
 from tokenbus_worker.layers.loader import WeightLoader
@@ -21,11 +22,10 @@ from tokenbus_worker.startup.builder import ModelBuilder
 from tokenbus_worker.startup.conflicts import check_embedding_settings
 from tokenbus_worker.startup.context import WorkerContext
 from tokenbus_worker.startup.embedding import build_embedding_runner
-from tokenbus_worker.startup.kernel_version import kernel_version
+from tokenbus_worker.startup.kernel_version import KERNEL_VERSION
 from tokenbus_worker.startup.kv_format import exact_version, kv_format
 from tokenbus_worker.startup.limits import BatchLimits, clamp_graph_sizes, resolve_batch_limits, resolve_graph_sizes
 from tokenbus_worker.startup.memory import (
-    GIB,
     CacheEntrySizes,
     count_blocks_by_kind,
     count_host_blocks,
@@ -124,7 +124,7 @@ def _load_embedding_model(welcome: Welcome, context: WorkerContext) -> LoadedMod
     log.info("loaded", device=str(device.place), backend=runs_on, threads=device.threads)
 
     capacity = embedding_capacity(welcome, context)
-    numerics_id = f"{device.name} {kernel_version()}"
+    numerics_id = f"{device.name} {KERNEL_VERSION}"
     # An embedding model runs on one rank, so there is no other rank to agree with.
     registration = _registration(context, files.weights_digest(), numerics_id, group_settings={})
     origin = ModelOrigin(welcome, capacity, hash_model_files(files))
@@ -196,7 +196,7 @@ def _registration(
 def _numerics_id(loader: WeightLoader) -> str:
     """Everything that decides the bits of a result."""
     invariance = "invariant" if loader.backend.is_batch_invariant else "variant"
-    hardware = f"{loader.backend.name} batch-{invariance} {loader.device.name} {kernel_version()}"
+    hardware = f"{loader.backend.name} batch-{invariance} {loader.device.name} {KERNEL_VERSION}"
     return f"{hardware} kv-{loader.kv_cache_dtype} {_weight_type(loader)} x{loader.parallel_group.world_size}"
 
 

@@ -6,19 +6,14 @@ from functools import partial
 from tokenbus_common.errors import FatalError, NoRoomError
 from tokenbus_common.machine import free_memory
 from tokenbus_common.protocol.steps import BLOCK_SIZE, NUM_EXTRA_WINDOW_BLOCKS
-from tokenbus_worker.arithmetic import cdiv
+from tokenbus_worker.arithmetic import GIB, cdiv
 from tokenbus_worker.layers.interface import CacheTensors
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models.interface import ModelConfig
 from tokenbus_worker.startup.limits import BatchLimits
 
-GIB = 1 << 30
-MIN_BYTES_PER_QUANTIZED_WEIGHT = {
-    "int4": 0.53,
-    "fp4": 0.53,
-    "int8": 1.03,
-    "fp8": 1.03,
-}  # with the weight's share of a scale
+# These include a weight's share of its group's scale.
+MIN_BYTES_PER_QUANTIZED_WEIGHT = {"int4": 0.53, "fp4": 0.53, "int8": 1.03, "fp8": 1.03}
 MIN_STATE_SLOTS = 2  # one for a running sequence and one for a snapshot
 UNBACKED_BLOCKS_PER_WINDOW_BLOCK = 8  # see docs/architecture.md
 NUM_EXTRA_SNAPSHOTS = 8  # beyond one snapshot for every running sequence

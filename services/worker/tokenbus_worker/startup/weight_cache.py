@@ -1,31 +1,15 @@
 """Finding a model's folder in the weight cache, by all that decides its packed matrices."""
 
-import hashlib
-from pathlib import Path
-
 import torch
 
 from tokenbus_common.logs import log
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.settings import WorkerSettings
-from tokenbus_worker.backends.cpu.extension import kernel_files
+from tokenbus_worker.arithmetic import GIB
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.layers.weight_cache import WeightCache, hash_key
-from tokenbus_worker.startup.memory import GIB
+from tokenbus_worker.startup.kernel_version import KERNEL_VERSION
 from tokenbus_worker.weights.cache_folder import CacheFolder, default_cache_dir
-
-
-def _digest_worker_code() -> str:
-    python_files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    digest = hashlib.sha256()
-    for path in [*python_files, *kernel_files()]:
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
-
-
-# With this in the key, no change to the rounding or to a layout can meet a stale entry.
-# It is taken at import, since an upgrade may replace the files under a running worker.
-WORKER_CODE_DIGEST = _digest_worker_code()
 
 
 def open_weight_cache(files: ModelFiles, loader: WeightLoader, settings: WorkerSettings) -> WeightCache | None:
@@ -53,5 +37,6 @@ def _model_key(files: ModelFiles, loader: WeightLoader, settings: WorkerSettings
     file_versions = [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in statuses]
     model = (files.fingerprint(), files.weights_digest(), file_versions)
     flags = (settings.dtype, settings.quantize, loader.parallel_group.world_size)
-    code = (WORKER_CODE_DIGEST, loader.backend.name, torch.__version__, torch.backends.cpu.get_cpu_capability())
+    # With the kernel version in the key, no change to the rounding or to a layout can meet a stale entry.
+    code = (KERNEL_VERSION, loader.backend.name, torch.backends.cpu.get_cpu_capability())
     return hash_key((model, flags, code))
