@@ -31,12 +31,12 @@ def claim(folder: Path, gpus: list[str], fraction: float = 1.0, group: str = "")
     """
     wanted = _Claim(percent=max(1, round(WHOLE_GPU * fraction)), owner=bytes_digest(group.encode()))
     try:
-        turn = _open_lock(folder / f"{PREFIX}claims.lock")
+        claims_lock = _open_lock(folder / f"{PREFIX}claims.lock")
         try:
-            fcntl.flock(turn, fcntl.LOCK_EX)
+            fcntl.flock(claims_lock, fcntl.LOCK_EX)
             return _claim_least_used(folder, gpus, wanted)
         finally:
-            os.close(turn)
+            os.close(claims_lock)
     except OSError as error:
         raise FatalError(f"cannot claim a GPU in --gpu-lock-dir {folder}: {error.strerror}") from None
 

@@ -69,8 +69,8 @@ class ModelRunner:
             graph_runner.capture(sizes)
         # A sampling graph does not hold the draft model, whose KV cache needs every token too.
         fits_in_one_graph = self._model.has_capturable_logits and self._draft_runner is None
-        # There are no sizes for several CPU ranks, so no graph needs to gather logits or broadcast tokens.
         samples_on_host = not self._device.is_asynchronous
+        # With several CPU ranks `sizes` is empty, so no graph needs to gather logits or broadcast tokens.
         if sizes.decode and fits_in_one_graph and samples_on_host and isinstance(self._backend, CpuBackend):
             self._sampling_graphs = SamplingGraphs(self._backend, self.slot_table, self._model, self.sampler.tensors)
 

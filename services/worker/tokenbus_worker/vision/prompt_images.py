@@ -1,5 +1,6 @@
 """The images of the sequences that are in prefill, and the rows of a step that they fill."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -26,6 +27,20 @@ class _EncodedImage:
 class _Prompt:
     images: list[PromptImage]
     uncomputed: list[_EncodedImage]
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    """The positions of one prompt that a step computes."""
+
+    prompt: _Prompt
+    slot: int
+    first_row: int  # in the batch
+    start: int
+    end: int
+
+    def rows_of(self, positions: Ints) -> Ints:
+        return positions - self.start + self.first_row
 
 
 @dataclass(frozen=True)
@@ -98,21 +113,22 @@ class PromptImages:
         packed = self._slot_table.build_batch(slots, starts, query_lens)
         return self._slot_table.unpack_batch(packed, int(query_lens.sum()), len(slots), has_empty_seqs)
 
+    def _chunks(self, layout: StepLayout) -> Iterator[_Chunk]:
+        first_row = 0
+        columns = zip(layout.sequences, layout.num_computed_tokens, layout.query_lens, strict=True)
+        for sequence, start, query_len in columns:
+            if prompt := self._prompts.get(sequence.id):
+                yield _Chunk(prompt, sequence.slot, first_row, start, end=start + query_len)
+            first_row += query_len
+
     def _spans(self, layout: StepLayout) -> list[_Span]:
         spans = []
-        first_row = 0
-        for sequence, start, query_len in zip(
-            layout.sequences, layout.num_computed_tokens, layout.query_lens, strict=True
-        ):
-            prompt = self._prompts.get(sequence.id)
-            for image in prompt.uncomputed if prompt else []:
-                first, end = np.searchsorted(image.positions, [start, start + query_len])
+        for chunk in self._chunks(layout):
+            for image in chunk.prompt.uncomputed:
+                first, end = np.searchsorted(image.positions, [chunk.start, chunk.end])
                 if first < end:
                     positions = image.positions[first:end]
-                    spans.append(
-                        _Span(sequence.slot, positions, positions - start + first_row, image.output[first:end])
-                    )
-            first_row += query_len
+                    spans.append(_Span(chunk.slot, positions, chunk.rows_of(positions), image.output[first:end]))
         return spans
 
     def _two_way_rows(self, spans: list[_Span]) -> TwoWayRows | None:
@@ -126,15 +142,8 @@ class PromptImages:
     def _rope_shifts(self, layout: StepLayout) -> Ints:
         """[row, axis]: the position on each of M-RoPE's axes, less that which the slot's offset gives."""
         shifts = np.zeros((layout.num_tokens, NUM_AXES), np.int64)
-        first_row = 0
-        for sequence, start, query_len in zip(
-            layout.sequences, layout.num_computed_tokens, layout.query_lens, strict=True
-        ):
-            if prompt := self._prompts.get(sequence.id):
-                positions = np.arange(start, start + query_len)
-                plain_positions = positions + self._slot_table.rope_offsets[sequence.slot]
-                shifts[first_row : first_row + query_len] = (
-                    rope_positions(prompt.images, positions) - plain_positions[:, None]
-                )
-            first_row += query_len
+        for chunk in self._chunks(layout):
+            positions = np.arange(chunk.start, chunk.end)
+            plain_positions = positions + self._slot_table.rope_offsets[chunk.slot]
+            shifts[chunk.rows_of(positions)] = rope_positions(chunk.prompt.images, positions) - plain_positions[:, None]
         return shifts
