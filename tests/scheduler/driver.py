@@ -59,7 +59,17 @@ class Driver:
         return self.scheduler.membership.groups[name]
 
     def submit(
-        self, prompt, max_tokens=10, *, output=(), grammar=None, tenant="", adapter=None, stop_ids=(), **sampling
+        self,
+        prompt,
+        max_tokens=10,
+        *,
+        output=(),
+        grammar=None,
+        tenant="",
+        adapter=None,
+        stop_ids=(),
+        images=(),
+        **sampling,
     ):
         attempt = next(self._attempts)
         route = Route(request_id="", attempt=attempt, gateway="gateway", detokenizer="detokenizer", tenant=tenant)
@@ -72,6 +82,7 @@ class Driver:
             recovery_timeout=RECOVERY_TIMEOUT,
             grammar=grammar,
             adapter=adapter,
+            images=images,
         )
         self.send("tokenizer", submit)
 

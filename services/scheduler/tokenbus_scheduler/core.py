@@ -190,7 +190,7 @@ class Scheduler(Core):
                 adapters.release(sequence)
                 queue.park(sequence, now)
                 continue
-            if sequence.images and not any(group.can_run(sequence) for group in self.membership.groups.values()):
+            if sequence.images and not any(group.can_take(sequence) for group in self.membership.groups.values()):
                 cause = "no worker could load the model's vision encoder for images; its log says why"
                 outbox += self.sequences.fail(sequence, "unavailable", cause)
                 continue
