@@ -194,8 +194,15 @@ def _build_model(entry: _ModelEntry, defaults: Table, command: CommandLine, has_
         worker=groups[WorkerSettings],
         replicas=groups[Replicas],
         record=groups[RecordSettings],
-        inherited_fields=frozenset(defaults.keys() - entry.table.keys() if has_shared_defaults else ()),
+        inherited_fields=_inherited_fields(entry, defaults) if has_shared_defaults else frozenset(),
     )
+
+
+def _inherited_fields(entry: _ModelEntry, defaults: Table) -> frozenset[str]:
+    names = defaults.keys() - entry.table.keys()
+    if "prefill_workers" in names:  # which sets every worker's phase
+        names.add("phase")
+    return frozenset(names)
 
 
 def _digest(entry: _ModelEntry, defaults: Table, key: KeyPair | None) -> str:

@@ -34,6 +34,11 @@ def test_a_table_wins_over_a_flag_and_a_flag_over_the_top_of_the_file(read):
     assert config.gateway.port == 9
 
 
+def test_prefill_workers_for_all_models_make_the_phase_an_inherited_setting(read):
+    config = read(f"workers = 2\nprefill-workers = 1\n{CHAT}prefill-workers = 1\n{EMBED}")
+    assert ["phase" in model.inherited_fields for model in config.models] == [False, True]
+
+
 def test_paths_start_at_the_file_and_keys_come_from_both_places(read, tmp_path):
     (tmp_path / "local").mkdir()
     (tmp_path / "keys").write_bytes(b"\xef\xbb\xbfsecond\r\n\r\n# rotated in May\r\n third \r\n")

@@ -87,9 +87,6 @@ def check_embedding_settings(welcome: Welcome, context: WorkerContext) -> None:
         "--speculate": bool(settings.speculate),
         "so small a --max-batch-tokens": max_batch_tokens < welcome.model.max_input_tokens,
     }
-    inherited_fields = set(context.inherited_fields)
-    if "prefill_workers" in inherited_fields:  # which sets every worker's phase
-        inherited_fields.add("phase")
-    for name in inherited_fields & CACHE_AND_DECODE_FIELDS:
+    for name in context.inherited_fields & CACHE_AND_DECODE_FIELDS:
         del is_set_by_flag[f"--{name.replace('_', '-')}"]
     refuse_set_flags(is_set_by_flag, "an embedding model")
