@@ -40,6 +40,7 @@ def show_status(url: str, api_key: str | None) -> bool:
             response = http.get("/status").raise_for_status()
             report = StatusReport.model_validate_json(response.content)
             health = http.get("/health")
+            state = "serving" if health.is_success else health.json()["error"]["message"]
     except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
         cause = str(error).splitlines()[0]
         raise FatalError(f"cannot get the status from {url}: {cause}") from None
@@ -52,7 +53,7 @@ def show_status(url: str, api_key: str | None) -> bool:
     else:
         _print_members(report.members)
         print()
-    print(_summary("serving" if health.is_success else health.json()["error"]["message"], report))
+    print(_summary(state, report))
     for problem in report.problems:
         print(f"not in force: {problem}")
     return health.is_success

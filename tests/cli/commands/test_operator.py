@@ -1,9 +1,15 @@
 import stat
 import subprocess
+from functools import partial
+
+import httpx
+import pytest
 
 from tests.servers import COMMAND
 from tokenbus_cli.commands import operator
+from tokenbus_cli.commands.status import show_status
 from tokenbus_cli.main import app
+from tokenbus_common.errors import FatalError
 
 
 def run_command(*arguments, **options):
@@ -27,6 +33,18 @@ def test_status_lists_every_process(real_server):
     assert result.returncode == 0
     for member in real_server.status()["members"]:
         assert str(member["pid"]) in result.stdout
+
+
+def test_status_ends_with_a_message_if_a_proxy_answers_for_the_health_check(monkeypatch):
+    def answer(request):
+        if request.url.path == "/health":
+            return httpx.Response(502, text="<h1>Bad Gateway</h1>")
+        blocks = {"used": 0, "cached": 0, "total": 0}
+        return httpx.Response(200, json={"members": [], "running": 0, "waiting": 0, "blocks": blocks})
+
+    monkeypatch.setattr(httpx, "Client", partial(httpx.Client, transport=httpx.MockTransport(answer)))
+    with pytest.raises(FatalError, match="cannot get the status"):
+        show_status("http://127.0.0.1:8000", api_key=None)
 
 
 def test_chat_keeps_the_conversation(real_server):
