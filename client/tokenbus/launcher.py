@@ -24,8 +24,8 @@ from tokenbus.errors import LaunchError
 
 SERVER_PACKAGE = "tokenbus_cli"
 DEFAULT_FLAGS = {"log_level": "warning", "graceful_termination_timeout": 0}
-# These variables say where another server is, and who may use it. The server inherits all others.
-ADDRESS_VARIABLES = re.compile(r"TOKENBUS_(HOST|PORT|ZMQ_PORT|METRICS_PORT|BUS|.*_KEY|SSL_.*|HEALTH_FILE)")
+# These variables say where another server is, what it serves and who may use it. The server inherits all others.
+OTHER_SERVER_VARIABLES = re.compile(r"TOKENBUS_(HOST|PORT|ZMQ_PORT|METRICS_PORT|BUS|.*_KEY|SSL_.*|HEALTH_FILE|CONFIG)")
 FATAL_PREFIX = "tokenbus: "  # The command's last message begins so, when it cannot go on.
 STOP_TIMEOUT_SECONDS = 15.0
 MAX_TAIL_LINES = 20
@@ -87,7 +87,7 @@ class _ServerProcess:
                 stdin=server_socket.fileno(),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                env={name: value for name, value in os.environ.items() if not ADDRESS_VARIABLES.fullmatch(name)},
+                env={name: value for name, value in os.environ.items() if not OTHER_SERVER_VARIABLES.fullmatch(name)},
                 start_new_session=True,
             )
         self.pid = self._process.pid

@@ -56,16 +56,17 @@ def test_a_server_that_cannot_start_raises_with_the_cause(tiny_model, flags, cau
         tokenbus.launch(tiny_model, **flags)
 
 
-def test_the_server_inherits_no_port_of_another_server(tmp_path, monkeypatch):
+def test_the_server_inherits_no_port_or_config_file_of_another_server(tmp_path, monkeypatch):
     (tmp_path / "stand_in.py").write_text("import os\nprint([name for name in os.environ if 'TOKENBUS_' in name])\n")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setattr(tokenbus.launcher, "SERVER_PACKAGE", "stand_in")
-    for name in ("PORT", "ZMQ_PORT", "METRICS_PORT", "THREADS"):
+    for name in ("PORT", "ZMQ_PORT", "METRICS_PORT", "CONFIG", "THREADS"):
         monkeypatch.setenv(f"TOKENBUS_{name}", "9000")
     with pytest.raises(tokenbus.LaunchError, match="TOKENBUS_THREADS") as raised:
         tokenbus.launch("any")
     assert "PORT" not in str(raised.value)
+    assert "CONFIG" not in str(raised.value)
 
 
 def test_the_client_alone_imports_and_says_that_launch_needs_the_server():
