@@ -5,7 +5,7 @@ import pytest
 from tests.model_info import with_adapters
 from tests.scheduler.transfer.fleet import PROMPT, Fleet
 from tokenbus_common.protocol.control import Evict, MemberLeft
-from tokenbus_common.protocol.images import PromptImage
+from tokenbus_common.protocol.images import ImageEncoded, PromptImage
 from tokenbus_common.protocol.kv_transfer import Drained, Draining
 from tokenbus_common.protocol.scheduling import Failed
 from tokenbus_common.protocol.steps import AdapterLoaded, LoadAdapter
@@ -87,6 +87,18 @@ def test_a_long_prompts_chunks_are_fetched_as_they_are_computed_and_it_moves_aft
     assert fleet.admitted["decode"] == [0, 160]
     assert fleet.counted() == {"num_peer_blocks": 10, "num_tokens": 1}
     assert (len(fleet.scheduler.sequences), fleet.num_used_blocks()) == (0, 0)
+
+
+@pytest.mark.parametrize("num_state_slots", [0, 20])
+def test_a_sequence_moves_once_its_images_last_block_is_full_so_that_no_other_group_encodes_it(num_state_slots):
+    capacity = {"num_image_tokens": 100, "num_state_slots": num_state_slots}
+    fleet = Fleet().join("decode", phase="decode", **capacity).join("prefill", phase="prefill", **capacity)
+    fleet.submit([*PROMPT, 1, 2], max_tokens=50, images=[PromptImage(digest="x", start=152, end=162, num_tokens=10)])
+    fleet.deliver()
+    fleet.send("prefill", ImageEncoded(id=0))
+    fleet.run("prefill")
+    answer_all_fetches(fleet, "decode")
+    assert fleet.admitted["decode"] == [176]
 
 
 def test_either_side_does_both_when_the_other_is_lost():

@@ -132,7 +132,15 @@ def _should_move(sequence: Sequence, source: GroupScheduler, has_copied: bool) -
     has_blocks_to_copy = sequence.cacheable and sequence.num_hashed_blocks > 0
     if source.is_draining:  # The stream goes on here during the long copy, and pauses only for the short one.
         return has_copied or not has_blocks_to_copy
-    return sequence.is_decoding and sequence.cacheable
+    return sequence.is_decoding and sequence.cacheable and _can_resume_after_images(sequence, source)
+
+
+def _can_resume_after_images(sequence: Sequence, source: GroupScheduler) -> bool:
+    """Only full blocks are copied. Until an image's last block is full, the target would have to encode the image."""
+    if not sequence.images:
+        return True
+    num_lendable_blocks = source.cache.num_lendable_blocks(sequence.reusable_hashes())
+    return num_lendable_blocks * BLOCK_SIZE >= sequence.images[-1].end
 
 
 def _recovered(sequence: Sequence) -> tuple[str, MetricEvent]:
