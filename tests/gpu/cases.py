@@ -27,6 +27,37 @@ GRANITE4_H_MICRO = {
     "mamba_d_state": 128,
     "max_position_embeddings": 131072,
 }
+GEMMA3_4B = {
+    "model_type": "gemma3_text",
+    "vocab_size": 262208,
+    "hidden_size": 2560,
+    "intermediate_size": 10240,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "sliding_window": 1024,
+    "max_position_embeddings": 131072,
+}
+GEMMA3_TOWER = {
+    "model_type": "siglip_vision_model",
+    "num_hidden_layers": 1,
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_attention_heads": 16,
+    "image_size": 896,
+    "patch_size": 14,
+    "vision_use_head": False,
+}
+QWEN3_VL_8B_TOWER = {
+    "depth": 1,
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_heads": 16,
+    "patch_size": 16,
+    "out_hidden_size": 4096,
+    "deepstack_visual_indexes": [0],
+}
+PIXELS_PER_TOKEN_SIDE = 32  # of Qwen's images
 BERT_BASE = {"model_type": "bert", "vocab_size": 30522, "max_position_embeddings": 512}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
 GPTQ_ACT_ORDER = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": True}
@@ -48,8 +79,16 @@ FP8_CHANNELS = {
 
 
 @dataclass(frozen=True)
+class Vision:
+    model_type: str
+    tower_config: dict
+    processor_settings: dict
+    grids: list[tuple[int, int]]  # of the images that are served, as rows and columns of tokens
+
+
+@dataclass(frozen=True)
 class Case:
-    config: dict
+    config: dict  # of the text model
     settings: dict = field(default_factory=dict)  # of the worker
     limits: dict = field(default_factory=dict)  # of the scheduler
     draft_config: dict | None = None
@@ -57,6 +96,7 @@ class Case:
     has_adapter: bool = False
     max_loras: int | None = None
     is_embedding_model: bool = False
+    vision: Vision | None = None
 
     @property
     def needs_tensor_cores(self):
@@ -67,7 +107,10 @@ class Case:
         """Returns the scheduler's flags, and the worker's that name files. The weights are left out."""
         model_flags = dict(self.limits)
         worker_flags = {}
-        _write_json(folder / "config.json", self.config)
+        if self.vision:
+            _write_vision_files(folder, self.config, self.vision)
+        else:
+            _write_json(folder / "config.json", self.config)
         if self.draft_config:
             _write_json(folder / "draft" / "config.json", self.draft_config)
             worker_flags["draft_model"] = str(folder / "draft")
@@ -103,6 +146,13 @@ def _write_adapter(folder, config):
     save_file(tensors, folder / "adapter_model.safetensors")
 
 
+def _write_vision_files(folder, text_config, vision):
+    config = {"model_type": vision.model_type, "text_config": text_config, "vision_config": vision.tower_config}
+    _write_json(folder / "config.json", config)
+    _write_json(folder / "preprocessor_config.json", vision.processor_settings)
+    save_file({"placeholder": torch.zeros(1)}, folder / "model.safetensors")
+
+
 def _write_embedding_files(folder):
     _write_json(folder / "modules.json", [{"type": "Transformer", "path": ""}, {"type": "Pooling", "path": "pooling"}])
     _write_json(folder / "pooling" / "config.json", {"pooling_mode_cls_token": True})
@@ -124,6 +174,15 @@ GPT_OSS = with_layers(shapes.GPT_OSS_20B, "sliding_attention", "full_attention")
 QWEN3_5 = with_layers(shapes.QWEN3_5_27B, "linear_attention", "full_attention")
 DEEPSEEK = with_layers(shapes.DEEPSEEK_V3, num_hidden_layers=2, first_k_dense_replace=1)
 GRANITE = with_layers(GRANITE4_H_MICRO, "mamba", "attention")
+GEMMA3 = with_layers(GEMMA3_4B, "sliding_attention", "full_attention")
+GEMMA3_VISION = Vision("gemma3", GEMMA3_TOWER, {"size": {"height": 896, "width": 896}}, grids=[(16, 16)] * 3)
+QWEN3_VL = with_layers(shapes.QWEN3_8B, model_type="qwen3_vl_text")
+QWEN3_VL_VISION = Vision(
+    "qwen3_vl",
+    QWEN3_VL_8B_TOWER,
+    {"patch_size": 16, "size": {"shortest_edge": 256**2, "longest_edge": 2048**2}},
+    grids=[(8, 8), (5, 13), (9, 15), (16, 16), (15, 20), (23, 40), (34, 60)],
+)
 DETERMINISTIC = {"deterministic": True}
 EAGER = {"cuda_graphs": "0"}
 
@@ -160,6 +219,10 @@ CASES = {
     "deepseek": Case(DEEPSEEK),
     "deepseek-deterministic": Case(DEEPSEEK, DETERMINISTIC | EAGER | {"kv_cache_dtype": "fp8"}),
     "gemma4": Case(with_layers(shapes.GEMMA4_26B_A4B, "sliding_attention", "full_attention")),
+    "gemma3-images": Case(GEMMA3, EAGER, vision=GEMMA3_VISION),
+    "gemma3-images-deterministic": Case(GEMMA3, DETERMINISTIC | EAGER, vision=GEMMA3_VISION),
+    "qwen3-vl-images": Case(QWEN3_VL, {"speculate": 4}, vision=QWEN3_VL_VISION),
+    "qwen3-vl-images-deterministic": Case(QWEN3_VL, DETERMINISTIC | EAGER, vision=QWEN3_VL_VISION),
     "qwen3.5": Case(QWEN3_5, EAGER),
     "qwen3.5-deterministic": Case(QWEN3_5, DETERMINISTIC),
     "qwen3.5-moe": Case(with_layers(shapes.QWEN3_5_35B_A3B, "linear_attention", "full_attention")),

@@ -11,13 +11,18 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from PIL import Image
 
 from tests.gguf_blocks import random_gguf_weight
-from tests.gpu.cases import EOS_TOKEN_ID
+from tests.gpu.cases import EOS_TOKEN_ID, PIXELS_PER_TOKEN_SIDE
 from tests.gpu.stand_in import DOWNLOADED_VALUE, stand_in_gpu
+from tests.gpu.stand_in_tower import tower_on_meta
 from tests.scheduler.driver import hello
+from tests.vision_models import file_of
 from tests.worker.workers import welcome_for
+from tokenbus_common.model.files import ModelFiles
 from tokenbus_common.protocol.control import HUB, MemberInfo, Ready
+from tokenbus_common.protocol.images import GetImage, ImageBytes, PromptImage, image_digest
 from tokenbus_common.protocol.records import Route
 from tokenbus_common.protocol.request import SamplingParams
 from tokenbus_common.protocol.scheduling import Failed, Submit
@@ -51,13 +56,15 @@ class Served:
 
 def serve_case(case, capability, num_random_waves):
     """Raises `SyncError` if a step or a graph makes the host wait for the device."""
-    with tempfile.TemporaryDirectory() as folder, stand_in_gpu(capability, compiles=False) as device:
+    with tempfile.TemporaryDirectory() as folder, stand_in_gpu(capability, compiles=False) as device, tower_on_meta():
         with _loading_on(device), _storing_as_gguf(case.gguf_types or {}):
             cluster = _Cluster(case, Path(folder))
         num_ready_kernels = len(device.driver.kernels)
         with device.sync_check:
             if not case.is_embedding_model:
                 _serve_features(cluster)
+            if case.vision:
+                _serve_images(cluster, case.vision.grids)
             _serve_sizes(cluster, num_random_waves)
     kernels = device.driver.kernels
     late_kernels = [kernel.describe() for kernel in kernels[num_ready_kernels:]]
@@ -122,6 +129,16 @@ def _serve_features(cluster):
     cluster.run()
 
 
+def _serve_images(cluster, grids):
+    """Each image alone, and then others of those sizes together, beside a stream."""
+    for grid in grids:
+        cluster.submit_images([grid])
+        cluster.run()
+    cluster.submit(40, max_tokens=20)
+    cluster.submit_images(grids)
+    cluster.run()
+
+
 def _serve_sizes(cluster, num_random_waves):
     """The sizes are drawn evenly over their orders of magnitude, with no knowledge of those of the warm-up."""
     capacity = cluster.capacity
@@ -145,6 +162,10 @@ class _Cluster:
             model_flags["max_total_tokens"] = MAX_TOTAL_TOKENS
             worker_flags |= {"kv_cache_tokens": KV_CACHE_TOKENS, "swap_space": SWAP_SPACE_GIB}
         welcome = welcome_for(folder, **model_flags)
+        if case.vision:  # A scheduler offers no images with random weights.
+            welcome = welcome.model_copy(update={"model": welcome.model.model_copy(update={"max_images": 100})})
+        self._vision_config = ModelFiles(str(folder), None).vision_config()
+        self._image_files = {}  # by digest
         self.model = welcome.model
         self.random = random.Random(0)
         self.features = set()
@@ -165,7 +186,23 @@ class _Cluster:
         self.submit_tokens(prompt, **options)
         return prompt
 
-    def submit_tokens(self, prompt, max_tokens=4, grammar=None, bad_word_token_ids=(), **sampling):
+    def submit_images(self, grids):
+        """One prompt, with a new image for each grid."""
+        prompt = [DOWNLOADED_VALUE]
+        images = []
+        for rows, columns in grids:
+            size = (columns * PIXELS_PER_TOKEN_SIDE, rows * PIXELS_PER_TOKEN_SIDE)
+            file = file_of(Image.new("L", size, color=len(self._image_files)))
+            digest = image_digest(file)
+            self._image_files[digest] = file
+            start = len(prompt)
+            num_tokens = rows * columns
+            end = start + num_tokens
+            images.append(PromptImage(digest=digest, start=start, end=end, num_tokens=num_tokens, grid=(rows, columns)))
+            prompt += [self._vision_config.image_token_id] * num_tokens + [DOWNLOADED_VALUE]
+        self.submit_tokens(prompt, images=images)
+
+    def submit_tokens(self, prompt, max_tokens=4, grammar=None, bad_word_token_ids=(), images=(), **sampling):
         attempt = next(self._attempts)
         submit = Submit(
             route=Route(request_id="", attempt=attempt, gateway="gateway", detokenizer="detokenizer", tenant=""),
@@ -176,6 +213,7 @@ class _Cluster:
             bad_word_token_ids=bad_word_token_ids,
             recovery_timeout=60,
             grammar=grammar,
+            images=images,
             adapter=self.model.adapters[0] if self.model.adapters and prompt[0] % 2 else None,
         )
         self._inbox.append(("tokenizer", submit))
@@ -200,7 +238,12 @@ class _Cluster:
                 self._note(message)
                 if receiver == "worker":
                     replies += self._worker.receive(HUB, message, now=0)
-            self._inbox += [("worker", reply) for _, reply in replies + self._worker.tick(now=0)]
+            for _, reply in replies + self._worker.tick(now=0):
+                if isinstance(reply, GetImage):
+                    image = ImageBytes(digest=reply.digest, data=self._image_files[reply.digest])
+                    self._worker.receive("gateway", image, now=0)
+                else:
+                    self._inbox.append(("worker", reply))
 
     def _note(self, message):
         assert not isinstance(message, Failed), message

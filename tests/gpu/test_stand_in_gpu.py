@@ -31,6 +31,9 @@ def pool():
     [
         ("qwen3-ngram", 90, COMMON_FEATURES | {"grammar", "num_draft_tokens"}),
         ("qwen3.5", 80, COMMON_FEATURES | {"state_copies"}),
+        ("gemma3-images", 90, COMMON_FEATURES | {"image_ids"}),
+        pytest.param("qwen3-vl-images", 90, {"image_ids", "num_draft_tokens"}, marks=pytest.mark.slow),
+        pytest.param("qwen3-vl-images-deterministic", 90, {"image_ids"}, marks=pytest.mark.slow),
         pytest.param("qwen3-fp8", 89, COMMON_FEATURES, marks=pytest.mark.slow),
         pytest.param("bert", 100, {"embeddings"}, marks=pytest.mark.slow),
         pytest.param("qwen3-moe", 90, COMMON_FEATURES, marks=pytest.mark.slow),

@@ -33,8 +33,8 @@ from tokenbus_worker.startup.memory import (
 )
 from tokenbus_worker.startup.memory_profile import run_memory_profile
 from tokenbus_worker.startup.origin import ModelOrigin, hash_model_files
-from tokenbus_worker.startup.vision import add_vision, encode_largest_image
-from tokenbus_worker.startup.warmup import warm_up, warm_up_encoder
+from tokenbus_worker.startup.vision import LARGEST_IMAGE_SIDE, add_vision, encode_blank_image
+from tokenbus_worker.startup.warmup import warm_up, warm_up_encoder, warm_up_images
 from tokenbus_worker.vision.encoder import ImageEncoder
 
 
@@ -75,12 +75,14 @@ def _load_generative_model(welcome: Welcome, context: WorkerContext) -> LoadedMo
         runner.allocate_cache(CacheSizes(num_blocks=1, num_window_blocks=1, num_state_slots=1))
     )
     warm_up(runner, model_info, limits, context.device)
+    if image_encoder:
+        warm_up_images(runner, image_encoder, builder.files.required_vision_config(), context.device)
     largest_graphs = clamp_graph_sizes(graph_sizes, limits)
 
     def run_largest_work() -> None:
         run_memory_profile(runner, model_info, limits, largest_graphs)
         if image_encoder:
-            encode_largest_image(image_encoder)
+            encode_blank_image(image_encoder, LARGEST_IMAGE_SIDE)
 
     free_bytes = context.device.room(run_largest_work)
     free_bytes -= context.parallel_group.reserved_bytes

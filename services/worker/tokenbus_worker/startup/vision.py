@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from torch import Tensor
+
 from tokenbus_common.errors import FatalError
 from tokenbus_common.logs import log
 from tokenbus_common.model.tensor_names import is_vision_tensor
@@ -16,7 +18,7 @@ from tokenbus_worker.vision.mrope import MRope
 from tokenbus_worker.vision.prompt_images import PromptImages
 from tokenbus_worker.weights.checkpoint import SafetensorsCheckpoint
 
-PROFILE_IMAGE_SIZE = (4096, 4096)  # Every processor scales this to its largest size.
+LARGEST_IMAGE_SIDE = 4096  # In pixels. Every processor scales this to its largest size.
 
 
 def add_vision(
@@ -45,8 +47,8 @@ def add_vision(
     return encoder
 
 
-def encode_largest_image(encoder: ImageEncoder) -> None:
-    """For the memory profile."""
+def encode_blank_image(encoder: ImageEncoder, side: int) -> Tensor:
+    """A square of `side` pixels, for the warm-up and the memory profile."""
     from PIL import Image
 
-    encoder.tower.encode(encoder.tower.preprocess(Image.new("RGB", PROFILE_IMAGE_SIZE)))
+    return encoder.tower.encode(encoder.tower.preprocess(Image.new("RGB", (side, side))))

@@ -4,6 +4,8 @@ A backend picks a kernel's tiles by the size of a step, and Triton compiles a ke
 or a multiple of 16. The warm-up knows no kernel: it sweeps the sizes of steps up to the worker's limits.
 """
 
+from tokenbus_common.images.config import VisionConfig
+from tokenbus_common.protocol.images import PromptImage
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.steps import Step
 from tokenbus_worker.arithmetic import cdiv
@@ -12,9 +14,13 @@ from tokenbus_worker.runner.embedding.runner import EmbeddingRunner
 from tokenbus_worker.runner.model_runner import PROMPT_LOGPROBS_CHUNK_SIZE, ModelRunner
 from tokenbus_worker.startup.dummy_steps import dummy_steps
 from tokenbus_worker.startup.limits import BatchLimits
+from tokenbus_worker.startup.vision import encode_blank_image
+from tokenbus_worker.vision.encoder import ImageEncoder
 
 CPU_QUERY_LEN = 2  # A CPU compiles nothing, so one short prompt is enough.
 TRITON_DIVISOR = 16
+# In pixels. Small images give the vision encoder's matmuls other tiles than the memory profile's large one does.
+SMALL_IMAGE_SIDES = (32, 128, 256)
 
 
 def warm_up(runner: ModelRunner, model_info: ModelInfo, limits: BatchLimits, device: Device) -> None:
@@ -30,12 +36,30 @@ def warm_up(runner: ModelRunner, model_info: ModelInfo, limits: BatchLimits, dev
         prefill, decode = _prefill_and_decode(query_lens, model_info)
         # Prompt logprobs and draft tokens give the LM head more rows than the step has sequences.
         if len(query_lens) == 1 and query_lens[0] <= max(PROMPT_LOGPROBS_CHUNK_SIZE, limits.max_spec_step_tokens):
-            prefill = _with_prompt_logprobs(prefill)
+            prefill = _with_sequence_fields(prefill, {"wants_prompt_logprobs": True})
         if runner.spec_decoder and max(query_lens) < max_query_len:
             decode = decode.model_copy(update={"num_lookahead_tokens": dict.fromkeys(decode.sequence_ids, 1)})
         runner.launch(prefill).wait_result()
         runner.launch(decode).wait_result()
         runner.clear_sequences()
+
+
+def warm_up_images(runner: ModelRunner, encoder: ImageEncoder, vision: VisionConfig, device: Device) -> None:
+    """One step with one token of an image is enough, since no size of a step changes the kernels that images add."""
+    if device.place.type == "cpu":
+        return
+    outputs = [encode_blank_image(encoder, side) for side in SMALL_IMAGE_SIDES]
+    image_id = 0
+    encoder.outputs[image_id] = outputs[0][:1]
+    prefill, _ = dummy_steps([2], vocab_size=1, num_blocks=1)
+    with_image: dict[str, object] = {
+        "token_ids": [vision.image_token_id, 0],
+        "images": [PromptImage(digest="", start=0, end=1, num_tokens=1, grid=(1, 1))],
+        "image_ids": [image_id],
+    }
+    runner.launch(_with_sequence_fields(prefill, with_image)).wait_result()
+    runner.clear_sequences()
+    encoder.clear()
 
 
 def warm_up_encoder(runner: EmbeddingRunner, model_info: ModelInfo, limits: BatchLimits, device: Device) -> None:
@@ -80,6 +104,6 @@ def _prefill_and_decode(query_lens: list[int], model_info: ModelInfo) -> tuple[S
     return dummy_steps(prompt_lens, vocab_size=model_info.vocab_size, num_blocks=1)
 
 
-def _with_prompt_logprobs(step: Step) -> Step:
-    new_sequences = [new.model_copy(update={"wants_prompt_logprobs": True}) for new in step.new_sequences]
+def _with_sequence_fields(step: Step, fields: dict[str, object]) -> Step:
+    new_sequences = [new.model_copy(update=fields) for new in step.new_sequences]
     return step.model_copy(update={"new_sequences": new_sequences})

@@ -97,8 +97,7 @@ class PromptImages:
             return None
         slots = slots_of(layout.sequences)
         batch = self._build_batch(slots, np.array(layout.num_computed_tokens), np.array(layout.query_lens))
-        outputs = torch.cat([span.output for span in spans]).to(self._device.place, non_blocking=True)
-        embeddings, *layer_inputs = outputs.unbind(1)
+        embeddings, *layer_inputs = self._upload_outputs(spans).unbind(1)
         rows = self._device.upload(np.concatenate([span.rows for span in spans]))
         images = ImageRows(rows, embeddings, layer_inputs, two_way=self._two_way_rows(spans))
         if self._mrope is None:
@@ -108,6 +107,11 @@ class PromptImages:
         images = replace(images, rope_positions=positions.index_select(1, self._mrope.axes))
         row_indices = torch.arange(batch.num_tokens, dtype=torch.int32, device=self._device.place)
         return replace(batch, images=images, rope_offsets=row_indices - batch.positions)
+
+    def _upload_outputs(self, spans: list[_Span]) -> Tensor:
+        """As bytes, since numpy has no bfloat16."""
+        outputs = torch.cat([span.output for span in spans])
+        return self._device.upload(outputs.view(torch.uint8).numpy()).view(outputs.dtype)
 
     def _build_batch(self, slots: Ints, starts: Ints, query_lens: Ints, has_empty_seqs: bool = False) -> Batch:
         packed = self._slot_table.build_batch(slots, starts, query_lens)
