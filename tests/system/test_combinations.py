@@ -7,23 +7,20 @@ import functools
 import itertools
 import os
 import random
-from collections import Counter, deque
+from collections import Counter
 
 import pytest
 import torch
 
 from tests.models import FAMILY_SETTINGS, save_adapter, save_tiny_model
+from tests.system.in_process import SECONDS_PER_TURN, InProcessBus
 from tokenbus_common.model.files import ModelFiles
-from tokenbus_common.protocol.control import HUB, PROTOCOL, Hello, MemberInfo, MemberLeft, Ready, Welcome
+from tokenbus_common.protocol.control import HUB
 from tokenbus_common.protocol.operator import ResetCache
-from tokenbus_common.protocol.output import Tokens
-from tokenbus_common.protocol.records import Route
 from tokenbus_common.protocol.request import SamplingParams
 from tokenbus_common.protocol.scheduling import Failed, MetricEvent, Submit
 from tokenbus_common.protocol.steps import Step, StepResult
-from tokenbus_common.settings import ModelSettings, ModelSource, RankSettings, SharedSettings, WorkerSettings
-from tokenbus_scheduler.core import Scheduler
-from tokenbus_worker.core import Worker
+from tokenbus_common.settings import ModelSettings, SharedSettings
 
 NUM_SEEDS = int(os.environ.get("COMBINATIONS", len(FAMILY_SETTINGS)))
 RECURRENT_FAMILIES = ["granitemoehybrid", "lfm2", "qwen3_5_moe_text", "qwen3_5_text"]
@@ -35,54 +32,25 @@ GRAMMARS = [
     'start: %json {"type": "array", "items": {"enum": ["red", "green", 12]}, "minItems": 4}',
 ]
 BAD_WORDS = [[token_id] * (1 + token_id % 3) for token_id in range(VOCAB_SIZE)]
-SECONDS_PER_TURN = 0.001  # of the worker; no timeout plays a part here
 features_seen = Counter()
 
 
-class Bus:
-    """One scheduler and one worker. It stands in for the gateway and the detokenizer."""
+class Bus(InProcessBus):
+    """Counts the features that come into play in `features_seen`."""
 
     def __init__(self, model_info, shared, **worker_settings):
-        self.worker_settings = WorkerSettings(device="cpu", threads=1, **worker_settings)
-        scheduler_info = MemberInfo(role="scheduler", id=HUB, host="", pid=0)
-        self.scheduler = Scheduler(Welcome(model=model_info, settings=shared), scheduler_info)
-        self.ids = itertools.count()
-        self.now = 0.0
-        self.replies = {}  # by attempt: (token id, logprob) for each token
         self.attempts_with_grammar = set()
-        self.worker_inbox = deque()
-        for role in ("gateway", "detokenizer"):
-            self.tell_scheduler(role, Hello(protocol=PROTOCOL, role=role, host="", pid=0))
-            self.tell_scheduler(role, Ready())
-        self.start_worker()
+        super().__init__(model_info, shared, **worker_settings)
 
-    def start_worker(self):
-        self.worker = Worker(ModelSource(), self.worker_settings, RankSettings())
-        self.worker_id = f"worker{next(self.ids)}"
-        self.tell_scheduler(self.worker_id, Hello(protocol=PROTOCOL, role="worker", host="", pid=0))
-
-    def kill_worker(self):
-        self.worker_inbox.clear()
-        self.tell_scheduler(self.worker_id, MemberLeft(reason="killed"))
-        self.start_worker()
-
-    def tell_scheduler(self, sender, message):
-        outbox = [*self.scheduler.receive(sender, message, self.now), *self.scheduler.tick(self.now)]
-        for receiver, sent in outbox:
-            assert not isinstance(sent, Failed), sent
-            if receiver.startswith("worker"):
-                self.worker_inbox.append(sent.model_copy(deep=True))
-            elif isinstance(sent, Tokens):
-                for row, attempt in enumerate(sent.attempts):
-                    logprob = sent.logprobs[row].logprob if row in sent.logprobs else None
-                    self.replies[attempt].append((sent.token_ids[row], logprob))
-            elif isinstance(sent, MetricEvent):
-                features_seen.update({sent.event: 1, "accepted": sent.num_accepted_tokens})
-                if sent.attempt in self.attempts_with_grammar:
-                    features_seen.update(
-                        accepted_under_grammar=sent.num_accepted_tokens,
-                        rejected_under_grammar=sent.num_draft_tokens - sent.num_accepted_tokens,
-                    )
+    def observe(self, message):
+        assert not isinstance(message, Failed), message
+        if isinstance(message, MetricEvent):
+            features_seen.update({message.event: 1, "accepted": message.num_accepted_tokens})
+            if message.attempt in self.attempts_with_grammar:
+                features_seen.update(
+                    accepted_under_grammar=message.num_accepted_tokens,
+                    rejected_under_grammar=message.num_draft_tokens - message.num_accepted_tokens,
+                )
 
     def run_worker_once(self):
         self.now += SECONDS_PER_TURN
@@ -101,19 +69,17 @@ class Bus:
             self.tell_scheduler(self.worker_id, sent)
 
     def serve(self, requests, kill_at_turn=None):
-        attempts = [next(self.ids) for _ in requests]
-        for attempt, request in zip(attempts, requests, strict=True):
-            self.replies[attempt] = []
+        routes = [self.new_route() for _ in requests]
+        for route, request in zip(routes, requests, strict=True):
             if request["grammar"]:
-                self.attempts_with_grammar.add(attempt)
-            route = Route(request_id="", attempt=attempt, gateway="gateway", detokenizer="detokenizer")
+                self.attempts_with_grammar.add(route.attempt)
             self.tell_scheduler("gateway", Submit(route=route, output_token_ids=[], recovery_timeout=9, **request))
         turns = itertools.count()
         while self.scheduler.sequences or self.worker_inbox or self.worker.poll_timeout() == 0:
             if next(turns) == kill_at_turn:
                 self.kill_worker()
             self.run_worker_once()
-        return [self.replies[attempt] for attempt in attempts]
+        return [self.replies[route.attempt] for route in routes]
 
 
 @pytest.fixture(scope="module")

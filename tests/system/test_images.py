@@ -1,31 +1,28 @@
 """Every family that sees, against transformers: the real tokenizer's work, scheduler and worker, in one process."""
 
+import copy
 import functools
-import itertools
 import json
 import shutil
 import time
-from collections import Counter, deque
+from collections import Counter
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.system.in_process import SECONDS_PER_TURN, InProcessBus
 from tests.vision_models import IMAGE_ID, VISION_MODELS, file_of, image_processor, random_picture, save_vision_model
 from tokenbus_common.model.files import ModelFiles
-from tokenbus_common.protocol.codec import decode, encode
-from tokenbus_common.protocol.control import HUB, PROTOCOL, Hello, MemberInfo, MemberLeft, Ready, Welcome
+from tokenbus_common.protocol.control import HUB
 from tokenbus_common.protocol.images import DIGEST_URL_PREFIX, GetImage, ImageBytes, image_digest
-from tokenbus_common.protocol.output import StartOutput, Tokens
-from tokenbus_common.protocol.records import Route
+from tokenbus_common.protocol.output import StartOutput
 from tokenbus_common.protocol.request import InferenceRequest
-from tokenbus_common.protocol.scheduling import Encode, Failed
+from tokenbus_common.protocol.scheduling import Encode, Failed, MetricEvent
 from tokenbus_common.protocol.steps import StepResult
-from tokenbus_common.settings import ModelSettings, ModelSource, RankSettings, SharedSettings, WorkerSettings
-from tokenbus_scheduler.core import Scheduler
+from tokenbus_common.settings import ModelSettings, SharedSettings
 from tokenbus_scheduler.sequence import Sequence
 from tokenbus_tokenizer.input_processor import InputProcessor
-from tokenbus_worker.core import Worker
 from tokenbus_worker.vision import slices
 
 PICTURES = {"wide": random_picture(70, 30), "tall": random_picture(25, 60, seed=1), "twin": random_picture(70, 30, 2)}
@@ -34,50 +31,28 @@ DIGESTS = {name: image_digest(data) for name, data in FILES.items()}
 TWO_PICTURES = ["First look at this picture, and then at the next: ", "wide", " and ", "tall", "What differs, and why?"]
 
 
-class Pipeline:
-    """It stands in for the gateway and the detokenizer."""
+class Pipeline(InProcessBus):
+    """It also does the tokenizer's work, and answers the worker's pulls of pictures."""
 
-    def __init__(self, folder, shared=None, max_total_tokens=640, **worker_settings):
+    def __init__(self, folder, shared=None, max_total_tokens=640, lora_adapters=None, **worker_settings):
         files = ModelFiles(str(folder), None)
-        info = files.model_info("model", ModelSettings(max_total_tokens=max_total_tokens))
-        self.processor = InputProcessor(files, info)
-        self.settings = WorkerSettings(**{"device": "cpu", "threads": 1, "kv_cache_tokens": 2000, **worker_settings})
-        self.scheduler = Scheduler(
-            Welcome(model=info, settings=shared or SharedSettings()),
-            MemberInfo(role="scheduler", id=HUB, host="", pid=0),
+        self.model = files.model_info(
+            "model", ModelSettings(max_total_tokens=max_total_tokens, lora_adapters=lora_adapters)
         )
-        self.ids = itertools.count()
-        self.now = 0.0
-        self.replies = {}  # by attempt: (token id, logprob) for each token
+        self.processor = InputProcessor(files, self.model)
         self.num_cached_tokens = {}
+        self.num_draft_tokens = 0
         self.failures = []
         self.num_pulls = Counter()
-        for role in ("gateway", "detokenizer"):
-            self.tell_scheduler(role, Hello(protocol=PROTOCOL, role=role, host="", pid=0))
-            self.tell_scheduler(role, Ready())
-        self.start_worker()
+        super().__init__(self.model, shared or SharedSettings(), **{"kv_cache_tokens": 2000, **worker_settings})
 
-    def start_worker(self):
-        self.worker = Worker(ModelSource(), self.settings, RankSettings())
-        self.worker_id = f"worker{next(self.ids)}"
-        self.inbox = deque()
-        self.tell_scheduler(self.worker_id, Hello(protocol=PROTOCOL, role="worker", host="", pid=0))
-
-    def kill_worker(self):
-        self.tell_scheduler(self.worker_id, MemberLeft(reason="killed"))
-        self.start_worker()
-
-    def tell_scheduler(self, sender, message):
-        for receiver, sent in self.scheduler.receive(sender, message, self.now) + self.scheduler.tick(self.now):
-            if receiver.startswith("worker"):
-                self.inbox.append(decode(encode(sent)))
-            elif isinstance(sent, Tokens):
-                for row, attempt in enumerate(sent.attempts):
-                    self.replies[attempt].append((sent.token_ids[row], sent.logprobs[row].logprob))
-            elif isinstance(sent, StartOutput):
-                self.num_cached_tokens[sent.route.attempt] = sent.num_cached_tokens
-            elif isinstance(sent, Failed):
-                self.failures.append(sent.message)
+    def observe(self, message):
+        if isinstance(message, StartOutput):
+            self.num_cached_tokens[message.route.attempt] = message.num_cached_tokens
+        elif isinstance(message, MetricEvent):
+            self.num_draft_tokens += message.num_draft_tokens
+        elif isinstance(message, Failed):
+            self.failures.append(message.message)
 
     def submit(self, parts, max_tokens=20):
         """Each part is a picture's name, or text. Returns the Submit."""
@@ -90,25 +65,25 @@ class Pipeline:
         banned = dict.fromkeys(range(IMAGE_ID, 333), -100)  # transformers would take a placeholder for an image's
         sampling = {"max_tokens": max_tokens, "seed": 1, "logprobs": 0, "logit_bias": banned}
         request = InferenceRequest(chat={"messages": [{"role": "user", "content": content}]}, sampling=sampling)
-        route = Route(request_id="", attempt=next(self.ids), gateway="gateway", detokenizer="detokenizer")
         sizes = {DIGESTS[name]: picture.size for name, picture in PICTURES.items()}
-        message = Encode(route=route, request=request, recovery_timeout=9, image_sizes=sizes)
+        message = Encode(route=self.new_route(), request=request, recovery_timeout=9, image_sizes=sizes)
         submit = self.processor.process(message, self.processor.render(request))
-        self.replies[route.attempt] = []
+        if self.model.adapters:
+            submit = submit.model_copy(update={"adapter": self.model.adapters[0]})
         self.tell_scheduler("tokenizer", submit)
         return submit
 
     def run_worker_once(self):
-        self.now += 0.001
-        if not self.inbox:
+        self.now += SECONDS_PER_TURN
+        if not self.worker_inbox:
             time.sleep(min(self.worker.poll_timeout(), 0.001))
-        outbox = self.worker.receive(HUB, self.inbox.popleft(), self.now) if self.inbox else []
+        outbox = self.worker.receive(HUB, self.worker_inbox.popleft(), self.now) if self.worker_inbox else []
         outbox += self.worker.tick(self.now)
         for _, sent in outbox:
             if isinstance(sent, GetImage):
                 (name,) = [name for name, digest in DIGESTS.items() if digest == sent.digest]
                 self.num_pulls[name] += 1
-                self.inbox.append(ImageBytes(digest=sent.digest, data=FILES[name]))
+                self.worker_inbox.append(ImageBytes(digest=sent.digest, data=FILES[name]))
             else:
                 self.tell_scheduler(self.worker_id, sent)
         return [sent for _, sent in outbox]
@@ -147,8 +122,7 @@ def expected_logprobs(model, model_type, prompt_ids, reply_ids, pictures):
     return logits.log_softmax(-1)[range(len(reply_ids)), reply_ids].tolist()
 
 
-def assert_matches_transformers(saved, model_type, tolerance, **settings):
-    folder, model = saved(model_type)
+def assert_matches_transformers(folder, model, model_type, tolerance, **settings):
     submit, reply = Pipeline(folder, **settings).serve(TWO_PICTURES, max_tokens=6)
     reply_ids, logprobs = map(list, zip(*reply, strict=True))
     pictures = [PICTURES["wide"], PICTURES["tall"]]
@@ -160,7 +134,7 @@ def assert_matches_transformers(saved, model_type, tolerance, **settings):
 @pytest.mark.parametrize("model_type", VISION_MODELS)
 def test_two_pictures_are_seen_as_transformers_sees_them(saved, model_type, backend, tolerance):
     assert_matches_transformers(
-        saved, model_type, tolerance, backend=backend, shared=SharedSettings(max_batch_tokens=23)
+        *saved(model_type), model_type, tolerance, backend=backend, shared=SharedSettings(max_batch_tokens=23)
     )
 
 
@@ -171,7 +145,7 @@ def test_the_triton_backend_sees_the_same(saved, model_type):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     shared = SharedSettings(max_batch_size=2, max_batch_tokens=64)
     assert_matches_transformers(
-        saved, model_type, 0.02, device=device, backend="triton", cuda_graphs="0", shared=shared
+        *saved(model_type), model_type, 0.02, device=device, backend="triton", cuda_graphs="0", shared=shared
     )
 
 
@@ -198,6 +172,30 @@ def test_no_batch_chunking_cache_hit_or_kill_changes_a_bit(saved, model_type):
     busy.kill_worker()
     busy.run()
     assert [busy.replies[attempt] for attempt in attempts] == expected * 2
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_vl", "qwen3_5"])
+def test_an_adapter_applies_to_a_pictures_tokens_as_in_peft(saved, tmp_path, model_type):
+    import peft  # The GPU checks run without it.
+
+    folder, model = saved(model_type)
+    targets = r".*language_model.*\.(q_proj|v_proj|down_proj)"
+    torch.manual_seed(0)
+    tuned = peft.get_peft_model(
+        copy.deepcopy(model), peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
+    )
+    tuned.save_pretrained(tmp_path, save_embedding_layers=False)
+    assert_matches_transformers(folder, tuned.merge_and_unload(), model_type, 0.02, lora_adapters=f"tuned={tmp_path}")
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_vl"])
+def test_a_draft_model_changes_no_bit_with_8_bit_weights_and_cache(saved, model_type):
+    folder, _ = saved(model_type)
+    numerics = {"quantize": "int8", "kv_cache_dtype": "int8"}
+    _, expected = Pipeline(folder, speculate=0, **numerics).serve(TWO_PICTURES, max_tokens=40)
+    drafting = Pipeline(folder, SharedSettings(max_batch_tokens=23), draft_model=str(folder), speculate=3, **numerics)
+    assert drafting.serve(TWO_PICTURES, max_tokens=40)[1] == expected
+    assert drafting.num_draft_tokens > 0
 
 
 def test_the_next_turn_encodes_nothing_again_and_another_picture_hits_only_the_text_before_it(saved):

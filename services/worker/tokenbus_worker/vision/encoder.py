@@ -109,5 +109,6 @@ class ImageEncoder:
             return None
         if len(output) != order.num_tokens:
             return ImageEncoded(id=order.id, failure=f"it gave {len(output)} tokens, and not {order.num_tokens}")
+        log.debug("encoded an image", tokens=order.num_tokens)
         self.outputs[order.id] = output
         return ImageEncoded(id=order.id)
