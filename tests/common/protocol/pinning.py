@@ -223,9 +223,20 @@ def read_pins(protocol):
 
 
 def main():
-    if pins_file(PROTOCOL).exists() and (problems := incompatibilities(read_pins(PROTOCOL))):
-        sys.exit("\n".join(problems))
-    pins_file(PROTOCOL).write_text(json.dumps(todays_pins(), indent=1) + "\n")
+    pins = todays_pins()
+    if pins_file(PROTOCOL).exists():
+        old_pins = read_pins(PROTOCOL)
+        if problems := incompatibilities(old_pins):
+            sys.exit("\n".join(problems))
+        # The order of a request's fields differs from run to run, so a message that is the same keeps its bytes.
+        for name, stored in old_pins["messages"].items():
+            if name in pins["messages"] and _unpack_hex(stored) == _unpack_hex(pins["messages"][name]):
+                pins["messages"][name] = stored
+    pins_file(PROTOCOL).write_text(json.dumps(pins, indent=1) + "\n")
+
+
+def _unpack_hex(text):
+    return unpack(bytes.fromhex(text))
 
 
 if __name__ == "__main__":
