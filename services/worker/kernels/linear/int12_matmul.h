@@ -155,7 +155,7 @@ NOINLINE void multiply_unpacked_tile(Int14Inputs x, const Int12Group& group, Pre
 // the other, and unpacks the codes in registers.
 template <int NUM_ROWS>
 NOINLINE void multiply_few_rows(Int14Inputs x, const Int12Weight& matrix, long n, float* totals) {
-    constexpr auto prefetch = NUM_ROWS == 1 ? prefetch_stream : prefetch_stream_through_l2;
+    const StreamPrefetch prefetch = NUM_ROWS == 1 ? INT12_ROW_PREFETCH : THROUGH_L2;
     const char* packed = matrix.group_data(n, 0);
     for (long group = 0; group < matrix.num_groups(); group++, packed += Int12Weight::GROUP_BYTES) {
         Int12Group weights{packed, matrix.panel_bytes(), matrix.group_size(group)};

@@ -15,3 +15,12 @@ inline const char* best_instruction_set() {
     return "portable";
 #endif
 }
+
+// Zen 3 is of the same family, and has no AVX-512.
+inline bool is_zen4() {
+#if defined(__x86_64__)
+    return __builtin_cpu_is("amdfam19h") && __builtin_cpu_supports("avx512vl");
+#else
+    return false;
+#endif
+}

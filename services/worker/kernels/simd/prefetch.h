@@ -3,6 +3,7 @@
 // A core reads memory fastest as one sequential stream of which every line is prefetched.
 #pragma once
 
+#include "runtime/cpu_features.h"
 #include "simd/memory.h"
 #include "simd/vec.h"
 
@@ -11,22 +12,25 @@ INLINE void prefetch_to_l2(const void* data) {
     __builtin_prefetch(data, /*rw=*/0, /*locality=*/2);
 }
 
-// For a loop that is about to read `num_bytes` of its stream at `data`, and that does next to nothing but read.
-INLINE void prefetch_stream(const void* data, long num_bytes) {
-    constexpr long DISTANCE_BYTES = 8192;
-#pragma GCC unroll 8
-    for (long byte = 0; byte < num_bytes; byte += CACHE_LINE_BYTES) {
-        __builtin_prefetch(static_cast<const char*>(data) + byte + DISTANCE_BYTES);
-    }
-}
+// How many bytes ahead a loop prefetches its stream.
+struct StreamPrefetch {
+    long l1_distance;
+    long l2_distance = 0;  // 0 for no prefetch to L2
 
-// The same for a loop that also has much to compute.
-INLINE void prefetch_stream_through_l2(const void* data, long num_bytes) {
-    constexpr long L2_DISTANCE_BYTES = 8192;
-    constexpr long L1_DISTANCE_BYTES = 1024;
+    // The loop is about to read `num_bytes` at `data`.
+    INLINE void operator()(const void* data, long num_bytes) const {
 #pragma GCC unroll 8
-    for (long byte = 0; byte < num_bytes; byte += CACHE_LINE_BYTES) {
-        prefetch_to_l2(static_cast<const char*>(data) + byte + L2_DISTANCE_BYTES);
-        __builtin_prefetch(static_cast<const char*>(data) + byte + L1_DISTANCE_BYTES);
+        for (long byte = 0; byte < num_bytes; byte += CACHE_LINE_BYTES) {
+            const char* line = static_cast<const char*>(data) + byte;
+            if (l2_distance != 0) prefetch_to_l2(line + l2_distance);
+            __builtin_prefetch(line + l1_distance);
+        }
     }
-}
+};
+
+// For a loop that has much to compute, as with several rows.
+constexpr StreamPrefetch THROUGH_L2{.l1_distance = 1024, .l2_distance = 8192};
+
+// A single row does next to nothing but read, and CPUs differ in what serves that best. These are timed on Zen 4 and 5.
+inline const StreamPrefetch INT12_ROW_PREFETCH{.l1_distance = is_zen4() ? 4096 : 8192};
+inline const StreamPrefetch QUANTIZED_ROW_PREFETCH = is_zen4() ? THROUGH_L2 : StreamPrefetch{.l1_distance = 8192};

@@ -31,7 +31,7 @@ NOINLINE void multiply_strip(QuantizedInputs x, const QuantizedWeight& matrix, l
     using Dot = typename Codes::template Dot<STEP_COLUMNS>;
     constexpr long VECS_PER_STEP = STEP_COLUMNS / COLUMNS_PER_VEC;
     constexpr long STEPS_PER_PACKET = PACKET_COLUMNS / STEP_COLUMNS;
-    constexpr auto prefetch = NUM_ROWS == 1 ? prefetch_stream : prefetch_stream_through_l2;
+    const StreamPrefetch prefetch = NUM_ROWS == 1 ? QUANTIZED_ROW_PREFETCH : THROUGH_L2;
     int group_shift = steps_per_group_log2(matrix);
     bool has_offsets = matrix.format.has_offsets();
     for (long chunk = 0; chunk < matrix.num_chunks; chunk++) {
