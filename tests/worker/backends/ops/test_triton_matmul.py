@@ -127,7 +127,7 @@ def deterministic_cases():
 
 
 # On a GPU, the larger shape has the segments and tiles of a real layer.
-SHAPES = [(80, 900), *([(4096, 4096)] if HAS_GPU else [])]
+SHAPES = [(80, 912), *([(4096, 4096)] if HAS_GPU else [])]
 CHUNKS = [slice(0, 1), slice(5, 21), slice(3, 40), slice(100, 230)]  # for every tile, and every way to find rows
 
 

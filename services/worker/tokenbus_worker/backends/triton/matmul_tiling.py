@@ -23,6 +23,7 @@ MEDIUM_TILE_ROWS = 64
 NARROW_BLOCK_N = 64  # the least that the tensor cores of sm_90 and sm_100 take at their full rate
 INTERPRETED_BLOCK_N = 4096  # for an LM head, since the interpreter's time goes by the number of programs
 DENSE_BLOCK_K = 64
+ALIGNED_COLUMNS = 16  # Triton loads rows in vectors only if their length is a multiple of this
 MAX_K_SPLITS = 16
 MIN_K_TILES_PER_SPLIT = 2
 PROGRAMS_FOR_ONE_TOKEN = 256  # K has as many segments as give one token about this many programs
@@ -98,7 +99,9 @@ def _choose_tile(
     gathers_columns = is_grouped and matrix.quant is not None and matrix.quant.input_perm is not None
     if rows_per_matrix <= SMALL_TILE_ROWS or gathers_columns:
         return Tile(SMALL_TILE_ROWS, narrow_block_n, num_warps=4, num_stages=4, programs_per_sm=4)
-    if rows_per_matrix <= MEDIUM_TILE_ROWS or matrix.out_features <= NARROW_BLOCK_N:
+    # The large tile spills if it must load each element by itself, as for a patch embedding.
+    is_unaligned = matrix.quant is None and matrix.in_features % ALIGNED_COLUMNS != 0
+    if rows_per_matrix <= MEDIUM_TILE_ROWS or matrix.out_features <= NARROW_BLOCK_N or is_unaligned:
         return Tile(MEDIUM_TILE_ROWS, narrow_block_n, num_warps=4, num_stages=3, programs_per_sm=2)
     return _large_tile(matrix, x_dtype, has_segments, target)
 
