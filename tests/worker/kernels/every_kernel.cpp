@@ -56,6 +56,7 @@ Batch prefill_batch(long num_tokens) {
         .num_tokens = num_tokens,
         .slots = zeros<int32_t>(num_tokens),
         .positions = ascending,
+        .rope_offsets = zeros<int32_t>(num_tokens),
         .state_slots = zeros<int32_t>(num_tokens),
         .token_ids = ascending,
         .block_tables = ascending,
