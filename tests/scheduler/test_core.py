@@ -5,9 +5,12 @@ import pytest
 from tests.model_info import MODEL_INFO, with_adapters
 from tests.scheduler.driver import RECOVERY_TIMEOUT, Driver, new_sequences
 from tokenbus_common.protocol.control import MemberLeft
+from tokenbus_common.protocol.images import PromptImage
 from tokenbus_common.protocol.output import Tokens
 from tokenbus_common.protocol.scheduling import Cancel, Failed
 from tokenbus_common.protocol.steps import Step
+
+IMAGES = [PromptImage(digest="x", start=1, end=11, num_tokens=10)]
 
 
 def test_a_request_that_can_never_fit_is_refused_at_once():
@@ -86,3 +89,39 @@ def test_a_new_request_waits_for_a_large_group_that_is_restarting():
     assert driver.take(Failed) == []
     driver.add_worker("restarted")
     assert driver.take(Step, "restarted")
+
+
+def test_images_wait_for_the_only_vision_encoder_while_it_restarts():
+    driver = Driver().add_worker("vision", num_image_tokens=100).add_worker("text")
+    driver.submit([1] * 20, images=IMAGES)
+    driver.take(Step)
+    driver.send("vision", MemberLeft(reason=""))
+    assert driver.take(Failed) == []
+    driver.add_worker("restarted", num_image_tokens=100)
+    (step,) = driver.take(Step, "restarted")
+    assert [order.digest for order in step.image_update.new_images] == ["x"]
+
+
+def test_images_are_refused_at_once_after_a_vision_encoder_has_stayed_away():
+    driver = Driver().add_worker("vision", num_image_tokens=100).add_worker("text")
+    driver.send("vision", MemberLeft(reason=""))
+    driver.submit([1] * 20, images=IMAGES)
+    driver.tick()
+    driver.now = RECOVERY_TIMEOUT - 1
+    driver.add_worker("more text")  # It must not put the deadline off.
+    assert driver.take(Failed) == []
+    driver.now = RECOVERY_TIMEOUT + 1
+    (failed,) = driver.take(Failed)
+    assert failed.message.startswith("no worker with a vision encoder")
+    driver.submit([1] * 20, images=IMAGES)
+    assert [failed.attempt for failed in driver.take(Failed)] == [1]
+
+
+def test_only_a_resumed_stream_waits_for_a_vision_encoder_that_this_scheduler_has_not_seen():
+    driver = Driver().add_worker("text")
+    driver.submit([1] * 20, images=IMAGES, output=[7])
+    driver.submit([1] * 20, images=IMAGES)
+    driver.now = RECOVERY_TIMEOUT / 2  # Past the wait for workers that join again.
+    assert [failed.attempt for failed in driver.take(Failed)] == [1]
+    driver.add_worker("vision", num_image_tokens=100)
+    assert driver.take(Step, "vision")

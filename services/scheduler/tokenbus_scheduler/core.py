@@ -77,6 +77,7 @@ class Scheduler(Core):
         self._next_status_time = math.inf
         # Unlike membership.max_seq_len, this counts groups that are lost and may yet come back.
         self._max_seq_len = 0
+        self._expects_vision_encoder = False  # It counts lost groups too.
         self._resources = Resources(num_slots=0, num_blocks=0)
 
     def receive(self, sender: str, message: Message, now: float) -> Outbox:
@@ -185,12 +186,12 @@ class Scheduler(Core):
             if self._rejoin_wait.holds(sequence, now):
                 self._is_waiting_for_rejoin = True
                 break
-            if sequence.required_len > self.membership.max_seq_len:
+            if self._awaits_a_group(sequence):
                 queue.pop(sequence)
                 adapters.release(sequence)
                 queue.park(sequence, now)
                 continue
-            if sequence.images and not any(group.can_take(sequence) for group in self.membership.groups.values()):
+            if self._lacks_vision_encoder(sequence):
                 cause = "no worker could load the model's vision encoder for images; its log says why"
                 outbox += self.sequences.fail(sequence, "unavailable", cause)
                 continue
@@ -209,6 +210,17 @@ class Scheduler(Core):
             elif not self._preempt_for(sequence, outbox):
                 break
         return outbox
+
+    def _awaits_a_group(self, sequence: Sequence) -> bool:
+        """Whether no group can take the sequence, but one that can may yet join."""
+        if sequence.required_len > self.membership.max_seq_len:
+            return True
+        # A stream that is under way has run on a group with an encoder, perhaps under an earlier scheduler.
+        is_under_way = len(sequence.token_ids) > sequence.num_prompt_tokens
+        return self._lacks_vision_encoder(sequence) and (self._expects_vision_encoder or is_under_way)
+
+    def _lacks_vision_encoder(self, sequence: Sequence) -> bool:
+        return bool(sequence.images) and not any(group.can_take(sequence) for group in self.membership.groups.values())
 
     def _preempt_for(self, sequence: Sequence, outbox: Outbox) -> bool:
         """Preempt one sequence of a tenant that is above its share. False if there is none."""
@@ -254,8 +266,14 @@ class Scheduler(Core):
         return outbox
 
     def _fail_expired(self, sequence: Sequence) -> Outbox:
-        self._max_seq_len = self.membership.max_seq_len  # The large group is no longer expected back.
-        cause = f"no worker that can hold {sequence.required_len} tokens has joined in {sequence.recovery_timeout:g} s"
+        """The kind of group that the sequence has waited for is no longer expected back."""
+        if sequence.required_len > self.membership.max_seq_len:
+            self._max_seq_len = self.membership.max_seq_len
+            worker = f"worker that can hold {sequence.required_len} tokens"
+        else:
+            self._expects_vision_encoder = self.membership.has_vision_encoder
+            worker = f"worker with a vision encoder and room for {sequence.required_len} tokens"
+        cause = f"no {worker} has joined in {sequence.recovery_timeout:g} s"
         return self.sequences.fail(sequence, "unavailable", cause)
 
     def _on_ready(self, member_id: str, ready: Ready) -> Outbox:
@@ -267,8 +285,9 @@ class Scheduler(Core):
         log.info(f"{hello.role} joined", id=member_id, host=hello.host, pid=hello.pid)
         self._send_status_at_next_tick()
         self._max_seq_len = max(self._max_seq_len, self.membership.max_seq_len)
+        self._expects_vision_encoder |= self.membership.has_vision_encoder
         self._count_resources()
-        self.sequences.queue.unpark(self.membership.max_seq_len)
+        self.sequences.queue.unpark(must_stay=self._awaits_a_group)
         return []
 
     def _restore_cache(self, group: GroupScheduler, inventories: list[CacheInventory]) -> None:

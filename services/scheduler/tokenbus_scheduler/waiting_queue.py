@@ -1,7 +1,8 @@
-"""The sequences that are in no group: queued for their turn, held for an adapter, or parked for a larger group."""
+"""The sequences that are in no group: queued for their turn, held for an adapter, or parked for a lost group."""
 
 import heapq
 import math
+from collections.abc import Callable
 
 from tokenbus_common.fairness import VirtualClock
 from tokenbus_scheduler.sequence import QueueKey, Sequence
@@ -91,16 +92,16 @@ class WaitingQueue:
         self._enqueue(sequence)
 
     def park(self, sequence: Sequence, now: float) -> None:
-        """Set a sequence aside until a large enough group joins, or its recovery timeout passes."""
+        """Set a sequence aside until a group that can take it joins, or its recovery timeout passes."""
         deadline = now + sequence.recovery_timeout
         self._parked[sequence] = deadline
         self._count_bytes(sequence, sequence.num_bytes())
         self._next_deadline = min(self._next_deadline, deadline)
 
-    def unpark(self, max_seq_len: int) -> None:
-        """Queue the parked sequences that a group with this `max_seq_len` can hold."""
-        fitting = [sequence for sequence in self._parked if sequence.required_len <= max_seq_len]
-        for sequence in fitting:
+    def unpark(self, must_stay: Callable[[Sequence], bool]) -> None:
+        """Queue the parked sequences again. Those that must stay keep their deadlines."""
+        unparked = [sequence for sequence in self._parked if not must_stay(sequence)]
+        for sequence in unparked:
             del self._parked[sequence]
             self._enqueue(sequence)
 

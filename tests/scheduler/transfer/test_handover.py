@@ -3,6 +3,7 @@
 import pytest
 
 from tests.model_info import with_adapters
+from tests.scheduler.driver import RECOVERY_TIMEOUT
 from tests.scheduler.transfer.fleet import PROMPT, Fleet
 from tokenbus_common.protocol.control import Evict, MemberLeft
 from tokenbus_common.protocol.images import ImageEncoded, PromptImage
@@ -60,14 +61,16 @@ def test_the_only_group_leaves_at_once():
 
 
 @pytest.mark.parametrize("adapter", [None, with_adapters(a="a").model.adapters[0]], ids=["base model", "adapter"])
-def test_an_image_that_only_a_draining_group_could_encode_is_refused_and_holds_no_other_up(adapter):
+def test_an_image_that_only_a_draining_group_could_encode_waits_and_holds_no_other_up(adapter):
     fleet = Fleet().join("vision", num_image_tokens=100).join("text")
     fleet.send("vision", Draining())
     fleet.submit(PROMPT, adapter=adapter, images=[PromptImage(digest="x", start=1, end=11, num_tokens=10)])
     fleet.submit([1])
     fleet.deliver()
-    assert [(failed.attempt, failed.code) for failed in fleet.take(Failed)] == [(0, "unavailable")]
+    assert fleet.take(Failed) == []
     assert fleet.admitted["text"] == [0]
+    fleet.now += RECOVERY_TIMEOUT + 1
+    assert [(failed.attempt, failed.code) for failed in fleet.take(Failed)] == [(0, "unavailable")]
 
 
 def phased_fleet(**options):

@@ -30,6 +30,10 @@ class Membership:
         self.max_seq_len = 0  # The longest sequence that any group can take.
         self._weights_digest = weights_digest
 
+    @property
+    def has_vision_encoder(self) -> bool:
+        return any(group.capacity.num_image_tokens for group in self.groups.values())
+
     def ready_ids(self, role: Role) -> list[str]:
         return [member_id for member_id, state in self.members.items() if state.ready and state.hello.role == role]
 
