@@ -1,9 +1,10 @@
 """What a model's small files say of how it sees, read without transformers."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-Json = dict[str, Any]
+from tokenbus_common.json_types import Json
+
 VisionFamily = Literal["smolvlm", "gemma3", "gemma4", "qwen3_vl"]
 
 PREPROCESSOR_CONFIG = "preprocessor_config.json"

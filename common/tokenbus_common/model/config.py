@@ -1,12 +1,11 @@
 """What config.json says of the text model and its context length, read without transformers."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from tokenbus_common.errors import FatalError
+from tokenbus_common.json_types import Json
 from tokenbus_common.settings import ModelSettings
 
-Json = dict[str, Any]
 RopeOverrides = dict[str, str | int | float]
 
 ORIGINAL_LENGTH = "original_max_position_embeddings"

@@ -1,10 +1,7 @@
 """What a sentence-transformers model's files say of its input: the longest text, and the prompts ahead of one."""
 
-from typing import Any
-
 from tokenbus_common.errors import FatalError
-
-Json = dict[str, Any]
+from tokenbus_common.json_types import Json
 
 MODEL_CONFIG = "config_sentence_transformers.json"
 TRANSFORMER_CONFIG = "sentence_bert_config.json"

@@ -1,7 +1,8 @@
 """Chooses the prompt that a sentence-transformers model puts ahead of a text, and counts its tokens."""
 
 from tokenbus_common.errors import RequestError
-from tokenbus_common.model.embedding_config import Json, default_prompt, named_prompts
+from tokenbus_common.json_types import Json
+from tokenbus_common.model.embedding_config import default_prompt, named_prompts
 from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_tokenizer.encoder import Encoder
 

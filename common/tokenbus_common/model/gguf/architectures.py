@@ -1,14 +1,12 @@
 """By architecture, the settings of config.json that a GGUF file's metadata stands for."""
 
 from collections.abc import Callable
-from typing import Any
 
 from gguf import ExpertGatingFuncType
 
 from tokenbus_common.errors import FatalError
+from tokenbus_common.json_types import Json
 from tokenbus_common.model.gguf.metadata import MAX_CONTEXT_LENGTH, MAX_WIDTH, ModelMetadata
-
-Json = dict[str, Any]
 
 GEMMA3_27B_NUM_LAYERS = 62
 DEEPSEEK_LOG_MULTIPLIER_UNIT = 0.1  # The converter stores mscale_all_dim times this.

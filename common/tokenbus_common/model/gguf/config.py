@@ -1,13 +1,10 @@
 """The config.json that a GGUF file's metadata stands for. What the metadata leaves unsaid is as llama.cpp assumes."""
 
-from typing import Any
-
 from tokenbus_common.errors import FatalError
+from tokenbus_common.json_types import Json
 from tokenbus_common.model.gguf.architectures import ARCHITECTURES
 from tokenbus_common.model.gguf.metadata import MAX_CONTEXT_LENGTH, ModelMetadata
 from tokenbus_common.model.gguf.reader import QUANTIZED_TYPES, GgufFile
-
-Json = dict[str, Any]
 
 # By field of generation_config.json.
 SAMPLING_KEYS: dict[str, tuple[str, type]] = {

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tokenbus_common.errors import RequestError
+from tokenbus_common.json_types import Json
 from tokenbus_common.text.grammars.builder import ANY_TEXT, COLON, COMMA, GrammarBuilder, literal, one_of, regex
 from tokenbus_common.text.grammars.members import members_grammar
 from tokenbus_common.text.grammars.schema_cleanup import FORMAT_PATTERNS
-from tokenbus_common.text.grammars.tool_schema import Json, ToolSchema, UnsupportedSchemaError
+from tokenbus_common.text.grammars.tool_schema import ToolSchema, UnsupportedSchemaError
 
 # The keywords that constrain a value, and that only llguidance's own compiler may enforce.
 _OTHER_KEYWORDS = {

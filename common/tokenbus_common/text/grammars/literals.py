@@ -4,10 +4,11 @@ import json
 from abc import ABC, abstractmethod
 from typing import Any
 
+from tokenbus_common.json_types import Json
 from tokenbus_common.text.grammars.arguments import check_keywords, count_range, loosened_on_failure, other_key
 from tokenbus_common.text.grammars.builder import COLON, COMMA, GrammarBuilder, literal, one_of
 from tokenbus_common.text.grammars.members import members_grammar
-from tokenbus_common.text.grammars.tool_schema import Json, ToolSchema, UnsupportedSchemaError
+from tokenbus_common.text.grammars.tool_schema import ToolSchema, UnsupportedSchemaError
 
 MAX_VALUE_RULES = 4096  # for one tool
 

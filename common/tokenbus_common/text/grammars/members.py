@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from tokenbus_common.json_types import Json
 from tokenbus_common.text.grammars.builder import GrammarBuilder, one_of
-from tokenbus_common.text.grammars.tool_schema import Json, UnsupportedSchemaError
+from tokenbus_common.text.grammars.tool_schema import UnsupportedSchemaError
 
 MAX_TRACKED_MEMBERS = 64  # A rule's parameter has one bit for each member that has been written.
 

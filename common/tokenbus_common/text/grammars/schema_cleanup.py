@@ -5,9 +5,8 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
+from tokenbus_common.json_types import Json
 from tokenbus_common.text.grammars.patterns import to_rust_syntax
-
-Json = dict[str, Any]
 
 # The formats that llguidance enforces in JSON. JSON Schema takes any other for an annotation.
 # The patterns serve the tool-call formats that write strings without quotes. Each allows only valid strings.

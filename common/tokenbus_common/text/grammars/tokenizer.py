@@ -8,13 +8,12 @@ import functools
 import json
 import re
 from collections.abc import Collection
-from typing import Any
 
 from tokenizers import Tokenizer
 
+from tokenbus_common.json_types import Json
 from tokenbus_common.model.vocabulary import decoder_steps
 
-Json = dict[str, Any]
 _NONCHARACTER = "\U0010ffff"  # Unicode reserves this code point for internal use, so no real text contains it.
 
 

@@ -4,10 +4,10 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
+from tokenbus_common.json_types import Json
 from tokenbus_common.text.grammars.schema_cleanup import KEYWORDS_WITH_NAMED_SCHEMAS, clean_schema, resolve_reference
 from tokenbus_common.text.parsing.typed_value import json_type
 
-Json = dict[str, Any]
 JSON_TYPES = ("string", "number", "boolean", "null", "array", "object")
 MAX_VARIANTS = 256  # of one value
 MAX_EXPANSIONS = 1024  # of references and combinations, for one value

@@ -4,10 +4,11 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from tokenbus_common.json_types import Json
 from tokenbus_common.text.grammars.arguments import parameters_grammar, raw_string_grammar
 from tokenbus_common.text.grammars.builder import GrammarBuilder, literal, one_of
 from tokenbus_common.text.grammars.literals import LiteralGrammar
-from tokenbus_common.text.grammars.tool_schema import Json, ToolSchema
+from tokenbus_common.text.grammars.tool_schema import ToolSchema
 from tokenbus_common.text.parsing.calls import CallCollector
 from tokenbus_common.text.parsing.literals import RawQuoteReader
 from tokenbus_common.text.parsing.stream import Parse, TextStream

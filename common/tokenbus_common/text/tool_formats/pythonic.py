@@ -5,11 +5,12 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from tokenbus_common.json_types import Json
 from tokenbus_common.text.grammars.arguments import other_key, parameters_grammar
 from tokenbus_common.text.grammars.builder import COMMA, GrammarBuilder, literal, one_of
 from tokenbus_common.text.grammars.literals import LiteralGrammar
 from tokenbus_common.text.grammars.members import members_grammar
-from tokenbus_common.text.grammars.tool_schema import Json, ToolSchema
+from tokenbus_common.text.grammars.tool_schema import ToolSchema
 from tokenbus_common.text.parsing.calls import CallCollector
 from tokenbus_common.text.parsing.literals import PythonReader
 from tokenbus_common.text.parsing.stream import Parse, TextStream

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from tokenbus_common.json_types import Json
 from tokenbus_common.text.grammars.arguments import (
     check_keywords,
     json_value_grammar,
@@ -14,7 +15,7 @@ from tokenbus_common.text.grammars.arguments import (
 )
 from tokenbus_common.text.grammars.builder import SPACE, GrammarBuilder, literal, one_of
 from tokenbus_common.text.grammars.members import members_grammar
-from tokenbus_common.text.grammars.tool_schema import JSON_TYPES, Json, ToolSchema
+from tokenbus_common.text.grammars.tool_schema import JSON_TYPES, ToolSchema
 from tokenbus_common.text.parsing.calls import CallCollector
 from tokenbus_common.text.parsing.json_text import copy_json_value
 from tokenbus_common.text.parsing.stream import Parse, TextStream

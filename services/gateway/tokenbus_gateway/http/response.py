@@ -11,6 +11,7 @@ from fastapi.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tokenbus_common.errors import RequestError
+from tokenbus_common.json_types import Json
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.request import MAX_LOGPROBS, InferenceRequest
 from tokenbus_gateway.admission import MeasuredChoice
@@ -21,7 +22,6 @@ from tokenbus_gateway.output import OutputChunk, join
 from tokenbus_gateway.request import Caller, Request
 from tokenbus_gateway.size_limit import SizeLimit
 
-Json = dict[str, Any]
 MAX_UNSENT_CHUNKS = 32768  # how far a streaming client may fall behind
 PING_SECONDS = 15.0  # of silence, as during a long prefill, after which a client or a proxy might give up
 

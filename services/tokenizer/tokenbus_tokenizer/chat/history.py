@@ -10,13 +10,13 @@ from collections.abc import Iterator
 
 from pydantic_core import from_json
 
+from tokenbus_common.json_types import Json
 from tokenbus_common.protocol.request import ChatMessage
 from tokenbus_common.text.parsing.calls import CALL_ID_LENGTH, call_id
 from tokenbus_common.text.reasoning import HARMONY_REASONING
 from tokenbus_common.text.tool_formats import TOOL_FORMATS
 from tokenbus_common.text.tool_formats.interface import Call
 from tokenbus_tokenizer.chat.channels import split_channels
-from tokenbus_tokenizer.chat.renderer import Json
 from tokenbus_tokenizer.chat.thinking import with_thinking_block
 from tokenbus_tokenizer.chat.traits import TemplateTraits
 

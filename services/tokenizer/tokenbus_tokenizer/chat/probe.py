@@ -5,8 +5,9 @@ from datetime import datetime
 from typing import Any
 
 from tokenbus_common.errors import RequestError
+from tokenbus_common.json_types import Json
 from tokenbus_common.text.tool_formats.interface import Call
-from tokenbus_tokenizer.chat.renderer import Json, Renderer
+from tokenbus_tokenizer.chat.renderer import Renderer
 
 QUESTION = "Probe question."
 ANSWER = "Probe answer."

@@ -7,8 +7,7 @@ import jinja2
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from tokenbus_common.errors import MAX_CAUSE_CHARS, RequestError
-
-Json = dict[str, Any]
+from tokenbus_common.json_types import Json
 
 
 class Renderer:

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from tokenbus_common.errors import FatalError, RequestError
+from tokenbus_common.json_types import Json
 from tokenbus_common.logs import log
 from tokenbus_common.protocol.model_info import ModelInfo
 from tokenbus_common.protocol.request import Chat, ChatMessage
 from tokenbus_tokenizer.chat.history import adapt_history
 from tokenbus_tokenizer.chat.probe import QUESTION, USER, Probe
-from tokenbus_tokenizer.chat.renderer import Json, Renderer
+from tokenbus_tokenizer.chat.renderer import Renderer
 from tokenbus_tokenizer.chat.thinking import thinking_switch
 from tokenbus_tokenizer.chat.tools import show_tools, shown_tools, with_answer_format
 from tokenbus_tokenizer.chat.traits import TemplateTraits

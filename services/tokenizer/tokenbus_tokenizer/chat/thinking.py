@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from tokenbus_common.json_types import Json
 from tokenbus_common.protocol.records import ReasoningMarkers
 from tokenbus_common.protocol.request import ReasoningEffort
 from tokenbus_common.text.reasoning import HARMONY_REASONING, REASONING_MARKERS
 from tokenbus_tokenizer.chat.call_format import declared_markers
 from tokenbus_tokenizer.chat.probe import ANSWER, THOUGHT, TOOL, USER, Probe, message
-from tokenbus_tokenizer.chat.renderer import Json
 
 # Where a prompt leaves the model: free to open a reasoning block, inside one, or past it.
 ThinkingState = Literal["possible", "begun", "over"]

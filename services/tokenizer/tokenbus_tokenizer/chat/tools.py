@@ -3,10 +3,10 @@
 import json
 
 from tokenbus_common.errors import RequestError
+from tokenbus_common.json_types import Json
 from tokenbus_common.protocol.request import AllowedTools, Chat, ChatMessage, NamedTool, Tool
 from tokenbus_common.text.tool_formats import TOOL_FORMATS
 from tokenbus_common.text.tool_formats.interface import Call
-from tokenbus_tokenizer.chat.renderer import Json
 from tokenbus_tokenizer.chat.traits import TemplateTraits
 
 _EXAMPLE_CALL = Call("the_tools_name", {"a_parameter": "its value"}, id="a1b2c3d4e")

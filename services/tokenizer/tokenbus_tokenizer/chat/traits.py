@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from tokenbus_common.json_types import Json
 from tokenbus_tokenizer.chat.call_format import CallFormat, find_call_format
 from tokenbus_tokenizer.chat.probe import (
     ANSWER,
@@ -20,7 +21,6 @@ from tokenbus_tokenizer.chat.probe import (
     Probe,
     message,
 )
-from tokenbus_tokenizer.chat.renderer import Json
 from tokenbus_tokenizer.chat.thinking import Thinking
 
 

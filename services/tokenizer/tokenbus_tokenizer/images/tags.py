@@ -2,8 +2,8 @@
 
 import re
 
+from tokenbus_common.json_types import Json
 from tokenbus_common.protocol.request import ChatMessage, ImagePart
-from tokenbus_tokenizer.chat.renderer import Json
 
 TAG = re.compile(r"(\[\[image:[0-9a-f]+\]\])")
 

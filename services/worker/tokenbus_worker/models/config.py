@@ -5,16 +5,15 @@ tests compare these classes with those of transformers.
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, ValidationInfo, model_validator
 
+from tokenbus_common.json_types import Json
 from tokenbus_worker.backends.interface import Activation, HeadConfig
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.models.interface import ModelConfig
 from tokenbus_worker.weights.sharding import Shard
-
-Json = dict[str, Any]
 
 # A null turns these settings off. For any other setting, a null selects the default.
 NULLABLE_SETTINGS = {"sliding_window", "q_lora_rank", "block_ffn_dim_multiplier"}

@@ -5,11 +5,12 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from tokenbus_common.json_types import Json
 from tokenbus_worker.backends.interface import NormParams
 from tokenbus_worker.layers.decoder import EmbeddingConfig, ResidualBlock
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.layers.rope import RopeConfig
-from tokenbus_worker.models.config import HiddenAct, Json, merge_rope_parameters, periodic_layer_types
+from tokenbus_worker.models.config import HiddenAct, merge_rope_parameters, periodic_layer_types
 from tokenbus_worker.models.llama import LayerTypesConfig
 
 

@@ -10,13 +10,14 @@ from typing import Literal, Self
 import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from tokenbus_common.json_types import Json
 from tokenbus_worker.backends.interface import NormParams, RopeParams, RoutingParams
 from tokenbus_worker.layers.attention import Attention
 from tokenbus_worker.layers.decoder import Decoder, ResidualBlock
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.layers.moe import MlpBesideMoe
 from tokenbus_worker.layers.per_layer_inputs import PerLayerEmbedding, PerLayerInput
-from tokenbus_worker.models.config import AttentionShards, Json
+from tokenbus_worker.models.config import AttentionShards
 from tokenbus_worker.models.gemma3 import GemmaConfig
 from tokenbus_worker.models.moe import MoeConfig
 from tokenbus_worker.weights.sharding import WeightSlice

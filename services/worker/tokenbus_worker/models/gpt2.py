@@ -5,12 +5,13 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
+from tokenbus_common.json_types import Json
 from tokenbus_worker.backends.interface import AttentionParams, NormParams, RopeParams
 from tokenbus_worker.layers.attention import Attention
 from tokenbus_worker.layers.decoder import Decoder, EmbeddingConfig, ResidualBlock
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.layers.mlp import UngatedMLP
-from tokenbus_worker.models.config import DecoderConfig, HiddenAct, Json
+from tokenbus_worker.models.config import DecoderConfig, HiddenAct
 from tokenbus_worker.weights.sharding import WeightSlice
 
 SETTING_ALIASES = {

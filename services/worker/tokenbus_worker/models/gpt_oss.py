@@ -5,10 +5,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
+from tokenbus_common.json_types import Json
 from tokenbus_worker.backends.interface import SWIGLU_OAI_ALPHA, SWIGLU_OAI_LIMIT, Activation, AttentionParams
 from tokenbus_worker.layers.interface import Layer
 from tokenbus_worker.layers.loader import WeightLoader
-from tokenbus_worker.models.config import Json, periodic_layer_types
+from tokenbus_worker.models.config import periodic_layer_types
 from tokenbus_worker.models.llama import LayerTypesConfig
 from tokenbus_worker.models.moe import MoeConfig
 

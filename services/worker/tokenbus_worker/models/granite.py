@@ -5,12 +5,12 @@ from typing import Self
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
+from tokenbus_common.json_types import Json
 from tokenbus_worker.backends.interface import NormParams
 from tokenbus_worker.layers.decoder import EmbeddingConfig, ResidualBlock
 from tokenbus_worker.layers.interface import Layer
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.layers.mlp import MLP
-from tokenbus_worker.models.config import Json
 from tokenbus_worker.models.llama import LlamaConfig
 from tokenbus_worker.models.moe import MoeConfig
 from tokenbus_worker.weights.sharding import WeightSlice

@@ -5,11 +5,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from tokenbus_common.json_types import Json
 from tokenbus_worker.backends.interface import RopeParams, ScanParams
 from tokenbus_worker.layers.interface import Layer
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.layers.recurrent import CausalConv1d, Mamba2
-from tokenbus_worker.models.config import Json
 from tokenbus_worker.models.granite import GraniteMoeSharedConfig
 from tokenbus_worker.models.llama import LayerTypesConfig
 from tokenbus_worker.weights.sharding import Shard, WeightSlice

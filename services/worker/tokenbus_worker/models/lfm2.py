@@ -4,12 +4,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
+from tokenbus_common.json_types import Json
 from tokenbus_worker.arithmetic import round_up
 from tokenbus_worker.layers.decoder import ResidualBlock
 from tokenbus_worker.layers.interface import Layer
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.layers.recurrent import CausalConv1d, ShortConv
-from tokenbus_worker.models.config import Json
 from tokenbus_worker.models.llama import LayerTypesConfig
 from tokenbus_worker.weights.sharding import Shard, WeightSlice
 

@@ -7,6 +7,7 @@ from typing import ClassVar, Self
 
 from pydantic import PositiveInt, model_validator
 
+from tokenbus_common.json_types import Json
 from tokenbus_worker.backends.interface import AttentionParams, NormParams, RopeParams
 from tokenbus_worker.layers.attention import Attention
 from tokenbus_worker.layers.decoder import Decoder, EmbeddingConfig, ResidualBlock
@@ -14,7 +15,7 @@ from tokenbus_worker.layers.interface import Layer
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.layers.mlp import MLP
 from tokenbus_worker.layers.rope import DynamicNtkRope, LongRope, RopeConfig
-from tokenbus_worker.models.config import AttentionShards, DecoderConfig, HiddenAct, Json, merge_rope_parameters
+from tokenbus_worker.models.config import AttentionShards, DecoderConfig, HiddenAct, merge_rope_parameters
 from tokenbus_worker.weights.sharding import Shard, WeightSlice
 
 ATTENTION_LAYER_TYPES = ("full_attention", "sliding_attention")

@@ -7,9 +7,9 @@ import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
+from tokenbus_common.json_types import Json
 from tokenbus_worker.backends.interface import RopeParams
 from tokenbus_worker.layers.loader import WeightLoader
-from tokenbus_worker.models.config import Json
 from tokenbus_worker.models.mistral import MistralConfig
 
 DEFAULT_ROPE = {

@@ -2,9 +2,9 @@
 
 from pydantic import PositiveInt
 
+from tokenbus_common.json_types import Json
 from tokenbus_worker.layers.interface import Layer
 from tokenbus_worker.layers.loader import WeightLoader
-from tokenbus_worker.models.config import Json
 from tokenbus_worker.models.mistral import MistralConfig
 from tokenbus_worker.models.moe import MoeConfig
 

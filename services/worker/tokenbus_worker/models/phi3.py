@@ -2,7 +2,8 @@
 
 from pydantic import Field, PositiveInt
 
-from tokenbus_worker.models.config import AttentionShards, Json, default_num_kv_heads
+from tokenbus_common.json_types import Json
+from tokenbus_worker.models.config import AttentionShards, default_num_kv_heads
 from tokenbus_worker.models.mistral import MistralConfig
 from tokenbus_worker.weights.sharding import Shard, WeightSlice
 

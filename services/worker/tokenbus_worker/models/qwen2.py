@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from tokenbus_worker.models.config import Json
+from tokenbus_common.json_types import Json
 from tokenbus_worker.models.llama import LayerTypesConfig
 
 

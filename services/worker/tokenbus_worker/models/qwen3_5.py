@@ -4,11 +4,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from tokenbus_common.json_types import Json
 from tokenbus_worker.backends.interface import DeltaNetParams, NormParams
 from tokenbus_worker.layers.interface import Layer
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.layers.recurrent import CausalConv1d, GatedDeltaNet
-from tokenbus_worker.models.config import AttentionShards, Json, periodic_layer_types
+from tokenbus_worker.models.config import AttentionShards, periodic_layer_types
 from tokenbus_worker.models.llama import LayerTypesConfig
 from tokenbus_worker.weights.sharding import WeightSlice
 

@@ -4,10 +4,10 @@ from typing import Self
 
 from pydantic import PositiveInt
 
+from tokenbus_common.json_types import Json
 from tokenbus_worker.layers.interface import Layer
 from tokenbus_worker.layers.loader import WeightLoader
 from tokenbus_worker.layers.moe import SIGMOID_GATE, Router
-from tokenbus_worker.models.config import Json
 from tokenbus_worker.models.moe import MoeConfig
 from tokenbus_worker.models.qwen3_5 import Qwen35Config
 

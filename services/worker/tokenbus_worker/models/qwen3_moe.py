@@ -2,9 +2,10 @@
 
 from pydantic import Field, PositiveInt
 
+from tokenbus_common.json_types import Json
 from tokenbus_worker.layers.interface import Layer
 from tokenbus_worker.layers.loader import WeightLoader
-from tokenbus_worker.models.config import Json, default_head_dim
+from tokenbus_worker.models.config import default_head_dim
 from tokenbus_worker.models.moe import MoeConfig
 from tokenbus_worker.models.qwen3 import Qwen3Config
 

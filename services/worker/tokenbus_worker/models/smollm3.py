@@ -4,9 +4,9 @@ from typing import Literal, Self
 
 from pydantic import PositiveInt, model_validator
 
+from tokenbus_common.json_types import Json
 from tokenbus_worker.backends.interface import RopeParams
 from tokenbus_worker.layers.loader import WeightLoader
-from tokenbus_worker.models.config import Json
 from tokenbus_worker.models.llama import LayerTypesConfig
 
 

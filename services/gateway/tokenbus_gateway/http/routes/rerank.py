@@ -5,10 +5,11 @@ from typing import Annotated, ClassVar
 from fastapi import FastAPI
 from pydantic import BeforeValidator, Field
 
+from tokenbus_common.json_types import Json
 from tokenbus_common.protocol.request import InferenceRequest, PositiveInt32, SamplingParams, Truncation
 from tokenbus_common.protocol.validation import UnservedFields, at_most
 from tokenbus_gateway.core import RequestTable
-from tokenbus_gateway.http.response import InferenceResponse, Json, ResponseFormatter
+from tokenbus_gateway.http.response import InferenceResponse, ResponseFormatter
 from tokenbus_gateway.http.routes.openai.embeddings import MAX_INPUTS
 from tokenbus_gateway.http.routes.openai.fields import OpenAIBody
 from tokenbus_gateway.output import OutputChunk

@@ -9,13 +9,14 @@ from fastapi import FastAPI, Query
 from pydantic import Field
 
 from tokenbus_common.errors import RequestError
+from tokenbus_common.json_types import Json
 from tokenbus_common.model.generation_config import SAMPLING_FIELDS
 from tokenbus_common.protocol.output import TokenLogprob
 from tokenbus_common.protocol.request import MAX_STOP_STRINGS, MAX_TOP_LOGPROBS, InferenceRequest, SamplingParams
 from tokenbus_common.protocol.validation import Schema, UnservedFields, at_most
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.errors import tgi_error_body
-from tokenbus_gateway.http.response import InferenceResponse, Json, ResponseFormatter, sse_event
+from tokenbus_gateway.http.response import InferenceResponse, ResponseFormatter, sse_event
 from tokenbus_gateway.output import OutputChunk, join
 
 # These routes have defaults of their own, so every field that generation_config.json could fill in is set.

@@ -2,10 +2,11 @@
 
 from fastapi import FastAPI
 
+from tokenbus_common.json_types import Json
 from tokenbus_common.protocol.request import Chat, ChatMessages, Conversation, InferenceRequest, TokenIds
 from tokenbus_common.protocol.validation import Schema
 from tokenbus_gateway.core import RequestTable
-from tokenbus_gateway.http.response import InferenceResponse, Json, ResponseFormatter
+from tokenbus_gateway.http.response import InferenceResponse, ResponseFormatter
 from tokenbus_gateway.http.routes.openai import unserved
 from tokenbus_gateway.output import OutputChunk
 

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from tokenbus_common.errors import FatalError
+from tokenbus_common.json_types import Json
 from tokenbus_common.model.files import ModelFiles
 from tokenbus_worker.layers.loader import WeightLoader
-from tokenbus_worker.models.config import Json
 from tokenbus_worker.models.interface import ModelConfig
 from tokenbus_worker.models.llama import LlamaConfig
 from tokenbus_worker.models.transformers_fallback.eager_check import check_against_eager

@@ -7,8 +7,8 @@ import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from tokenbus_common.errors import FatalError
+from tokenbus_common.json_types import Json
 from tokenbus_common.model.files import ModelFiles
-from tokenbus_worker.models.config import Json
 
 UNSUPPORTED_SETTINGS = {
     "is_encoder_decoder": "an encoder and a decoder",

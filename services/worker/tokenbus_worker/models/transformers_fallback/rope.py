@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tokenbus_common.errors import FatalError
-from tokenbus_worker.models.config import Json
+from tokenbus_common.json_types import Json
 
 LENGTH_DEPENDENT_ROPE_TYPES = ("dynamic", "longrope")
 LLAMA3_DEFAULTS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AliasChoices, Discriminator, Field, Tag, model_validator
 
 from tokenbus_common.errors import RequestError
+from tokenbus_common.json_types import Json
 from tokenbus_common.protocol.request import (
     MAX_TOOL_VALUES,
     MAX_TOOLS,
@@ -17,7 +18,6 @@ from tokenbus_common.protocol.request import (
     ToolName,
 )
 from tokenbus_common.protocol.validation import Hint, JsonObject, Schema, at_most, at_most_values, ignore
-from tokenbus_gateway.http.response import Json
 from tokenbus_gateway.http.routes.anthropic.history import Messages, SystemContent, to_chat_messages
 from tokenbus_gateway.http.routes.openai import unserved
 

@@ -7,9 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
+from tokenbus_common.json_types import Json
 from tokenbus_common.protocol.request import MAX_MESSAGE_PARTS, MAX_MESSAGES, ImagePart
 from tokenbus_common.protocol.validation import Hint, Ignored, Schema, UnservedFields, at_most, ignore
-from tokenbus_gateway.http.response import Json
 from tokenbus_gateway.http.routes.content import FILE_ID_REFUSAL, chat_content
 from tokenbus_gateway.images.parts import image_part
 

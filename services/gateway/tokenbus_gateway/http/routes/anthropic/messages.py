@@ -6,11 +6,12 @@ from fastapi import FastAPI
 from pydantic_core import from_json, to_jsonable_python
 
 from tokenbus_common.errors import RequestError
+from tokenbus_common.json_types import Json
 from tokenbus_common.protocol.output import ToolCallDelta
 from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_gateway.core import RequestTable
 from tokenbus_gateway.http.errors import anthropic_error_body
-from tokenbus_gateway.http.response import InferenceResponse, Json, ResponseFormatter, sse_event
+from tokenbus_gateway.http.response import InferenceResponse, ResponseFormatter, sse_event
 from tokenbus_gateway.http.routes.anthropic.body import CountTokensBody, MessagesBody
 from tokenbus_gateway.output import OutputChunk, Usage, split_calls
 

@@ -6,10 +6,11 @@ from fastapi import FastAPI
 from pydantic import Field
 
 from tokenbus_common.errors import RequestError
+from tokenbus_common.json_types import Json
 from tokenbus_common.protocol.output import PositionLogprobs, TokenLogprob, ToolCallDelta
 from tokenbus_common.protocol.request import MAX_TOP_LOGPROBS, Chat, Conversation, InferenceRequest, PositiveInt32
 from tokenbus_gateway.core import RequestTable
-from tokenbus_gateway.http.response import InferenceResponse, Json
+from tokenbus_gateway.http.response import InferenceResponse
 from tokenbus_gateway.http.routes.openai import unserved
 from tokenbus_gateway.http.routes.openai.choices import ChoicesFormatter
 from tokenbus_gateway.http.routes.openai.fields import ChoicesBody, Reasoning

@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import ClassVar
 
 from tokenbus_common.errors import RequestError
-from tokenbus_gateway.http.response import Json, ResponseFormatter, sse_event
+from tokenbus_common.json_types import Json
+from tokenbus_gateway.http.response import ResponseFormatter, sse_event
 from tokenbus_gateway.http.routes.openai.fields import ChoicesBody
 from tokenbus_gateway.output import OutputChunk, Usage
 

@@ -6,11 +6,12 @@ from typing import Annotated
 from fastapi import FastAPI
 
 from tokenbus_common.errors import RequestError
+from tokenbus_common.json_types import Json
 from tokenbus_common.protocol.output import PositionLogprobs, TokenLogprob
 from tokenbus_common.protocol.request import InferenceRequest
 from tokenbus_common.protocol.validation import at_most
 from tokenbus_gateway.core import RequestTable
-from tokenbus_gateway.http.response import InferenceResponse, Json
+from tokenbus_gateway.http.response import InferenceResponse
 from tokenbus_gateway.http.routes.openai import unserved
 from tokenbus_gateway.http.routes.openai.choices import ChoicesFormatter
 from tokenbus_gateway.http.routes.openai.fields import MAX_CHOICES, ONE_OR_MANY, ChoicesBody, Prompts

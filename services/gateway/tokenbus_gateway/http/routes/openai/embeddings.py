@@ -7,10 +7,11 @@ from typing import Annotated, Any, Literal
 from fastapi import FastAPI
 from pydantic_core import to_json
 
+from tokenbus_common.json_types import Json
 from tokenbus_common.protocol.request import InferenceRequest, PositiveInt32, PromptName, SamplingParams, Truncation
 from tokenbus_common.protocol.validation import at_most
 from tokenbus_gateway.core import RequestTable
-from tokenbus_gateway.http.response import InferenceResponse, Json, ResponseFormatter
+from tokenbus_gateway.http.response import InferenceResponse, ResponseFormatter
 from tokenbus_gateway.http.routes.openai import unserved
 from tokenbus_gateway.http.routes.openai.fields import ONE_OR_MANY, OpenAIBody, Prompts
 from tokenbus_gateway.output import OutputChunk

@@ -5,9 +5,9 @@ import time
 from fastapi import FastAPI
 
 from tokenbus_common.errors import RequestError
+from tokenbus_common.json_types import Json
 from tokenbus_gateway.catalog import ServedModel
 from tokenbus_gateway.core import RequestTable
-from tokenbus_gateway.http.response import Json
 
 
 def add_routes(app: FastAPI, table: RequestTable) -> None:

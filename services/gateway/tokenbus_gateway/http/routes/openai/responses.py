@@ -8,9 +8,10 @@ from functools import cached_property
 from fastapi import FastAPI
 
 from tokenbus_common.errors import RequestError
+from tokenbus_common.json_types import Json
 from tokenbus_common.protocol.output import PositionLogprobs, ToolCallDelta
 from tokenbus_gateway.core import RequestTable
-from tokenbus_gateway.http.response import InferenceResponse, Json, ResponseFormatter, sse_event
+from tokenbus_gateway.http.response import InferenceResponse, ResponseFormatter, sse_event
 from tokenbus_gateway.http.routes.openai.chat import logprob_entry
 from tokenbus_gateway.http.routes.openai.custom_input import CustomInputDecoder
 from tokenbus_gateway.http.routes.openai.responses_body import ResponsesBody

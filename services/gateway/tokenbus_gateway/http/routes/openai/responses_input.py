@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BeforeValidator, Discriminator, Field, Tag, model_validator
 
+from tokenbus_common.json_types import Json
 from tokenbus_common.protocol.request import MAX_MESSAGE_PARTS, MAX_MESSAGES, ImagePart, TextPart
 from tokenbus_common.protocol.validation import Hint, Ignored, Schema, at_most, at_most_nested
-from tokenbus_gateway.http.response import Json
 from tokenbus_gateway.http.routes.content import FILE_ID_REFUSAL, chat_content
 from tokenbus_gateway.http.routes.openai.responses_tools import (
     CUSTOM_PARAMETER,

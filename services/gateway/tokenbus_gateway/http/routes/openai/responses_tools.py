@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from tokenbus_common.errors import RequestError
+from tokenbus_common.json_types import Json
 from tokenbus_common.protocol.request import MAX_TOOL_VALUES, MAX_TOOLS, Function, ToolMode, ToolName
 from tokenbus_common.protocol.validation import Schema, at_most_values, ignore
-from tokenbus_gateway.http.response import Json
 
 CUSTOM_PARAMETER = "input"  # A custom tool takes free text, which becomes the only argument of a function.
 
