@@ -23,6 +23,7 @@ from tokenbus_cli.bench.run import run_load
 from tokenbus_cli.bench.wording import Wording
 from tokenbus_common.logs import configure_logging
 from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.model.info import read_model_info
 from tokenbus_common.protocol.control import Welcome
 from tokenbus_common.protocol.request import SamplingParams
 from tokenbus_common.settings import (
@@ -108,7 +109,7 @@ def worker() -> None:
     configure_logging("worker", ProcessSettings(log_level="error"))
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(TINY_CONFIG))
-        model_info = ModelFiles(folder, None).model_info("tiny", ModelSettings(load_format="random"))
+        model_info = read_model_info(ModelFiles(folder, None), "tiny", ModelSettings(load_format="random"))
         core = Worker(ModelSource(), WorkerSettings(device="cpu", threads=1, kv_cache_tokens=16384), RankSettings())
         bus = LocalBus(Welcome(model=model_info, settings=SharedSettings()), {"worker": core})
         print_memory_after_each_round({"worker": psutil.Process()}, serve_round)

@@ -15,6 +15,7 @@ import torch
 from tests.models import FAMILY_SETTINGS, save_adapter, save_tiny_model
 from tests.system.in_process import SECONDS_PER_TURN, InProcessBus
 from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.model.info import read_model_info
 from tokenbus_common.protocol.control import HUB
 from tokenbus_common.protocol.operator import ResetCache
 from tokenbus_common.protocol.request import SamplingParams
@@ -116,7 +117,9 @@ def test_no_combination_changes_a_token_or_a_logprob(model_of, seed):
     family = sorted(FAMILY_SETTINGS)[seed % len(FAMILY_SETTINGS)]
     model = model_of(family)
     adapters = rng.choice([None, f"a={model.parent / '2'},b={model.parent / '5'}"])
-    info = ModelFiles(str(model), None).model_info("model", ModelSettings(max_total_tokens=160, lora_adapters=adapters))
+    info = read_model_info(
+        ModelFiles(str(model), None), "model", ModelSettings(max_total_tokens=160, lora_adapters=adapters)
+    )
     numerics = {"quantize": rng.choice([None, "int8", "int4"]), "kv_cache_dtype": rng.choice(["auto", "int8", "fp8"])}
     features = {"kv_cache_tokens": rng.choice([160, 240, 2000]), "swap_space": rng.choice([0, 1e-4, 1e-2])}
     if family not in RECURRENT_FAMILIES and rng.random() < 0.8:
@@ -147,7 +150,9 @@ def test_sampling_inside_a_graph_changes_no_token(model_of, seed):
     family = sorted(FAMILY_SETTINGS)[seed % len(FAMILY_SETTINGS)]
     model = model_of(family)
     adapters = rng.choice([None, f"a={model.parent / '2'},b={model.parent / '5'}"])
-    info = ModelFiles(str(model), None).model_info("model", ModelSettings(max_total_tokens=160, lora_adapters=adapters))
+    info = read_model_info(
+        ModelFiles(str(model), None), "model", ModelSettings(max_total_tokens=160, lora_adapters=adapters)
+    )
     bus = Bus(info, SharedSettings(max_batch_size=3), kv_cache_tokens=240)
     requests = [draw_request(rng, [5, 6, 7] * 20, info.adapters) for _ in range(6)]
 

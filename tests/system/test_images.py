@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from tests.system.in_process import SECONDS_PER_TURN, InProcessBus
 from tests.vision_models import IMAGE_ID, VISION_MODELS, file_of, image_processor, random_picture, save_vision_model
 from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.model.info import read_model_info
 from tokenbus_common.protocol.control import HUB
 from tokenbus_common.protocol.images import DIGEST_URL_PREFIX, GetImage, ImageBytes, image_digest
 from tokenbus_common.protocol.output import StartOutput
@@ -36,9 +37,8 @@ class Pipeline(InProcessBus):
 
     def __init__(self, folder, shared=None, max_total_tokens=640, lora_adapters=None, **worker_settings):
         files = ModelFiles(str(folder), None)
-        self.model = files.model_info(
-            "model", ModelSettings(max_total_tokens=max_total_tokens, lora_adapters=lora_adapters)
-        )
+        model_settings = ModelSettings(max_total_tokens=max_total_tokens, lora_adapters=lora_adapters)
+        self.model = read_model_info(files, "model", model_settings)
         self.processor = InputProcessor(files, self.model)
         self.num_cached_tokens = {}
         self.num_draft_tokens = 0

@@ -13,6 +13,7 @@ import pytest
 from tests.models import FAMILY_SETTINGS, save_adapter, save_tiny_model
 from tokenbus_common.bus.address import BusAddress
 from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.model.info import read_model_info
 from tokenbus_common.protocol.codec import decode, encode
 from tokenbus_common.protocol.control import HUB, PROTOCOL, Heartbeat, Hello, MemberInfo, Ready, Welcome
 from tokenbus_common.protocol.output import Tokens
@@ -120,7 +121,9 @@ def test_a_reply_has_the_same_bits_wherever_its_blocks_have_been(tmp_path_factor
         targets = r".*\.(c_attn|qkv_proj|v_proj|o_proj|out_proj)"
         save_adapter(folder / "adapter", model, r=2, target_modules=targets, fan_in_fan_out=family == "gpt2")
         adapters = f"a={folder / 'adapter'}"
-    info = ModelFiles(str(model), None).model_info("model", ModelSettings(max_total_tokens=160, lora_adapters=adapters))
+    info = read_model_info(
+        ModelFiles(str(model), None), "model", ModelSettings(max_total_tokens=160, lora_adapters=adapters)
+    )
     settings = {"kv_cache_tokens": 400, "kv_cache_dtype": rng.choice(["auto", "int8", "fp8"])}
     if family not in RECURRENT_FAMILIES and rng.random() < 0.4:
         settings |= {"speculate": 3, "draft_model": str(model), "multi_step_time": 0}

@@ -4,6 +4,7 @@ import math
 
 from tests.servers import until
 from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.model.info import read_model_info
 from tokenbus_common.protocol.control import Welcome
 from tokenbus_common.protocol.records import Route
 from tokenbus_common.protocol.request import InferenceRequest
@@ -17,7 +18,7 @@ MESSAGES = [{"role": "user", "content": "Hello"}]
 
 def load_model(model, **settings):
     files = ModelFiles(str(model), None)
-    return files, files.model_info("model", ModelSettings(**settings))
+    return files, read_model_info(files, "model", ModelSettings(**settings))
 
 
 def encode_message(attempt=0, adapter=None, tenant="", **request):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tokenbus_common.model.info import read_model_info
 from tokenbus_common.model.opening import open_model_files
 from tokenbus_common.protocol.control import HUB, Capacity, InitProcessGroup, RegisterRank, Welcome
 from tokenbus_common.settings import ModelSettings, ModelSource, RankSettings, SharedSettings, WorkerSettings
@@ -24,7 +25,7 @@ def new_worker(**settings):
 def welcome_for(folder, **flags):
     """The welcome of a scheduler that was started with these flags."""
     model_flags = {name: flags.pop(name) for name in ModelSettings.model_fields if name in flags}
-    model_info = open_model_files(str(folder), None).model_info("model", ModelSettings(**model_flags))
+    model_info = read_model_info(open_model_files(str(folder), None), "model", ModelSettings(**model_flags))
     return Welcome(model=model_info, settings=SharedSettings(**flags))
 
 

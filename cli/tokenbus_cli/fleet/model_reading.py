@@ -10,6 +10,7 @@ from tokenbus_cli.fleet.config import ModelConfig
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model.adapter_files import has_changed, read_adapters
 from tokenbus_common.model.adapter_ranks import check_ranks
+from tokenbus_common.model.info import read_model_info
 from tokenbus_common.model.opening import open_model_files
 from tokenbus_common.protocol.control import Welcome
 
@@ -26,7 +27,7 @@ def read_model(config: ModelConfig, fetches_weights: bool) -> ModelReading:
     """The weights are fetched here and not in a worker, since the progress bar needs the terminal."""
     settings = config.settings
     files = open_model_files(config.model, settings.revision, download_dir=settings.download_dir)
-    model_info = files.model_info(config.model, settings)
+    model_info = read_model_info(files, config.model, settings)
     check_ranks(model_info, settings.download_dir)
     weight_files = files.weight_files() if fetches_weights and not model_info.random_weights else []
     welcome = Welcome(model=model_info, settings=config.shared, generation=config.digest)

@@ -1,4 +1,4 @@
-"""Finding a model's files, on the Hub or in a folder, and reading its ModelInfo from them."""
+"""Finding a model's files, on the Hub or in a folder, and reading them."""
 
 import hashlib
 import json
@@ -6,25 +6,16 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pydantic import ValidationError
-
 from tokenbus_common.digest import DIGEST_LENGTH, bytes_digest, json_digest
-from tokenbus_common.errors import FatalError, explain
+from tokenbus_common.errors import FatalError
 from tokenbus_common.images.config import PREPROCESSOR_CONFIG, PROCESSOR_CHAT_TEMPLATE, PROCESSOR_CONFIG, VisionConfig
-from tokenbus_common.model.adapter_files import read_adapters
-from tokenbus_common.model.adapter_ranks import resolve_rank_limits
-from tokenbus_common.model.config import ContextLength, read_context_length, text_config
+from tokenbus_common.json_types import Json
+from tokenbus_common.model.config import text_config
 from tokenbus_common.model.download import fetch_file, fetch_snapshot, list_files, local_folder
 from tokenbus_common.model.embedding_config import (
     MODEL_CONFIG,
     TRANSFORMER_CONFIG,
-    check_has_one_label,
-    check_is_no_encoder,
-    max_input_length,
 )
-from tokenbus_common.model.generation_config import read_sampling_defaults
-from tokenbus_common.protocol.model_info import ModelInfo
-from tokenbus_common.settings import ModelSettings
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -73,57 +64,9 @@ class ModelFiles:
             self._open_snapshot(model, revision, snapshot)
             self.source = model
         if not (self.folder / "config.json").exists():
-            raise FatalError(f"{model} is no model: it has no config.json{self._gguf_hint()}")
+            raise FatalError(f"{model} is no model: it has no config.json{self.gguf_hint()}")
 
-    def model_info(self, name: str, settings: ModelSettings) -> ModelInfo:
-        """What the scheduler tells every member. `name` is the served name, unless the settings give one."""
-        name = settings.served_model_name or name
-        random_weights = settings.load_format == "random"
-        context = self._context_length(name, settings)
-        max_total_tokens = _max_total_tokens(context, settings)
-        if not random_weights and not self.has_tokenizer():
-            raise FatalError(f"{name} has no tokenizer.json{self._gguf_hint()}")
-        adapters = read_adapters(settings.lora_adapters, name, settings.download_dir) if settings.lora_adapters else []
-        rank_limits = resolve_rank_limits(settings)
-        has_local_weights = not random_weights and not self.commit
-        generation_config = self.json("generation_config.json") if settings.generation_config == "auto" else {}
-        takes_images = settings.max_images and not random_weights and not self._is_embedding_model()
-        vision = self.vision_config() if takes_images else None
-        if settings.max_image_tokens and not (vision and vision.family == "qwen3_vl"):
-            raise FatalError(f"--max-image-tokens is for models whose images have no fixed size, and {name} is none")
-        try:
-            return ModelInfo(
-                name=name,
-                source=self.source,
-                commit=self.commit,
-                snapshot=str(self.folder) if self.commit else None,
-                fingerprint=self.fingerprint(),
-                weights_digest=self.weights_digest() if has_local_weights else None,
-                hub_digest=self.hub_digest(),
-                random_weights=random_weights,
-                vocab_size=self.config().get("vocab_size", "missing"),
-                eos_token_ids=self._eos_token_ids(),
-                max_input_tokens=settings.max_input_tokens or max_total_tokens - 1,
-                max_total_tokens=max_total_tokens,
-                is_embedding_model=self._is_embedding_model(),
-                is_reranker=self.is_reranker(),
-                chat_template=settings.chat_template.read_text("utf-8-sig") if settings.chat_template else None,
-                tool_call_format=settings.tool_call_format,
-                sampling_defaults=read_sampling_defaults(generation_config),
-                rope=context.rope_overrides,
-                adapters=adapters,
-                max_images=settings.max_images if vision else 0,
-                max_image_tokens=settings.max_image_tokens,
-                max_loras=settings.max_loras or 0,
-                max_lora_rank=rank_limits.linear,
-                max_expert_lora_rank=rank_limits.expert,
-            )
-        except (OSError, UnicodeError) as error:
-            raise FatalError(f"cannot read a file of {name}: {error}") from None
-        except ValidationError as error:
-            raise FatalError(f"the {self.config_name} of {name} is broken: {explain(error)}") from None
-
-    def config(self) -> dict[str, Any]:
+    def config(self) -> Json:
         """The text model's part of config.json."""
         config = text_config(self.json("config.json"))
         modelopt = self.json(MODELOPT_CONFIG).get("quantization")
@@ -141,7 +84,7 @@ class ModelFiles:
             raise FatalError(f"this copy of {self.source} lacks its {PREPROCESSOR_CONFIG} or {PROCESSOR_CONFIG}")
         return vision
 
-    def json(self, name: str) -> dict[str, Any]:
+    def json(self, name: str) -> Json:
         """The contents of a JSON file. A missing file counts as an empty object."""
         file = self.folder / name
         try:
@@ -151,6 +94,21 @@ class ModelFiles:
         if not isinstance(contents, dict):
             raise FatalError(f"{file} must hold a JSON object")
         return contents
+
+    def eos_token_ids(self) -> list[Any]:
+        """From every config that names any, in order. ModelInfo checks that they are integers."""
+        token_ids = []
+        for config in (self.config(), self.json("config.json"), self.json("generation_config.json")):
+            eos = config.get("eos_token_id")
+            if eos is None:
+                continue
+            for token_id in eos if isinstance(eos, list) else [eos]:
+                if token_id not in token_ids:
+                    token_ids.append(token_id)
+        return token_ids
+
+    def is_embedding_model(self) -> bool:
+        return (self.folder / "modules.json").exists() or self.is_reranker()
 
     def is_reranker(self) -> bool:
         """Whether the model is a sequence classifier, unless sentence-transformers pools its hidden states instead."""
@@ -224,16 +182,17 @@ class ModelFiles:
         hashes = {path: blob for path, blob in self._hub_files().items() if path.endswith((".safetensors", ".py"))}
         return json_digest(hashes) if hashes else self.commit
 
+    def gguf_hint(self) -> str:
+        """The end of an error about a missing file, if the model has GGUF files."""
+        if any(name.endswith(".gguf") for name in self._hub_files()):
+            return f". To serve one of its GGUF files, name the quantization, as in {self._repo_id}:Q4_K_M"
+        return ". To serve a GGUF file in it, name the file" if any(self.folder.glob("*.gguf")) else ""
+
     def _hub_files(self) -> dict[str, str]:
         return list_files(self._repo_id, self.commit, self._cache_dir) if self.commit else {}
 
     def _dense_weight_files(self) -> list[Path]:
         return sorted(self.folder.glob(DENSE_WEIGHT_FILES))
-
-    def _gguf_hint(self) -> str:
-        if any(name.endswith(".gguf") for name in self._hub_files()):
-            return f". To serve one of its GGUF files, name the quantization, as in {self._repo_id}:Q4_K_M"
-        return ". To serve a GGUF file in it, name the file" if any(self.folder.glob("*.gguf")) else ""
 
     def _open_snapshot(self, repo_id: str, revision: str | None, known_snapshot: str | None) -> None:
         self._repo_id = repo_id
@@ -248,39 +207,6 @@ class ModelFiles:
             if is_in_our_cache and folder.is_dir():
                 return folder
         return fetch_snapshot(repo_id, revision, self.small_files, self._cache_dir, optional=self.optional_files)
-
-    def _is_embedding_model(self) -> bool:
-        return (self.folder / "modules.json").exists() or self.is_reranker()
-
-    def _context_length(self, name: str, settings: ModelSettings) -> ContextLength:
-        if not self._is_embedding_model():
-            check_is_no_encoder(name, self.config())
-            return read_context_length(name, self.config(), settings)
-        if settings.max_loras:
-            raise FatalError("--max-loras cannot be used with an embedding model")
-        if settings.lora_adapters or settings.rope_factor:
-            flag = "--lora-adapters" if settings.lora_adapters else "--rope-factor"
-            raise FatalError(f"{flag} cannot be used with an embedding model")
-        if self.is_reranker():
-            check_has_one_label(name, self.config())
-        max_positions = read_context_length(name, self.config(), settings).default
-        max_input_tokens = max_input_length(
-            max_positions, self.config(), self.json(TRANSFORMER_CONFIG), self.json("tokenizer_config.json")
-        )
-        length = max_input_tokens + 1  # the vector counts as a reply of one token
-        return ContextLength(default=length, maximum=length)
-
-    def _eos_token_ids(self) -> list[Any]:
-        """From every config that names any, in order. ModelInfo checks that they are integers."""
-        token_ids = []
-        for config in (self.config(), self.json("config.json"), self.json("generation_config.json")):
-            eos = config.get("eos_token_id")
-            if eos is None:
-                continue
-            for token_id in eos if isinstance(eos, list) else [eos]:
-                if token_id not in token_ids:
-                    token_ids.append(token_id)
-        return token_ids
 
     def _weight_file_names(self) -> list[str]:
         """As in transformers, a single file wins over a shard index, which an earlier save may have left behind."""
@@ -298,17 +224,6 @@ def split_hub_quant(model: str) -> tuple[str, str] | None:
     """The two parts of REPO:QUANT, or None if `model` is anything else."""
     match = HUB_QUANT.fullmatch(model)
     return (match[1], match[2]) if match and not Path(model).exists() else None
-
-
-def _max_total_tokens(context: ContextLength, settings: ModelSettings) -> int:
-    max_total_tokens = settings.max_total_tokens or context.default
-    if max_total_tokens > context.maximum:
-        raise FatalError(
-            f"--max-total-tokens is {max_total_tokens}, but the model's context length is {context.maximum}"
-        )
-    if (settings.max_input_tokens or 0) >= max_total_tokens:
-        raise FatalError(f"--max-input-tokens must be less than --max-total-tokens, which is {max_total_tokens}")
-    return max_total_tokens
 
 
 def _refuse_foreign_code(auto_map: object, auto_class: str) -> None:

@@ -14,6 +14,7 @@ from tests.gguf_files import convert
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model.adapter_files import adapter_folder
 from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.model.info import read_model_info
 from tokenbus_common.model.opening import open_model_files, open_served_files
 from tokenbus_common.settings import ModelSettings, ModelSource
 from tokenbus_tokenizer.encoder import Encoder
@@ -96,7 +97,7 @@ def hub(tiny_model, tmp_path, monkeypatch):
 def fetch_all(cache):
     """What a scheduler and then a worker on its host fetch."""
     settings = ModelSettings(download_dir=cache, lora_adapters="tuned=our/adapter")
-    info = ModelFiles("our/model", None, None, cache).model_info("our/model", settings)
+    info = read_model_info(ModelFiles("our/model", None, None, cache), "our/model", settings)
     local = ModelSource(download_dir=cache)
     return info, [*open_served_files(info, local).weight_files(), adapter_folder(info.adapters[0], local)]
 
@@ -150,7 +151,7 @@ def test_a_tokenizers_own_code_is_fetched_and_run_only_on_trust(hub, tmp_path):
 
 
 def served_info(cache):
-    return ModelFiles("our/model", None, download_dir=cache).model_info("our/model", ModelSettings())
+    return read_model_info(ModelFiles("our/model", None, download_dir=cache), "our/model", ModelSettings())
 
 
 def test_a_commit_that_changes_no_file_of_the_model_keeps_its_digest(hub, tmp_path):
@@ -250,7 +251,7 @@ def gguf_hub(hub, tiny_model, tmp_path):
 
 def test_only_the_named_quantization_is_downloaded_and_then_needs_no_hub(gguf_hub, monkeypatch, tmp_path):
     def info_of(model):
-        return open_model_files(model, None).model_info(model, ModelSettings())
+        return read_model_info(open_model_files(model, None), model, ModelSettings())
 
     info = info_of("our/model:q4_k_m")
     assert (info.source, info.commit) == ("our/model:q4_k_m", COMMIT)

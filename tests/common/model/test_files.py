@@ -12,6 +12,7 @@ from tokenbus_common.errors import FatalError
 from tokenbus_common.model.adapter_files import MAX_ADAPTERS, adapter_folder
 from tokenbus_common.model.config import ORIGINAL_LENGTH
 from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.model.info import read_model_info
 from tokenbus_common.settings import ModelSettings, ModelSource
 
 PLAIN = {"vocab_size": 9, "max_position_embeddings": 100}
@@ -24,7 +25,9 @@ PHI = {"rope_scaling": {"type": "longrope", "long_factor": [2]}, ORIGINAL_LENGTH
 def read_info(tmp_path):
     def read(config=PLAIN, **settings):
         (tmp_path / "config.json").write_text(json.dumps(config))
-        return ModelFiles(str(tmp_path), None).model_info("model", ModelSettings(load_format="random", **settings))
+        return read_model_info(
+            ModelFiles(str(tmp_path), None), "model", ModelSettings(load_format="random", **settings)
+        )
 
     return read
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.model.info import read_model_info
 from tokenbus_common.settings import ModelSettings
 
 
@@ -13,7 +14,9 @@ def read_info(tmp_path):
     def read(contents, **settings):
         (tmp_path / "config.json").write_text(json.dumps({"vocab_size": 9, "max_position_embeddings": 100}))
         (tmp_path / "generation_config.json").write_text(json.dumps(contents), encoding="utf-8-sig")
-        return ModelFiles(str(tmp_path), None).model_info("model", ModelSettings(load_format="random", **settings))
+        return read_model_info(
+            ModelFiles(str(tmp_path), None), "model", ModelSettings(load_format="random", **settings)
+        )
 
     return read
 

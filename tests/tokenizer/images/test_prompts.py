@@ -20,6 +20,7 @@ from tests.vision_models import (
 )
 from tokenbus_common.errors import RequestError
 from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.model.info import read_model_info
 from tokenbus_common.protocol.control import HUB, Welcome
 from tokenbus_common.protocol.images import DIGEST_URL_PREFIX, GetImage, ImageBytes
 from tokenbus_common.protocol.records import Route
@@ -49,7 +50,7 @@ def user(*parts):
 
 def open_processor(folder, **settings):
     files = ModelFiles(str(folder), None)
-    return InputProcessor(files, files.model_info("model", ModelSettings(**settings)))
+    return InputProcessor(files, read_model_info(files, "model", ModelSettings(**settings)))
 
 
 def process(processor, messages, sizes=(("aa", (40, 40)), ("bb", (16, 16))), **sampling):
@@ -150,7 +151,7 @@ def test_a_truncation_drops_an_image_whole_or_is_refused(qwen):
 
 def test_the_tokenizer_pulls_an_image_once_and_names_a_bad_one(qwen):
     tokenizer = Tokenizer(ModelSource())
-    info = ModelFiles(str(qwen), None).model_info("model", ModelSettings())
+    info = read_model_info(ModelFiles(str(qwen), None), "model", ModelSettings())
     tokenizer.receive(HUB, Welcome(model=info, settings=SharedSettings()), 0)
     files = {"aa": file_of(random_picture(40, 24)), "bb": b"no picture"}
     pulled = []

@@ -6,6 +6,7 @@ import pytest
 from llguidance import LLExecutor
 
 from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.model.info import read_model_info
 from tokenbus_common.model.vocabulary import read_tokenizer
 from tokenbus_common.settings import ModelSettings
 from tokenbus_common.text.grammars.compiler import GrammarCompiler
@@ -23,7 +24,7 @@ def files(tiny_model):
 
 @pytest.fixture(scope="module")
 def compiler(files):
-    return GrammarCompiler(files, files.model_info("", ModelSettings()))
+    return GrammarCompiler(files, read_model_info(files, "", ModelSettings()))
 
 
 @pytest.mark.parametrize("grammar", [BRACKETS, NO_ROLLBACK])

@@ -6,6 +6,7 @@ import torch
 from tests.models import cpu
 from tests.worker.steps import TOKEN_IDS, make_step, new_sequence, runner_for
 from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.model.info import read_model_info
 from tokenbus_common.settings import ModelSettings
 from tokenbus_common.text.grammars.compiler import GrammarCompiler
 from tokenbus_worker.backends.cpu import CpuBackend, instruction_sets
@@ -42,7 +43,7 @@ def test_logits_have_the_same_bits_in_any_batch_chunking_and_graph(tiny_model, i
 def test_a_grammar_that_fails_midway_ends_only_its_own_sequence(tiny_model):
     files = ModelFiles(str(tiny_model), None)
     runner = runner_for(tiny_model, CpuBackend(cpu()))
-    runner.grammar_compiler = GrammarCompiler(files, files.model_info("", ModelSettings()))
+    runner.grammar_compiler = GrammarCompiler(files, read_model_info(files, "", ModelSettings()))
     off_grammar = new_sequence(0, [1, 2], num_prompt_tokens=1, grammar='start: "abc"')
     result = runner.launch(make_step({0: 2, 1: 1}, [off_grammar, new_sequence(1, [1])])).wait_result()
     assert result.sequence_ids == [1]

@@ -61,6 +61,12 @@ class GgufFiles(ModelFiles):
             return self._vocabulary.tokenizer_config()
         return {}
 
+    def is_embedding_model(self) -> bool:
+        return False
+
+    def eos_token_ids(self) -> list[Any]:
+        return self._vocabulary.eos_token_ids() if self.has_tokenizer() else []
+
     def has_tokenizer(self) -> bool:
         return self.file.get("tokenizer.ggml.model", str) is not None
 
@@ -98,12 +104,6 @@ class GgufFiles(ModelFiles):
 
     def _dense_weight_files(self) -> list[Path]:
         return []
-
-    def _is_embedding_model(self) -> bool:
-        return False
-
-    def _eos_token_ids(self) -> list[Any]:
-        return self._vocabulary.eos_token_ids() if self.has_tokenizer() else []
 
     def _list_gguf_files(self) -> list[str]:
         cached_names = [path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*.gguf")]

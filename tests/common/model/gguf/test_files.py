@@ -11,6 +11,7 @@ import pytest
 from tests.gguf_files import convert
 from tokenbus_common.errors import FatalError
 from tokenbus_common.model.gguf.reader import GgufFile
+from tokenbus_common.model.info import read_model_info
 from tokenbus_common.model.opening import open_model_files, open_served_files
 from tokenbus_common.settings import ModelCopy, ModelSettings
 
@@ -25,7 +26,7 @@ def with_metadata(contents, changes):
 
 
 def info_of(path, **settings):
-    return open_model_files(str(path), None).model_info("model", ModelSettings(**settings))
+    return read_model_info(open_model_files(str(path), None), "model", ModelSettings(**settings))
 
 
 def test_values_and_tensors_are_those_that_the_plain_reader_finds(contents, tmp_path):

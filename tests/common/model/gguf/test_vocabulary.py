@@ -12,6 +12,7 @@ from gguf import TokenType
 from tests.gguf_files import convert
 from tests.servers import REAL_MODEL
 from tokenbus_common.model.files import ModelFiles
+from tokenbus_common.model.info import read_model_info
 from tokenbus_common.model.opening import open_model_files
 from tokenbus_common.model.vocabulary import read_tokenizer
 from tokenbus_common.settings import ModelSettings
@@ -51,7 +52,7 @@ def test_byte_level_bpe_matches_the_published_tokenizer(files_with):
         assert encoder.encode(text, add_special_tokens=True) == published.encode(text)
     chat = [{"role": "user", "content": TEXTS[0]}]
     assert encoder.tokenizer.apply_chat_template(chat) == published.apply_chat_template(chat)
-    assert files.model_info("model", ModelSettings()).eos_token_ids == [2, 0]  # The second is <|endoftext|>.
+    assert read_model_info(files, "model", ModelSettings()).eos_token_ids == [2, 0]  # The second is <|endoftext|>.
     assert TokenBytes(read_tokenizer(files))[len(tokens)] == b""
 
 
@@ -96,6 +97,6 @@ def test_sentencepiece_joins_by_score_and_falls_back_to_bytes(files_with, add_sp
         assert encoder.decode(token_ids[1:]) == text
 
     assert encoder.backend.encode("é<think>").tokens[-3:] == ["<0xC3>", "<0xA9>", "<think>"]
-    assert files.model_info("model", ModelSettings()).eos_token_ids == [2, 259]
+    assert read_model_info(files, "model", ModelSettings()).eos_token_ids == [2, 259]
     assert TokenBytes(read_tokenizer(files)).special == {0, 1, 2, 259}
     assert encoder.tokenizer.apply_chat_template([{}], chat_template="tool_use", tokenize=False) == "</s>"
