@@ -13,7 +13,7 @@ from tokenbus_cli.commands.chat import run_chat
 from tokenbus_cli.commands.connection import connect_operator
 from tokenbus_cli.commands.profile import write_profile
 from tokenbus_cli.flags import BusFlags, ProfileFlags
-from tokenbus_cli.process.private_bus import find_bus
+from tokenbus_cli.fleet.private_bus import find_bus
 from tokenbus_common.bus.keys import generate_keys
 from tokenbus_common.errors import FatalError
 from tokenbus_common.protocol.control import HUB

@@ -28,8 +28,8 @@ from tokenbus_cli.fleet.config import FleetConfig, ModelConfig
 from tokenbus_cli.fleet.fleet import Fleet
 from tokenbus_cli.fleet.follower import ConfigFollower
 from tokenbus_cli.fleet.model_reading import read_model
+from tokenbus_cli.fleet.private_bus import private_folder
 from tokenbus_cli.fleet.reader import CommandLine, given_flags, read_config
-from tokenbus_cli.process.private_bus import private_folder
 from tokenbus_cli.process.service import ServiceSpec, run_service
 from tokenbus_cli.process.setup import set_up_process
 from tokenbus_common.bus.address import BusAddress

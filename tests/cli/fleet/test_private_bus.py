@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from tokenbus_cli.fleet import private_bus
+from tokenbus_cli.fleet.private_bus import find_bus, private_folder
 from tokenbus_cli.main import app
-from tokenbus_cli.process import private_bus
-from tokenbus_cli.process.private_bus import find_bus, private_folder
 from tokenbus_common.errors import FatalError
 from tokenbus_common.settings import BusSettings
 
