@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import quantiles
@@ -29,6 +30,9 @@ from tokenbus_cli.bench.wording import Wording
 
 PROMPT_TOKENS = 4000
 NUM_TOKENS_BEFORE_FAULT = 20
+FETCHED_BLOCKS = "tokenbus_kv_fetched_blocks_total"
+SMALL_CACHE = "--kv-cache-tokens 8192"
+NUM_PROMPTS_TO_FILL = 3  # the small cache
 STREAMS = Load(requests=4, concurrency=4, prompt_tokens=(32, 32), reply_tokens=(300, 300))
 LONG_PROMPT = Load(requests=1, concurrency=1, prompt_tokens=(2000, 2000), reply_tokens=(8, 8))
 
@@ -50,53 +54,82 @@ def first_token_seconds(server: Server, prompt: list[int]) -> float:
         return time.perf_counter() - start_time
 
 
-def require_counted(server: Server, metric: str) -> None:
-    """A measure is void if the blocks did not come the way that it says."""
+def count(server: Server, metric: str) -> float:
     with server.http_client() as http:
         families = text_string_to_metric_families(http.get("/metrics").text)
-    if not any(sample.value for family in families for sample in family.samples if sample.name == metric):
+    return sum(sample.value for family in families for sample in family.samples if sample.name == metric)
+
+
+def require_counted(server: Server, metric: str) -> None:
+    """A measure is void if the blocks did not come the way that it says."""
+    if not count(server, metric):
         sys.exit(f"{metric} is zero")
 
 
 def agents() -> None:
-    flags = "--kv-cache-tokens 8192"
-    with TemporaryDirectory() as folder, serving(MODEL, f"{flags} --disk-cache {folder}") as server:
+    with TemporaryDirectory() as folder, serving(MODEL, f"{SMALL_CACHE} --disk-cache {folder}") as server:
         with_disk = run_load(server.http_url, LOADS["agents"], random.Random(0))
-    with serving(MODEL, flags) as server:
+    with serving(MODEL, SMALL_CACHE) as server:
         without_disk = run_load(server.http_url, LOADS["agents"], random.Random(0))
     print_ratio("`agents` with a disk cache", with_disk.tokens_per_second, without_disk.tokens_per_second, "tokens/s")
 
 
+def fill_kv_caches(server: Server, num_workers: int) -> None:
+    """The first write to a page of the KV cache is a page fault, which a virtual machine may serve slowly."""
+    prompts = [random_prompt() for _ in range(NUM_PROMPTS_TO_FILL * num_workers)]
+    with ThreadPoolExecutor(num_workers) as threads:
+        list(threads.map(partial(first_token_seconds, server), prompts))
+
+
 def disk() -> None:
-    prompt = random_prompt()
+    first, second = random_prompt(), random_prompt()
     with TemporaryDirectory() as folder:
-        with serving(MODEL, f"--disk-cache {folder}") as server:
+        flags = f"{SMALL_CACHE} --disk-cache {folder}"
+        with serving(MODEL, flags) as server:
             first_token_seconds(server, random_prompt(16))
-            computed = first_token_seconds(server, prompt)
-        for file in Path(folder).rglob("*.kv"):
-            drop_from_page_cache(file)
-        with serving(MODEL, f"--disk-cache {folder}") as server:
+            computed_when_new = first_token_seconds(server, first)
+            fill_kv_caches(server, num_workers=1)
+            computed_when_used = first_token_seconds(server, second)
+        drop_from_page_cache(Path(folder))
+        with serving(MODEL, flags) as server:
             first_token_seconds(server, random_prompt(16))
-            print_ratio("first token from disk, after a restart", first_token_seconds(server, prompt), computed, "s")
+            fetched = first_token_seconds(server, first)
             require_counted(server, "tokenbus_kv_disk_blocks_total")
+            print_ratio("first token from disk, after a restart", fetched, computed_when_new, "s")
+            fill_kv_caches(server, num_workers=1)
+            drop_from_page_cache(Path(folder))
+            fetched = first_token_seconds(server, second)
+            print_ratio("the same, once the KV cache has been filled", fetched, computed_when_used, "s")
 
 
-def drop_from_page_cache(file: Path) -> None:
-    with file.open("rb") as stream:
-        os.fsync(stream.fileno())
-        os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+def drop_from_page_cache(folder: Path) -> None:
+    for file in folder.rglob("*.kv"):
+        with file.open("rb") as stream:
+            os.fsync(stream.fileno())
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def peer() -> None:
+    with serving(MODEL, f"{SMALL_CACHE} --workers 2") as server:
+        server.wait_for_workers(2)
+        fetch_from_busy_group(server, "first token from another group, both just started")
+        fill_kv_caches(server, num_workers=2)
+        fetch_from_busy_group(server, "the same, once the KV caches have been filled")
+
+
+def fetch_from_busy_group(server: Server, measure: str) -> None:
     """The group that has the prompt is kept busy with a longer one, so the other group takes the request."""
     prompt = random_prompt()
-    with serving(MODEL, "--workers 2") as server, ThreadPoolExecutor() as threads:
-        server.wait_for_workers(2)
-        computed = first_token_seconds(server, prompt)
+    computed = first_token_seconds(server, prompt)
+    with ThreadPoolExecutor() as threads:
         threads.submit(first_token_seconds, server, prompt + random_prompt(1000))
-        time.sleep(0.2)
-        print_ratio("first token from another group", first_token_seconds(server, prompt), computed, "s")
-        require_counted(server, "tokenbus_kv_fetched_blocks_total")
+        time.sleep(1)
+        num_earlier_blocks = count(server, FETCHED_BLOCKS)
+        fetched = first_token_seconds(server, prompt)
+    if count(server, FETCHED_BLOCKS) == num_earlier_blocks:
+        print_row(measure, "void: the longer prompt went to the other group", "", "")
+    else:
+        print_ratio(measure, fetched, computed, "s")
 
 
 def longest_pause(server: Server, prompt: list[int], role: str, signal_number: int, resets: bool = False) -> float:
@@ -123,7 +156,7 @@ def drain() -> None:
         recomputed = longest_pause(server, random_prompt(), "worker", signal.SIGKILL)
         server.wait_for_workers(2)
         handed_over = longest_pause(server, random_prompt(), "worker", signal.SIGTERM)
-        require_counted(server, "tokenbus_kv_fetched_blocks_total")
+        require_counted(server, FETCHED_BLOCKS)
     print_ratio("pause when the worker drains", handed_over, recomputed, "s")
 
 
