@@ -31,6 +31,7 @@ from tokenbus_cli.bench.wording import Wording
 PROMPT_TOKENS = 4000
 NUM_TOKENS_BEFORE_FAULT = 20
 FETCHED_BLOCKS = "tokenbus_kv_fetched_blocks_total"
+DISK_BLOCKS = "tokenbus_kv_disk_blocks_total"
 SMALL_CACHE = "--kv-cache-tokens 8192"
 NUM_PROMPTS_TO_FILL = 3  # the small cache
 STREAMS = Load(requests=4, concurrency=4, prompt_tokens=(32, 32), reply_tokens=(300, 300))
@@ -60,10 +61,10 @@ def count(server: Server, metric: str) -> float:
     return sum(sample.value for family in families for sample in family.samples if sample.name == metric)
 
 
-def require_counted(server: Server, metric: str) -> None:
+def require_counted(server: Server, metric: str, earlier_count: float = 0) -> None:
     """A measure is void if the blocks did not come the way that it says."""
-    if not count(server, metric):
-        sys.exit(f"{metric} is zero")
+    if count(server, metric) == earlier_count:
+        sys.exit(f"{metric} did not rise")
 
 
 def agents() -> None:
@@ -94,11 +95,13 @@ def disk() -> None:
         with serving(MODEL, flags) as server:
             first_token_seconds(server, random_prompt(16))
             fetched = first_token_seconds(server, first)
-            require_counted(server, "tokenbus_kv_disk_blocks_total")
+            require_counted(server, DISK_BLOCKS)
             print_ratio("first token from disk, after a restart", fetched, computed_when_new, "s")
             fill_kv_caches(server, num_workers=1)
             drop_from_page_cache(Path(folder))
+            num_earlier_blocks = count(server, DISK_BLOCKS)
             fetched = first_token_seconds(server, second)
+            require_counted(server, DISK_BLOCKS, num_earlier_blocks)
             print_ratio("the same, once the KV cache has been filled", fetched, computed_when_used, "s")
 
 
@@ -126,10 +129,8 @@ def fetch_from_busy_group(server: Server, measure: str) -> None:
         time.sleep(1)
         num_earlier_blocks = count(server, FETCHED_BLOCKS)
         fetched = first_token_seconds(server, prompt)
-    if count(server, FETCHED_BLOCKS) == num_earlier_blocks:
-        print_row(measure, "void: the longer prompt went to the other group", "", "")
-    else:
-        print_ratio(measure, fetched, computed, "s")
+    require_counted(server, FETCHED_BLOCKS, num_earlier_blocks)
+    print_ratio(measure, fetched, computed, "s")
 
 
 def longest_pause(server: Server, prompt: list[int], role: str, signal_number: int, resets: bool = False) -> float:
