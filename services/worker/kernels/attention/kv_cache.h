@@ -2,8 +2,8 @@
 #pragma once
 
 #include "runtime/batch.h"
+#include "runtime/memory.h"
 #include "simd/dtypes.h"
-#include "simd/memory.h"
 
 static_assert(BLOCK_SIZE == PANEL_WIDTH, "a block of keys is one panel");
 

@@ -28,9 +28,3 @@ struct Columns {
         return buffer;
     }
 };
-
-// The matrix that a row of x goes through.
-inline long matrix_of_row(const std::vector<RowBlock>& blocks, long row) {
-    auto starts_by_row = [&](const RowBlock& block) { return block.first_row <= row; };
-    return (std::partition_point(blocks.begin(), blocks.end(), starts_by_row) - 1)->matrix_index;
-}

@@ -3,6 +3,8 @@
 
 #include "linear/matrix.h"
 
+constexpr long FP32_PANEL_ROW_BYTES = PANEL_WIDTH * sizeof(float);
+
 struct Fp32Weight {
     float* panels;  // [out_features / PANEL_WIDTH][in_features][PANEL_WIDTH]
     float* bias;    // [out_features], or null
@@ -61,16 +63,15 @@ NOINLINE void multiply_tile(Rows x, const Fp32Weight& matrix, Rows out, long n, 
 // allow. Each panel prefetches further along itself, and near its end the start of its successor in the next tile.
 inline void multiply_few_rows(Rows x, long num_rows, const Fp32Weight& matrix, Rows out, long first_n) {
     constexpr long NUM_PREFETCHED_ROWS = 128;  // over all of a tile's panels; half as many cost up to a fifth in speed
-    constexpr long PANEL_ROW_BYTES = PANEL_WIDTH * sizeof(float);
     dispatch_tile_rows(num_rows, [&](auto tile_rows) {
         constexpr int NUM_PANELS = num_tile_panels(tile_rows);
         constexpr int TILE_N = NUM_PANELS * PANEL_WIDTH;
         long prefetch_distance = std::min(NUM_PREFETCHED_ROWS / NUM_PANELS, matrix.in_features);
         long tail_k = matrix.in_features - prefetch_distance;
         for (long n = first_n; n < first_n + BLOCK_N; n += TILE_N) {
-            Prefetch same_panels{matrix.panel_row(n, prefetch_distance), PANEL_ROW_BYTES};
+            Prefetch same_panels{matrix.panel_row(n, prefetch_distance), FP32_PANEL_ROW_BYTES};
             multiply_tile<tile_rows, NUM_PANELS>(x, matrix, out, n, 0, tail_k, same_panels);
-            Prefetch next_panels{matrix.panel_row(n + TILE_N, 0), PANEL_ROW_BYTES};
+            Prefetch next_panels{matrix.panel_row(n + TILE_N, 0), FP32_PANEL_ROW_BYTES};
             multiply_tile<tile_rows, NUM_PANELS>(x, matrix, out, n, tail_k, prefetch_distance, next_panels);
         }
     });
@@ -80,11 +81,10 @@ inline void multiply_few_rows(Rows x, long num_rows, const Fp32Weight& matrix, R
 // pass, and each tile prefetches its share of the weights that come next.
 inline void multiply_many_rows(Rows x, long num_rows, const Fp32Weight& matrix, Rows out, long first_n) {
     constexpr long L2_BUDGET_BYTES = 96 << 10;  // Blocks that fit L1 are slower, since each reloads the sums.
-    constexpr long PANEL_ROW_BYTES = PANEL_WIDTH * sizeof(float);
     constexpr long TILE_N = FULL_TILE_PANELS * PANEL_WIDTH;
-    long num_k_blocks = ceil_div(matrix.in_features * PANEL_ROW_BYTES * FULL_TILE_PANELS, L2_BUDGET_BYTES);
+    long num_k_blocks = ceil_div(matrix.in_features * FP32_PANEL_ROW_BYTES * FULL_TILE_PANELS, L2_BUDGET_BYTES);
     long block_k = ceil_div(matrix.in_features, num_k_blocks);
-    long prefetch_stride = ceil_div(PANEL_ROW_BYTES, ceil_div(num_rows, MAX_TILE_ROWS));
+    long prefetch_stride = ceil_div(FP32_PANEL_ROW_BYTES, ceil_div(num_rows, MAX_TILE_ROWS));
     long end_n = first_n + BLOCK_N;
     for (long k = 0; k < matrix.in_features; k += block_k) {
         long size_k = std::min(block_k, matrix.in_features - k);

@@ -71,7 +71,7 @@ inline void read_weight_row(const Fp8Weight& matrix, long n, float* out) {
 inline Rows prepare_inputs(ThreadPool& pool, Rows x, const std::vector<RowBlock>& blocks, const Fp8Weight& stack) {
     long num_columns = stack.columns.count;
     if (!stack.columns.input_perm && num_columns == stack.in_features) return x;
-    long num_rows = blocks.back().first_row + blocks.back().num_rows;
+    long num_rows = count_rows(blocks);
     Rows gathered{thread_scratch<Fp8Weight>(num_rows * num_columns), num_columns};
     parallel_for_rows(pool, num_rows, num_columns, [&](long row) {
         stack.columns.select(matrix_of_row(blocks, row)).gather(x[row], 0, num_columns, gathered[row]);

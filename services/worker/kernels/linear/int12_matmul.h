@@ -28,7 +28,7 @@ struct Int14Inputs {
 inline Int14Inputs prepare_inputs(ThreadPool& pool, Rows x, const std::vector<RowBlock>& blocks,
                                   const Int12Weight& stack) {
     constexpr long GROUP_SIZE = Int12Weight::GROUP_SIZE;
-    long num_rows = blocks.back().first_row + blocks.back().num_rows;
+    long num_rows = count_rows(blocks);
     Int14Inputs inputs{
         .codes = thread_scratch<Int14Inputs, int16_t>(stack.num_groups() * num_rows * GROUP_SIZE),
         .scales = thread_scratch<Int14Inputs, float>(stack.num_groups() * num_rows),

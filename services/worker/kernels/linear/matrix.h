@@ -36,6 +36,17 @@ struct RowBlock {
     long matrix_index;
 };
 
+// The blocks cover the rows of x, in order.
+inline long count_rows(const std::vector<RowBlock>& blocks) {
+    return blocks.back().first_row + blocks.back().num_rows;
+}
+
+// The matrix that a row of x goes through.
+inline long matrix_of_row(const std::vector<RowBlock>& blocks, long row) {
+    auto starts_by_row = [&](const RowBlock& block) { return block.first_row <= row; };
+    return (std::partition_point(blocks.begin(), blocks.end(), starts_by_row) - 1)->matrix_index;
+}
+
 // The initial sums of up to BLOCK_N outputs from `n` on. The stride is 0, so every row reads the same values.
 inline Rows bias_or_zeros(float* bias, long n) {
     alignas(CACHE_LINE_BYTES) static float zeros[BLOCK_N];

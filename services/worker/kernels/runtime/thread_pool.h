@@ -12,7 +12,7 @@
 #include <thread>
 #include <vector>
 
-#include "simd/memory.h"
+#include "runtime/memory.h"
 
 class ThreadPool {
 public:

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "runtime/cpu_features.h"
-#include "simd/memory.h"
+#include "runtime/memory.h"
 #include "simd/vec.h"
 
 // L1 has few miss buffers, and more lines can be on their way to L2.

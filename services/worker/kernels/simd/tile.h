@@ -7,8 +7,8 @@
 #include <bit>
 #include <utility>
 
+#include "runtime/memory.h"
 #include "simd/dtypes.h"
-#include "simd/memory.h"
 
 constexpr int MAX_TILE_PANELS = 4;
 

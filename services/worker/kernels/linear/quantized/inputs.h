@@ -85,7 +85,7 @@ inline QuantizedInputs prepare_inputs(ThreadPool& pool, Rows x, const std::vecto
     QuantizedInputs inputs{
         .term_bytes = long(has_word_inputs ? sizeof(InputChunk<int16_t>) : sizeof(InputChunk<int8_t>)),
         .terms_per_row = stack.format.has_precise_inputs && !has_word_inputs ? 2 : 1,
-        .num_rows = blocks.back().first_row + blocks.back().num_rows,
+        .num_rows = count_rows(blocks),
     };
     long num_terms = stack.num_chunks * inputs.num_rows * inputs.terms_per_row;
     inputs.chunks = thread_scratch<QuantizedInputs, char>(num_terms * inputs.term_bytes);

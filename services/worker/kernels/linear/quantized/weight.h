@@ -102,6 +102,11 @@ struct GroupParams {
 
 using ChunkParams = GroupParams[CHUNK_COLUMNS / MIN_GROUP_SIZE];
 
+// Vector `i` of the fp16 parameters at `from`.
+INLINE VecF32 load_fp16_params(const char* from, long i) {
+    return fp16_to_fp32(load<HalfVecU16>(from + i * sizeof(HalfVecU16)));
+}
+
 // `load_scale(parameters, group)` reads the scales or the mins of one group.
 INLINE void decode_groups(const QuantizedFormat& format, const ChunkLayout& layout, const char* chunk,
                           const auto& load_scale, VecF32 super_scale, VecF32 super_min, GroupParams* params) {
@@ -116,14 +121,14 @@ INLINE void decode_groups(const QuantizedFormat& format, const ChunkLayout& layo
         if (offset_type == OffsetType::MIN) {
             params[group].offset = load_scale(offsets, group) * min_factor;
         } else if (offset_type == OffsetType::ZERO) {
-            params[group].offset = -scale * fp16_to_fp32(load<HalfVecU16>(offsets + group * sizeof(HalfVecU16)));
+            params[group].offset = -scale * load_fp16_params(offsets, group);
         }
     }
 }
 
 NOINLINE inline void decode_params(const QuantizedFormat& format, const ChunkLayout& layout, const char* chunk,
                                    GroupParams* params) {
-    auto fp16 = [](const char* from, long i) { return fp16_to_fp32(load<HalfVecU16>(from + i * sizeof(HalfVecU16))); };
+    auto fp16 = [](const char* from, long i) { return load_fp16_params(from, i); };
     auto fp32 = [](const char* from, long i) { return load(from + i * sizeof(VecF32)); };
     auto int8 = [](const char* from, long i) { return to_float(load_i8_as_i32(from + i * NUM_LANES)); };
     auto e8m0 = [](const char* from, long i) {
