@@ -56,6 +56,11 @@ class Matrix:
     in_features: int
     quant: QuantParams | None = None
 
+    @property
+    def input_perm(self) -> Tensor | None:
+        """None where the columns are in the order of the inputs."""
+        return self.quant.input_perm if self.quant else None
+
 
 class MatrixSerializer(Protocol):
     """How a backend's matrices go to the weight cache and come back."""

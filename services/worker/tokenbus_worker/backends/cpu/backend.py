@@ -79,7 +79,7 @@ class CpuBackend(Backend):
         return allocate_kv_cache(self._kernels, self._device, num_blocks, heads, cache_type)
 
     def gather_token_ids(self, batch: Batch) -> Tensor:
-        token_ids = self._activations.allocate(1, batch.num_tokens)[0].view(torch.int32)
+        token_ids = self._allocate_ids(batch.num_tokens)
         self._engine.gather_token_ids(batch=self._args.batch(batch), token_ids=token_ids.data_ptr())
         return token_ids
 
@@ -109,16 +109,8 @@ class CpuBackend(Backend):
 
     def grouped_linear(self, x: Tensor, stack: Matrix, matrix_ids: Tensor) -> Tensor:
         assert isinstance(stack, CpuMatrix)
-        num_rows = len(matrix_ids)
-        out = self._activations.allocate(num_rows, stack.padded_out_features)
-        self._engine.grouped_linear(
-            x=self._args.rows(x),
-            top_k=num_rows // len(x),
-            matrix_indices=matrix_ids.data_ptr(),
-            num_rows=num_rows,
-            stack=stack.args,
-            out=self._args.rows(out),
-        )
+        out = self._activations.allocate(len(matrix_ids), stack.padded_out_features)
+        self._launch_grouped_linear(x, stack.args, matrix_ids, self._args.rows(out))
         return out[:, : stack.out_features]
 
     def fused_linear(self, x: Tensor, parts: Sequence[Matrix]) -> Tensor:
@@ -132,18 +124,21 @@ class CpuBackend(Backend):
     def fused_grouped_linear(self, x: Tensor, parts: Sequence[Matrix], matrix_ids: Tensor) -> Tensor:
         if len(parts) == 1:
             return self.grouped_linear(x, parts[0], matrix_ids)
-        num_rows = len(matrix_ids)
-        out, destinations = self._allocate_side_by_side(num_rows, parts)
+        out, destinations = self._allocate_side_by_side(len(matrix_ids), parts)
         for stack, destination in destinations:
-            self._engine.grouped_linear(
-                x=self._args.rows(x),
-                top_k=num_rows // len(x),
-                matrix_indices=matrix_ids.data_ptr(),
-                num_rows=num_rows,
-                stack=stack,
-                out=destination,
-            )
+            self._launch_grouped_linear(x, stack, matrix_ids, destination)
         return out
+
+    def _launch_grouped_linear(self, x: Tensor, stack: Struct, matrix_ids: Tensor, out: Struct) -> None:
+        num_rows = len(matrix_ids)
+        self._engine.grouped_linear(
+            x=self._args.rows(x),
+            top_k=num_rows // len(x),
+            matrix_indices=matrix_ids.data_ptr(),
+            num_rows=num_rows,
+            stack=stack,
+            out=out,
+        )
 
     def _allocate_side_by_side(
         self, num_rows: int, parts: Sequence[Matrix]
@@ -161,7 +156,7 @@ class CpuBackend(Backend):
         return out[:, :width], destinations
 
     def head_matrix_ids(self, batch: Batch, num_heads: int, by_adapter: bool) -> Tensor:
-        ids = self._activations.allocate(1, batch.num_tokens * num_heads)[0].view(torch.int32)
+        ids = self._allocate_ids(batch.num_tokens * num_heads)
         self._engine.head_matrix_ids(
             adapter_indices=address(batch.adapter_indices if by_adapter else None),
             num_rows=batch.num_tokens,
@@ -171,7 +166,7 @@ class CpuBackend(Backend):
         return ids
 
     def expert_lora_ids(self, batch: Batch, expert_ids: Tensor, num_experts: int) -> Tensor:
-        ids = self._activations.allocate(1, len(expert_ids))[0].view(torch.int32)
+        ids = self._allocate_ids(len(expert_ids))
         self._engine.expert_lora_ids(
             adapter_indices=batch.adapter_indices.data_ptr(),
             expert_ids=expert_ids.data_ptr(),
@@ -362,6 +357,9 @@ class CpuBackend(Backend):
         """Calls `work`, and returns the number of tasks in each loop that the threads shared. A loop is a barrier."""
         task_counts: list[int] = self._engine.count_tasks(work)
         return task_counts
+
+    def _allocate_ids(self, num_ids: int) -> Tensor:
+        return self._activations.allocate(1, num_ids)[0].view(torch.int32)
 
     def _copy_to_graph_output(self, x: Tensor) -> Tensor:
         """Without this copy, each of hundreds of graphs would hold on to a buffer of the pool for its output."""

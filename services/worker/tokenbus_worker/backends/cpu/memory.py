@@ -44,7 +44,7 @@ class ActivationPool:
 
     def allocate(self, num_rows: int, width: int) -> Tensor:
         num_elements = num_rows * width
-        capacity = 1 << (num_elements - 1).bit_length()
+        capacity = _capacity_for(num_elements)
         free_buffers = self._free_buffers[capacity]
         buffer = free_buffers.pop() if free_buffers else torch.empty(capacity).numpy()  # torch aligns to a cache line
         view = buffer[:num_elements].reshape(num_rows, width)
@@ -54,7 +54,11 @@ class ActivationPool:
     def graph_output(self, num_rows: int, width: int) -> Tensor:
         """A buffer that `allocate` never returns, and that all graphs with an output of a similar size share."""
         num_elements = num_rows * width
-        capacity = 1 << (num_elements - 1).bit_length()
+        capacity = _capacity_for(num_elements)
         if capacity not in self._graph_outputs:
             self._graph_outputs[capacity] = torch.empty(capacity)
         return self._graph_outputs[capacity][:num_elements].view(num_rows, width)
+
+
+def _capacity_for(num_elements: int) -> int:
+    return 1 << (num_elements - 1).bit_length()

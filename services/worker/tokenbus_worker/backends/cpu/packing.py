@@ -46,12 +46,11 @@ class WeightPacker:
 
     def serialize(self, matrix: Matrix) -> tuple[dict[str, Any], list[Tensor]]:
         assert isinstance(matrix, CpuMatrix)
-        input_perm = matrix.quant.input_perm if matrix.quant else None
         description = {
             "format": asdict(matrix.format),
             "num_matrices": len(matrix.weight),
             "has_bias": matrix.bias is not None,
-            "has_input_perm": input_perm is not None,
+            "has_input_perm": matrix.input_perm is not None,
         }
         return description, _stored_tensors(matrix)
 
@@ -132,8 +131,7 @@ def _source_tensors(weight: Weight) -> dict[str, Tensor | None]:
 
 
 def _stored_tensors(matrix: CpuMatrix) -> list[Tensor]:
-    input_perm = matrix.quant.input_perm if matrix.quant else None
-    return [tensor for tensor in (matrix.weight, matrix.bias, input_perm) if tensor is not None]
+    return [tensor for tensor in (matrix.weight, matrix.bias, matrix.input_perm) if tensor is not None]
 
 
 def _stack_input_perms(weights: Sequence[QuantizedWeight]) -> Tensor | None:

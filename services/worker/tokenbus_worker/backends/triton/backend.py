@@ -31,10 +31,10 @@ from tokenbus_worker.backends.triton.recurrent_launch import (
 )
 from tokenbus_worker.backends.triton.rowwise_launch import (
     launch_activate,
+    launch_moe_combine,
     launch_norm,
     launch_sample,
     launch_select_experts,
-    launch_sum_rows,
 )
 from tokenbus_worker.backends.triton.target import find_target
 from tokenbus_worker.devices.interface import Device
@@ -82,8 +82,7 @@ class TritonBackend(ReferenceBackend):
         return launch_select_experts(logits, params)
 
     def moe_combine(self, x: Tensor, topk_weights: Tensor, top_k: int) -> Tensor:
-        num_rows, width = x.shape
-        return launch_sum_rows(x, topk_weights, top_k, out=x.new_empty(num_rows // top_k, width))
+        return launch_moe_combine(x, topk_weights, top_k)
 
     def norm(self, residual: Tensor, update: Tensor | None, params: NormParams) -> Tensor:
         return launch_norm(residual, update, params)

@@ -119,6 +119,6 @@ def _multiply(
 
 def _in_column_order(x: Tensor, matrix: Matrix) -> Tensor:
     """The inputs are permuted once, and not in every program. The index -1 selects the appended zero."""
-    if matrix.quant is None or matrix.quant.input_perm is None:
+    if matrix.input_perm is None:
         return x
-    return F.pad(x, (0, 1)).index_select(1, matrix.quant.input_perm[0] % (matrix.in_features + 1))
+    return F.pad(x, (0, 1)).index_select(1, matrix.input_perm[0] % (matrix.in_features + 1))

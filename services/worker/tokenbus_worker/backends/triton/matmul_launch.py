@@ -59,7 +59,7 @@ def launch_matmul(
         x_ptr=x,
         x_scales_ptr=x_scales,
         weight_ptr=matrix.weight,
-        input_perm_ptr=quant.input_perm if quant and matrix_ids is not None else None,
+        input_perm_ptr=None if matrix_ids is None else matrix.input_perm,
         sorted_rows_ptr=sorted_rows,
         bucket_ends_ptr=bucket_ends,
         num_rows=num_rows,

@@ -96,7 +96,7 @@ def _choose_tile(
     narrow_block_n = min(NARROW_BLOCK_N, block_for(matrix.out_features))
     if x_dtype == torch.float32:  # No tensor core takes it, so a thread holds its operands in registers.
         return Tile(SMALL_TILE_ROWS, narrow_block_n, num_warps=4, num_stages=2, programs_per_sm=4)
-    gathers_columns = is_grouped and matrix.quant is not None and matrix.quant.input_perm is not None
+    gathers_columns = is_grouped and matrix.input_perm is not None
     if rows_per_matrix <= SMALL_TILE_ROWS or gathers_columns:
         return Tile(SMALL_TILE_ROWS, narrow_block_n, num_warps=4, num_stages=4, programs_per_sm=4)
     # The large tile spills if it must load each element by itself, as for a patch embedding.

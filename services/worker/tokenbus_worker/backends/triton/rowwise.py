@@ -130,17 +130,17 @@ def select_experts_kernel(
     tl.store(topk_weights_ptr + row * TOP_K + lanes, topk_weights, lanes < TOP_K)
 
 
-@triton.jit(do_not_specialize=["num_terms"])
-def sum_rows_kernel(
-    x_ptr: tl.tensor, weights_ptr: tl.tensor, out_ptr: tl.tensor,
-    num_terms: tl.tensor, x_stride: tl.tensor, width: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+@triton.jit(do_not_specialize=["top_k"])
+def moe_combine_kernel(
+    x_ptr: tl.tensor, topk_weights_ptr: tl.tensor, out_ptr: tl.tensor,
+    top_k: tl.tensor, x_stride: tl.tensor, width: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Sums every `num_terms` adjacent rows, with weights. One program for each sum and tile of columns."""
+    """Sums every `top_k` adjacent rows, with weights. One program for each sum and tile of columns."""
     out_row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    rows = (out_row * num_terms + tl.arange(0, BLOCK_M))[:, None]
-    row_mask = (tl.arange(0, BLOCK_M) < num_terms)[:, None]
+    rows = (out_row * top_k + tl.arange(0, BLOCK_M))[:, None]
+    row_mask = (tl.arange(0, BLOCK_M) < top_k)[:, None]
     x = tl.load(x_ptr + rows * x_stride + columns[None, :], row_mask & (columns < width)[None, :], other=0)
     x = x.to(tl.float32)
-    x *= tl.load(weights_ptr + rows, row_mask, other=0)
+    x *= tl.load(topk_weights_ptr + rows, row_mask, other=0)
     tl.store(out_ptr + out_row * width + columns, tl.sum(x, 0), columns < width)

@@ -4,16 +4,12 @@ import torch
 from torch import Tensor
 
 from tokenbus_worker.arithmetic import cdiv
-from tokenbus_worker.backends.interface import (
-    Activation,
-    NormParams,
-    RoutingParams,
-)
+from tokenbus_worker.backends.interface import Activation, NormParams, RoutingParams
 from tokenbus_worker.backends.triton.rowwise import (
     activation_kernel,
+    moe_combine_kernel,
     norm_kernel,
     select_experts_kernel,
-    sum_rows_kernel,
 )
 from tokenbus_worker.backends.triton.sample import sample_kernel
 from tokenbus_worker.backends.triton.target import Target
@@ -90,10 +86,12 @@ def launch_sample(logits: Tensor, params: Tensor, target: Target) -> Tensor:
     return out
 
 
-def launch_sum_rows(x: Tensor, weights: Tensor, num_terms: int, out: Tensor) -> Tensor:
-    num_rows, width = out.shape
+def launch_moe_combine(x: Tensor, topk_weights: Tensor, top_k: int) -> Tensor:
+    num_rows = len(x) // top_k
+    width = x.shape[1]
+    out = x.new_empty(num_rows, width)
     block_n = 256
-    sum_rows_kernel[num_rows, cdiv(width, block_n)](
-        x, weights, out, num_terms, x_stride=x.stride(0), width=width, BLOCK_M=block_for(num_terms), BLOCK_N=block_n
+    moe_combine_kernel[num_rows, cdiv(width, block_n)](
+        x, topk_weights, out, top_k, x_stride=x.stride(0), width=width, BLOCK_M=block_for(top_k), BLOCK_N=block_n
     )
     return out
