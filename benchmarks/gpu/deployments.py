@@ -3,15 +3,7 @@
 from dataclasses import dataclass, replace
 
 from benchmarks.gpu.workloads import CROWD, ONE_LONG_CONTEXT, ONE_STREAM, PREFILL, SHORT_CONTEXTS, Workload
-from benchmarks.model_shapes import (
-    FP8_BLOCKS,
-    GPT_OSS_20B,
-    LLAMA_8B,
-    QWEN3_06B,
-    QWEN3_5_27B,
-    QWEN3_30B_A3B,
-    ModelShape,
-)
+from benchmarks.model_shapes import FP8_BLOCKS, GPT_OSS_20B, LLAMA_8B, QWEN3_06B, QWEN3_5_27B, QWEN3_30B_A3B, ModelShape
 
 DETERMINISTIC_COST_AIM = 0.15
 SMALL_CACHE_TOKENS = 8192

@@ -6,13 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from tokenbus_cli.fleet.config import ModelConfig
-from tokenbus_cli.fleet.model_reading import (
-    ModelReading,
-    confirm_adapters,
-    in_background,
-    read_model,
-    reread_adapters,
-)
+from tokenbus_cli.fleet.model_reading import ModelReading, confirm_adapters, in_background, read_model, reread_adapters
 from tokenbus_cli.process.child_group import ChildGroup, Failure
 from tokenbus_cli.process.service import ServiceSpec
 from tokenbus_cli.process.supervisor import Supervisor

@@ -12,10 +12,7 @@ from tokenbus_common.images.config import PREPROCESSOR_CONFIG, PROCESSOR_CHAT_TE
 from tokenbus_common.json_types import Json
 from tokenbus_common.model.config import text_config
 from tokenbus_common.model.download import fetch_file, fetch_snapshot, list_files, local_folder
-from tokenbus_common.model.embedding_config import (
-    MODEL_CONFIG,
-    TRANSFORMER_CONFIG,
-)
+from tokenbus_common.model.embedding_config import MODEL_CONFIG, TRANSFORMER_CONFIG
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

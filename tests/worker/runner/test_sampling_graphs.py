@@ -4,14 +4,7 @@ import pytest
 import torch
 
 from tests.models import FAMILY_SETTINGS, cpu, save_adapter, save_tiny_model
-from tests.worker.steps import (
-    CACHE_SIZES,
-    TOKEN_IDS,
-    generate,
-    make_step,
-    new_sequence,
-    runner_for,
-)
+from tests.worker.steps import CACHE_SIZES, TOKEN_IDS, generate, make_step, new_sequence, runner_for
 from tokenbus_worker.backends.cpu import CpuBackend
 from tokenbus_worker.runner.sampling_graphs import SamplingGraphs
 from tokenbus_worker.runner.spec_decode.decoder import SpecDecoder

@@ -25,12 +25,7 @@ from tokenbus_worker.startup.embedding import build_embedding_runner
 from tokenbus_worker.startup.kernel_version import KERNEL_VERSION
 from tokenbus_worker.startup.kv_format import exact_version, kv_format
 from tokenbus_worker.startup.limits import BatchLimits, clamp_graph_sizes, resolve_batch_limits, resolve_graph_sizes
-from tokenbus_worker.startup.memory import (
-    CacheEntrySizes,
-    count_blocks_by_kind,
-    count_host_blocks,
-    size_state_cache,
-)
+from tokenbus_worker.startup.memory import CacheEntrySizes, count_blocks_by_kind, count_host_blocks, size_state_cache
 from tokenbus_worker.startup.memory_profile import run_memory_profile
 from tokenbus_worker.startup.origin import ModelOrigin, hash_model_files
 from tokenbus_worker.startup.vision import LARGEST_IMAGE_SIDE, add_vision, encode_blank_image
