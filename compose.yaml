@@ -41,7 +41,7 @@ services:
     depends_on: [tokenizer, scheduler, worker, detokenizer] # so that it stops first, and they serve its drain
     stop_grace_period: 100s # past --graceful-termination-timeout
     healthcheck:
-      test: [CMD, python, -c, "import urllib.request as web; web.urlopen('http://127.0.0.1:8000/health')"]
+      test: python -c "import urllib.request as web; web.urlopen('http://127.0.0.1:8000/health')"
       interval: 10s
       start_period: 30m
 
