@@ -17,20 +17,23 @@ def pytest_addoption(parser):
 
 
 def pytest_load_initial_conftests(early_config):
-    """Loads the sanitized modules before a conftest can import the ordinary ones.
-
-    They are loaded by path, because an editable install's finder comes before sys.path.
-    """
+    """Loads the sanitized modules that run on this CPU, before a conftest can import the ordinary ones."""
     folder = early_config.known_args_namespace.sanitized_build / "tokenbus_worker/backends/cpu"
-    paths = list(folder.glob("_*.so"))
-    if not paths:
+    load_sanitized(folder, "portable")  # It tells which of the others run.
+    for instruction_set in cpu.instruction_sets():
+        if instruction_set != "portable":
+            load_sanitized(folder, instruction_set)
+
+
+def load_sanitized(folder, instruction_set):
+    """By path, because an editable install's finder comes before sys.path."""
+    path = next(folder.glob(f"_{instruction_set}.*.so"), None)
+    if path is None:
         raise pytest.UsageError(f"{folder} has no kernels: pip goes on without them when they fail to compile")
-    for path in paths:
-        module_name = path.name.partition(".")[0]
-        spec = importlib.util.spec_from_file_location(f"{cpu.__name__}.{module_name}", path)
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        sys.modules[spec.name] = module
+    spec = importlib.util.spec_from_file_location(f"{cpu.__name__}._{instruction_set}", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    sys.modules[spec.name] = module
 
 
 @pytest.fixture(autouse=True)
