@@ -71,15 +71,15 @@ build/sanitize: $(KERNEL_SOURCES) | $(INSTALLED)
 gpu-compile-check: install
 	env -u TRITON_INTERPRET $(BIN)/python -m tests.gpu.compile_check $(FLAGS)
 
-# All that `gpu-check` needs but torch, Triton and numpy, for a machine with Python 3.12 and no network. hf-xet only
-# downloads models. The commit goes along, since a copy of the tree may have no .git.
+# All that `gpu-check` needs but torch, Triton, numpy and Pillow, for a machine with Python 3.12 and no network. hf-xet
+# only downloads models. The commit goes along, since a copy of the tree may have no .git.
 gpu-wheels: install
 	rm -rf wheels
 	$(BIN)/python deploy/dependencies.py --without torch > .venv/gpu-requirements.txt
 	$(BIN)/pip download --quiet --dest wheels --only-binary :all: --python-version 3.12 \
 	    $(foreach tag,_2_34 _2_31 _2_28 _2_27 _2_17 2014,--platform manylinux$(tag)_x86_64) --constraint constraints.txt \
 	    --requirement .venv/gpu-requirements.txt pytest pytest-xdist scikit-build-core
-	rm wheels/numpy-* wheels/hf_xet-*
+	rm wheels/numpy-* wheels/pillow-* wheels/hf_xet-*
 	git describe --always --dirty --abbrev=40 --exclude='*' > wheels/commit
 	@bytes=$$({ git ls-files -z --cached --others --exclude-standard; find wheels -type f -print0; } \
 	    | xargs -0 cat | wc -c); \
