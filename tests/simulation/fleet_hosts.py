@@ -44,6 +44,15 @@ class WeightsTokenizer(FakeTokenizer):
         return super().receive(sender, message, now)
 
 
+class WeightsWorker(FakeWorker):
+    """Loads the model of the bus, which at a fixed address may be that of another generation."""
+
+    def receive(self, sender, message, now):
+        if isinstance(message, Welcome) and message.model.fingerprint == TOO_LARGE:
+            return []
+        return super().receive(sender, message, now)
+
+
 class Bus:
     """A scheduler, and a queue to each of its members."""
 
@@ -135,6 +144,7 @@ class FakeGeneration:
         self.config = config
         self.bus = config.bus
         self.roles = [role for role in PIPELINE_ROLES if role in roles]
+        self.is_remote = not self.roles
         self.held_roles = set()
         self.start_times = {}
         self.processes = {}
@@ -185,7 +195,7 @@ class FakeGeneration:
             if config.model == TOO_LARGE or sum(member.role == "worker" for member in world.members) >= world.room:
                 self.worker_failure = Failure("no room", lacks_room=True)
                 return
-            core = FakeWorker(f"group-{next(Member.numbers)}", 0, 1, CAPACITY, Counter())
+            core = WeightsWorker(f"group-{next(Member.numbers)}", 0, 1, CAPACITY, Counter())
         else:
             core = WeightsTokenizer() if role == "tokenizer" else Detokenizer(lambda _: FakeTokenBytes())
         self.processes[role] = Member(world, role, core, address)

@@ -17,6 +17,19 @@ def test_no_edit_loses_a_stream_or_restarts_another_model():
         assert coverage[event], event
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(1612, id="a wrong edit comes just as the one before has served"),
+        pytest.param(1478, id="an edit at a fixed address is taken back"),
+        pytest.param(1583, id="an edit at a fixed address replaces one that was about to start"),
+        pytest.param(748, id="an old worker joins the bus of weights that are too large"),
+    ],
+)
+def test_edits_in_quick_succession_lose_no_stream(seed):
+    assert simulate([seed], FleetWorld)["answered"]
+
+
 def settled_world(names, room):
     world = FleetWorld(seed=0)
     world.room = room
@@ -71,6 +84,28 @@ def test_an_edit_that_is_taken_back_after_the_old_workers_gave_way_makes_room_in
     assert not successor.is_retired, "it has the only workers"
     world.settle()
     assert successor.gives_way_to is rollout.wanted["a"]
+
+
+def test_a_gateway_that_hears_of_a_wrong_edit_first_uses_the_generation_that_the_other_hosts_bring_up():
+    world = FleetWorld(seed=0)
+    world.room = 1
+    world.keeps_addresses = False
+    world.hosts = [Host(world, {role}) for role in SERVICES]
+    world.write([world.model_config("a", "0")], max_lag=0)
+    world.settle()
+    gateway_host, *other_hosts = world.hosts
+    run_with(world, [world.model_config("a", "0")], num_rounds=1)
+    world.write([world.model_config("a", ABSENT)], max_lag=0)
+    for host in other_hosts:
+        host.edits[0] = (world.now + 10, host.edits[0][1])
+    for _ in range(200):
+        world.run_round(opens_requests=False)
+    assert gateway_host.rollout.failures() == {"a": "no such model"}
+
+    world.open_request()
+    for _ in range(200):
+        world.run_round(opens_requests=False)
+    assert world.clients[0].outcome in ("stop", "length")
 
 
 @pytest.mark.slow

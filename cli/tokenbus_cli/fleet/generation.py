@@ -49,6 +49,11 @@ class Generation:
         self.read()
 
     @property
+    def is_remote(self) -> bool:
+        """Whether all its processes run on other hosts, as they do for a gateway's supervisor."""
+        return not self._roles
+
+    @property
     def can_serve(self) -> bool:
         """Whether every role that runs here has a ready child."""
         return all(role in self._groups and self._groups[role].can_serve for role in self._roles)

@@ -3,8 +3,9 @@
 Every supervisor follows these rules by itself, from the same file and the same buses:
 
 - A generation that the file names starts beside the older ones. It *has served* once its bus has had every role.
-- One that the file no longer names stays in the gateways' plan until its successors have served, and is then *retired*.
-  It ends once no gateway is on its bus. A gateway leaves when its last request there has moved or ended.
+- One that the file no longer names stays in the gateways' plan until its successors have served, or a later generation
+  of its model has. It is then *retired*, and ends once no gateway is on its bus. A gateway leaves when its last request
+  there has moved or ended.
 - Where a new generation lacks memory, a GPU or its address, the older ones that it replaces drain and *give way* first,
   and so do retired ones. If it then fails, they start again.
 """
@@ -136,6 +137,10 @@ class Rollout:
             if stage.watch:
                 stage.watch.poll(Notice(draining=stage.gives_way_to is not None, failures=failures), now)
             self._note_serving(stage)
+        for stage in self._older:
+            newer = stage.gives_way_to
+            if newer and not newer.has_served and (newer.failure or not newer.is_wanted):
+                self._resume(stage)
         for stage in self.wanted.values():
             if not stage.has_served:
                 self._advance_start(stage, now)
@@ -188,15 +193,18 @@ class Rollout:
         """The generation with these settings, which is new unless it still runs."""
         for stage in stages:
             if (stage.config.name, stage.config.digest) == (config.name, config.digest):
-                self._keep(stage, config)
+                self._keep(stage, config, stages)
                 return stage
         stage = self._new_stage(config)
-        if any(map(stage.shares_address, stages)):
-            stage.needed_roles = set(PIPELINE_ROLES)
-            stage.generation.held_roles = set(PIPELINE_ROLES)
+        self._wait_for_address(stage, stages)
         return stage
 
-    def _keep(self, stage: Stage, config: ModelConfig) -> None:
+    def _wait_for_address(self, stage: Stage, stages: list[Stage]) -> None:
+        if any(other is not stage and stage.shares_address(other) for other in stages):
+            stage.needed_roles = set(PIPELINE_ROLES)
+            stage.generation.held_roles = set(PIPELINE_ROLES)
+
+    def _keep(self, stage: Stage, config: ModelConfig, stages: list[Stage]) -> None:
         has_other_adapters = config.settings.lora_adapters != stage.config.settings.lora_adapters
         stage.generation.config = config
         if has_other_adapters:
@@ -206,6 +214,7 @@ class Rollout:
                 # Its successor has taken the place of its processes, so it starts as a new generation does.
                 stage.has_served = False
                 stage.has_displaced = False
+                self._wait_for_address(stage, stages)
             stage.successor_names = None
             stage.is_retired = False
             self._resume(stage)
@@ -266,7 +275,8 @@ class Rollout:
                 older.last_busy = now
             if self._is_drained(older, stage, now):
                 older.generation.held_roles |= roles
-        if not any(each.generation.has_processes(roles) for each in (stage, *in_the_way)):
+        have_given_way = all(roles <= older.generation.held_roles for older in in_the_way)
+        if have_given_way and not any(each.generation.has_processes(roles) for each in (stage, *in_the_way)):
             stage.has_displaced |= any(older.has_served for older in in_the_way)
             stage.needed_roles = set()
             generation.held_roles = set()
@@ -282,14 +292,9 @@ class Rollout:
         return now - older.last_busy > IDLE_SECONDS or now - older.giving_way_since > self._max_drain_seconds
 
     def _advance_end(self, stage: Stage, now: float) -> None:
-        assert stage.successor_names is not None
-        successors = [self.wanted[name] for name in stage.successor_names if name in self.wanted]
-        if not stage.is_retired and (not stage.has_served or all(successor.has_served for successor in successors)):
+        if not stage.is_retired and not self._is_needed(stage):
             stage.is_retired = True
             stage.last_used = now
-        newer = stage.gives_way_to
-        if newer and not newer.has_served and (newer.failure or not newer.is_wanted):
-            self._resume(stage)
         if not stage.is_retired:
             return
 
@@ -301,6 +306,19 @@ class Rollout:
                 self._older.remove(stage)
                 if stage.watch:
                     stage.watch.close()
+
+    def _is_needed(self, stage: Stage) -> bool:
+        """Whether gateways must keep an older generation in their plan."""
+        assert stage.successor_names is not None
+        if all(self.wanted[name].has_served for name in stage.successor_names if name in self.wanted):
+            return False
+        same_model = [older for older in self._older if older.config.name == stage.config.name]
+        index = same_model.index(stage)
+        if any(later.has_served and not later.is_retired for later in same_model[index + 1 :]):
+            return False
+        # Hosts that learn of an edit later may yet bring this generation up, in place of the one before it.
+        may_yet_serve = stage.generation.is_remote and any(earlier.has_served for earlier in same_model[:index])
+        return stage.has_served or may_yet_serve
 
     def _resume(self, stage: Stage) -> None:
         stage.gives_way_to = None
